@@ -1,0 +1,1 @@
+"""Bytes at rest: descriptors, the Readers and Writers of each format, and what they share."""

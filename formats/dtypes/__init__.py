@@ -1,0 +1,1 @@
+"""Element types, and casts between the float ones."""

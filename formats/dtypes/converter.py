@@ -1,0 +1,87 @@
+"""Casts between float types: one rounding to nearest even, with a policy for what doesn't fit."""
+
+import os
+from typing import Protocol, Self
+
+from weightcast.formats import native
+from weightcast.formats.dtypes.table import CASTABLE, DType, castable
+from weightcast.formats.errors import CastOverflowError, OptionError
+from weightcast.formats.text import counted, quoted
+
+OVERFLOW_POLICIES = ("error", "saturate", "ieee")
+
+_TYPE_CODES = {dtype: code for code, dtype in enumerate(CASTABLE)}
+
+
+class Converter(Protocol):
+    """What `write_tensor` needs of a converter."""
+
+    def convert(self, data: bytes, source: DType, target: DType, /) -> bytes: ...
+
+
+class DTypeConverter:
+    """Casts little-endian values. It holds no state, so threads may share one."""
+
+    def __init__(self, on_overflow: str = "error", *, kernel: str | None = None) -> None:
+        if on_overflow not in OVERFLOW_POLICIES:
+            raise OptionError(
+                f"unknown overflow policy {quoted(on_overflow)}", f"Choose from {', '.join(OVERFLOW_POLICIES)}."
+            )
+        available = self.kernels()
+        kernel = kernel or os.environ.get(native.KERNEL_VARIABLE) or available[0]
+        if kernel not in available:
+            raise OptionError(
+                f"there is no kernel {quoted(kernel)} on this machine",
+                f"Unset {native.KERNEL_VARIABLE}, or choose from {', '.join(available)}.",
+            )
+        self.on_overflow = on_overflow
+        self.kernel = kernel
+        self._kernel_index = available.index(kernel)
+
+    @classmethod
+    def default(cls) -> Self:
+        """A converter that uses the fastest kernel and refuses overflow."""
+        return cls()
+
+    @staticmethod
+    def kernels() -> tuple[str, ...]:
+        """The kernels that can run here, fastest first. All give the same bytes."""
+        return (*(native.kernels.cast_kernels() if native.BUILT else ()), native.PORTABLE)
+
+    def convert(self, data: bytes | bytearray | memoryview, source: str, target: str) -> bytes:
+        values = _flat_bytes(data)
+        source, target = DType(source), DType(target)
+        count, spare = divmod(len(values), source.itemsize)
+        if spare:
+            raise OptionError(
+                f"{counted(len(values), 'byte')} are not a whole number of {source} values",
+                f"Pass a multiple of {source.itemsize} bytes.",
+            )
+        if source is target:
+            return bytes(values)
+        out = bytearray(count * target.itemsize)
+        overflowed, _ = self._cast_into(memoryview(out), values, castable(source), castable(target))
+        if overflowed and self.on_overflow == "error":
+            raise overflow_error(overflowed, target)
+        return bytes(out)
+
+    def _cast_into(self, out: memoryview, data: memoryview, source: DType, target: DType) -> tuple[int, int]:
+        """Return how many values overflowed and how many were flushed to zero. Refusing is left to the caller."""
+        saturate = self.on_overflow == "saturate"
+        if self.kernel == native.PORTABLE:
+            from weightcast.formats.dtypes import portable
+
+            return portable.cast(out, data, source, target, saturate)
+        return native.kernels.cast(self._kernel_index, out, data, _TYPE_CODES[source], _TYPE_CODES[target], saturate)
+
+
+def overflow_error(count: int, target: DType) -> CastOverflowError:
+    return CastOverflowError(
+        f"{counted(count, 'value')} would overflow {target}",
+        'Choose a wider type, or a DTypeConverter with on_overflow="saturate" or "ieee".',
+    )
+
+
+def _flat_bytes(data: bytes | bytearray | memoryview) -> memoryview:
+    view = memoryview(data)
+    return view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())

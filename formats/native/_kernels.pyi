@@ -1,0 +1,26 @@
+def cast_kernels() -> tuple[str, ...]:
+    """The cast kernels that this CPU can run, fastest first."""
+
+def cast(
+    kernel: int, out: memoryview, data: memoryview, source: int, target: int, saturate: bool, /
+) -> tuple[int, int]:
+    """Returns how many values overflowed and how many were flushed to zero."""
+
+def scale_blocks(
+    values: memoryview, scales: memoryview, columns: int, height: int, width: int, row: int, column: int, /
+) -> None:
+    """Multiplies F32 rows in place. `row` and `column` say how far into its first block the first value lies."""
+
+def split_planes(out: memoryview, data: memoryview, width: int, rotate: bool, /) -> None: ...
+def join_planes(out: memoryview, planes: tuple[bytes | memoryview, ...], rotate: bool, /) -> None: ...
+def copy_strided(out: memoryview, data: memoryview, axes: list[tuple[int, int, int]], item_size: int, /) -> None: ...
+def read_strided(
+    out: memoryview, descriptor: int, offset: int, axes: list[tuple[int, int, int]], item_size: int, /
+) -> bool:
+    """Returns False if the file ends too soon."""
+
+def reserve(descriptor: int, size: int, /) -> None:
+    """A hint: allocates the file's blocks where the system can."""
+
+def start_writeback(descriptor: int, offset: int, size: int, /) -> None:
+    """A hint: starts writing a range to disk, without waiting for it."""

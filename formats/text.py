@@ -1,0 +1,39 @@
+"""Wording for messages. Text from a file passes through here, so that it can't steer a terminal."""
+
+from collections.abc import Sequence
+
+_LONGEST_QUOTE = 200
+_SIZE_UNITS = ("kB", "MB", "GB", "TB", "PB", "EB")
+
+
+def printable(text: str) -> str:
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def quoted(value: object) -> str:
+    """A short rendering of any value from a file, however large or deep."""
+    if isinstance(value, str):
+        return f"'{printable(value[:_LONGEST_QUOTE])}{'...' if len(value) > _LONGEST_QUOTE else ''}'"
+    if value is None or isinstance(value, float) or (isinstance(value, int) and value.bit_length() <= 128):
+        return str(value)
+    return f"<{type(value).__name__}>"
+
+
+def listed(names: Sequence[str], most: int = 3) -> str:
+    shown = ", ".join(quoted(name) for name in names[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def byte_size(count: int) -> str:
+    if count < 1000:
+        return counted(count, "byte")
+    for power, unit in enumerate(_SIZE_UNITS, start=1):
+        if count < 999.5 * 1000**power:
+            return f"{count / 1000**power:.3g} {unit}"
+    return "more than 1,000 EB"
