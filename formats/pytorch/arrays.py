@@ -1,0 +1,90 @@
+"""numpy arrays, whose bytes lie inside the pickle. Those of numbers are tensors; scalars, 0-d or not, are not."""
+
+from math import prod
+from typing import Any
+
+from weightcast.formats.boxes import dense_strides
+from weightcast.formats.dtypes.table import DType
+from weightcast.formats.errors import DamagedError
+from weightcast.formats.pytorch.pickles import Call, Name, python_2_bytes
+from weightcast.formats.sources import MemorySource
+from weightcast.formats.storage import Storage
+from weightcast.formats.tensor import Tensor, checked_counts, checked_shape, ensure_size
+from weightcast.formats.values.adjusted import from_big_endian
+from weightcast.formats.values.view import View
+
+_PACKAGES = ("numpy.core", "numpy._core")
+_RECONSTRUCT = frozenset(f"{package}.multiarray._reconstruct" for package in _PACKAGES)
+# Protocol 5 uses this instead.
+_FROM_BUFFER = frozenset(f"{package}.numeric._frombuffer" for package in _PACKAGES)
+
+_DTYPES = {
+    **{f"{name[0].lower()}{DType(name).itemsize}": DType(name) for name in ("F64", "F32", "F16", "C64", "C128")},
+    **{f"{kind.lower()}{bits // 8}": DType(f"{kind}{bits}") for kind in "IU" for bits in (8, 16, 32, 64)},
+    **{f"ml_dtypes.{dtype.numpy_name}": dtype for dtype in DType if dtype.bits >= 8},
+    "b1": DType.BOOL,
+}
+
+
+def is_array(call: Call) -> bool:
+    parts = _parts(call)
+    return parts is not None and parts[0] != () and _dtype(parts[1]) is not None
+
+
+def array_tensor(call: Call, name: str) -> Tensor | None:
+    parts = _parts(call)
+    if parts is None or (dtype := _dtype(parts[1])) is None:
+        return None
+    shape_node, dtype_node, fortran, data_node, axis_order = parts
+    shape = checked_shape(shape_node)
+    data = _bytes(data_node)
+    storage = Storage(MemorySource(data, ""), 0, len(data))
+    ensure_size(storage, dtype, prod(shape))
+    strides = dense_strides(shape[::-1])[::-1] if fortran else dense_strides(shape)
+    if axis_order is not None:
+        order = checked_counts(axis_order, "axis order")
+        if sorted(order) != list(range(len(shape))):
+            raise DamagedError("its axis order doesn't match its shape")
+        shape, strides = tuple(shape[axis] for axis in order), tuple(strides[axis] for axis in order)
+    view = View(storage, dtype.itemsize, shape, strides, 0, len(data))
+    big_endian = isinstance(dtype_node.state, tuple) and dtype_node.state[1:2] == (">",)
+    return Tensor(name, dtype, shape, strides, from_big_endian(view, dtype) if big_endian else view)
+
+
+def object_elements(call: Call) -> list[object] | None:
+    """The elements of an array of Python objects."""
+    parts = _parts(call)
+    return parts[3] if parts is not None and isinstance(parts[3], list) else None
+
+
+def _parts(call: Call) -> tuple[Any, ...] | None:
+    """Shape, dtype, whether it is in Fortran order, data, and any other order of axes."""
+    if call.name in _RECONSTRUCT and isinstance(call.state, tuple) and len(call.state) in (4, 5):
+        return (*call.state[-4:], None)
+    if call.name in _FROM_BUFFER and len(call.arguments) >= 4:
+        data, dtype, shape, order, *rest = call.arguments
+        return shape, dtype, order == "F", data, rest[0] if rest and order == "K" else None
+    return None
+
+
+def _dtype(node: object) -> DType | None:
+    if not isinstance(node, Call) or node.name != "numpy.dtype" or not node.arguments:
+        return None
+    code = node.arguments[0].text if isinstance(node.arguments[0], Name) else node.arguments[0]
+    return _DTYPES.get(code) if isinstance(code, str) else None
+
+
+def _bytes(node: object) -> bytes:
+    try:
+        match node:
+            case bytes():
+                return node
+            case str():
+                return python_2_bytes(node)
+            case Call(name="_codecs.encode", arguments=(str(text), "latin1")):
+                return text.encode("latin-1")
+            case Call(name="builtins.bytes", arguments=()):
+                return b""
+    except UnicodeEncodeError:
+        pass
+    raise DamagedError("its numpy data is malformed")

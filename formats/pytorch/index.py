@@ -1,0 +1,82 @@
+"""From pickles and their storages to an Index. The zip and the legacy stream share this."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from weightcast.formats.errors import DamagedError, Error
+from weightcast.formats.pytorch.arrays import array_tensor
+from weightcast.formats.pytorch.pickles import Pickle
+from weightcast.formats.pytorch.rebuild import Rebuilder
+from weightcast.formats.pytorch.storages import StorageId
+from weightcast.formats.pytorch.tree import Found, find_tensors
+from weightcast.formats.reader import Index
+from weightcast.formats.storage import Storage
+from weightcast.formats.tensor import Tensor
+from weightcast.formats.text import byte_size, counted, listed, quoted
+
+_WRAPPER_SUBCLASS = "torch._utils._rebuild_wrapper_subclass"
+
+
+class Graph(NamedTuple):
+    pickle: Pickle
+    storages: Mapping[str, Storage]
+    prefix: str = ""
+
+
+def build_index(
+    format_name: str, graphs: Sequence[Graph], other_storages: Sequence[Storage] = (), *, big_endian: bool = False
+) -> Index:
+    """The first graph is the checkpoint's own object tree."""
+    trees = [find_tensors(graph.pickle.root, graph.prefix) for graph in graphs]
+    tensors, unreached = [], []
+    for graph, tree in zip(graphs, trees, strict=True):
+        finder = _StorageFinder(graph.storages)
+        tensors += _rebuild(tree.tensors, Rebuilder(finder.find, big_endian))
+        unreached += [storage for key, storage in graph.storages.items() if key not in finder.reached]
+    classes = sorted({name for graph in graphs for name in graph.pickle.names})
+    notes = []
+    if unreached:
+        size = byte_size(sum(storage.size for storage in unreached))
+        labels = listed([storage.label for storage in unreached])
+        notes.append(f"Left out {counted(len(unreached), 'stored storage')} ({size}) that no tensor reaches: {labels}.")
+    if incidental := [found.name for found in trees[0].tensors if found.incidental]:
+        notes.append(f"Found {counted(len(incidental), 'tensor')} that state_dict() would omit: {listed(incidental)}.")
+    if _WRAPPER_SUBCLASS in classes:
+        notes.append("Tensor subclasses that only wrap other tensors are given as those parts.")
+    return Index(
+        format_name,
+        tensors,
+        default_key=trees[0].default_key,
+        other_storages=[*unreached, *other_storages],
+        other_values=trees[0].other_values,
+        classes=classes,
+        notes=notes,
+    )
+
+
+def _rebuild(found: list[Found], rebuilder: Rebuilder) -> list[Tensor]:
+    tensors = []
+    built: dict[int, Tensor] = {}
+    for name, call, _ in found:
+        if id(call) not in built:
+            try:
+                built[id(call)] = array_tensor(call, name) or rebuilder.tensor(call, name)
+            except Error as error:
+                raise error.at(tensor=name) from None
+        tensors.append(built[id(call)]._under(name, None))
+    return tensors
+
+
+class _StorageFinder:
+    def __init__(self, storages: Mapping[str, Storage]) -> None:
+        self._storages = storages
+        self.reached: set[str] = set()
+
+    def find(self, storage_id: StorageId) -> Storage:
+        storage = self._storages.get(storage_id.key)
+        if storage is None:
+            raise DamagedError(f"its storage {quoted(storage_id.key)} is missing from the file")
+        if storage.size != storage_id.size:
+            raise DamagedError(f"its storage has {storage.size:,} bytes, and should have {storage_id.size:,}")
+        self.reached.add(storage_id.key)
+        return storage

@@ -1,0 +1,79 @@
+"""The stream that torch.save wrote before 1.6: five pickles, then each storage behind its element count."""
+
+from weightcast.formats import limits
+from weightcast.formats.errors import DamagedError, UnsupportedError
+from weightcast.formats.pytorch import pickles
+from weightcast.formats.pytorch.index import Graph, build_index
+from weightcast.formats.pytorch.storages import StorageId, is_storage, parse_storage_id
+from weightcast.formats.reader import Index, Reader
+from weightcast.formats.sources import ByteSource, trailing_bytes, truncated
+from weightcast.formats.storage import Storage
+from weightcast.formats.text import quoted
+
+_MAGIC = 0x1950A86A20F9469CFC6C
+_MAGIC_SPELLINGS = (_MAGIC.to_bytes(10, "little"), str(_MAGIC).encode())
+_VERSION = 1001
+_COUNT_BYTES = 8
+_FIRST_READ_BYTES = 256 << 10
+
+
+class LegacyReader(Reader):
+    def recognises(self, head: bytes) -> bool:
+        return any(magic in head[:32] for magic in _MAGIC_SPELLINGS)
+
+    def parse(self, source: ByteSource) -> Index:
+        magic, version, _, tree, keys = _load_pickles(source)
+        if magic.root != _MAGIC or version.root != _VERSION:
+            raise UnsupportedError(
+                f"version {quoted(version.root)} of torch's stream is unknown", "Load it with torch and save it again."
+            )
+        declared: dict[str, StorageId] = {}
+        for persistent in filter(is_storage, tree.persistents):
+            storage_id = parse_storage_id(persistent)
+            declared.setdefault(storage_id.key, storage_id)
+        if not isinstance(keys.root, list) or not all(isinstance(key, str) and key in declared for key in keys.root):
+            raise DamagedError("the list of storages names one that the checkpoint never declares")
+        if len(set(keys.root)) < len(keys.root):
+            raise DamagedError("the list of storages has a duplicate key")
+        storages = {}
+        end = keys.end
+        for key in keys.root:
+            find_data = _DataFinder(source, end, declared[key])
+            storages[key] = Storage(source, find_data, declared[key].size, label=key)
+            end += _COUNT_BYTES + declared[key].size
+        if end > source.size:
+            raise truncated(source, end - source.size, exactly=True)
+        if end < source.size:
+            raise trailing_bytes(source, end)
+        return build_index("pytorch-legacy", [Graph(tree, storages)])
+
+
+class _DataFinder:
+    """The count before each storage is the only sign that we have not lost our place in the stream."""
+
+    def __init__(self, source: ByteSource, offset: int, storage_id: StorageId) -> None:
+        self._source = source
+        self._offset = offset
+        self._expected = storage_id.size // storage_id.dtype.itemsize
+
+    def __call__(self) -> int:
+        found = int.from_bytes(self._source.read(self._offset, _COUNT_BYTES), "little")
+        if found != self._expected:
+            raise DamagedError(f"its storage is marked as {found:,} elements, and should be {self._expected:,}")
+        return self._offset + _COUNT_BYTES
+
+
+def _load_pickles(source: ByteSource) -> list[pickles.Pickle]:
+    """Nothing says where the pickles end, so read more of the file until they do."""
+    loaded: list[pickles.Pickle] = []
+    data = source.read(0, min(source.size, _FIRST_READ_BYTES))
+    while len(loaded) < 5:
+        try:
+            loaded.append(pickles.load(data, loaded[-1].end if loaded else 0))
+        except pickles.UnfinishedPickleError:
+            if len(data) == source.size:
+                raise truncated(source, None) from None
+            if len(data) >= limits.PICKLE_BYTES.most:
+                raise limits.PICKLE_BYTES.exceeded() from None
+            data = source.read(0, min(source.size, 4 * len(data)))
+    return loaded

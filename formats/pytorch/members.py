@@ -1,0 +1,139 @@
+"""What each object of a pickle holds, under the keys from which tensors' names are made."""
+
+from collections.abc import Iterable, Iterator
+from enum import Enum, auto
+from itertools import chain
+
+from weightcast.formats import limits
+from weightcast.formats.pytorch.arrays import object_elements
+from weightcast.formats.pytorch.pickles import Call, Dict, Name, python_2_text
+from weightcast.formats.pytorch.rebuild import python_state
+from weightcast.formats.text import quoted
+
+
+class Role(Enum):
+    PLAIN = auto()
+    # A parameter, buffer or submodule: a part of a module's state_dict().
+    STATE = auto()
+    # Any other attribute of a module or a tensor.
+    INCIDENTAL = auto()
+
+
+Member = tuple[str, object, Role]
+
+_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+_MAPPINGS = ("collections.OrderedDict", "builtins.dict")
+# These give back their first argument.
+_PASS_THROUGH = ("torch.jit._pickle.restore_type_tag", "torch._utils._rebuild_parameter")
+
+
+def is_module(node: object) -> bool:
+    if not isinstance(node, Call) or not isinstance(node.state, Dict):
+        return False
+    return node.name.startswith("__torch__.") or {*_MODULE_TABLES} <= node.state.by_text().keys()
+
+
+def members(node: object) -> Iterable[Member]:
+    if not isinstance(node, Call):
+        return _plain(_contents(node))
+    attributes = dict(_attributes(node.state))
+    if attributes.keys() >= {*_MODULE_TABLES}:
+        return _module_members(attributes)
+    if node.name in _MAPPINGS:
+        # A state dict's `_metadata` holds only the version numbers of its modules.
+        attributes.pop("_metadata", None)
+        return _plain(chain(mapping_items(node), attributes.items()))
+    if (elements := object_elements(node)) is not None:
+        return _plain(_contents(elements))
+    if (state := python_state(node)) is not None:
+        return _plain(_attributes(state))
+    held = [*_contents(node.items), *_contents(node.elements)]
+    # Some dict subclasses keep each item as an attribute too, and some also pass it to their constructor.
+    keyed = {(key, id(value)) for key, value in held}
+    held += [(key, value) for key, value in attributes.items() if (key, id(value)) not in keyed]
+    known = {id(value) for _, value in held}
+    return _plain(held + [(key, value) for key, value in _constructor_inputs(node) if id(value) not in known])
+
+
+def tensor_members(tensor: Call) -> list[Member]:
+    state = python_state(tensor)
+    return [] if state is None else [(key, value, Role.INCIDENTAL) for key, value in _attributes(state)]
+
+
+def mapping_items(node: object) -> Iterator[tuple[str, object]]:
+    if isinstance(node, Call):
+        # Python 2 hands an OrderedDict its items as a list of pairs.
+        pairs = node.arguments[0] if node.arguments else None
+        if isinstance(pairs, list | tuple):
+            yield from ((_key(pair[0]), pair[1]) for pair in pairs if isinstance(pair, list | tuple) and len(pair) == 2)
+        elif isinstance(pairs, Dict):
+            yield from _contents(pairs)
+        node = node.items
+    if isinstance(node, Dict):
+        yield from _contents(node)
+
+
+def _plain(pairs: Iterable[tuple[str, object]]) -> Iterator[Member]:
+    return ((key, value, Role.PLAIN) for key, value in pairs)
+
+
+def _contents(node: object) -> Iterator[tuple[str, object]]:
+    if isinstance(node, Dict):
+        return ((key if type(key) is str else _key(key), value) for key, value in node.pairs())
+    if isinstance(node, list | tuple):
+        return ((str(index), value) for index, value in enumerate(node))
+    return iter(())
+
+
+def _attributes(state: object) -> Iterator[tuple[str, object]]:
+    match state:
+        case None:
+            return iter(())
+        case (Dict() | None as attributes, Dict() as slots) if isinstance(state, tuple):
+            return chain(_contents(attributes), _contents(slots))
+        case Call() if state.items is not None or state.name in _MAPPINGS:
+            return mapping_items(state)
+        case Call():
+            return iter([("state", state)])
+    return _contents(state)
+
+
+def _constructor_inputs(call: Call) -> Iterator[tuple[str, object]]:
+    arguments = call.arguments
+    if call.name == "copyreg._reconstructor":
+        arguments = arguments[2:]
+    elif call.name in _PASS_THROUGH:
+        arguments = arguments[:1]
+    if len(arguments) == 1 and isinstance(arguments[0], Dict | list | tuple):
+        return _contents(arguments[0])
+    return _contents(arguments)
+
+
+def _module_members(attributes: dict[str, object]) -> list[Member]:
+    transient = attributes.pop("_non_persistent_buffers_set", None)
+    if isinstance(transient, Call) and transient.arguments:
+        transient = transient.arguments[0]
+    left_out = {name for _, name in _contents(transient) if isinstance(name, str)}
+    found = [
+        (key, value, Role.INCIDENTAL if table == "_buffers" and key in left_out else Role.STATE)
+        for table in _MODULE_TABLES
+        for key, value in mapping_items(attributes.pop(table))
+    ]
+    return found + [(key, value, Role.INCIDENTAL) for key, value in attributes.items()]
+
+
+def _key(key: object, nested: bool = False) -> str:
+    longest = limits.NAME_LENGTH.most + 1
+    match key:
+        case str():
+            return key[:longest]
+        case bytes():
+            return python_2_text(key[:longest])
+        case Name():
+            return key.text
+        case tuple() if not nested:
+            return ".".join(_key(part, nested=True) for part in key[:8])
+        case Call() if not nested:
+            # An enum member or a path is best known by what it was made from.
+            return _key(key.arguments[-1], nested=True) if key.arguments else key.name
+    return quoted(key)

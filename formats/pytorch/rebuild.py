@@ -1,0 +1,198 @@
+"""Turns the calls by which torch would rebuild a tensor into descriptors."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from weightcast.formats.boxes import dense_strides
+from weightcast.formats.dtypes.table import CASTABLE, COMPLEX, DType
+from weightcast.formats.errors import DamagedError, UnsupportedError
+from weightcast.formats.pytorch.pickles import Call, Dict, Name
+from weightcast.formats.pytorch.spellings import DTYPES, RAW_BITS
+from weightcast.formats.pytorch.storages import StorageId, parse_storage_id
+from weightcast.formats.storage import Storage
+from weightcast.formats.tensor import DENSE, META, Tensor, checked_counts, checked_shape
+from weightcast.formats.text import quoted
+from weightcast.formats.values.adjusted import SignFlipped, from_big_endian
+from weightcast.formats.values.base import Unreadable, Values
+from weightcast.formats.values.view import View
+
+_Arguments = tuple[Any, ...]
+# Wrappers nest two or three deep, but a pickle can make a call its own argument.
+_DEEPEST_WRAPPING = 8
+
+
+class Rebuilder:
+    def __init__(self, find_storage: Callable[[StorageId], Storage], big_endian: bool) -> None:
+        self._find_storage = find_storage
+        self._big_endian = big_endian
+        self._depth = 0
+
+    def tensor(self, node: object, name: str = "") -> Tensor:
+        recipe = _RECIPES.get(node.name) if isinstance(node, Call) else None
+        if not isinstance(node, Call) or recipe is None or self._depth > _DEEPEST_WRAPPING:
+            raise DamagedError("a part of it that should be a tensor is something else")
+        build, least = recipe
+        if len(node.arguments) < least:
+            raise DamagedError(f"{node.name} has {len(node.arguments)} arguments, and needs {least}")
+        self._depth += 1
+        try:
+            return build(self, name, node.arguments)
+        finally:
+            self._depth -= 1
+
+    def view(self, name: str, arguments: _Arguments, dtype: DType | None = None, flags: object = None) -> Tensor:
+        """From the storage, offset, shape and strides with which most calls begin."""
+        storage_id = parse_storage_id(arguments[0])
+        dtype = dtype or storage_id.dtype
+        shape, strides = size_of(arguments[2]), checked_counts(_plain_tuple(arguments[3]), "strides")
+        offset = arguments[1]
+        if len(shape) != len(strides) or type(offset) is not int or not 0 <= offset < 1 << 63:
+            raise DamagedError("its offset or strides don't match its shape")
+        storage = self._find_storage(storage_id)
+        start = storage_id.window_start
+        values: Values = View(
+            storage, dtype.itemsize, shape, strides, start + offset * dtype.itemsize, start + storage_id.window_size
+        )
+        if self._big_endian:
+            values = from_big_endian(values, dtype)
+        if isinstance(flags, Dict):
+            negate, conjugate = (bool(flags.by_text().get(flag)) for flag in ("neg", "conj"))
+            if negate or (conjugate and dtype in COMPLEX):
+                values = SignFlipped(values, dtype, negate=negate, conjugate=conjugate)
+        if dtype is DType.F4:
+            shape = _unpacked_shape(shape)
+            strides = dense_strides(shape)
+        return Tensor(name, dtype, shape, strides, values)
+
+
+def is_tensor(call: Call) -> bool:
+    if call.name in _TYPED_CALLS and call.arguments and isinstance(call.arguments[0], Name):
+        # A subclass may be a mere wrapper, whose data is in its attributes.
+        return call.arguments[0].text in _RECIPES
+    if call.name in _PARAMETER_CALLS and call.arguments and isinstance(inner := call.arguments[0], Call):
+        return inner.name in _RECIPES
+    return call.name in _RECIPES
+
+
+def python_state(call: Call) -> object:
+    """The attributes of a tensor or a tensor subclass, among which there may be more tensors."""
+    holds_state = call.name in _TYPED_CALLS or call.name == "torch._utils._rebuild_parameter_with_state"
+    return call.arguments[3] if holds_state and len(call.arguments) > 3 else None
+
+
+def size_of(node: object) -> tuple[int, ...]:
+    return checked_shape(_plain_tuple(node))
+
+
+def dtype_of(node: object) -> DType:
+    text = node.text if isinstance(node, Name) else ""
+    dtype = DTYPES.get(text) or RAW_BITS.get(text)
+    if dtype is None:
+        raise UnsupportedError(f"its dtype {quoted(text or node)} is unknown", "A newer weightcast may know it.")
+    return dtype
+
+
+def _plain_tuple(node: object) -> object:
+    return node.arguments[0] if isinstance(node, Call) and node.name == "torch.Size" and node.arguments else node
+
+
+def _unpacked_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """torch counts pairs of F4 values."""
+    return (*shape[:-1], 2 * shape[-1]) if shape else (2,)
+
+
+def _typed_view(rebuilder: Rebuilder, name: str, arguments: _Arguments) -> Tensor:
+    return rebuilder.view(name, arguments, None, arguments[6] if len(arguments) > 6 else None)
+
+
+def _untyped_view(rebuilder: Rebuilder, name: str, arguments: _Arguments) -> Tensor:
+    tensor = rebuilder.view(name, arguments, dtype_of(arguments[6]), arguments[7] if len(arguments) > 7 else None)
+    return replace(tensor, layout=arguments[6].text) if arguments[6].text in RAW_BITS else tensor
+
+
+def _wrapped(rebuilder: Rebuilder, name: str, arguments: _Arguments) -> Tensor:
+    return rebuilder.tensor(arguments[0], name)
+
+
+def _subclass(rebuilder: Rebuilder, name: str, arguments: _Arguments) -> Tensor:
+    function, _, inner_arguments = arguments[:3]
+    return rebuilder.tensor(Call(function, inner_arguments) if isinstance(inner_arguments, tuple) else None, name)
+
+
+def _from_device(rebuilder: Rebuilder, name: str, arguments: _Arguments) -> Tensor:
+    """Some devices save a copy in a wider type than the tensor's own."""
+    from weightcast.formats.dtypes.converter import DTypeConverter
+    from weightcast.formats.pytorch.arrays import array_tensor
+    from weightcast.formats.values.cast import Cast
+
+    data, target = arguments[0], dtype_of(arguments[1])
+    tensor = (array_tensor(data, name) if isinstance(data, Call) else None) or rebuilder.tensor(data, name)
+    if tensor.dtype is target:
+        return tensor
+    if tensor.dtype is None or tensor.dtype not in CASTABLE or target not in CASTABLE:
+        raise UnsupportedError(f"it is {target} but was saved as {tensor.dtype}", "Save it again after `.cpu()`.")
+    return replace(tensor, dtype=target, _values=Cast(tensor._values, tensor.dtype, target, DTypeConverter("ieee")))
+
+
+def _meta(rebuilder: Rebuilder, name: str, arguments: _Arguments) -> Tensor:
+    refusal = UnsupportedError(
+        "it is a meta tensor, which was saved with no data",
+        "Save the model again once its weights are loaded, or leave the tensor out with --exclude.",
+    )
+    shape = size_of(arguments[1])
+    return Tensor(name, dtype_of(arguments[0]), shape, dense_strides(shape), Unreadable(refusal), META)
+
+
+def _nested(rebuilder: Rebuilder, name: str, arguments: _Arguments) -> Tensor:
+    parts = [rebuilder.tensor(part) for part in arguments[:4]]
+    refusal = UnsupportedError(
+        "it is a nested tensor, which has no single shape",
+        "Save its `.unbind()` instead, or leave it out with --exclude.",
+    )
+    storages = [storage for part in parts for storage in part._values.storages()]
+    return Tensor(name, None, parts[0].shape, parts[0].strides, Unreadable(refusal, storages), "nested")
+
+
+def _sparse(rebuilder: Rebuilder, name: str, arguments: _Arguments) -> Tensor:
+    from weightcast.formats.pytorch.layouts import sparse_tensor
+
+    return sparse_tensor(rebuilder, name, arguments)
+
+
+def _quantised(rebuilder: Rebuilder, name: str, arguments: _Arguments) -> Tensor:
+    from weightcast.formats.pytorch.layouts import quantised_tensor
+
+    return quantised_tensor(rebuilder, name, arguments)
+
+
+def ensure_dense(tensor: Tensor) -> Tensor:
+    if tensor.layout != DENSE:
+        raise DamagedError(f"a part of it is {tensor.layout}, and should be dense")
+    return tensor
+
+
+_TYPED_CALLS = ("torch._tensor._rebuild_from_type", "torch._tensor._rebuild_from_type_v2")
+_PARAMETER_CALLS = (
+    "torch._utils._rebuild_parameter",
+    "torch._utils._rebuild_parameter_with_state",
+    "torch.nn.parameter.Parameter",
+    "torch.autograd.variable.Variable",
+)
+
+# How to build each, and the least number of arguments.
+_RECIPES: dict[str, tuple[Callable[[Rebuilder, str, _Arguments], Tensor], int]] = {
+    "torch._utils._rebuild_tensor": (_typed_view, 4),
+    "torch._utils._rebuild_tensor_v2": (_typed_view, 4),
+    "torch._utils._rebuild_tensor_v3": (_untyped_view, 7),
+    "torch._utils._rebuild_qtensor": (_quantised, 5),
+    "torch._utils._rebuild_sparse_tensor": (_sparse, 2),
+    "torch._utils._rebuild_sparse_csr_tensor": (_sparse, 2),
+    "torch._utils._rebuild_nested_tensor": (_nested, 4),
+    "torch._utils._rebuild_meta_tensor_no_storage": (_meta, 2),
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": (_from_device, 2),
+    "torch._utils._rebuild_device_tensor_from_numpy": (_from_device, 2),
+    "torch._utils._rebuild_xla_tensor": (_from_device, 2),
+    **dict.fromkeys(_PARAMETER_CALLS, (_wrapped, 1)),
+    **dict.fromkeys(_TYPED_CALLS, (_subclass, 3)),
+}

@@ -1,0 +1,176 @@
+"""Finds the tensors in a pickle's object graph, and names them by their paths.
+
+An object that is shared gives its tensors once for each path to it, as `state_dict()` would. Objects that refer to one
+another in a cycle are walked once for each way into the cycle (Tarjan's bookkeeping tells which those are), and an
+object found to hold no tensor is never walked again. What fan-out remains is limited.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from weightcast.formats import limits
+from weightcast.formats.pytorch.arrays import is_array
+from weightcast.formats.pytorch.members import Member, Role, is_module, members, tensor_members
+from weightcast.formats.pytorch.pickles import Call, Dict
+from weightcast.formats.pytorch.rebuild import is_tensor
+from weightcast.formats.tensor import BARE_NAME
+
+_WEIGHTS_KEYS = ("state_dict", "model_state_dict", "model", "module")
+_CONTAINERS = (Call, Dict, list, tuple)
+# Values that are not tensors are listed down to this depth, which covers `epoch` and `model.version`.
+_DEEPEST_OTHER_VALUE = 2
+_MOST_OTHER_VALUES = 10_000
+
+
+class Found(NamedTuple):
+    name: str
+    call: Call
+    # Held by a module or a tensor, but no part of a state_dict().
+    incidental: bool
+
+
+class Tree(NamedTuple):
+    tensors: list[Found]
+    other_values: list[str]
+    default_key: str | None
+
+
+def default_key(paths: Iterable[tuple[str, bool]]) -> str | None:
+    """Choose the weights of a training checkpoint, given each top-level key and whether it is itself a tensor."""
+    kinds = dict(paths)
+    return None if any(kinds.values()) else next((key for key in _WEIGHTS_KEYS if key in kinds), None)
+
+
+def find_tensors(root: object, prefix: str = "") -> Tree:
+    walk = _Walk()
+    if isinstance(root, Call) and (is_tensor(root) or is_array(root)):
+        walk.run([(BARE_NAME, root, Role.PLAIN)], prefix, None)
+    else:
+        walk.run(members(root), prefix, root)
+    # An LSTM's `_flat_weights`, for one, only repeats its parameters.
+    proper = {id(found.call) for found in walk.tensors if not found.incidental}
+    tensors = [found for found in walk.tensors if not found.incidental or id(found.call) not in proper]
+    if is_module(root):
+        return Tree(tensors, [], None)
+    return Tree(tensors, walk.other_values, default_key(walk.top_level))
+
+
+@dataclass(slots=True)
+class _Frame:
+    node: object
+    key: str
+    role: Role
+    prefix: str
+    members: Iterator[Member]
+    incidental: bool
+    repeated: bool
+    # How long each of the walk's lists was on entry.
+    tensors: int
+    other_values: int
+    entangled: int
+    # The number, in order of entry, of the earliest frame that anything below refers back to.
+    reaches: int
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.tensors: list[Found] = []
+        self.other_values: list[str] = []
+        self.top_level: list[tuple[str, bool]] = []
+        self._frames: list[_Frame] = []
+        self._open: dict[int, int] = {}
+        self._entangled: dict[int, int] = {}
+        # For each object walked so far, None; from its second visit on, the members that are worth a visit.
+        self._seen: dict[int, list[Member] | None] = {}
+        self._barren: set[int] = set()
+        self._entries = 0
+        self._repeats = 0
+        self._name_bytes = 0
+
+    def run(self, root_members: Iterable[Member], prefix: str, root: object) -> None:
+        self._enter(root, "", Role.PLAIN, prefix, root_members)
+        while self._frames:
+            frame = self._frames[-1]
+            for key, node, role in frame.members:
+                self._repeats += frame.repeated
+                self._visit(frame, key, node, role)
+                if self._frames[-1] is not frame:
+                    break
+            else:
+                self._leave()
+            limits.PICKLE_FAN_OUT.enforce(self._repeats)
+
+    def _visit(self, frame: _Frame, key: str, node: object, role: Role) -> None:
+        identity = id(node)
+        if not self._may_hold_tensors(node):
+            self._note_other_value(frame, key, role)
+            return
+        reached = self._open.get(identity)
+        if reached is None and role is not Role.STATE:
+            reached = self._entangled.get(identity)
+        if reached is not None:
+            frame.reaches = min(frame.reaches, reached)
+            return
+        name = (frame.prefix + key[: limits.NAME_LENGTH.most + 1])[: limits.NAME_LENGTH.most + 1]
+        if isinstance(node, Call) and (is_tensor(node) or is_array(node)):
+            self._add(Found(name, node, frame.incidental or role is Role.INCIDENTAL), key)
+            if attributes := self._members(node, tensor_members):
+                self._enter(node, key, role, name + ".", attributes).tensors -= 1
+        else:
+            self._enter(node, key, role, name + ".", self._members(node, members))
+
+    def _members(self, node: Any, find: Callable[[Any], Iterable[Member]]) -> Iterable[Member]:
+        known = self._seen.get(id(node))
+        return find(node) if known is None else known
+
+    def _may_hold_tensors(self, node: object) -> bool:
+        return isinstance(node, _CONTAINERS) and id(node) not in self._barren
+
+    def _add(self, found: Found, key: str) -> None:
+        self.tensors.append(found)
+        self._name_bytes += len(found.name)
+        limits.NAME_LENGTH.enforce(len(found.name))
+        limits.TENSORS.enforce(len(self.tensors))
+        limits.INDEX_BYTES.enforce(self._name_bytes)
+        if len(self._frames) == 1:
+            self.top_level.append((key, True))
+
+    def _note_other_value(self, frame: _Frame, key: str, role: Role) -> None:
+        wanted = role is Role.PLAIN and not frame.incidental and len(self._frames) <= _DEEPEST_OTHER_VALUE
+        if wanted and len(self.other_values) < _MOST_OTHER_VALUES:
+            self.other_values.append(frame.prefix + key[: limits.NAME_LENGTH.most])
+
+    def _enter(self, node: object, key: str, role: Role, prefix: str, held: Iterable[Member]) -> _Frame:
+        limits.NESTING.enforce(len(self._frames))
+        self._entries += 1
+        incidental = role is Role.INCIDENTAL or (bool(self._frames) and self._frames[-1].incidental)
+        repeated = id(node) in self._seen
+        if repeated:
+            held = self._seen[id(node)] = [member for member in held if self._may_hold_tensors(member[1])]
+        else:
+            self._seen[id(node)] = None
+        self._open[id(node)] = self._entries
+        marks = len(self.tensors), len(self.other_values), len(self._entangled)
+        self._frames.append(_Frame(node, key, role, prefix, iter(held), incidental, repeated, *marks, self._entries))
+        return self._frames[-1]
+
+    def _leave(self) -> None:
+        frame = self._frames.pop()
+        identity = id(frame.node)
+        fruitful = len(self.tensors) > frame.tensors
+        if frame.reaches < self._open.pop(identity):
+            self._entangled[identity] = frame.reaches
+        else:
+            cycle = [self._entangled.popitem()[0] for _ in range(len(self._entangled) - frame.entangled)]
+            if not fruitful:
+                self._barren.update(cycle, [identity])
+        if not self._frames:
+            return
+        parent = self._frames[-1]
+        parent.reaches = min(parent.reaches, frame.reaches)
+        if not fruitful:
+            del self.other_values[frame.other_values :]
+            self._note_other_value(parent, frame.key, frame.role)
+        elif len(self._frames) == 1 and (frame.key, True) not in self.top_level[-1:]:
+            self.top_level.append((frame.key, False))

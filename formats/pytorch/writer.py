@@ -1,0 +1,113 @@
+"""Writes the zip that `torch.load(weights_only=True, mmap=True)` takes: stored records, aligned, with true CRCs.
+
+A record's CRC follows its data, in a descriptor, so nothing seeks. There is no `.format_version`: with it, torch may
+compute offsets as if it had laid the file out itself.
+"""
+
+import struct
+from collections.abc import Sequence
+
+from zlib_ng import zlib_ng
+
+from weightcast.formats.cursors import Work
+from weightcast.formats.dtypes.table import DType
+from weightcast.formats.errors import UnsupportedError
+from weightcast.formats.pytorch.archive import (
+    CENTRAL_MAGIC,
+    END64_MAGIC,
+    END_MAGIC,
+    IN_ZIP64,
+    LOCAL_MAGIC,
+    LOCATOR_MAGIC,
+    ZIP64_TAG,
+)
+from weightcast.formats.pytorch.pickling import state_dict_pickle
+from weightcast.formats.pytorch.spellings import DTYPE_NAMES
+from weightcast.formats.tensor import Tensor
+from weightcast.formats.writer import Sink, Writer
+
+_FOLDER = "archive/"
+_ALIGNMENT = 64
+_DESCRIPTOR_MAGIC = b"PK\x07\x08"
+# The zip version needed (4.5, for zip64), the flag for a descriptor, no compression, and midnight on 1 January 1980.
+_COMMON_FIELDS = struct.pack("<HHHHH", 45, 0x8, 0, 0, 0x21)
+_LOCAL_HEADER_BYTES = 30
+_PADDING_TAG = b"FB"
+_MOST_SHORT_RECORDS = 0xFFFF
+
+
+class ZipWriter(Writer):
+    format = "pytorch"
+    suffixes = (".bin", ".pt", ".pth", ".ckpt")
+    dtypes = frozenset(DTYPE_NAMES)
+    holds_ties = True
+
+    def check(self, tensor: Tensor) -> None:
+        super().check(tensor)
+        if tensor.dtype is DType.F4 and (not tensor.shape or tensor.shape[-1] % 2):
+            raise UnsupportedError(
+                "pytorch holds F4 values only in pairs along the last axis",
+                "Write zTensor, or leave it out with --exclude.",
+            )
+
+    def arrange(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        owners = (tensor.name for tensor in tensors if tensor.tied_to is None)
+        self._keys = {name: str(key) for key, name in enumerate(owners)}
+        self._pickle = state_dict_pickle((tensor, self._keys[tensor.owner]) for tensor in tensors)
+        return tensors
+
+    def start(self, sink: Sink) -> None:
+        super().start(sink)
+        self._directory: list[bytes] = []
+        for name, data in (("data.pkl", self._pickle), ("byteorder", b"little"), ("version", b"3\n")):
+            self._begin_record(name, len(data))
+            sink.write(data)
+            self._crc = zlib_ng.crc32(data)
+            self._end_record()
+
+    def prepare(self, tensor: Tensor, data: memoryview, work: Work) -> int:
+        return zlib_ng.crc32(data)
+
+    def begin(self, tensor: Tensor) -> None:
+        self._begin_record(f"data/{self._keys[tensor.name]}", tensor.nbytes)
+
+    def write(self, tensor: Tensor, data: memoryview, prepared: int) -> None:
+        self._crc = zlib_ng.crc32_combine(self._crc, prepared, len(data))
+        self.sink.write(data)
+
+    def end(self, tensor: Tensor) -> None:
+        self._end_record()
+
+    def finish(self) -> None:
+        start, count = self.sink.size, len(self._directory)
+        self.sink.write(b"".join(self._directory))
+        end = self.sink.size
+        short_count = min(count, _MOST_SHORT_RECORDS)
+        short_place = min(end - start, IN_ZIP64), min(start, IN_ZIP64)
+        self.sink.write(
+            struct.pack("<4sQHHIIQQQQ", END64_MAGIC, 44, 45, 45, 0, 0, count, count, end - start, start)
+            + struct.pack("<4sIQI", LOCATOR_MAGIC, 0, end, 1)
+            + struct.pack("<4sHHHHIIH", END_MAGIC, 0, 0, short_count, short_count, *short_place, 0)
+        )
+
+    def _begin_record(self, name: str, size: int) -> None:
+        self._name, self._size, self._header, self._crc = (_FOLDER + name).encode(), size, self.sink.size, 0
+        is_wide = size >= IN_ZIP64
+        extra = _zip64_field(0, 0) if is_wide else b""
+        padding = -(self._header + _LOCAL_HEADER_BYTES + len(self._name) + len(extra) + 4) % _ALIGNMENT
+        extra += _PADDING_TAG + struct.pack("<H", padding) + bytes(padding)
+        sizes = struct.pack("<IIIHH", 0, is_wide * IN_ZIP64, is_wide * IN_ZIP64, len(self._name), len(extra))
+        self.sink.write(LOCAL_MAGIC + _COMMON_FIELDS + sizes + self._name + extra)
+
+    def _end_record(self) -> None:
+        size = self._size
+        self.sink.write(_DESCRIPTOR_MAGIC + struct.pack("<IQQ" if size >= IN_ZIP64 else "<III", self._crc, size, size))
+        wide = [number for number in (size, size, self._header) if number >= IN_ZIP64]
+        extra = _zip64_field(*wide) if wide else b""
+        short_size, short_header = min(size, IN_ZIP64), min(self._header, IN_ZIP64)
+        fields = struct.pack("<IIIHH10xI", self._crc, short_size, short_size, len(self._name), len(extra), short_header)
+        self._directory.append(CENTRAL_MAGIC + struct.pack("<H", 45) + _COMMON_FIELDS + fields + self._name + extra)
+
+
+def _zip64_field(*numbers: int) -> bytes:
+    return struct.pack(f"<HH{len(numbers)}Q", ZIP64_TAG, 8 * len(numbers), *numbers)

@@ -1,0 +1,123 @@
+"""The zip that torch.save has written since 1.6, which is also TorchScript's."""
+
+from weightcast.formats import limits
+from weightcast.formats.errors import DamagedError, Error, UnsupportedError
+from weightcast.formats.pytorch import pickles
+from weightcast.formats.pytorch.archive import (
+    CENTRAL_MAGIC,
+    END_MAGIC,
+    LOCAL_MAGIC,
+    Archive,
+    NoDirectoryError,
+    first_record,
+)
+from weightcast.formats.pytorch.index import Graph, build_index
+from weightcast.formats.pytorch.storages import is_storage, parse_storage_id
+from weightcast.formats.reader import HEAD_BYTES, Index, Reader
+from weightcast.formats.session import Session
+from weightcast.formats.sources import ByteSource, truncated
+from weightcast.formats.storage import Storage
+from weightcast.formats.text import listed, quoted
+
+_MAIN_PICKLE = "data.pkl"
+_CONSTANTS_PICKLE = "constants.pkl"
+_CHECKPOINT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".zt", ".tar", ".jit")
+# What desktops add to a folder that they show or zip.
+_LITTER = ("__MACOSX/", "/.DS_Store", "/._", "/Thumbs.db", "/desktop.ini")
+_SALVAGE_BYTES = 16 << 20
+# The least that a local header, a directory entry and the end record take, without names.
+_HEADER_BYTES, _ENTRY_BYTES, _END_BYTES = 30, 46, 22
+
+
+class ZipReader(Reader):
+    def recognises(self, head: bytes) -> bool:
+        return head.startswith((LOCAL_MAGIC, END_MAGIC))
+
+    def parse(self, source: ByteSource) -> Index:
+        try:
+            archive = Archive(source)
+        except NoDirectoryError:
+            raise _explain_lost_directory(source) from None
+        return parse_archive(archive)
+
+
+def parse_archive(archive: Archive) -> Index:
+    names = [name for name in archive.records if not any(litter in name for litter in _LITTER)]
+    folder = _find_folder(names or list(archive.records))
+    # With CRC computation turned off, torch writes 0 for every record.
+    has_crc = archive.records[folder + _MAIN_PICKLE].crc != 0
+    records = {
+        name.removeprefix(folder): archive.storage(archive.records[name], has_crc=has_crc)
+        for name in names
+        if name.startswith(folder)
+    }
+    byte_order = _read(records["byteorder"], 64).strip() if "byteorder" in records else b"little"
+    if byte_order not in (b"little", b"big"):
+        raise DamagedError(f"the byte order {quoted(byte_order.decode(errors='replace'))} is unknown")
+    graphs = [_take_graph(records, _MAIN_PICKLE, "data/", "")]
+    if _CONSTANTS_PICKLE in records:
+        graphs.append(_take_graph(records, _CONSTANTS_PICKLE, "constants/", "constants."))
+    format_name = "torchscript" if len(graphs) > 1 else "pytorch"
+    return build_index(format_name, graphs, list(records.values()), big_endian=byte_order == b"big")
+
+
+def _find_folder(names: list[str]) -> str:
+    pickles_found = [name for name in names if name.rpartition("/")[2] == _MAIN_PICKLE]
+    if len(pickles_found) == 1:
+        return pickles_found[0].removesuffix(_MAIN_PICKLE)
+    if pickles_found:
+        raise UnsupportedError(
+            f"this zip holds several checkpoints: {listed(pickles_found)}",
+            "Unzip it, and zip the folder of the one that you want by itself.",
+        )
+    if inner := [name for name in names if name.lower().endswith(_CHECKPOINT_SUFFIXES)]:
+        raise UnsupportedError(
+            f"this is an ordinary zip with a checkpoint inside it: {listed(inner)}",
+            "Unzip it, and convert that member.",
+        )
+    raise UnsupportedError(
+        f"this zip is not a PyTorch checkpoint: it has no {_MAIN_PICKLE}, and holds {listed(names) or 'nothing'}",
+        "If one of its members is the checkpoint, unzip it and convert that.",
+    )
+
+
+def _take_graph(records: dict[str, Storage], name: str, folder: str, prefix: str) -> Graph:
+    keys = [key for key in records if key.startswith(folder)]
+    storages = {key.removeprefix(folder): records.pop(key) for key in keys}
+    return Graph(pickles.load(_read(records[name], limits.PICKLE_BYTES.most)), storages, prefix)
+
+
+def _read(storage: Storage, most: int) -> bytes:
+    if storage.size > most:
+        raise limits.Limit(f"the size of {quoted(storage.label)} in bytes", most).exceeded(storage.size)
+    session = Session()
+    try:
+        return b"".join(bytes(piece) for piece in session.read_now(session.stream(storage), storage.size))
+    except DamagedError as error:
+        raise DamagedError(f"the zip record {quoted(storage.label)}: {error.cause}", error.remedy) from None
+
+
+def _explain_lost_directory(source: ByteSource) -> Error:
+    """The pickle comes first and declares every storage's size, which tells how long the file should be."""
+    name, offset = first_record(source.read(0, min(source.size, HEAD_BYTES))) or ("", 0)
+    if not name.endswith(_MAIN_PICKLE):
+        return truncated(source, None)
+    try:
+        pickle = pickles.load(source.read(offset, max(0, min(source.size - offset, _SALVAGE_BYTES))))
+        storages = [parse_storage_id(persistent) for persistent in pickle.persistents if is_storage(persistent)]
+    except Error:
+        return truncated(source, None)
+    sizes = {storage.key: storage.size for storage in storages}
+    names = [f"{name.removesuffix(_MAIN_PICKLE)}data/{key}" for key in sizes]
+    directory = sum(_ENTRY_BYTES + len(each) for each in (name, *names)) + _END_BYTES
+    records = sum(_HEADER_BYTES + len(each) for each in names) + sum(sizes.values())
+    missing = offset + pickle.end + records + directory - source.size
+    tail_bytes = min(source.size, _SALVAGE_BYTES)
+    if CENTRAL_MAGIC not in source.read(source.size - tail_bytes, tail_bytes):
+        missing = max(missing, directory)
+    if missing > 0:
+        return truncated(source, missing)
+    return DamagedError(
+        "the zip's central directory is missing: the file is truncated near its end, or has trailing bytes",
+        "A download or save was probably cut short. Fetch or save the file again.",
+    )

@@ -1,0 +1,18 @@
+"""Why a file has no footer at its end."""
+
+from weightcast.formats.errors import DamagedError
+from weightcast.formats.sources import ByteSource, trailing_bytes
+
+_SEARCH_BYTES = 1 << 16
+
+
+def explain_lost_footer(source: ByteSource, magic: bytes) -> DamagedError:
+    start = max(len(magic), source.size - _SEARCH_BYTES)
+    position = source.read(start, source.size - start).rfind(magic)
+    if position >= 0 and start + position + len(magic) < source.size:
+        return trailing_bytes(source, start + position + len(magic))
+    return DamagedError(
+        f"the file is truncated or its end is damaged: there is no footer after its {source.size:,} bytes, "
+        "and only the footer could tell how many are missing",
+        "A download or save was probably cut short. Fetch or save the file again.",
+    )

@@ -1,0 +1,96 @@
+"""From an object's layout and parts to a descriptor, for every generation."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from math import prod
+from typing import Any, NamedTuple
+
+from weightcast.formats.boxes import dense_strides
+from weightcast.formats.dtypes.table import DType
+from weightcast.formats.errors import DamagedError, UnsupportedError
+from weightcast.formats.storage import Storage
+from weightcast.formats.tensor import DENSE, NO_ATTRIBUTES, Tensor, ensure_size
+from weightcast.formats.text import listed, quoted
+from weightcast.formats.values.base import Unreadable, Values
+from weightcast.formats.values.view import Whole
+
+_CSR_PARTS = {"values", "indices", "indptr"}
+_COO_PARTS = {"values", "coords"}
+_PARTS = {
+    DENSE: {"data"},
+    "sparse_csr": _CSR_PARTS,
+    "sparse_coo": _COO_PARTS,
+    "zt.sparse_csr/1": _CSR_PARTS,
+    "zt.sparse_coo/1": _COO_PARTS,
+}
+
+
+class Part(NamedTuple):
+    # None for a type that we don't know.
+    dtype: DType | None
+    storage: Storage
+    # What we can't interpret about it, such as "encoding 'x.z/1'".
+    unknown: str | None = None
+
+    def flat(self, count: int | None = None) -> Tensor:
+        dtype = self.dtype or DType.U8
+        count = self.storage.size // dtype.itemsize if count is None else count
+        return Tensor.contiguous("", dtype, (count,), self.storage)
+
+
+def build_tensor(
+    name: str, shape: tuple[int, ...], layout: str, parts: Mapping[str, Part], attributes: Mapping[str, Any]
+) -> Tensor:
+    if layout in _PARTS and parts.keys() != _PARTS[layout]:
+        raise DamagedError(f"a {layout} object needs {listed(sorted(_PARTS[layout]))}, and has {listed([*parts])}")
+    dtype = parts["data" if layout == DENSE else "values"].dtype if layout in _PARTS else None
+    unknown = next((part.unknown for part in parts.values() if part.unknown), None)
+    if layout not in _PARTS:
+        unknown = f"layout {quoted(layout)}"
+    elif layout != DENSE and dtype is DType.F4:
+        unknown = "sparse F4 layout"
+    values: Values
+    if unknown or dtype is None:
+        refusal = UnsupportedError(f"weightcast can't interpret its {unknown}", "Leave it out with --exclude.")
+        values = Unreadable(refusal, [part.storage for part in parts.values()])
+    elif layout == DENSE:
+        ensure_size(parts["data"].storage, dtype, prod(shape))
+        values = Whole(parts["data"].storage)
+    else:
+        values = _sparse(shape, parts, strict=layout.startswith("zt."))
+    return Tensor(name, dtype, shape, dense_strides(shape), values, layout, attributes or NO_ATTRIBUTES)
+
+
+def _sparse(shape: tuple[int, ...], parts: Mapping[str, Part], *, strict: bool) -> Values:
+    from weightcast.formats.values.sparse import Sparse
+    from weightcast.formats.values.sparse_patterns import Compressed, Coordinates, Pattern
+
+    index_types = {part.dtype for role, part in parts.items() if role != "values"}
+    if strict and index_types not in ({DType.U32}, {DType.U64}):
+        raise DamagedError("its sparse indices must all be u32 or all be u64")
+    values = parts["values"].flat()
+    pattern: Pattern
+    if "coords" in parts and shape:
+        pattern = Coordinates(shape, parts["coords"].flat(), len(shape), values.size)
+    elif "indptr" in parts and len(shape) == 2:
+        pattern = Compressed(shape, parts["indptr"].flat(), parts["indices"].flat(), ascending=strict)
+    else:
+        raise DamagedError(f"its sparse layout can't have {len(shape)} dimensions")
+    return Sparse(pattern, values, duplicates_add_up=not strict)
+
+
+def with_ties(tensors: list[Tensor], groups: object) -> list[Tensor]:
+    """Let each recorded group share one value source and take its recorded order. A stale record is ignored."""
+    places = {tensor.name: place for place, tensor in enumerate(tensors)}
+    tied = list(tensors)
+    for group in groups if isinstance(groups, list) else ():
+        names = [name for name in group if isinstance(name, str)] if isinstance(group, list) else []
+        members = [places.pop(name) for name in names if name in places]
+        if len({_stored_as(tensors[place]) for place in members}) == 1:
+            for place, member in zip(sorted(members), members, strict=True):
+                tied[place] = replace(tensors[member], _values=tensors[members[0]]._values)
+    return tied
+
+
+def _stored_as(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.dtype, tensor.shape, tensor.layout, *tensor._values.storages()

@@ -1,0 +1,155 @@
+"""Reads generation 2, enforcing every rule that its specification sets for opening a file."""
+
+from math import prod
+from typing import Any
+
+from weightcast.formats import limits
+from weightcast.formats.checksums import Check, Checksum
+from weightcast.formats.dtypes.table import DType
+from weightcast.formats.errors import DamagedError, Error, UnsupportedError
+from weightcast.formats.reader import Index, Reader
+from weightcast.formats.sources import ByteSource
+from weightcast.formats.storage import Storage
+from weightcast.formats.streams import ZSTD_RATIO, ensure_plausible
+from weightcast.formats.tensor import DENSE, Tensor, checked_counts, checked_shape
+from weightcast.formats.text import quoted
+from weightcast.formats.ztensor import cbor
+from weightcast.formats.ztensor.encodings import DECODERS
+from weightcast.formats.ztensor.footers import explain_lost_footer
+from weightcast.formats.ztensor.layouts import Part, build_tensor, with_ties
+from weightcast.formats.ztensor.rules import BoolRule, SpareNibbleRule
+from weightcast.formats.ztensor.schema import Blobs, optional, parse_digest, required, text_keyed
+from weightcast.formats.ztensor.shards import Shard
+from weightcast.formats.ztensor.spellings import (
+    ALIGNMENT_2,
+    FOOTER_2,
+    LOGICAL,
+    LONGEST_NAME,
+    MAGIC_2,
+    NUMERIC,
+    TIES,
+    is_valid_name,
+)
+
+_FORMAT = "ztensor"
+
+
+class Generation2Reader(Reader):
+    def recognises(self, head: bytes) -> bool:
+        return head.startswith(MAGIC_2)
+
+    def parse(self, source: ByteSource) -> Index:
+        source.require(len(MAGIC_2), FOOTER_2.size)
+        footer = source.read(source.size - FOOTER_2.size, FOOTER_2.size)
+        offset, length, digest, version, _, magic = FOOTER_2.unpack(footer)
+        if magic != MAGIC_2:
+            raise explain_lost_footer(source, MAGIC_2)
+        if version != 2:
+            raise UnsupportedError(f"zTensor generation {version} is unknown", "A newer weightcast may know it.")
+        if not length:
+            if offset or digest:
+                raise DamagedError("the footer places a manifest of no length")
+            return Index(_FORMAT, [], notes=["This is a data shard. Its tensors are listed by its root file."])
+        limits.INDEX_BYTES.enforce(length)
+        parser = _ManifestParser(source)
+        parser.blobs[None].add(offset, length, "the manifest")
+        data = source.read(offset, length)
+        try:
+            Checksum("xxh3", digest).verify(data)
+        except DamagedError as error:
+            raise DamagedError(f"the manifest fails its check: {error.cause}") from None
+        return parser.parse(cbor.decode(data, deterministic=True))
+
+
+class _ManifestParser:
+    def __init__(self, source: ByteSource) -> None:
+        self._source = source
+        self._shards: dict[str, Shard] = {}
+        self._storages: dict[tuple[object, ...], Storage] = {}
+        self.blobs: dict[str | None, Blobs] = {None: _blobs_of(source)}
+
+    def parse(self, manifest: object) -> Index:
+        for name, entry in text_keyed(optional(manifest, "shards", dict), "a shard").items():
+            self._shards[name] = Shard(self._source, name, entry)
+            self.blobs[name] = _blobs_of(self._shards[name])
+        metadata = _named(optional(manifest, "attributes", dict), "an attribute")
+        objects = _named(required(manifest, "objects", dict), "an object")
+        limits.TENSORS.enforce(len(objects))
+        tensors = []
+        for name, entry in objects.items():
+            try:
+                tensors.append(self._object(name, entry))
+            except Error as error:
+                raise error.at(tensor=name) from None
+        for blobs in self.blobs.values():
+            blobs.ensure_apart()
+        # The manifest is sorted by name, so only the blobs tell the order in which it was written.
+        tensors.sort(key=lambda tensor: (tensor._values.storages()[0].offset, tensor.nbytes > 0))
+        tensors = with_ties(tensors, metadata.pop(TIES, None))
+        return Index(_FORMAT, tensors, metadata, other_storages=[shard.whole for shard in self._shards.values()])
+
+    def _object(self, name: str, entry: object) -> Tensor:
+        shape, layout = checked_shape(required(entry, "shape", list)), required(entry, "layout", str)
+        odd_count = layout == DENSE and prod(shape) % 2 == 1
+        entries = _named(required(entry, "parts", dict), "a part")
+        if not entries:
+            raise DamagedError("it has no parts")
+        parts = {role: self._part(name, part, odd_count) for role, part in entries.items()}
+        return build_tensor(name, shape, layout, parts, _named(optional(entry, "attributes", dict), "an attribute"))
+
+    def _part(self, owner: str, entry: object, odd_count: bool) -> Part:
+        dtype, unknown = _element_type(required(entry, "dtype", str), optional(entry, "type", str))
+        blob = checked_counts(required(entry, "blob", list), "blob")
+        if len(blob) != 2:
+            raise DamagedError("its blob must be an offset and a length")
+        shard = optional(entry, "shard", str)
+        if shard not in self.blobs:
+            raise DamagedError(f"its shard {quoted(shard)} is not declared")
+        self.blobs[shard].add(blob[0], blob[1], owner)
+        encoding, size = optional(entry, "encoding", str), optional(entry, "decoded_length", int)
+        if (encoding is None) != (size is None):
+            raise DamagedError("its encoding and decoded_length must come together")
+        digests = parse_digest(optional(entry, "digest", str), strict=True)
+        checks: tuple[Check, ...] = digests
+        if dtype is DType.BOOL or (dtype is DType.F4 and odd_count):
+            checks += (BoolRule() if dtype is DType.BOOL else SpareNibbleRule(),)
+        if encoding in DECODERS:
+            ensure_plausible(size or 0, blob[1], ZSTD_RATIO)
+        elif encoding is not None:
+            unknown, checks = f"encoding {quoted(encoding)}", ()
+        key = shard, blob, encoding, size, checks
+        if key not in self._storages:
+            self._storages[key] = Storage(
+                self._source if shard is None else self._shards[shard],
+                blob[0],
+                size if encoding in DECODERS and size is not None else blob[1],
+                checks=checks,
+                decoder=DECODERS.get(encoding or ""),
+                stored_size=blob[1],
+                envelope=None if shard is None or digests else self._shards[shard].whole,
+            )
+        return Part(dtype, self._storages[key], unknown)
+
+
+def _blobs_of(source: ByteSource) -> Blobs:
+    return Blobs(ALIGNMENT_2, ALIGNMENT_2, source.size - FOOTER_2.size)
+
+
+def _named(mapping: dict[Any, Any] | None, subject: str) -> dict[str, Any]:
+    for name in mapping or ():
+        if not is_valid_name(name):
+            raise DamagedError(f"the name {quoted(name)} of {subject} is not 1 to {LONGEST_NAME} bytes without NUL")
+    return mapping or {}
+
+
+def _element_type(stored: str, logical: str | None) -> tuple[DType | None, str | None]:
+    if stored not in NUMERIC:
+        raise DamagedError(f"its dtype {quoted(stored)} is none of zTensor's")
+    if logical is None:
+        return NUMERIC[stored], None
+    if logical not in LOGICAL:
+        return None, f"type {quoted(logical)}"
+    dtype, carrier = LOGICAL[logical]
+    if stored != carrier:
+        raise DamagedError(f"its type {logical} must have the dtype {carrier}, not {stored}")
+    return dtype, None

@@ -1,0 +1,45 @@
+"""Generation 2's rules about values, checked in the same pass as the digests."""
+
+from typing import NamedTuple
+
+from weightcast.formats.checksums import RunningCheck
+from weightcast.formats.errors import DamagedError
+
+
+class BoolRule(NamedTuple):
+    name: str = "bool"
+
+    def start(self) -> RunningCheck:
+        return _BoolCheck()
+
+
+class SpareNibbleRule(NamedTuple):
+    name: str = "spare nibble"
+
+    def start(self) -> RunningCheck:
+        return _SpareNibbleCheck()
+
+
+class _BoolCheck(RunningCheck):
+    _strays = 0
+
+    def measure(self, piece: memoryview) -> int:
+        return len(bytes(piece).translate(None, b"\0\1"))
+
+    def absorb(self, piece: memoryview, measured: int) -> None:
+        self._strays += measured
+
+    def finish(self) -> None:
+        if self._strays:
+            raise DamagedError(f"{self._strays:,} of its BOOL values are neither 0 nor 1")
+
+
+class _SpareNibbleCheck(RunningCheck):
+    _last = 0
+
+    def absorb(self, piece: memoryview, measured: int) -> None:
+        self._last = piece[-1] if piece else self._last
+
+    def finish(self) -> None:
+        if self._last >> 4:
+            raise DamagedError("the unused half of its last F4 byte is not zero")

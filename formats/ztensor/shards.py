@@ -1,0 +1,51 @@
+"""Generation 2's shards: sibling files that hold some of a manifest's blobs."""
+
+import os
+import re
+from functools import cached_property
+
+from weightcast.formats.boxes import Axis
+from weightcast.formats.errors import DamagedError
+from weightcast.formats.sources import ByteSource, trailing_bytes, truncated
+from weightcast.formats.storage import Storage
+from weightcast.formats.text import quoted
+from weightcast.formats.ztensor.schema import parse_digest, required
+from weightcast.formats.ztensor.spellings import FOOTER_2, MAGIC_2
+
+_NAME = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9._-]{0,63}")
+
+
+class Shard(ByteSource):
+    """Opened at its first read: a root file is valid, and can be listed, without its shards."""
+
+    def __init__(self, root: ByteSource, name: str, entry: object) -> None:
+        if not _NAME.fullmatch(name):
+            raise DamagedError(f"the shard name {quoted(name)} is not allowed")
+        stem, suffix = os.path.splitext(os.path.basename(root.path))
+        self._root = root
+        self._file_name = f"{stem}-{name}{suffix}"
+        self.path = os.path.join(os.path.dirname(root.path), self._file_name)
+        self.size = required(entry, "size", int)
+        self.reads_are_cheap = root.reads_are_cheap
+        if self.size < len(MAGIC_2) + FOOTER_2.size:
+            raise DamagedError(f"the shard {quoted(name)} is declared smaller than any zTensor file")
+        checks = parse_digest(required(entry, "digest", str), strict=True)
+        self.whole = Storage(self, 0, self.size, checks=checks, label=self._file_name)
+
+    @cached_property
+    def _file(self) -> ByteSource:
+        file = self._root.sibling(self._file_name)
+        if file.size < self.size:
+            raise truncated(file, self.size - file.size, exactly=True)
+        if file.size > self.size:
+            raise trailing_bytes(file, self.size)
+        return file
+
+    def read_into(self, out: memoryview, offset: int) -> None:
+        self._file.read_into(out, offset)
+
+    def read_strided(self, out: memoryview, offset: int, axes: list[Axis], run_bytes: int) -> None:
+        self._file.read_strided(out, offset, axes, run_bytes)
+
+    def mapped(self) -> memoryview | None:
+        return self._file.mapped()

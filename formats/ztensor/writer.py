@@ -1,0 +1,163 @@
+"""Writes zTensor. Blobs go out as they come, and the manifest last, so nothing needs to be known ahead."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import xxhash
+
+from weightcast.formats import limits
+from weightcast.formats.cursors import Work
+from weightcast.formats.dtypes.table import DType
+from weightcast.formats.errors import UnsupportedError
+from weightcast.formats.tensor import DENSE, Tensor
+from weightcast.formats.writer import Compression, Sink, Writer, is_unicode
+from weightcast.formats.ztensor import cbor
+from weightcast.formats.ztensor.encodings import ENCODERS
+from weightcast.formats.ztensor.frames import FRAME_BYTES, seek_table
+from weightcast.formats.ztensor.spellings import (
+    ALIGNMENT_2,
+    FOOTER_2,
+    LOGICAL,
+    LONGEST_NAME,
+    MAGIC_2,
+    NUMERIC,
+    TIES,
+    is_valid_name,
+)
+
+TYPE_FIELDS: dict[DType | None, dict[str, str]] = {
+    **{dtype: {"dtype": name} for name, dtype in NUMERIC.items()},
+    **{dtype: {"dtype": carrier, "type": name} for name, (dtype, carrier) in LOGICAL.items()},
+}
+
+# An object's attribute lies this deep in the manifest.
+_ATTRIBUTE_DEPTH = 4
+
+
+class BlobWriter(Writer):
+    """What the generations share: aligned blobs, compressed frames and ties."""
+
+    holds_ties = True
+    index_first = False
+    magic: ClassVar[bytes]
+    alignment: ClassVar[int]
+
+    def __init__(self, metadata: Mapping[str, Any], compression: Compression | None = None) -> None:
+        super().__init__(metadata, compression)
+        self.encoder = ENCODERS[compression.name](compression.level) if compression else None
+        self._tied: list[Tensor] = []
+        self._objects: dict[str, dict[str, object]] = {}
+        self._parts: dict[str, dict[str, object]] = {}
+        self._offset = 0
+
+    @abstractmethod
+    def finish_blob(self, tensor: Tensor, offset: int) -> dict[str, object]:
+        """Write what remains of the blob, and describe it."""
+
+    @abstractmethod
+    def describe(self, tensor: Tensor, part: dict[str, object]) -> dict[str, object]: ...
+
+    @abstractmethod
+    def write_manifest(self, objects: dict[str, dict[str, object]], ties: list[list[str]]) -> None: ...
+
+    def holds_metadata(self, key: str, value: object) -> bool:
+        return key != TIES and self.holds_attribute(key, value)
+
+    def holds_attribute(self, key: str, value: object) -> bool:
+        depth = cbor.DETERMINISTIC_DEPTH - _ATTRIBUTE_DEPTH
+        return is_unicode(key) and is_valid_name(key) and cbor.is_plain(value, depth)
+
+    def arrange(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        self._tied = [tensor for tensor in tensors if tensor.tied_to is not None]
+        return tensors
+
+    def expected_size(self, tensors: Sequence[Tensor]) -> int | None:
+        if self.encoder:
+            return None
+        return sum(tensor.nbytes + -tensor.nbytes % self.alignment for tensor in tensors if tensor.tied_to is None)
+
+    def start(self, sink: Sink) -> None:
+        super().start(sink)
+        sink.write(self.magic)
+
+    def frame_bytes(self, tensor: Tensor) -> int | None:
+        return FRAME_BYTES if self.encoder else None
+
+    def prepare(self, tensor: Tensor, data: memoryview, work: Work) -> Sequence[bytes | memoryview]:
+        if tensor.dtype is DType.BOOL and bytes(data).translate(None, b"\0\1"):
+            raise UnsupportedError(
+                "some of its BOOL bytes are neither 0 nor 1, which zTensor forbids",
+                "Write another format, or leave it out with --exclude.",
+            )
+        return self.encoder.encode(data, tensor.dtype, work) if self.encoder and tensor.dtype else (data,)
+
+    def begin(self, tensor: Tensor) -> None:
+        self._offset = self.align()
+
+    def write(self, tensor: Tensor, data: memoryview, prepared: Sequence[bytes | memoryview]) -> None:
+        for part in prepared:
+            self.sink.write(part)
+
+    def end(self, tensor: Tensor) -> None:
+        self._parts[tensor.name] = self.finish_blob(tensor, self._offset)
+        self._add_object(tensor)
+
+    def finish(self) -> None:
+        groups: dict[str, list[str]] = {}
+        for tensor in self._tied:
+            groups.setdefault(tensor.owner, [tensor.owner]).append(tensor.name)
+            self._add_object(tensor)
+        self.write_manifest(self._objects, list(groups.values()))
+
+    def align(self) -> int:
+        self.sink.write(bytes(-self.sink.size % self.alignment))
+        return self.sink.size
+
+    def _add_object(self, tensor: Tensor) -> None:
+        entry = self._objects[tensor.name] = self.describe(tensor, self._parts[tensor.owner])
+        if attributes := {key: value for key, value in tensor.attributes.items() if self.holds_attribute(key, value)}:
+            entry["attributes"] = attributes
+
+
+class Generation2Writer(BlobWriter):
+    format = "ztensor"
+    suffixes = (".zt",)
+    dtypes = frozenset(dtype for dtype in TYPE_FIELDS if dtype)
+    compressions = tuple(ENCODERS)
+    magic = MAGIC_2
+    alignment = ALIGNMENT_2
+
+    def check(self, tensor: Tensor) -> None:
+        super().check(tensor)
+        if not is_valid_name(tensor.name):
+            raise self.bad_name(f"is empty, holds NUL or is longer than {LONGEST_NAME} bytes")
+
+    def begin(self, tensor: Tensor) -> None:
+        super().begin(tensor)
+        self._digest = xxhash.xxh3_64()
+        self._frames: list[tuple[int, int]] = []
+
+    def write(self, tensor: Tensor, data: memoryview, prepared: Sequence[bytes | memoryview]) -> None:
+        self._digest.update(data)
+        if self.encoder:
+            self._frames.append((sum(map(len, prepared)), len(data)))
+        super().write(tensor, data, prepared)
+
+    def finish_blob(self, tensor: Tensor, offset: int) -> dict[str, object]:
+        part: dict[str, object] = {**TYPE_FIELDS[tensor.dtype], "digest": f"xxh3:{self._digest.hexdigest()}"}
+        if self.encoder:
+            self.sink.write(seek_table(self._frames))
+            part |= {"encoding": self.encoder.encoding, "decoded_length": tensor.nbytes}
+        return part | {"blob": [offset, self.sink.size - offset]}
+
+    def describe(self, tensor: Tensor, part: dict[str, object]) -> dict[str, object]:
+        return {"shape": tensor.shape, "layout": DENSE, "parts": {"data": part}}
+
+    def write_manifest(self, objects: dict[str, dict[str, object]], ties: list[list[str]]) -> None:
+        attributes = self.metadata | ({TIES: ties} if ties else {})
+        manifest = cbor.encode({"objects": objects} | ({"attributes": attributes} if attributes else {}))
+        limits.INDEX_BYTES.enforce(len(manifest))
+        offset = self.align()
+        self.sink.write(manifest)
+        self.sink.write(FOOTER_2.pack(offset, len(manifest), xxhash.xxh3_64_intdigest(manifest), 2, 0, MAGIC_2))
