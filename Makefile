@@ -1,0 +1,59 @@
+# Every target sets up what it needs. .venv never holds torch; the reference libraries go into .venv-references.
+PYTHON ?= python3
+DEV := .venv/bin
+REFERENCES := .venv-references/bin
+
+# The install links each file, so it is redone when one is added or removed, which changes its folder.
+PACKAGE_INPUTS := pyproject.toml $(wildcard formats/native/*.[ch]) \
+	$(shell find convert formats -type d -not -name __pycache__)
+INSTALL := -m pip install --quiet --editable . --config-settings editable_mode=strict
+
+GOLDEN_LIBRARIES := $(shell sed -n 's/^library = "\(.*\)==\(.*\)"/\1-\2/p' golden/cases.toml | sort -u)
+GOLDEN_ENVIRONMENTS := $(GOLDEN_LIBRARIES:%=.venv-only-%/installed)
+
+.PHONY: demo test interop lint bench golden fuzz clean
+
+demo: .venv/installed
+	mkdir -p build/demo
+	$(DEV)/weightcast convert golden/model.pt build/demo/model.safetensors --dtype bf16 --overwrite
+	$(DEV)/weightcast inspect build/demo/model.safetensors
+
+test: .venv/installed
+	$(DEV)/pytest
+
+interop: .venv-references/installed $(GOLDEN_ENVIRONMENTS)
+	$(REFERENCES)/pytest tests/interop
+
+lint: .venv/installed
+	$(DEV)/ruff check .
+	$(DEV)/ruff format --check .
+	$(DEV)/mypy --strict -p weightcast
+	$(DEV)/pytest tests/convert/test_layers.py
+
+bench: .venv-references/installed
+	$(REFERENCES)/python benchmarks/run.py $(CASES)
+
+golden: $(GOLDEN_ENVIRONMENTS)
+	$(PYTHON) golden/generate.py
+
+clean:
+	rm -rf .venv .venv-* build dist *.egg-info
+
+.venv/bin/python .venv-references/bin/python:
+	$(PYTHON) -m venv $(@:/bin/python=)
+	$@ -m pip install --quiet 'pip>=25.1'
+
+.venv/installed: $(PACKAGE_INPUTS) | .venv/bin/python
+	$(DEV)/python $(INSTALL) --group test --group lint
+	touch $@
+
+.venv-references/installed: $(PACKAGE_INPUTS) | .venv-references/bin/python
+	$(REFERENCES)/python -m pip install --quiet torch==2.13.0
+	$(REFERENCES)/python $(INSTALL) --group test --group references
+	touch $@
+
+# One release of one library, without weightcast: .venv-only-ztensor-1.1.1 holds ztensor==1.1.1.
+.venv-only-%/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet $(subst -,==,$*) numpy==2.4.6 ml_dtypes==0.7.0
+	touch $@

@@ -1,0 +1,3 @@
+from weightcast.cli import main
+
+main()

@@ -1,0 +1,153 @@
+"""What `inspect` prints: tensors with repeated layers folded, then totals and whatever else is known."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+
+from weightcast.cli.tables import number_text, paragraph, shape_text, table
+from weightcast.formats.boxes import dense_strides
+from weightcast.formats.tensor import DENSE
+from weightcast.formats.text import byte_size, counted
+from weightcast.inspection import InspectedTensor, InspectionReport
+from weightcast.reports import json_safe
+
+_LAYER_NUMBER = re.compile(r"(?<![^./_])(0|[1-9][0-9]{0,8})(?![^./])")
+_FEWEST_FOLDED = 3
+_LONGEST_VALUE = 200
+_MOST_NAMED = 8
+
+
+def listing(report: InspectionReport, unfold: bool) -> Iterator[str]:
+    tensors = report.tensors
+    elements, size = sum(total.elements for total in report.totals), sum(total.nbytes for total in report.totals)
+    yield from paragraph(
+        f"{report.path} ({report.format}): {counted(len(tensors), 'tensor')}, {counted(elements, 'value')}, "
+        f"{byte_size(size)}"
+    )
+    sections = [
+        _tensor_section(tensors, unfold),
+        _statistics_section(tensors),
+        _loss_section(tensors, unfold),
+        _totals_section(report),
+        _titled("Ties", [f"{tensor.name} = {tensor.tied_to}" for tensor in tensors if tensor.tied_to is not None]),
+        _titled("Metadata", [f"{key}: {_value_text(value, unfold)}" for key, value in report.metadata.items()]),
+        _titled("Named by the pickle (never imported)", report.classes),
+        [line for note in report.notes for line in paragraph(note)],
+    ]
+    for section in map(list, sections):
+        if section:
+            yield from ("", *section)
+
+
+def fold(tensors: Sequence[InspectedTensor]) -> list[tuple[str, list[InspectedTensor]]]:
+    """Group tensors that differ only in the numbers in their names, as in `layers.{0-31}.weight`."""
+    groups: dict[object, list[tuple[InspectedTensor, list[str]]]] = {}
+    for tensor in tensors:
+        parts = _LAYER_NUMBER.split(tensor.name)
+        groups.setdefault((*parts[::2], tensor.dtype, tensor.shape, _layout(tensor)), []).append((tensor, parts))
+    rows = []
+    for group in groups.values():
+        if len(group) < _FEWEST_FOLDED:
+            rows += [(tensor.name, [tensor]) for tensor, _ in group]
+            continue
+        columns = list(zip(*(parts for _, parts in group), strict=True))
+        name = "".join(_number_set(column) if place % 2 else column[0] for place, column in enumerate(columns))
+        rows.append((name, [tensor for tensor, _ in group]))
+    order = {tensor.name: place for place, tensor in enumerate(tensors)}
+    return sorted(rows, key=lambda row: order[row[1][0].name])
+
+
+def _number_set(texts: Sequence[str]) -> str:
+    numbers = sorted({int(text) for text in texts})
+    if len(numbers) == 1:
+        return texts[0]
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    spans = [str(first) if first == last else f"{first}-{last}" for first, last in runs]
+    return "{" + ",".join(spans if len(spans) <= 4 else [*spans[:2], "...", spans[-1]]) + "}"
+
+
+def _layout(tensor: InspectedTensor) -> str:
+    if tensor.layout != DENSE:
+        return tensor.layout
+    axes = zip(tensor.shape, tensor.strides, dense_strides(tensor.shape), strict=True)
+    return "strided" if tensor.nbytes and any(count > 1 and own != dense for count, own, dense in axes) else ""
+
+
+def _tensor_section(tensors: Sequence[InspectedTensor], unfold: bool) -> Iterator[str]:
+    hashed = any(tensor.sha256 for tensor in tensors)
+    groups = [(tensor.name, [tensor]) for tensor in tensors] if unfold or hashed else fold(tensors)
+    rows = [
+        (
+            name,
+            f"x{len(group):,}" if len(group) > 1 else "",
+            group[0].dtype or "?",
+            shape_text(group[0].shape),
+            byte_size(sum(tensor.nbytes for tensor in group)),
+            _layout(group[0]),
+        )
+        for name, group in groups
+    ]
+    if rows:
+        yield from table(("Tensor", "", "Type", "Shape", "Size", "Layout"), rows, {1, 4})
+    if len(rows) < len(tensors):
+        yield "Repeated layers are folded; --unfold lists each."
+    if hashed:
+        yield ""
+        yield from table(("Tensor", "SHA-256"), [(tensor.name, tensor.sha256 or "-") for tensor in tensors])
+
+
+def _statistics_section(tensors: Sequence[InspectedTensor]) -> Iterator[str]:
+    rows = [
+        (tensor.name, *map(number_text, (stats.min, stats.max, stats.mean, stats.nan, stats.inf, stats.zero)))
+        for tensor in tensors
+        if (stats := tensor.stats)
+    ]
+    if rows:
+        yield from table(("Tensor", "Min", "Max", "Mean", "NaN", "Inf", "Zero"), rows, range(1, 7))
+
+
+def _loss_section(tensors: Sequence[InspectedTensor], unfold: bool) -> Iterator[str]:
+    measured = [(tensor, tensor.stats) for tensor in tensors if tensor.stats and tensor.stats.overflow]
+    for dtype in measured[0][1].overflow if measured else ():
+        fates = {
+            "overflow": [(tensor, stats.overflow[dtype]) for tensor, stats in measured if stats.overflow[dtype]],
+            "flush to zero": [(tensor, stats.flush[dtype]) for tensor, stats in measured if stats.flush[dtype]],
+        }
+        for fate, losers in fates.items():
+            if not losers:
+                yield f"In {dtype}, nothing would {fate}."
+                continue
+            values = counted(sum(count for _, count in losers), "value")
+            yield f"In {dtype}, {values} of {counted(len(losers), 'tensor')} would {fate}:"
+            affected = [tensor for tensor, _ in losers]
+            names = [tensor.name for tensor in affected] if unfold else [name for name, _ in fold(affected)]
+            shown = names if unfold else names[:_MOST_NAMED]
+            yield from (f"  {name}" for name in shown)
+            if len(shown) < len(names):
+                yield "  and more; --unfold lists each"
+
+
+def _totals_section(report: InspectionReport) -> Iterator[str]:
+    rows = [
+        (total.dtype or "?", f"{total.tensors:,}", f"{total.elements:,}", byte_size(total.nbytes))
+        for total in report.totals
+    ]
+    if rows:
+        yield from table(("Type", "Tensors", "Values", "Size"), rows, {1, 2, 3})
+
+
+def _titled(title: str, lines: Sequence[str]) -> Iterator[str]:
+    if lines:
+        yield f"{title}:"
+    for line in lines:
+        yield from paragraph(line, "  ")
+
+
+def _value_text(value: object, whole: bool) -> str:
+    text = value if isinstance(value, str) else json.dumps(json_safe(value), ensure_ascii=False)
+    return text if whole or len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}... ({len(text):,} characters)"

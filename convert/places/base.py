@@ -1,0 +1,93 @@
+"""What the rest of weightcast may ask of a place, and of output that is not yet published."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from types import TracebackType
+from typing import Self
+
+from weightcast.formats.sources import ByteSource
+
+# Given the files of a folder that is about to be replaced, raises if any must not be deleted.
+Guard = Callable[[list[str]], None]
+
+
+class Staged(ABC):
+    """Output that nobody can see yet. Leaving its `with` block discards whatever was not published."""
+
+    @abstractmethod
+    def publish(self) -> None: ...
+
+    @abstractmethod
+    def discard(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.discard()
+
+
+class StagedFile(Staged):
+    """A Sink."""
+
+    size = 0
+
+    @abstractmethod
+    def write(self, data: bytes | memoryview, /) -> None: ...
+
+    def expect(self, size: int) -> None:
+        """Learn the least that will be written."""
+
+    @abstractmethod
+    def reread(self) -> ByteSource:
+        """What has been written, as the place holds it."""
+
+
+class StagedFolder(Staged):
+    @abstractmethod
+    def stage_file(self, name: str) -> StagedFile:
+        """Publishing that file only adds it to this folder. Add a model's entry file last."""
+
+
+class Place(ABC):
+    path: str
+
+    @abstractmethod
+    def is_folder(self) -> bool: ...
+
+    @abstractmethod
+    def files(self) -> list[str]:
+        """Every file below this folder, as sorted relative paths with slashes."""
+
+    @abstractmethod
+    def child(self, name: str) -> "Place": ...
+
+    @abstractmethod
+    def split(self) -> tuple["Place", str]:
+        """The folder that holds this place, and its name there."""
+
+    @abstractmethod
+    def open(self) -> ByteSource: ...
+
+    @abstractmethod
+    def holds(self, other: "Place") -> bool:
+        """Whether `other` is this place or lies inside it."""
+
+    @abstractmethod
+    def check_file_destination(self, size: int, *, overwrite: bool) -> None:
+        """Raise what staging and publishing a file of this size would, as far as can be told without writing."""
+
+    @abstractmethod
+    def check_folder_destination(self, size: int, guard: Guard, *, overwrite: bool) -> None: ...
+
+    @abstractmethod
+    def stage_file(self, *, overwrite: bool, fsync: bool) -> StagedFile: ...
+
+    @abstractmethod
+    def stage_folder(self, guard: Guard, *, overwrite: bool, fsync: bool) -> StagedFolder: ...
+
+    def scratch_dir(self) -> str | None:
+        """A local folder with as much room as this place, if there is one."""
+        return None

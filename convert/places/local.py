@@ -1,0 +1,105 @@
+"""Paths of the local file system."""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+
+from weightcast.formats.errors import DestinationExistsError, FileAccessError, OptionError, accessing
+from weightcast.formats.files import FileSource
+from weightcast.formats.text import byte_size
+from weightcast.places.base import Guard, Place, StagedFile, StagedFolder
+
+# Version control's and the Hub client's own bookkeeping, which is no part of a model.
+_PRIVATE_FOLDERS = (".git", ".cache")
+
+
+class LocalPlace(Place):
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def is_folder(self) -> bool:
+        return os.path.isdir(self.path)
+
+    def files(self) -> list[str]:
+        with accessing("list", self.path):
+            return sorted(_walk(self.path, "", frozenset()))
+
+    def child(self, name: str) -> Place:
+        return LocalPlace(os.path.join(self.path, name))
+
+    def split(self) -> tuple["LocalPlace", str]:
+        folder, name = os.path.split(self.path.rstrip("/"))
+        return LocalPlace(folder or ("/" if self.path.startswith("/") else ".")), name
+
+    def open(self) -> FileSource:
+        return FileSource(self.path)
+
+    def holds(self, other: Place) -> bool:
+        if not isinstance(other, LocalPlace):
+            return False
+        # A link counts both where it lies and where it leads.
+        folder, name = other.split()
+        candidates = (os.path.realpath(other.path), os.path.normpath(os.path.join(os.path.realpath(folder.path), name)))
+        own = os.path.join(os.path.realpath(self.path), "")
+        return any(os.path.join(candidate, "").startswith(own) for candidate in candidates)
+
+    def check_file_destination(self, size: int, *, overwrite: bool) -> None:
+        if os.path.lexists(self.path):
+            if os.path.exists(self.path) and not os.path.isfile(self.path):
+                raise OptionError("the destination is not a regular file", "Name a file to write.", path=self.path)
+            if not overwrite:
+                raise DestinationExistsError("the destination exists", path=self.path)
+        _ensure_room(self.split()[0].path, size)
+
+    def check_folder_destination(self, size: int, guard: Guard, *, overwrite: bool) -> None:
+        from weightcast.places.local_folder import ensure_replaceable
+
+        ensure_replaceable(self.path, guard, overwrite=overwrite)
+        _ensure_room(os.path.dirname(os.path.realpath(self.path)), size)
+
+    def stage_file(self, *, overwrite: bool, fsync: bool) -> StagedFile:
+        from weightcast.places.local_file import LocalStagedFile
+
+        return LocalStagedFile(self.path, overwrite=overwrite, fsync=fsync)
+
+    def stage_folder(self, guard: Guard, *, overwrite: bool, fsync: bool) -> StagedFolder:
+        from weightcast.places.local_folder import LocalStagedFolder, recover
+
+        recover(self.path)
+        return LocalStagedFolder(self.path, guard, overwrite=overwrite, fsync=fsync)
+
+    def scratch_dir(self) -> str:
+        return os.path.abspath(self.split()[0].path)
+
+
+def _walk(folder: str, prefix: str, ancestors: frozenset[tuple[int, int]]) -> Iterator[str]:
+    status = os.stat(folder)
+    identity = status.st_dev, status.st_ino
+    # A link may lead back to a folder that holds it.
+    if identity in ancestors:
+        return
+    with os.scandir(folder) as listing:
+        entries = list(listing)
+    for entry in entries:
+        if not entry.is_dir():
+            yield prefix + entry.name
+        elif entry.name not in _PRIVATE_FOLDERS:
+            yield from _walk(entry.path, f"{prefix}{entry.name}/", ancestors | {identity})
+
+
+def _ensure_room(folder: str, size: int) -> None:
+    with accessing("write into this folder", folder):
+        if not stat.S_ISDIR(os.stat(folder).st_mode):
+            raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
+        disk = os.statvfs(folder)
+    free = disk.f_bavail * disk.f_frsize
+    # Some network and FUSE file systems report no size at all.
+    if disk.f_blocks and size > free:
+        error = FileAccessError(
+            f"not enough disk space: the output needs {byte_size(size)}, and {byte_size(free)} is free",
+            "Free some space, or write to another disk.",
+            path=folder,
+        )
+        error.errno = errno.ENOSPC
+        raise error

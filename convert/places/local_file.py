@@ -1,0 +1,140 @@
+"""A local file that appears whole or not at all.
+
+On Linux it is written with no name, so that not even SIGKILL leaves anything behind; elsewhere under a hidden one.
+It is published by a link, which fails if the name has been taken meanwhile, or by a rename if it may replace.
+"""
+
+import errno
+import os
+from contextlib import ExitStack, suppress
+
+from weightcast.formats import native
+from weightcast.formats.errors import DestinationExistsError, access_error, accessing
+from weightcast.formats.files import DescriptorSource, write_all
+from weightcast.formats.sources import ByteSource
+from weightcast.places import litter
+from weightcast.places.base import StagedFile
+
+# Smaller writes are collected, since a system call for each would cost more than the copy.
+_BUFFER_BYTES = 128 << 10
+# When the file is to be synced, the disk starts on it in steps of this size rather than at the end.
+_WRITEBACK_BYTES = 16 << 20
+# The umask decides the rest, as for any new file.
+_MODE = 0o666
+_OWN_DESCRIPTORS = "/proc/self/fd"
+
+
+class LocalStagedFile(StagedFile):
+    def __init__(self, path: str, *, overwrite: bool, fsync: bool, shown_path: str | None = None) -> None:
+        self._path = shown_path or path
+        self._overwrite = overwrite
+        self._fsync = fsync
+        self._buffer = bytearray()
+        self._written_back = 0
+        self._folder, self._name = os.path.split(os.path.join(os.getcwd(), path) if path[0] != "/" else path)
+        self._hidden_path = os.path.join(self._folder, litter.hidden_name(self._name))
+        self._cleanup = ExitStack()
+        with accessing("write", self._path):
+            descriptor = _open_unnamed(self._folder)
+            self._is_unnamed = descriptor is not None
+            if descriptor is None:
+                litter.sweep(self._folder, self._name)
+                descriptor = os.open(self._hidden_path, os.O_RDWR | os.O_CREAT | os.O_EXCL, _MODE)
+        self._descriptor = descriptor
+        self._cleanup.callback(os.close, self._descriptor)
+        self._cleanup.callback(litter.remove, self._hidden_path)
+        litter.claim(self._descriptor)
+
+    def expect(self, size: int) -> None:
+        if size > _BUFFER_BYTES and native.enabled():
+            native.kernels.reserve(self._descriptor, size)
+
+    def write(self, data: bytes | memoryview, /) -> None:
+        self.size += len(data)
+        try:
+            if len(data) < _BUFFER_BYTES:
+                self._buffer += data
+                if len(self._buffer) < 4 * _BUFFER_BYTES:
+                    return
+                self._flush()
+            else:
+                self._flush()
+                write_all(self._descriptor, data)
+        except OSError as error:
+            raise access_error(error, "write", self._path) from error
+        if self._fsync and self.size - self._written_back >= _WRITEBACK_BYTES and native.enabled():
+            native.kernels.start_writeback(self._descriptor, self._written_back, self.size - self._written_back)
+            self._written_back = self.size
+
+    def reread(self) -> ByteSource:
+        with accessing("write", self._path):
+            self._complete()
+            # What has been synced is then read from the disk itself.
+            if hasattr(os, "posix_fadvise") and self._fsync:
+                os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+            return DescriptorSource(os.dup(self._descriptor), self._path, self.size)
+
+    def publish(self) -> None:
+        with accessing("write", self._path):
+            self._complete()
+            destination = os.path.join(self._folder, self._name)
+            try:
+                self._link(destination)
+            except FileExistsError:
+                if not self._overwrite:
+                    raise DestinationExistsError("the destination exists", path=self._path) from None
+                if self._is_unnamed:
+                    litter.sweep(self._folder, self._name)
+                    self._link(self._hidden_path)
+                os.replace(self._hidden_path, destination)
+            self.discard()
+            if self._fsync:
+                sync_folder(self._folder)
+
+    def discard(self) -> None:
+        self._cleanup.close()
+
+    def _flush(self) -> None:
+        if self._buffer:
+            write_all(self._descriptor, self._buffer)
+            self._buffer = bytearray()
+
+    def _complete(self) -> None:
+        self._flush()
+        if os.fstat(self._descriptor).st_size != self.size:
+            os.ftruncate(self._descriptor, self.size)
+        if self._fsync:
+            os.fsync(self._descriptor)
+
+    def _link(self, destination: str) -> None:
+        if self._is_unnamed:
+            # Python follows the link only when it is given a folder's descriptor, which an absolute path ignores.
+            os.link(f"{_OWN_DESCRIPTORS}/{self._descriptor}", destination, src_dir_fd=self._descriptor)
+            return
+        try:
+            os.link(self._hidden_path, destination)
+        except OSError:
+            # The file system may have no hard links. This leaves a moment in which another writer could be replaced.
+            if os.path.lexists(destination):
+                raise FileExistsError from None
+            os.rename(self._hidden_path, destination)
+
+
+def _open_unnamed(folder: str) -> int | None:
+    if hasattr(os, "O_TMPFILE") and os.path.isdir(_OWN_DESCRIPTORS):
+        with suppress(OSError):
+            return os.open(folder, os.O_TMPFILE | os.O_RDWR, _MODE)
+    return None
+
+
+def sync_folder(path: str) -> None:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        # Some file systems can't sync a folder, and a drop box can't be opened.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):
+            raise

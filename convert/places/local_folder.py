@@ -1,0 +1,124 @@
+"""A local folder that appears whole or not at all.
+
+It is built under a hidden name and renamed. An old folder is replaced by an atomic exchange where the system has one;
+otherwise it is first renamed aside, and the next run puts it back if we die between the two renames.
+"""
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+from weightcast.formats.errors import DestinationExistsError, OptionError, accessing
+from weightcast.places import litter
+from weightcast.places.base import Guard, StagedFile, StagedFolder
+from weightcast.places.local_file import LocalStagedFile, sync_folder
+
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
+
+
+def ensure_replaceable(path: str, guard: Guard, *, overwrite: bool) -> None:
+    if os.path.lexists(path.rstrip("/")) and not os.path.isdir(path):
+        raise DestinationExistsError(
+            "the destination exists and is not a folder", "Remove it, or choose another name.", path=path
+        )
+    real_path = os.path.realpath(path)
+    if real_path == os.getcwd() or os.path.ismount(real_path):
+        raise OptionError(
+            "the working folder or a mount point can't be replaced as a whole",
+            "Name a new folder inside it.",
+            path=path,
+        )
+    present = real_path if os.path.isdir(real_path) else _aside(real_path)
+    with accessing("list", path):
+        if os.path.isdir(present) and os.listdir(present):
+            if not overwrite:
+                raise DestinationExistsError("the destination exists", path=path)
+            guard(sorted(_contents(present, "")))
+
+
+def _contents(folder: str, prefix: str) -> Iterator[str]:
+    """All that deleting the folder would lose: hidden files and links too."""
+    with os.scandir(folder) as listing:
+        entries = list(listing)
+    for entry in entries:
+        if entry.is_dir(follow_symlinks=False):
+            yield from _contents(entry.path, f"{prefix}{entry.name}/")
+        else:
+            yield prefix + entry.name
+
+
+def _aside(path: str) -> str:
+    parent, name = os.path.split(path)
+    return os.path.join(parent, litter.hidden_name(name, "previous"))
+
+
+def recover(path: str) -> None:
+    """Finish or undo a replacement that died between its two renames."""
+    path = os.path.realpath(path)
+    if os.path.isdir(_aside(path)):
+        with accessing("restore", path):
+            if os.path.exists(path):
+                litter.remove(_aside(path))
+            else:
+                os.rename(_aside(path), path)
+
+
+class LocalStagedFolder(StagedFolder):
+    def __init__(self, path: str, guard: Guard, *, overwrite: bool, fsync: bool) -> None:
+        self._shown_path = path
+        self._path = os.path.realpath(path)
+        self._guard = guard
+        self._overwrite = overwrite
+        self._fsync = fsync
+        self._parent, name = os.path.split(self._path)
+        self._hidden_path = os.path.join(self._parent, litter.hidden_name(name))
+        self._cleanup = ExitStack()
+        litter.sweep(self._parent, name)
+        with accessing("write", path):
+            os.mkdir(self._hidden_path)
+            descriptor = os.open(self._hidden_path, os.O_RDONLY)
+        self._cleanup.callback(os.close, descriptor)
+        self._cleanup.callback(litter.remove, self._hidden_path)
+        litter.claim(descriptor)
+
+    def stage_file(self, name: str) -> StagedFile:
+        path, shown_path = os.path.join(self._hidden_path, name), os.path.join(self._shown_path, name)
+        with accessing("write", shown_path):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+        return LocalStagedFile(path, overwrite=False, fsync=self._fsync, shown_path=shown_path)
+
+    def publish(self) -> None:
+        # Again, for whatever has been put there while we worked.
+        ensure_replaceable(self._shown_path, self._guard, overwrite=self._overwrite)
+        with accessing("write", self._shown_path):
+            if self._fsync:
+                for folder, _, _ in os.walk(self._hidden_path):
+                    sync_folder(folder)
+            if os.path.isdir(self._path):
+                os.chmod(self._hidden_path, stat.S_IMODE(os.stat(self._path).st_mode))
+            if not (self._overwrite and os.path.isdir(self._path)):
+                os.rename(self._hidden_path, self._path)
+            elif not _exchange(self._hidden_path, self._path):
+                self._replace_in_two_steps()
+            if self._fsync:
+                sync_folder(self._parent)
+
+    def discard(self) -> None:
+        self._cleanup.close()
+
+    def _replace_in_two_steps(self) -> None:
+        try:
+            os.rename(self._path, _aside(self._path))
+            os.rename(self._hidden_path, self._path)
+        finally:
+            recover(self._path)
+
+
+def _exchange(first: str, second: str) -> bool:
+    import ctypes
+
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    arguments = _AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second), _RENAME_EXCHANGE
+    return rename is not None and rename(*arguments) == 0
