@@ -6,10 +6,12 @@ REFERENCES := .venv-references/bin
 # The install links each file, so it is redone when one is added or removed, which changes its folder.
 PACKAGE_INPUTS := pyproject.toml $(wildcard formats/native/*.[ch]) \
 	$(shell find convert formats -type d -not -name __pycache__)
-INSTALL := -m pip install --quiet --editable . --config-settings editable_mode=strict
+INSTALL := -m pip install --quiet --config-settings editable_mode=strict --editable
 
 GOLDEN_LIBRARIES := $(shell sed -n 's/^library = "\(.*\)==\(.*\)"/\1-\2/p' golden/cases.toml | sort -u)
 GOLDEN_ENVIRONMENTS := $(GOLDEN_LIBRARIES:%=.venv-only-%/installed)
+# The S3 server for tests: one on the PATH, or else conda-forge's.
+SEAWEEDFS := $(or $(shell command -v weed),.venv-seaweedfs/bin/weed)
 
 .PHONY: demo test interop lint bench golden fuzz clean
 
@@ -21,16 +23,22 @@ demo: .venv/installed
 test: .venv/installed
 	$(DEV)/pytest
 
-interop: .venv-references/installed $(GOLDEN_ENVIRONMENTS)
+interop: .venv-references/installed $(GOLDEN_ENVIRONMENTS) $(SEAWEEDFS)
 	$(REFERENCES)/pytest tests/interop
 
-lint: .venv/installed
+lint: .venv/lint-installed
 	$(DEV)/ruff check .
 	$(DEV)/ruff format --check .
 	$(DEV)/mypy --strict -p weightcast
 	$(DEV)/pytest tests/convert/test_layers.py
 
+fuzz: .venv/installed
+	$(DEV)/python -m pip install --quiet --group fuzz
+	$(DEV)/python tests/fuzz/run.py $(TARGETS)
+
 bench: .venv-references/installed
+	$(REFERENCES)/python -m pip install --quiet --group bench
+	$(REFERENCES)/python -m pip install --quiet --force-reinstall --no-deps --target build/bench/installed --upgrade .
 	$(REFERENCES)/python benchmarks/run.py $(CASES)
 
 golden: $(GOLDEN_ENVIRONMENTS)
@@ -44,13 +52,20 @@ clean:
 	$@ -m pip install --quiet 'pip>=25.1'
 
 .venv/installed: $(PACKAGE_INPUTS) | .venv/bin/python
-	$(DEV)/python $(INSTALL) --group test --group lint
+	$(DEV)/python $(INSTALL) . --group test
+	touch $@
+
+.venv/lint-installed: .venv/installed
+	$(DEV)/python $(INSTALL) '.[remote,cluster]' --group lint
 	touch $@
 
 .venv-references/installed: $(PACKAGE_INPUTS) | .venv-references/bin/python
 	$(REFERENCES)/python -m pip install --quiet torch==2.13.0
-	$(REFERENCES)/python $(INSTALL) --group test --group references
+	$(REFERENCES)/python $(INSTALL) '.[remote,cluster]' --group test --group references
 	touch $@
+
+.venv-seaweedfs/bin/weed:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-seaweedfs --channel conda-forge seaweedfs
 
 # One release of one library, without weightcast: .venv-only-ztensor-1.1.1 holds ztensor==1.1.1.
 .venv-only-%/installed:

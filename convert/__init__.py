@@ -1,17 +1,18 @@
-"""Convert model checkpoints between formats and dtypes. This module is the whole public surface.
+"""Convert model checkpoints between formats and dtypes. This module is the whole public surface."""
 
-Each name is imported at its first use: for a small job, loading all of them would take longer than the job.
-"""
-
-from importlib import import_module
 from typing import TYPE_CHECKING
 
+from weightcast.formats import lazy
+
 if TYPE_CHECKING:
+    from weightcast.batches.running import batch as batch
     from weightcast.checkpoint import Checkpoint as Checkpoint
     from weightcast.checkpoint import open as open
+    from weightcast.comparison.compare import diff as diff
     from weightcast.conversion import convert as convert
     from weightcast.creation import CheckpointWriter as CheckpointWriter
     from weightcast.creation import create as create
+    from weightcast.diagnosis import doctor as doctor
     from weightcast.formats.dtypes.converter import DTypeConverter as DTypeConverter
     from weightcast.formats.dtypes.table import DType as DType
     from weightcast.formats.errors import CancelledError as CancelledError
@@ -32,6 +33,9 @@ __version__ = "0.1.0"
 _HOMES = {
     "convert": "conversion",
     "create": "creation",
+    "batch": "batches.running",
+    "diff": "comparison.compare",
+    "doctor": "diagnosis",
     "inspect": "inspection",
     "open": "checkpoint",
     "verify": "verification",
@@ -54,11 +58,4 @@ _HOMES = {
 if not TYPE_CHECKING:
     __all__ = list(_HOMES)
 
-    def __getattr__(name: str) -> object:
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-        return value
-
-    def __dir__() -> list[str]:
-        return [*__all__, "__version__"]
+    __getattr__, __dir__ = lazy.exports(__name__, _HOMES)

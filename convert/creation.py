@@ -140,8 +140,8 @@ def create(
     scratch_dir: PathLike | None = None,
 ) -> CheckpointWriter:
     """Start a checkpoint file. The format comes from `to` or from the suffix."""
-    place = place_at(path)
-    kind = choose_writer(place, to, is_folder=False)
+    place = place_at(path, writing=True)
+    kind = choose_writer(place, to)
     metadata = metadata or {}
     writer = new_writer(kind, metadata, choose_compression(kind, compress, level), required=metadata)
     pipeline = Pipeline(threads=threads, chunk_bytes=chunk_bytes, scratch_dir=scratch_dir or place.scratch_dir())

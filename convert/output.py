@@ -23,7 +23,7 @@ def bytes_to_write(shard: Shard) -> int:
 
 
 def write_shard(shard: Shard, staged: StagedFile, pipeline: Pipeline, *, verify: bool = False) -> None:
-    staged.expect(shard.size or 0)
+    staged.expect(shard.size or 0, shard.size or bytes_to_write(shard))
     shard.writer.start(staged)
     witness = _Digesting(shard.writer) if verify else None
     pipeline.run([tensor for tensor in shard.tensors if tensor.tied_to is None], witness or shard.writer)
@@ -34,7 +34,7 @@ def write_shard(shard: Shard, staged: StagedFile, pipeline: Pipeline, *, verify:
 
 
 def copy_file(source: ByteSource, staged: StagedFile, pipeline: Pipeline) -> None:
-    staged.expect(source.size)
+    staged.expect(source.size, source.size)
     pipeline.run([Tensor.of_bytes("", Storage(source, 0, source.size))], Copying(staged))
     source.ensure_unchanged()
 

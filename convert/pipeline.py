@@ -1,31 +1,28 @@
 """The pipeline: parallel workers and an ordered commit.
 
-Tensors are cut into pieces, and pieces grouped into units of about one chunk. A worker takes the next unit, fills its
-own buffers (read, check, gather, cast, compress), waits for the unit before it, and commits: it runs the steps that
-need order, such as hashing and writing. So one unit per worker is in flight, a chunk stays in one core's cache, and
-the first fault in the data is the one reported, whatever the number of threads.
+A worker takes the next unit of work, fills its own buffers (read, check, gather, cast, compress), waits for the unit
+before it, and commits: it runs the steps that need order, such as hashing and writing. So one unit per worker is in
+flight, a chunk stays in one core's cache, and the first fault in the data is the one reported, whatever the threads.
 """
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
 
 from weightcast.arguments import PathLike, positive, size_in_bytes
-from weightcast.formats.cursors import Cursor, Work, pieces
+from weightcast.formats.cursors import Work
 from weightcast.formats.errors import CancelledError, Error
 from weightcast.formats.session import DEFAULT_CHUNK_BYTES, Session
 from weightcast.formats.tensor import Tensor
 from weightcast.formats.writer import Consumer
+from weightcast.units import Piece, units
 
 Progress = Callable[[int, int], object]
 
 # The commit is serial, so beyond this more threads only use more memory.
 _MOST_DEFAULT_THREADS = 8
 _MOST_THREADS = 256
-_MOST_PIECES_IN_UNIT = 128
 _LARGEST_CHUNK = 1 << 30
-_NO_CONSUMER = Consumer()
 
 
 class Pipeline:
@@ -41,7 +38,7 @@ class Pipeline:
         cancel: threading.Event | None = None,
         verify: bool = True,
     ) -> None:
-        self.threads = _default_threads() if threads is None else min(positive(threads, "threads"), _MOST_THREADS)
+        self.threads = default_threads() if threads is None else min(positive(threads, "threads"), _MOST_THREADS)
         chunk_bytes = DEFAULT_CHUNK_BYTES if chunk_bytes is None else size_in_bytes(chunk_bytes, "chunk_bytes")
         self.chunk_bytes = min(chunk_bytes, _LARGEST_CHUNK)
         self.scratch_dir = None if scratch_dir is None else os.fspath(scratch_dir)
@@ -73,38 +70,16 @@ class Pipeline:
             session.close()
 
 
-def _default_threads() -> int:
+def default_threads() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, _MOST_DEFAULT_THREADS)
-
-
-class _Piece(NamedTuple):
-    tensor: Tensor
-    cursor: Cursor
-    start: int
-    length: int
-    total: int
-    # _NO_CONSUMER for bytes that are read only to be checked.
-    consumer: Consumer
-
-
-class _Failing(Cursor):
-    """Carries an error to its place in the order."""
-
-    step = 1
-
-    def __init__(self, error: BaseException) -> None:
-        self._error = error
-
-    def fill(self, out: memoryview, start: int, work: Work) -> None:
-        raise self._error
 
 
 class _Run:
     def __init__(self, pipeline: Pipeline, session: Session, tensors: Iterable[Tensor], consumer: Consumer) -> None:
         self._pipeline = pipeline
         self._session = session
-        self._units = self._group(piece for tensor in tensors for piece in self._cut(tensor, consumer))
+        self._units = units(tensors, consumer, session)
         self._dispatch = threading.Lock()
         # Held by the latest unit until it has committed.
         self._latest_turn = threading.Lock()
@@ -166,12 +141,14 @@ class _Run:
         self._error = self._error or error
         self._session.stopped = True
 
-    def _produce(self, unit: list[_Piece], work: Work) -> BaseException | None:
+    def _produce(self, unit: list[Piece], work: Work) -> BaseException | None:
         try:
             for tensor, cursor, start, length, total, consumer in unit:
                 work.defer(self._note, tensor)
                 out = work.borrow(length)
                 cursor.fill(out, start, work)
+                if consumer is None:
+                    continue
                 if start == 0:
                     work.defer(consumer.begin, tensor)
                 frame_bytes = consumer.frame_bytes(tensor) or length or 1
@@ -184,47 +161,19 @@ class _Run:
             return error
         return None
 
-    def _commit(self, unit: list[_Piece], work: Work, failure: BaseException | None) -> None:
+    def _commit(self, unit: list[Piece], work: Work, failure: BaseException | None) -> None:
         try:
             work.commit()
             if failure:
                 raise failure
             self._committing = None
             if unit:
-                self._pipeline.advance(sum(piece.length for piece in unit if piece.consumer is not _NO_CONSUMER))
+                self._pipeline.advance(sum(piece.length for piece in unit if piece.consumer is not None))
         except BaseException as error:
             self._fail(_naming(error, self._committing))
 
     def _note(self, tensor: Tensor) -> None:
         self._committing = tensor
-
-    def _cut(self, tensor: Tensor, consumer: Consumer) -> Iterator[_Piece]:
-        cursor: Cursor
-        try:
-            item_size = tensor._readable_dtype().itemsize
-            total, grain = tensor.nbytes, consumer.frame_bytes(tensor) or item_size
-            cursor = tensor._values.open(self._session, in_order=True)
-        except BaseException as error:
-            cursor, total, grain = _Failing(error), 0, 1
-        if self._session.owed:
-            owed, self._session.owed = self._session.owed, []
-            for check, size in owed:
-                for start, length in pieces(size, check.step):
-                    yield _Piece(tensor, check, start, length, size, _NO_CONSUMER)
-        for start, length in pieces(total, max(grain, cursor.step - cursor.step % grain)):
-            yield _Piece(tensor, cursor, start, length, total, consumer)
-
-    def _group(self, all_pieces: Iterator[_Piece]) -> Iterator[tuple[list[_Piece], bool]]:
-        """Each unit, and whether more may follow."""
-        unit: list[_Piece] = []
-        load = 0.0
-        for piece in all_pieces:
-            unit.append(piece)
-            load += piece.length / min(piece.cursor.step or 1, self._session.chunk_bytes)
-            if load > 0.75 or len(unit) == _MOST_PIECES_IN_UNIT or isinstance(piece.cursor, _Failing):
-                yield unit, True
-                unit, load = [], 0.0
-        yield unit, False
 
 
 def _naming(error: BaseException, tensor: Tensor | None) -> BaseException:

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from weightcast.casting import Casting
 from weightcast.folders.config import Config
 from weightcast.formats.boxes import dense_strides
 from weightcast.formats.dtypes.table import DType
@@ -17,27 +16,11 @@ from weightcast.formats.text import byte_size, counted, listed, quoted
 from weightcast.formats.values.cast import Cast
 from weightcast.formats.writer import Compression, Writer
 from weightcast.quantisation import COMFY_METADATA, Quantisation
-from weightcast.renaming import COLLISION_REMEDY, Renaming
+from weightcast.recipe import Recipe
+from weightcast.renaming import COLLISION_REMEDY
 from weightcast.selection import by_name
 
-TIE_POLICIES = ("copy", "first")
-
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.")
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """What the user asked for, checked and ready to use."""
-
-    writer: type[Writer]
-    compression: Compression | None
-    casting: Casting
-    renaming: Renaming
-    tied: str
-    dequantize: bool
-    metadata: Mapping[str, Any]
-    # None for a single file.
-    max_shard_bytes: int | None
 
 
 class Step(NamedTuple):
@@ -72,6 +55,8 @@ def make_plan(
     quantisation: Quantisation,
     config: Config | None,
     metadata: Mapping[str, Any],
+    *,
+    sharded: bool,
 ) -> Plan:
     """`prefix` is the component's folder, which patterns see but the written names lack."""
     plan = Plan(dequantised=recipe.dequantize and quantisation.is_scaled)
@@ -98,7 +83,9 @@ def make_plan(
         metadata = {key: value for key, value in metadata.items() if key != COMFY_METADATA}
         plan.notes.append(f"Applied the FP8 scales, and removed {counted(len(removed), 'tensor')}: {listed(removed)}.")
     metadata = {**metadata, **plan.dropped_ties, **recipe.metadata}
-    plan.shards = [_shard(recipe, group, metadata) for group in _groups(written, recipe.max_shard_bytes)]
+    plan.shards = [
+        _shard(recipe, group, metadata) for group in _groups(written, recipe.shard_bytes if sharded else None)
+    ]
     plan.notes += _describe_sources(plan.steps)
     plan.warnings += _describe_losses(plan.shards[0].writer, metadata, written)
     return plan

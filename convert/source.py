@@ -1,13 +1,14 @@
 """Opens whatever the user names, be it a file, an index or a folder of components, as one Index."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cached_property
 
 from weightcast.folders import naming
+from weightcast.folders.config import CONFIG_NAME
 from weightcast.folders.discovery import Component, find_components
 from weightcast.formats import registry
-from weightcast.formats.errors import OptionError, located
+from weightcast.formats.errors import MissingFileError, OptionError, located
 from weightcast.formats.reader import Index
 from weightcast.formats.sources import ByteSource
 from weightcast.places.base import Place
@@ -61,6 +62,21 @@ class Source:
         place = self.folder.child(component.folder + component.entry) if self.is_folder else self.place
         self._byte_sources.append(place.open())
         return registry.parse(self._byte_sources[-1])
+
+
+def source_versions(place: Place) -> dict[str, str]:
+    """The versions of all that a conversion would read. An index stands for its shards too."""
+    versions = place.versions()
+    folder, name = place.split()
+    if not versions:
+        raise MissingFileError("can't open: there is no such file or folder", "Check the path.", path=place.path)
+    if "" in versions and (name.endswith(".json") or name == naming.DISTRIBUTED_ENTRY):
+        # The config decides how weights are read; other side files may well be the batch's own.
+        files = [file for file in folder.files() if "/" not in file and file.endswith((".distcp", CONFIG_NAME))]
+        with closing(Source(place)) as source:
+            files += source.weight_files()
+        return {file: folder.child(file).versions().get("", "") for file in sorted(files)}
+    return versions
 
 
 def _merge(components: list[Component], indexes: list[Index]) -> Index:

@@ -89,7 +89,7 @@ class _Validating(Values):
 
     def open(self, session: Session, in_order: bool) -> Cursor:
         self._inner.validate(session)
-        return RawCursor(MemorySource(b"", ""), 0, 1)
+        return RawCursor(MemorySource(b"", ""), 0, 0, 1)
 
     def storages(self) -> Sequence[Storage]:
         return ()

@@ -60,12 +60,14 @@ class Cursor(ABC):
 
 
 class RawCursor(Cursor):
-    def __init__(self, source: ByteSource, offset: int, step: int) -> None:
+    def __init__(self, source: ByteSource, offset: int, size: int, step: int) -> None:
         self._source = source
         self._offset = offset
+        self._stop = offset + size
         self.step = step
 
     def fill(self, out: memoryview, start: int, work: Work) -> None:
+        self._source.read_ahead(self._offset + start, self._stop)
         self._source.read_into(out, self._offset + start)
 
 

@@ -51,6 +51,10 @@ class UnsupportedError(Error):
     """The input may be sound, but weightcast or the target format can't handle it."""
 
 
+class UnknownFormatError(UnsupportedError):
+    """The input is in no built-in format, though a plug-in may know it."""
+
+
 class CastOverflowError(Error, OverflowError):
     """A value is too large for the target dtype."""
 

@@ -2,7 +2,7 @@
 
 import re
 
-from weightcast.formats.errors import DamagedError, Error, UnsupportedError
+from weightcast.formats.errors import DamagedError, Error, UnknownFormatError
 
 _UNPACK = "Unpack it, and convert the checkpoint inside."
 _READS = "weightcast reads PyTorch, safetensors and zTensor checkpoints."
@@ -12,35 +12,35 @@ _LOOKALIKES: list[tuple[bytes, type[Error], str, str]] = [
     (rb"\Z", DamagedError, "the file is empty", "The download or save never began. Fetch or save it again."),
     (
         rb"(\xef\xbb\xbf)?version https://git-lfs",
-        UnsupportedError,
+        UnknownFormatError,
         "this is a Git LFS pointer, not the checkpoint that it stands for",
         "Run `git lfs pull` in its repository, or download the file itself.",
     ),
     (
         rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|!--|script|meta|title)",
-        UnsupportedError,
+        UnknownFormatError,
         "this is a web page (HTML or XML), not a checkpoint",
         "The download probably met a login or error page. Use the file's direct link, and download it again.",
     ),
     (
         rb"(\./)?(\./@PaxHeader|sys_info|pickle|tensors|storages)\0.{200,260}ustar|\./\./@PaxHeader\0.*ustar",
-        UnsupportedError,
+        UnknownFormatError,
         "this is a tar archive, probably the old tar format of torch 0.1, which weightcast doesn't read",
         "If you trust it, load it with torch.load(weights_only=False) and save it again. Unpack any other tar.",
     ),
-    (rb".{257}ustar", UnsupportedError, "this is a tar archive, not a checkpoint", _UNPACK),
+    (rb".{257}ustar", UnknownFormatError, "this is a tar archive, not a checkpoint", _UNPACK),
     (
         rb"\x1f\x8b|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d|7z\xbc\xaf|Rar!",
-        UnsupportedError,
+        UnknownFormatError,
         "this is a compressed archive, not a checkpoint",
         _UNPACK,
     ),
-    (rb"GGUF", UnsupportedError, "this is a GGUF file", _READS),
-    (rb"\x89HDF", UnsupportedError, "this is an HDF5 file", _READS),
-    (rb"\x93NUMPY", UnsupportedError, "this is a numpy .npy file", "Load it with numpy, and use weightcast.create."),
+    (rb"GGUF", UnknownFormatError, "this is a GGUF file", _READS),
+    (rb"\x89HDF", UnknownFormatError, "this is an HDF5 file", _READS),
+    (rb"\x93NUMPY", UnknownFormatError, "this is a numpy .npy file", "Load it with numpy, and use weightcast.create."),
     (
         rb"\x80[\x02-\x05]",
-        UnsupportedError,
+        UnknownFormatError,
         "this is a plain pickle, which torch.save did not write, or one cut short within its first bytes",
         "If you trust it, load it with pickle and save it with torch.save.",
     ),
@@ -59,4 +59,4 @@ def explain(head: bytes) -> Error:
             return kind(cause, remedy)
     if len(head) < 16:
         return DamagedError(f"the file is truncated, or no checkpoint: it has only {len(head)} bytes")
-    return UnsupportedError(f"the format is unknown: the file begins with {head[:8].hex(' ')}", _READS)
+    return UnknownFormatError(f"the format is unknown: the file begins with {head[:8].hex(' ')}", _READS)

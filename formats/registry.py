@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
 
-from weightcast.formats.errors import OptionError, located
+from weightcast.formats.errors import OptionError, UnknownFormatError, located
 from weightcast.formats.reader import HEAD_BYTES, Index, Reader
 from weightcast.formats.sources import ByteSource
 from weightcast.formats.text import quoted
@@ -40,26 +40,47 @@ def parse(source: ByteSource, *, as_shard: bool = False) -> Index:
     """Choose the Reader by content: suffixes say nothing reliable. A shard may not be an index of further shards."""
     with located(path=source.path):
         head = source.read(0, min(source.size, HEAD_BYTES))
-        for name, place in READERS.items():
-            reader: Reader = _load(place)()
-            if not (as_shard and name in _INDEX_READERS) and reader.recognises(head):
-                return reader.parse(source)
-        from weightcast.formats.lookalikes import explain
+        try:
+            return _parse_built_in(source, head, as_shard)
+        except UnknownFormatError as refusal:
+            from weightcast.formats import plugins
 
-        raise explain(head)
+            return plugins.parse(source, head, refusal)
 
 
-def _writers() -> Iterator[type[Writer]]:
-    return (_load(place) for place in WRITERS.values())
+def _parse_built_in(source: ByteSource, head: bytes, as_shard: bool) -> Index:
+    for name, place in READERS.items():
+        reader: Reader = _load(place)()
+        if not (as_shard and name in _INDEX_READERS) and reader.recognises(head):
+            return reader.parse(source)
+    from weightcast.formats.lookalikes import explain
+
+    raise explain(head)
+
+
+def writers() -> Iterator[type[Writer]]:
+    """Built-in ones first, so that looking for plug-ins, which is slow, is seldom needed."""
+    yield from map(_load, WRITERS.values())
+    from weightcast.formats import plugins
+
+    yield from plugins.writers()
 
 
 def writer_named(name: str) -> type[Writer]:
-    for writer in _writers():
-        if writer.format == name.lower():
+    for writer in writers():
+        if writer.format.lower() == name.lower():
             return writer
-    known = ", ".join(writer.format for writer in _writers())
-    raise OptionError(f"there is no format {quoted(name)} to write", f"Choose from {known}.")
+    known = ", ".join(writer.format for writer in writers())
+    raise OptionError(f"there is no format {quoted(name)} to write", f"Choose from {known}.{writer_faults()}")
 
 
 def writer_for_path(path: str) -> type[Writer] | None:
-    return next((writer for writer in _writers() if path.lower().endswith(writer.suffixes)), None)
+    if "." not in path.rpartition("/")[2]:
+        return None
+    return next((writer for writer in writers() if path.lower().endswith(writer.suffixes)), None)
+
+
+def writer_faults() -> str:
+    from weightcast.formats import plugins
+
+    return plugins.describe_faults(plugins.WRITER_GROUP)

@@ -135,6 +135,3 @@ class SafetensorsWriter(Writer):
     def start(self, sink: Sink) -> None:
         super().start(sink)
         sink.write(self._header)
-
-    def finish(self) -> None:
-        pass

@@ -41,13 +41,13 @@ class Session:
     def stream(self, storage: Storage) -> Cursor:
         """For a caller that will read the whole storage once, in order."""
         if storage in self._spilled:
-            return RawCursor(self.scratch, self._spilled[storage], self.chunk_bytes)
+            return RawCursor(self.scratch, self._spilled[storage], storage.size, self.chunk_bytes)
         if storage.envelope:
             self._owe_check(storage.envelope)
         if storage.decoder:
             cursor = storage.decoder(storage, self)
         else:
-            cursor = RawCursor(storage.source, storage.offset, self.chunk_bytes)
+            cursor = RawCursor(storage.source, storage.offset, storage.size, self.chunk_bytes)
         if not self._needs_check(storage):
             return cursor
         self._undertaken.add(storage)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from weightcast.formats import limits, registry
-from weightcast.formats.errors import DamagedError, MissingFileError, UnsupportedError, located
+from weightcast.formats.errors import DamagedError, MissingFileError, UnknownFormatError, located
 from weightcast.formats.json_text import parse_object
 from weightcast.formats.reader import Index, Reader
 from weightcast.formats.sources import ByteSource
@@ -26,7 +26,7 @@ class ShardedReader(Reader):
         document = parse_object(source.read(0, source.size), "the index")
         weight_map = document.get("weight_map")
         if not isinstance(weight_map, dict):
-            raise UnsupportedError(
+            raise UnknownFormatError(
                 "this is JSON, but has no weight_map, so it is not the index of a checkpoint",
                 "Pass the model's folder, its weights file or its `.index.json`.",
             )

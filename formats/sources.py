@@ -6,6 +6,8 @@ from weightcast.formats.boxes import Axis, offsets
 from weightcast.formats.errors import DamagedError, UnsupportedError
 from weightcast.formats.text import counted, quoted
 
+CHANGED = "the file changed while it was being read", "Wait until whatever writes it has finished, then try again."
+
 
 class ByteSource(ABC):
     """A fixed run of bytes that any number of threads may read at once."""
@@ -28,6 +30,9 @@ class ByteSource(ABC):
     def read_strided(self, out: memoryview, offset: int, axes: list[Axis], run_bytes: int) -> None:
         for source_offset, out_offset in offsets(axes):
             self.read_into(out[out_offset : out_offset + run_bytes], offset + source_offset)
+
+    def read_ahead(self, start: int, stop: int) -> None:  # noqa: B027
+        """A hint that this range is being read in order."""
 
     def require(self, offset: int, size: int) -> None:
         """Check a range that the file declares, before anything is allocated for it."""
@@ -84,11 +89,7 @@ def trailing_bytes(source: ByteSource, end: int) -> DamagedError:
 
 
 def changed(source: ByteSource) -> DamagedError:
-    return DamagedError(
-        "the file changed while it was being read",
-        "Wait until whatever writes it has finished, then try again.",
-        path=source.path,
-    )
+    return DamagedError(*CHANGED, path=source.path)
 
 
 def checked_sibling_name(name: str) -> str:

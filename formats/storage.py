@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from weightcast.formats.checksums import Check, Checksum
 from weightcast.formats.cursors import Cursor, Work
+from weightcast.formats.errors import Error
 from weightcast.formats.sources import ByteSource
 
 if TYPE_CHECKING:
@@ -69,13 +70,19 @@ class CheckingCursor(Cursor):
         self.step = inner.step
 
     def fill(self, out: memoryview, start: int, work: Work) -> None:
-        self._inner.fill(out, start, work)
+        try:
+            self._inner.fill(out, start, work)
+        except Error as error:
+            raise error.at(path=self._storage.source.path) from None
         for check in self._running:
             work.defer(check.absorb, out, check.measure(out))
         if start + len(out) == self._storage.size:
             work.defer(self._finish)
 
     def _finish(self) -> None:
-        for check in self._running:
-            check.finish()
+        try:
+            for check in self._running:
+                check.finish()
+        except Error as error:
+            raise error.at(path=self._storage.source.path) from None
         self._storage.verified = True

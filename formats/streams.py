@@ -36,9 +36,12 @@ class _StoredBytes(io.RawIOBase):
         self._position = 0
 
     def read(self, size: int = -1, /) -> bytes:
-        size = min(size, self._storage.stored_size - self._position)
+        source, offset = self._storage.source, self._storage.offset
+        start, stop = offset + self._position, offset + self._storage.stored_size
+        size = min(size, stop - start)
         self._position += size
-        return self._storage.source.read(self._storage.offset + self._position - size, size)
+        source.read_ahead(start, stop)
+        return source.read(start, size)
 
 
 class _StreamCursor(Cursor):

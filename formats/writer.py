@@ -1,6 +1,5 @@
 """The bases of whatever takes tensors' bytes from the pipeline: any Consumer, and the Writers among them."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -48,7 +47,7 @@ class Consumer:
         pass
 
 
-class Writer(Consumer, ABC):
+class Writer(Consumer):
     """Lays out one file. It is called as `check` for each tensor, `arrange`, `start`, as a Consumer, then `finish`."""
 
     format: ClassVar[str]
@@ -100,8 +99,8 @@ class Writer(Consumer, ABC):
     def write(self, tensor: Tensor, data: memoryview, prepared: Any) -> None:
         self.sink.write(data)
 
-    @abstractmethod
-    def finish(self) -> None: ...
+    def finish(self) -> None:
+        pass
 
 
 def is_unicode(text: object) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from weightcast import __version__
-from weightcast.cli.running import run
+from weightcast.cli.running import FAILED, WRONG_USAGE, run
 
 _Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
@@ -132,3 +132,57 @@ def verify(**arguments: Any) -> None:
     from weightcast.verification import verify
 
     run(verify, arguments, verification_summary, label="Verifying")
+
+
+@weightcast.command()
+@click.argument("a")
+@click.argument("b")
+@_options(
+    _value("--atol", "NUMBER", "Absolute tolerance, as in numpy.isclose.  [default: 0]", float),
+    _value("--rtol", "NUMBER", "Tolerance relative to A's value.  [default: 0]", float),
+    _value("--tolerances", "FILE.toml", "Tolerances by name pattern and by dtype."),
+    _flag("--ignore-extra", "Let B hold tensors that A lacks."),
+    _selection,
+    _renaming,
+    _tuning,
+    _json,
+)
+def diff(**arguments: Any) -> None:
+    """Compare B with the reference A, by value.
+
+    Selection and renaming apply to A. The exit status is 0 if they are equal, 1 if not, 2 if one can't be read.
+    """
+    from weightcast.cli.differences import difference_summary
+    from weightcast.comparison.compare import diff
+
+    if not run(diff, arguments, difference_summary, label="Comparing", failure_status=WRONG_USAGE).equal:
+        raise SystemExit(FAILED)
+
+
+@weightcast.command()
+@click.argument("jobs", metavar="JOBS.toml")
+@_options(
+    _value("--workers", "N", "How many jobs run at once.  [default: one a core, up to 4]", int),
+    _value("--scheduler", "ADDRESS", "Run the jobs on this Dask scheduler."),
+    _value("--log", "FILE.jsonl", "Append a record of each job."),
+    _value("--state", "FILE", "Where finished jobs are recorded.  [default: beside JOBS.toml]"),
+    _flag("--dry-run", "Show the plan, and write nothing."),
+    _json,
+)
+def batch(**arguments: Any) -> None:
+    """Run many conversions. Running it again resumes."""
+    from weightcast.batches.running import batch
+    from weightcast.cli.summaries import batch_summary
+
+    if run(batch, arguments, batch_summary, label="Jobs", unit_is_bytes=False).failed:
+        raise SystemExit(FAILED)
+
+
+@weightcast.command()
+@_json
+def doctor(**arguments: Any) -> None:
+    """Show the kernel, formats, plug-ins and extras in use."""
+    from weightcast.cli.summaries import doctor_summary
+    from weightcast.diagnosis import doctor
+
+    run(doctor, arguments, doctor_summary)

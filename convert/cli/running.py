@@ -4,23 +4,21 @@ import json
 import sys
 import time
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from weightcast.formats.errors import Error, OptionError
-from weightcast.formats.text import printable
+from weightcast.formats.text import byte_size, printable
 
 if TYPE_CHECKING:
-    from rich.progress import Progress
-
     from weightcast.reports import Report
 
 FAILED = 1
 WRONG_USAGE = 2
 _INTERRUPTED = 130
-# A job that ends sooner is done before a bar could be read, and rich takes a tenth of a second to load.
-_BAR_DELAY_SECONDS = 0.5
+_REDRAW_SECONDS = 0.1
 
 _Report = TypeVar("_Report", bound="Report")
 
@@ -28,32 +26,24 @@ _Report = TypeVar("_Report", bound="Report")
 class _Bar:
     def __init__(self, label: str, unit_is_bytes: bool) -> None:
         self._label = label
-        self._unit_is_bytes = unit_is_bytes
-        self._due = time.monotonic() + _BAR_DELAY_SECONDS
-        self._display: Progress | None = None
+        self._amount: Callable[[int], str] = byte_size if unit_is_bytes else str
+        self._display = ExitStack()
+        self._bar: Any = None
+        self._due = 0.0
 
     def update(self, done: int, total: int) -> None:
-        if self._display is None and time.monotonic() >= self._due:
-            from rich import progress
-            from rich.console import Console
-
-            amount: list[progress.ProgressColumn] = [progress.DownloadColumn(), progress.TransferSpeedColumn()]
-            self._display = progress.Progress(
-                self._label,
-                progress.BarColumn(),
-                *(amount if self._unit_is_bytes else [progress.MofNCompleteColumn()]),
-                progress.TimeRemainingColumn(),
-                console=Console(stderr=True),
-                transient=True,
+        if time.monotonic() < self._due and done < total:
+            return
+        self._due = time.monotonic() + _REDRAW_SECONDS
+        if self._bar is None:
+            bar: Any = click.progressbar(
+                (), total, self._label, item_show_func=lambda text: text, width=24, file=sys.stderr
             )
-            self._task = self._display.add_task("", total=total, completed=done)
-            self._display.start()
-        if self._display is not None:
-            self._display.update(self._task, completed=done, total=total)
+            self._bar = self._display.enter_context(bar)
+        self._bar.update(done - self._bar.pos, f"{self._amount(done)} of {self._amount(total)}")
 
     def close(self) -> None:
-        if self._display is not None:
-            self._display.stop()
+        self._display.close()
 
 
 def run(

@@ -1,4 +1,4 @@
-"""The few lines that `convert` and `verify` end with."""
+"""The few lines that `convert`, `verify`, `batch` and `doctor` end with."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,7 +8,9 @@ from weightcast.cli.tables import paragraph, shape_text, table
 from weightcast.formats.text import byte_size, counted
 
 if TYPE_CHECKING:
+    from weightcast.batches.running import BatchReport
     from weightcast.conversion_report import ConversionReport, ConvertedTensor
+    from weightcast.diagnosis import DoctorReport
     from weightcast.verification import VerificationReport
 
 
@@ -42,6 +44,34 @@ def verification_summary(report: "VerificationReport") -> Iterator[str]:
     yield from paragraph(_checksums(report.checked_bytes, report.unchecked_bytes), "  ")
     for note in report.notes:
         yield from paragraph(note, "  ")
+
+
+def batch_summary(report: "BatchReport") -> Iterator[str]:
+    for job in report.jobs:
+        if job.error or report.dry_run:
+            yield from paragraph(f"{job.status}: {job.source} -> {job.destination}")
+            yield from (line for text in (job.error or "").splitlines() for line in paragraph(text, "  "))
+    counts = ", ".join(f"{count:,} {status}" for status, count in Counter(job.status for job in report.jobs).items())
+    written = sum(job.output_bytes or 0 for job in report.jobs if job.status == "converted")
+    outcome = "nothing was written" if report.dry_run else f"{byte_size(written)} written in {report.seconds:.1f} s"
+    yield from paragraph(f"{counted(len(report.jobs), 'job')}: {counts}; {outcome}")
+
+
+def doctor_summary(report: "DoctorReport") -> Iterator[str]:
+    yield f"weightcast {report.version} on Python {report.python}, {report.machine}"
+    yield f"Kernel: {report.kernel} (of {', '.join(report.kernels)})"
+    yield from paragraph(f"Reads: {', '.join(report.reads)}")
+    yield from paragraph(f"Writes: {', '.join(report.writes)}")
+    yield "Plug-ins:" if report.plugins else "Plug-ins: none"
+    for plugin in report.plugins:
+        state = f"broken: {plugin.fault}" if plugin.fault else "OK"
+        yield from paragraph(f"{plugin.name} ({plugin.group}, from {plugin.package}): {state}", "  ")
+    yield "Extras:"
+    for extra in report.extras:
+        state = "installed" if extra.installed else f"missing; run {extra.install}"
+        yield from paragraph(f"{extra.name} ({extra.purpose}): {state}", "  ")
+    for advice in report.advice:
+        yield from paragraph(advice)
 
 
 def _checksums(checked: int, unchecked: int) -> str:

@@ -1,4 +1,4 @@
-"""Plain aligned text. rich takes longer to load than `inspect` takes to run, and seconds to lay out 10,000 rows."""
+"""Plain aligned text. A table library such as rich takes about as long to load as `inspect` takes to run."""
 
 import os
 import sys

@@ -12,7 +12,8 @@ from weightcast.formats.dtypes.table import CASTABLE, DType
 from weightcast.formats.errors import DestinationExistsError
 from weightcast.formats.text import counted, listed, quoted
 from weightcast.places.base import Place
-from weightcast.plan import Plan, Recipe, Shard
+from weightcast.plan import Plan, Shard
+from weightcast.recipe import Recipe
 from weightcast.source import Source
 
 
@@ -62,6 +63,8 @@ def lay_out(source: Source, recipe: Recipe, parts: list[tuple[Component, Config 
             layout.files.pop(component.folder + name, None)
             layout.files[component.folder + name] = content
         layout.stems[component.folder] = {component.stem}
+    if naming.PIPELINE_ENTRY in layout.files:
+        layout.files[naming.PIPELINE_ENTRY] = layout.files.pop(naming.PIPELINE_ENTRY)
     return layout
 
 

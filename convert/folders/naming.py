@@ -7,6 +7,7 @@ from typing import NamedTuple
 SUFFIXES = (".safetensors", ".zt", ".bin")
 STEMS = ("model", "diffusion_pytorch_model", "pytorch_model", "adapter_model")
 DISTRIBUTED_ENTRY = ".metadata"
+PIPELINE_ENTRY = "model_index.json"
 
 _SUFFIX = r"(?P<suffix>\.(?:safetensors|zt|bin))"
 _VARIANT = r"(?:\.(?P<variant>[^./]+?))?"

@@ -1,15 +1,44 @@
 """Where checkpoints are kept. A Place gives byte sources to read, and stages output until it is published."""
 
 import os
+import re
 
 from weightcast.arguments import PathLike
 from weightcast.formats.errors import OptionError
+from weightcast.formats.text import quoted
 from weightcast.places.base import Place
 from weightcast.places.local import LocalPlace
 
+_SCHEME = re.compile(r"([a-z][a-z0-9]+)://")
+_OBJECT_SCHEMES = ("s3", "gs", "az")
 
-def place_at(path: PathLike) -> Place:
+
+def is_url(path: str) -> bool:
+    return bool(_SCHEME.match(path))
+
+
+def place_at(path: PathLike | Place, *, writing: bool = False) -> Place:
+    if isinstance(path, Place):
+        return path
     text = os.fspath(path)
     if not text or "\0" in text:
         raise OptionError("a path must not be empty or hold NUL")
-    return LocalPlace(text)
+    match = _SCHEME.match(text)
+    if match is None:
+        return LocalPlace(text)
+    from weightcast.extras import require
+
+    if match[1] in _OBJECT_SCHEMES:
+        require("remote", "obstore")
+        from weightcast.places.objects import ObjectPlace
+
+        return ObjectPlace.at(text)
+    if match[1] == "hf" and not writing:
+        require("remote", "huggingface_hub")
+        from weightcast.places.hub import HubPlace
+
+        return HubPlace.at(text)
+    raise OptionError(
+        f"weightcast can't {'write to' if writing else 'read from'} {quoted(match[0])}",
+        "Use a local path, s3://, gs:// or az://; a source may also be hf://.",
+    )

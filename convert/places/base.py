@@ -37,12 +37,12 @@ class StagedFile(Staged):
     @abstractmethod
     def write(self, data: bytes | memoryview, /) -> None: ...
 
-    def expect(self, size: int) -> None:
-        """Learn the least that will be written."""
+    def expect(self, least: int, most: int) -> None:
+        """Learn the least that will be written, and roughly the most."""
 
-    @abstractmethod
     def reread(self) -> ByteSource:
-        """What has been written, as the place holds it."""
+        """What has been written, as the place holds it. Only where the Place `can_reread`."""
+        raise NotImplementedError
 
 
 class StagedFolder(Staged):
@@ -53,13 +53,23 @@ class StagedFolder(Staged):
 
 class Place(ABC):
     path: str
+    # Whether staged output can be read before it is published.
+    can_reread = False
 
     @abstractmethod
     def is_folder(self) -> bool: ...
 
+    def is_marked_as_folder(self) -> bool:
+        """Whether a destination is a folder whatever its suffix."""
+        return self.path.endswith("/")
+
     @abstractmethod
     def files(self) -> list[str]:
         """Every file below this folder, as sorted relative paths with slashes."""
+
+    @abstractmethod
+    def versions(self) -> dict[str, str]:
+        """Text that changes when a file does: for each file below, or under "" for this one. Empty if absent."""
 
     @abstractmethod
     def child(self, name: str) -> "Place": ...
@@ -71,23 +81,25 @@ class Place(ABC):
     @abstractmethod
     def open(self) -> ByteSource: ...
 
-    @abstractmethod
     def holds(self, other: "Place") -> bool:
         """Whether `other` is this place or lies inside it."""
-
-    @abstractmethod
-    def check_file_destination(self, size: int, *, overwrite: bool) -> None:
-        """Raise what staging and publishing a file of this size would, as far as can be told without writing."""
-
-    @abstractmethod
-    def check_folder_destination(self, size: int, guard: Guard, *, overwrite: bool) -> None: ...
-
-    @abstractmethod
-    def stage_file(self, *, overwrite: bool, fsync: bool) -> StagedFile: ...
-
-    @abstractmethod
-    def stage_folder(self, guard: Guard, *, overwrite: bool, fsync: bool) -> StagedFolder: ...
+        return f"{other.path.rstrip('/')}/".startswith(f"{self.path.rstrip('/')}/")
 
     def scratch_dir(self) -> str | None:
         """A local folder with as much room as this place, if there is one."""
         return None
+
+    # A place that can only be read has none of these, and `place_at` never gives it for writing.
+
+    def check_file_destination(self, size: int, *, overwrite: bool) -> None:
+        """Raise what staging and publishing a file of this size would, as far as can be told without writing."""
+        raise NotImplementedError
+
+    def check_folder_destination(self, size: int, guard: Guard, *, overwrite: bool) -> None:
+        raise NotImplementedError
+
+    def stage_file(self, *, overwrite: bool, fsync: bool) -> StagedFile:
+        raise NotImplementedError
+
+    def stage_folder(self, guard: Guard, *, overwrite: bool, fsync: bool) -> StagedFolder:
+        raise NotImplementedError

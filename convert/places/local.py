@@ -15,11 +15,22 @@ _PRIVATE_FOLDERS = (".git", ".cache")
 
 
 class LocalPlace(Place):
+    can_reread = True
+
     def __init__(self, path: str) -> None:
         self.path = path
 
     def is_folder(self) -> bool:
         return os.path.isdir(self.path)
+
+    def is_marked_as_folder(self) -> bool:
+        return super().is_marked_as_folder() or self.is_folder()
+
+    def versions(self) -> dict[str, str]:
+        paths = {name: os.path.join(self.path, name) for name in self.files()} if self.is_folder() else {"": self.path}
+        with accessing("open", self.path):
+            found = {name: os.stat(path) for name, path in paths.items() if os.path.exists(path)}
+        return {name: f"{each.st_size}:{each.st_mtime_ns}:{each.st_ctime_ns}" for name, each in found.items()}
 
     def files(self) -> list[str]:
         with accessing("list", self.path):
@@ -53,8 +64,9 @@ class LocalPlace(Place):
         _ensure_room(self.split()[0].path, size)
 
     def check_folder_destination(self, size: int, guard: Guard, *, overwrite: bool) -> None:
-        from weightcast.places.local_folder import ensure_replaceable
+        from weightcast.places.local_folder import ensure_replaceable, recover
 
+        recover(self.path)
         ensure_replaceable(self.path, guard, overwrite=overwrite)
         _ensure_room(os.path.dirname(os.path.realpath(self.path)), size)
 
@@ -64,9 +76,8 @@ class LocalPlace(Place):
         return LocalStagedFile(self.path, overwrite=overwrite, fsync=fsync)
 
     def stage_folder(self, guard: Guard, *, overwrite: bool, fsync: bool) -> StagedFolder:
-        from weightcast.places.local_folder import LocalStagedFolder, recover
+        from weightcast.places.local_folder import LocalStagedFolder
 
-        recover(self.path)
         return LocalStagedFolder(self.path, guard, overwrite=overwrite, fsync=fsync)
 
     def scratch_dir(self) -> str:

@@ -45,9 +45,9 @@ class LocalStagedFile(StagedFile):
         self._cleanup.callback(litter.remove, self._hidden_path)
         litter.claim(self._descriptor)
 
-    def expect(self, size: int) -> None:
-        if size > _BUFFER_BYTES and native.enabled():
-            native.kernels.reserve(self._descriptor, size)
+    def expect(self, least: int, most: int) -> None:
+        if least > _BUFFER_BYTES and native.enabled():
+            native.kernels.reserve(self._descriptor, least)
 
     def write(self, data: bytes | memoryview, /) -> None:
         self.size += len(data)

@@ -30,12 +30,11 @@ def ensure_replaceable(path: str, guard: Guard, *, overwrite: bool) -> None:
             "Name a new folder inside it.",
             path=path,
         )
-    present = real_path if os.path.isdir(real_path) else _aside(real_path)
     with accessing("list", path):
-        if os.path.isdir(present) and os.listdir(present):
+        if os.path.isdir(real_path) and os.listdir(real_path):
             if not overwrite:
                 raise DestinationExistsError("the destination exists", path=path)
-            guard(sorted(_contents(present, "")))
+            guard(sorted(_contents(real_path, "")))
 
 
 def _contents(folder: str, prefix: str) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """The zip that torch.save has written since 1.6, which is also TorchScript's."""
 
 from weightcast.formats import limits
-from weightcast.formats.errors import DamagedError, Error, UnsupportedError
+from weightcast.formats.errors import DamagedError, Error, UnknownFormatError
 from weightcast.formats.pytorch import pickles
 from weightcast.formats.pytorch.archive import (
     CENTRAL_MAGIC,
@@ -66,16 +66,16 @@ def _find_folder(names: list[str]) -> str:
     if len(pickles_found) == 1:
         return pickles_found[0].removesuffix(_MAIN_PICKLE)
     if pickles_found:
-        raise UnsupportedError(
+        raise UnknownFormatError(
             f"this zip holds several checkpoints: {listed(pickles_found)}",
             "Unzip it, and zip the folder of the one that you want by itself.",
         )
     if inner := [name for name in names if name.lower().endswith(_CHECKPOINT_SUFFIXES)]:
-        raise UnsupportedError(
+        raise UnknownFormatError(
             f"this is an ordinary zip with a checkpoint inside it: {listed(inner)}",
             "Unzip it, and convert that member.",
         )
-    raise UnsupportedError(
+    raise UnknownFormatError(
         f"this zip is not a PyTorch checkpoint: it has no {_MAIN_PICKLE}, and holds {listed(names) or 'nothing'}",
         "If one of its members is the checkpoint, unzip it and convert that.",
     )

@@ -38,7 +38,7 @@ class View(Values):
         source, offset = session.locate(self.storage, scattered=bool(self._axes) or not in_order)
         if self._axes:
             return GatheringCursor(source, offset + self.offset, self._axes, self._item_size, session)
-        return RawCursor(source, offset + self.offset, session.chunk_bytes)
+        return RawCursor(source, offset + self.offset, self._size, session.chunk_bytes)
 
     def storages(self) -> Sequence[Storage]:
         return (self.storage,)

@@ -57,6 +57,7 @@ class FrameCursor(Cursor):
             index = bisect_right(self._starts, start) - 1
             first, size = self._starts[index], self._starts[index + 1] - self._starts[index]
             frame = work.borrow(self._stored_starts[index + 1] - self._stored_starts[index])
+            self._storage.source.read_ahead(self._stored_starts[index], self._stored_starts[-1])
             self._storage.source.read_into(frame, self._stored_starts[index])
             count = min(len(out), first + size - start)
             if count == size:

@@ -44,6 +44,9 @@ class Shard(ByteSource):
     def read_into(self, out: memoryview, offset: int) -> None:
         self._file.read_into(out, offset)
 
+    def read_ahead(self, start: int, stop: int) -> None:
+        self._file.read_ahead(start, stop)
+
     def read_strided(self, out: memoryview, offset: int, axes: list[Axis], run_bytes: int) -> None:
         self._file.read_strided(out, offset, axes, run_bytes)
 

@@ -1,6 +1,6 @@
 """Writes zTensor. Blobs go out as they come, and the manifest last, so nothing needs to be known ahead."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -35,7 +35,7 @@ TYPE_FIELDS: dict[DType | None, dict[str, str]] = {
 _ATTRIBUTE_DEPTH = 4
 
 
-class BlobWriter(Writer):
+class BlobWriter(Writer, ABC):
     """What the generations share: aligned blobs, compressed frames and ties."""
 
     holds_ties = True
@@ -45,11 +45,14 @@ class BlobWriter(Writer):
 
     def __init__(self, metadata: Mapping[str, Any], compression: Compression | None = None) -> None:
         super().__init__(metadata, compression)
-        self.encoder = ENCODERS[compression.name](compression.level) if compression else None
+        self.compress_from_now(compression)
         self._tied: list[Tensor] = []
         self._objects: dict[str, dict[str, object]] = {}
         self._parts: dict[str, dict[str, object]] = {}
         self._offset = 0
+
+    def compress_from_now(self, compression: Compression | None) -> None:
+        self.encoder = ENCODERS[compression.name](compression.level) if compression else None
 
     @abstractmethod
     def finish_blob(self, tensor: Tensor, offset: int) -> dict[str, object]:

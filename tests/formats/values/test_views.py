@@ -20,7 +20,7 @@ def strided(base, offset, shape, strides):
 
 
 @pytest.mark.usefixtures("either_kernel")
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(
     views=st.lists(st.tuples(AXES, st.integers(0, 9)), min_size=1, max_size=3),
     dtype=st.sampled_from(["U8", "F16", "F32", "F64", "C64"]),

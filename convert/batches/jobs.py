@@ -1,0 +1,159 @@
+"""Turns a jobs file into single conversions, and checks all of it before any runs."""
+
+import inspect
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from weightcast.batches.sources import expand
+from weightcast.formats.errors import OptionError, located
+from weightcast.formats.text import quoted
+from weightcast.pipeline import Pipeline
+from weightcast.places import is_url, place_at
+from weightcast.recipe import Recipe
+from weightcast.toml_files import ensure_known_keys, ensure_type, load_toml
+
+_TEXT, _FLAG, _TEXTS, _RULES, _SIZE = (str,), (bool,), (str, list), (dict, str, list), (str, int)
+OPTION_TYPES: dict[str, tuple[type, ...]] = {
+    **dict.fromkeys(("dtype", "on_overflow", "key", "variant", "to", "compress", "tied", "scratch_dir"), _TEXT),
+    **dict.fromkeys(("dequantize", "all", "overwrite", "verify", "fsync", "dry_run"), _FLAG),
+    **dict.fromkeys(("keep", "include", "exclude", "strip_prefix"), _TEXTS),
+    **dict.fromkeys(("cast", "rename", "metadata"), _RULES),
+    **dict.fromkeys(("max_shard_size", "chunk_bytes"), _SIZE),
+    **dict.fromkeys(("level", "threads"), (int,)),
+}
+_KEY_TYPES = {"source": _TEXT, "destination": _TEXT, "no_fsync": _FLAG, **OPTION_TYPES}
+_PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
+
+
+class Job(NamedTuple):
+    source: str
+    destination: str
+    options: dict[str, Any]
+    # Where in the file it comes from.
+    place: str
+
+
+def read_jobs(path: str) -> list[Job]:
+    root = load_toml(path)
+    with located(path=path):
+        ensure_known_keys(root, ("defaults", "job"), "the top level")
+        ensure_type(root.get("job", []), (list,), "`job`, written as [[job]],")
+        return make_jobs(root.get("job", []), root.get("defaults", {}), os.path.dirname(os.path.abspath(path)))
+
+
+def make_jobs(tables: Iterable[object], defaults: object, folder: str) -> list[Job]:
+    shared = _checked_table(defaults, "[defaults]")
+    jobs: list[Job] = []
+    for number, table in enumerate(tables, start=1):
+        place = f"job {number}"
+        settings = shared | _checked_table(table, place)
+        try:
+            jobs += _expand(settings, folder, place)
+        except OptionError as error:
+            raise OptionError(f"{place}: {error.cause}", error.remedy) from None
+    if not jobs:
+        raise OptionError("there are no jobs", "Add a [[job]] with a source and a destination.")
+    _ensure_independent(jobs)
+    return jobs
+
+
+def _checked_table(table: Any, place: str) -> dict[str, Any]:
+    ensure_type(dict(table) if isinstance(table, Mapping) else table, (dict,), place)
+    settings = {str(key).replace("-", "_"): _plain(value) for key, value in table.items() if value is not None}
+    ensure_known_keys(settings, _KEY_TYPES, place)
+    for key, value in settings.items():
+        ensure_type(value, _KEY_TYPES[key], f"{key} in {place}")
+        for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+            ensure_type(item, _TEXT, f"each entry of {key} in {place}")
+    if "no_fsync" in settings:
+        settings["fsync"] = not settings.pop("no_fsync")
+    return settings
+
+
+def _plain(value: object) -> object:
+    """What a program passes, as TOML would give it."""
+    if isinstance(value, os.PathLike | str):
+        return str(value)
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _expand(settings: dict[str, Any], folder: str, place: str) -> Iterator[Job]:
+    for key in ("source", "destination"):
+        if not settings.get(key):
+            raise OptionError(f"there is no {key}")
+    pattern, template = settings.pop("source"), settings.pop("destination")
+    if "scratch_dir" in settings:
+        settings["scratch_dir"] = _absolute(settings["scratch_dir"], folder)
+    if settings.get("key") is not None and settings.get("all"):
+        raise OptionError("key and all contradict each other")
+    sources = expand(pattern, folder)
+    if not sources:
+        raise OptionError(f"the source {quoted(pattern)} matches nothing", f"Relative paths start from {folder}.")
+    destinations = {source: _absolute(_fill(template, source), folder) for source in sources}
+    # A pattern may also match what an earlier run made from its other matches.
+    made = {path.rstrip("/") for source, path in destinations.items() if path.rstrip("/") != source}
+    _check_options(settings, destinations[sources[0]])
+    return (Job(source, path, settings, place) for source, path in destinations.items() if source not in made)
+
+
+def _check_options(settings: dict[str, Any], destination: str) -> None:
+    def accepted_by(kind: type) -> dict[str, Any]:
+        return {key: settings[key] for key in inspect.signature(kind).parameters if key in settings}
+
+    Recipe(place_at(destination, writing=True), **accepted_by(Recipe))
+    Pipeline(**accepted_by(Pipeline))
+
+
+def _absolute(path: str, folder: str) -> str:
+    if is_url(path):
+        return path
+    return os.path.normpath(os.path.join(folder, os.path.expanduser(path))) + "/" * path.endswith("/")
+
+
+def _fill(template: str, source: str) -> str:
+    parent, _, name = source.rstrip("/").rpartition("/")
+    stem, suffix = os.path.splitext(name)
+    # A folder such as Llama-3.1-8B has dots but no suffix.
+    has_suffix = suffix[1:].isalpha() if is_url(source) else not os.path.isdir(source)
+    fields = {"stem": stem if has_suffix else name, "name": name, "parent": parent.rpartition("/")[2]}
+
+    def field(match: re.Match[str]) -> str:
+        if match[1] not in fields:
+            raise OptionError(
+                f"the destination has the unknown field {quoted(match[0])}", "Use {stem}, {name} or {parent}."
+            )
+        return fields[match[1]]
+
+    return _PLACEHOLDER.sub(field, template)
+
+
+def _ensure_independent(jobs: list[Job]) -> None:
+    """Jobs run in any order, so none may write where another reads or writes."""
+    writers: dict[str, Job] = {}
+    for job in jobs:
+        if (other := writers.setdefault(_canonical(job.destination), job)) is not job:
+            raise OptionError(
+                f"{_label(other)} and {_label(job)} have one destination, {job.destination}",
+                "Put {stem} or {parent} in the destination.",
+            )
+    for job in jobs:
+        for path in (_canonical(job.source), _canonical(job.destination).rpartition("/")[0]):
+            while path and writers.get(path, job) is job:
+                path = path.rpartition("/")[0]
+            if path:
+                raise OptionError(
+                    f"{_label(job)} needs {writers[path].destination}, which {_label(writers[path])} writes",
+                    "Run them as two batches.",
+                )
+
+
+def _canonical(path: str) -> str:
+    return path.rstrip("/") if is_url(path) else os.path.realpath(path)
+
+
+def _label(job: Job) -> str:
+    return f"{job.place} ({job.source})"

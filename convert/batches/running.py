@@ -1,0 +1,191 @@
+"""Decides which jobs need to run, hands them out, and records how each ends."""
+
+import hashlib
+import json
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
+from contextlib import AbstractContextManager, ExitStack, closing
+from dataclasses import dataclass
+from typing import Any, TextIO
+
+from weightcast.arguments import PathLike, positive
+from weightcast.batches.executors import Submit, on_dask, on_executor, on_local_processes
+from weightcast.batches.jobs import Job, make_jobs, read_jobs
+from weightcast.batches.ownership import is_ours, is_unchanged
+from weightcast.batches.state import Record, State
+from weightcast.batches.tasks import FOREIGN_REMEDY, JobResult, Outcome, Task
+from weightcast.formats.errors import CancelledError, DestinationExistsError, Error, OptionError, accessing
+from weightcast.pipeline import Progress
+from weightcast.places import place_at
+from weightcast.reports import Report
+from weightcast.source import source_versions
+
+_STATE_SUFFIX = ".state"
+# These don't change the output, so changing them redoes nothing.
+_NEUTRAL_OPTIONS = ("threads", "chunk_bytes", "scratch_dir", "fsync", "overwrite", "dry_run")
+_POLL_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class BatchReport(Report):
+    # In the order of the file.
+    jobs: tuple[JobResult, ...]
+    converted: int
+    skipped: int
+    failed: int
+    dry_run: bool
+    seconds: float
+    warnings: tuple[str, ...]
+
+
+def batch(
+    jobs: PathLike | Iterable[Mapping[str, Any]],
+    executor: Executor | None = None,
+    *,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    log: PathLike | None = None,
+    state: PathLike | None = None,
+    dry_run: bool = False,
+    progress: Progress | None = None,
+    cancel: threading.Event | None = None,
+) -> BatchReport:
+    """Run the jobs of a TOML file, or mappings with the same keys. A job that fails is reported, not raised.
+
+    `progress` counts jobs. Mappings resume only if `state` names a file.
+    """
+    started = time.perf_counter()
+    if sum(choice is not None for choice in (executor, workers, scheduler)) > 1:
+        raise OptionError("give only one of --workers, --scheduler and an executor")
+    workers = None if workers is None else positive(workers, "--workers")
+    if isinstance(jobs, str | os.PathLike):
+        all_jobs, state = read_jobs(os.fspath(jobs)), state or os.fspath(jobs) + _STATE_SUFFIX
+    else:
+        all_jobs = make_jobs(jobs, {}, os.getcwd())
+    with ExitStack() as resources:
+        ledger = resources.enter_context(closing(State(None if state is None else os.fspath(state), read_only=dry_run)))
+        log_file = None if log is None or dry_run else resources.enter_context(_open_log(os.fspath(log)))
+        run = _Batch(all_jobs, ledger, log_file, progress, cancel)
+        tasks = run.triage(dry_run)
+        if tasks:
+            if executor is not None:
+                run.execute(tasks, on_executor(executor))
+            else:
+                run.execute(tasks, on_dask(scheduler) if scheduler else on_local_processes(workers, len(tasks)))
+    results = tuple(run.results[job.destination] for job in all_jobs)
+    counts = Counter(result.status for result in results)
+    return BatchReport(
+        jobs=results,
+        converted=counts["converted"],
+        skipped=counts["skipped"],
+        failed=counts["failed"] + counts["cancelled"],
+        dry_run=dry_run,
+        seconds=time.perf_counter() - started,
+        warnings=tuple(f"{result.source}: {warning}" for result in results for warning in result.warnings),
+    )
+
+
+def _open_log(path: str) -> TextIO:
+    with accessing("write the log", path):
+        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+        return open(path, "a", encoding="utf-8", buffering=1)
+
+
+class _Batch:
+    def __init__(
+        self,
+        jobs: list[Job],
+        state: State,
+        log: TextIO | None,
+        progress: Progress | None,
+        cancel: threading.Event | None,
+    ) -> None:
+        self.results: dict[str, JobResult] = {}
+        self._jobs = jobs
+        self._state = state
+        self._log = log
+        self._progress = progress
+        self._cancel = cancel
+        self._inputs: dict[str, str] = {}
+
+    def triage(self, dry_run: bool) -> list[Task]:
+        """Settle the jobs that need no worker, and return the others."""
+        tasks = []
+        for job in self._jobs:
+            self._tick()
+            try:
+                verdict = self._judge(job, dry_run or job.options.get("dry_run", False))
+            except Error as error:
+                verdict = JobResult.of_failure(job, error)
+            if isinstance(verdict, Task):
+                tasks.append(verdict)
+            else:
+                self._finish(verdict)
+        self._tick()
+        return tasks
+
+    def _judge(self, job: Job, dry_run: bool) -> Task | JobResult:
+        options = {key: value for key, value in sorted(job.options.items()) if key not in _NEUTRAL_OPTIONS}
+        described = json.dumps([source_versions(place_at(job.source)), options])
+        inputs = self._inputs[job.destination] = hashlib.sha256(described.encode()).hexdigest()
+        target, record = place_at(job.destination, writing=True), self._state.get(job.destination)
+        versions, previous = target.versions(), record["output"] if record else {}
+        if record and record["inputs"] == inputs and is_unchanged(versions, previous):
+            return JobResult(job.source, job.destination, "skipped", output_bytes=record.get("output_bytes"))
+        was_interrupted = record is not None and record["inputs"] is None
+        if not (job.options.get("overwrite") or was_interrupted or is_ours(target, versions, previous)):
+            raise DestinationExistsError("the destination exists", FOREIGN_REMEDY, path=job.destination)
+        return JobResult(job.source, job.destination, "planned") if dry_run else Task(job, previous)
+
+    def execute(self, tasks: list[Task], place: AbstractContextManager[Submit]) -> None:
+        pending: dict[Future[Outcome], Job] = {}
+        try:
+            with place as submit:
+                self._state.put((task.job.destination, Record(inputs=None, output=task.previous)) for task in tasks)
+                try:
+                    for task in tasks:
+                        pending[_submitted(submit, task)] = task.job
+                    while pending:
+                        for future in wait(pending, _POLL_SECONDS, FIRST_COMPLETED).done:
+                            self._collect(future, pending.pop(future))
+                        self._tick()
+                finally:
+                    for future in pending:
+                        future.cancel()
+        finally:
+            for future, job in pending.items():
+                self._collect(future, job)
+
+    def _collect(self, future: Future[Outcome], job: Job) -> None:
+        error = CancelledError("cancelled") if future.cancelled() or not future.done() else future.exception()
+        result, output = (JobResult.of_failure(job, error), None) if error else future.result()
+        if output is not None:
+            record = Record(inputs=self._inputs[job.destination], output=output, output_bytes=result.output_bytes or 0)
+            self._state.put([(job.destination, record)])
+        self._finish(result)
+
+    def _finish(self, result: JobResult) -> None:
+        self.results[result.destination] = result
+        if self._log:
+            with accessing("write the log", self._log.name):
+                self._log.write(json.dumps({"time": time.strftime("%FT%TZ", time.gmtime()), **result.to_dict()}) + "\n")
+
+    def _tick(self) -> None:
+        if self._progress:
+            self._progress(len(self.results), len(self._jobs))
+        if self._cancel is not None and self._cancel.is_set() and len(self.results) < len(self._jobs):
+            raise CancelledError("cancelled", "Run the batch again to resume.")
+
+
+def _submitted(submit: Submit, task: Task) -> Future[Outcome]:
+    """A caller's executor may have broken, which fails the job rather than the batch."""
+    try:
+        return submit(task)
+    except RuntimeError as error:
+        future: Future[Outcome] = Future()
+        future.set_exception(error)
+        return future

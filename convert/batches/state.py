@@ -1,0 +1,90 @@
+"""The state file: JSON Lines, in which the last record of each destination counts. Appending survives any crash."""
+
+import fcntl
+import json
+import os
+from collections.abc import Iterable
+from typing import Any, NotRequired, TypedDict
+
+from weightcast.batches.ownership import OutputRecord
+from weightcast.formats.errors import OptionError, UnsupportedError, accessing
+from weightcast.formats.files import write_all
+from weightcast.places import is_url
+
+_HEADER = {"weightcast_batch_state": 1}
+
+
+class Record(TypedDict):
+    # A digest of the source's version and the options. None while a run of the job has not been seen to end.
+    inputs: str | None
+    output: OutputRecord
+    output_bytes: NotRequired[int]
+
+
+class State:
+    def __init__(self, path: str | None, *, read_only: bool) -> None:
+        """With no path, nothing is remembered."""
+        self._path = path
+        self._records: dict[str, Record] = {}
+        self._descriptor: int | None = None
+        if path is None or (read_only and not os.path.exists(path)):
+            return
+        with accessing("use the state file (--state names another)", path):
+            self._descriptor = os.open(path, os.O_RDONLY if read_only else os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+            try:
+                self._load(self._descriptor, read_only)
+            except BaseException:
+                self.close()
+                raise
+
+    def _load(self, descriptor: int, read_only: bool) -> None:
+        try:
+            if not read_only:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UnsupportedError("another batch is using this state file", "Wait for it.", path=self._path) from None
+        except OSError:
+            # Some network file systems have no locks.
+            pass
+        with open(descriptor, "rb", closefd=False) as file:
+            data = file.read()
+        documents = [_parsed(line) for line in data.splitlines()]
+        if data and documents[0] != _HEADER:
+            raise OptionError(
+                "this is not a state file that this weightcast knows", "Name another with --state.", path=self._path
+            )
+        for document in documents[1:]:
+            if isinstance(document, dict) and isinstance(document.get("output"), dict) and "inputs" in document:
+                self._records[str(document.pop("destination", ""))] = document  # type: ignore[assignment]
+        if not read_only and not data.endswith(b"\n"):
+            # A crash may have torn the last line, which must not swallow the next.
+            write_all(descriptor, b"\n" if data else json.dumps(_HEADER).encode() + b"\n")
+
+    def get(self, destination: str) -> Record | None:
+        return self._records.get(self._key(destination))
+
+    def put(self, records: Iterable[tuple[str, Record]]) -> None:
+        if self._path is None or self._descriptor is None:
+            return
+        lines = [json.dumps({"destination": self._key(path), **record}) + "\n" for path, record in records]
+        with accessing("write", self._path):
+            write_all(self._descriptor, "".join(lines).encode())
+            os.fsync(self._descriptor)
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+
+    def _key(self, destination: str) -> str:
+        """Relative, so that a project's folder can be moved."""
+        if is_url(destination) or self._path is None:
+            return destination.rstrip("/")
+        return os.path.relpath(destination, os.path.dirname(os.path.abspath(self._path)))
+
+
+def _parsed(line: bytes) -> Any:
+    try:
+        return json.loads(line)
+    except (ValueError, RecursionError):
+        return None

@@ -1,0 +1,95 @@
+"""One job, as a worker runs it. Running it twice is harmless."""
+
+import os
+import threading
+import time
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from weightcast.batches.jobs import Job
+from weightcast.batches.ownership import OutputRecord, is_ours, record_output
+from weightcast.conversion import convert
+from weightcast.conversion_report import ConversionReport
+from weightcast.formats.errors import CancelledError, DestinationExistsError, Error, accessing
+from weightcast.places import is_url, place_at
+from weightcast.places.base import Place
+from weightcast.places.matching import MatchingPlace
+from weightcast.reports import Report
+
+FOREIGN_REMEDY = "This batch did not write what is there. Move it away, or set `overwrite = true`."
+
+
+@dataclass(frozen=True)
+class JobResult(Report):
+    source: str
+    destination: str
+    # converted, skipped, failed or cancelled; in a dry run, planned.
+    status: str
+    error: str | None = None
+    error_type: str | None = None
+    source_bytes: int | None = None
+    output_bytes: int | None = None
+    seconds: float = 0.0
+    overflowed: int = 0
+    flushed: int = 0
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    @classmethod
+    def of_failure(cls, job: Job, error: BaseException, seconds: float = 0.0) -> "JobResult":
+        status = "cancelled" if isinstance(error, CancelledError) else "failed"
+        text = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+        return cls(job.source, job.destination, status, text, type(error).__name__, seconds=seconds)
+
+
+class Task(NamedTuple):
+    job: Job
+    # What an earlier run left at the destination.
+    previous: OutputRecord
+
+
+Outcome = tuple[JobResult, OutputRecord | None]
+
+
+def run_task(task: Task, cancel: threading.Event | None = None) -> Outcome:
+    job, started = task.job, time.perf_counter()
+    try:
+        target = place_at(job.destination, writing=True)
+        report = _convert(task, target, job.options | {"cancel": cancel})
+        record = record_output(target)
+    except Exception as error:
+        return JobResult.of_failure(job, error, time.perf_counter() - started), None
+    return JobResult(
+        job.source,
+        job.destination,
+        "converted",
+        source_bytes=report.checked_bytes + report.unchecked_bytes,
+        output_bytes=report.output_bytes,
+        seconds=time.perf_counter() - started,
+        overflowed=report.overflowed,
+        flushed=report.flushed,
+        notes=report.notes,
+        warnings=report.warnings,
+    ), record
+
+
+def _convert(task: Task, target: Place, options: dict[str, Any]) -> ConversionReport:
+    job = task.job
+    if not is_url(job.destination):
+        folder = target.split()[0].path
+        with accessing("make the folder", folder):
+            os.makedirs(folder, exist_ok=True)
+    versions = target.versions()
+    if versions and is_ours(target, versions, task.previous):
+        options["overwrite"] = True
+    try:
+        return convert(job.source, target, **options)
+    except DestinationExistsError as refusal:
+        # An earlier attempt may have published its output and died before it could say so.
+        options["verify"] = False
+        try:
+            return convert(job.source, MatchingPlace(target), **options)
+        except DestinationExistsError:
+            if refusal.remedy == refusal.default_remedy:
+                refusal.remedy = FOREIGN_REMEDY
+            raise refusal from None

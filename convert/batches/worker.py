@@ -1,0 +1,42 @@
+"""A local worker process: takes tasks from standard input, and answers on standard output."""
+
+import os
+import pickle
+import queue
+import signal
+import sys
+import threading
+from contextlib import suppress
+
+from weightcast.batches.tasks import Task, run_task
+
+
+def main() -> None:
+    # Ctrl-C reaches the whole group, and it is the parent that decides.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    answers = os.dup(sys.stdout.fileno())
+    # Whatever a plug-in prints must not get among the answers.
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
+    cancel = threading.Event()
+
+    def stop(*_: object) -> None:
+        cancel.set()
+        tasks.put(None)
+
+    def listen() -> None:
+        with suppress(EOFError, pickle.UnpicklingError), open(sys.stdin.fileno(), "rb", closefd=False) as requests:
+            while True:
+                tasks.put(pickle.load(requests))
+        stop()
+
+    signal.signal(signal.SIGTERM, stop)
+    threading.Thread(target=listen, daemon=True).start()
+    with suppress(BrokenPipeError), open(answers, "wb") as output:
+        while (task := tasks.get()) is not None:
+            output.write(pickle.dumps(run_task(task, cancel)))
+            output.flush()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""What `diff` prints."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from weightcast.cli.tables import number_text, paragraph, shape_text, table
+from weightcast.comparison.compare import DiffReport, TensorDifference
+from weightcast.formats.text import counted
+
+_MOST_SHOWN = 20
+_MOST_PASSING_SHOWN = 5
+
+
+def difference_summary(report: DiffReport) -> Iterator[str]:
+    failing = [tensor for tensor in report.tensors if tensor.failing]
+    inexact = [tensor for tensor in report.tensors if tensor.max_abs_error]
+    yield from _names("Missing from B", report.missing)
+    yield from _names("Extra in B", report.extra)
+    changes = [
+        f"{each.name}: {shape_text(each.shape_a)} -> {shape_text(each.shape_b)}" for each in report.shape_changes
+    ]
+    yield from _names("Shape changed", changes)
+    if inexact:
+        shown = failing[:_MOST_SHOWN] or inexact[:_MOST_PASSING_SHOWN]
+        header = ("Tensor, worst first", "Failing", "Abs error", "at", "Rel error", "at")
+        yield from table(header, [_row(tensor) for tensor in shown], {1, 2, 4})
+        if len(shown) < len(failing or inexact):
+            yield f"and {len(failing or inexact) - len(shown):,} more; --json lists all"
+        yield ""
+    retyped = Counter((each.dtype_a, each.dtype_b) for each in report.tensors if each.dtype_a is not each.dtype_b)
+    for (before, after), count in retyped.items():
+        yield f"{counted(count, 'tensor')} changed type: {before} -> {after}"
+    for note in report.notes:
+        yield from paragraph(note)
+    compared = counted(len(report.tensors), "tensor")
+    if report.equal:
+        yield f"Equal: {compared} compared, {'all within tolerance' if inexact else 'every value the same'}."
+        return
+    counts = {"with other values": failing, "missing": report.missing, "extra": report.extra, "reshaped": changes}
+    found = ", ".join(f"{len(items):,} {label}" for label, items in counts.items() if items)
+    yield from paragraph(f"Different: {compared} compared; {found}.")
+
+
+def _names(title: str, lines: Sequence[str]) -> Iterator[str]:
+    if lines:
+        yield f"{title}:"
+        yield from (f"  {line}" for line in lines[:_MOST_SHOWN])
+        if len(lines) > _MOST_SHOWN:
+            yield f"  and {len(lines) - _MOST_SHOWN:,} more; --json lists all"
+        yield ""
+
+
+def _row(tensor: TensorDifference) -> tuple[str, ...]:
+    absolute = number_text(tensor.max_abs_error), shape_text(tensor.max_abs_index or ())
+    relative = number_text(tensor.max_rel_error), shape_text(tensor.max_rel_index or ())
+    return tensor.name, f"{tensor.failing:,}", *absolute, *relative

@@ -1,0 +1,1 @@
+"""`diff`: compare two checkpoints by value."""

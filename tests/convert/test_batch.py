@@ -1,0 +1,177 @@
+import inspect
+import json
+import os
+import signal
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import weightcast
+from support import command_line, contents, described, flip_bit, listing, normal, run
+from support import torch_files as pt
+from weightcast.batches import jobs as job_files
+from weightcast.batches import processes, tasks
+
+JOBS = """
+[defaults]
+dtype = "f16"
+fsync = false
+
+[[job]]
+source = "runs/*.pt"
+destination = "release/{stem}.safetensors"
+"""
+
+
+@pytest.fixture
+def jobs(tmp_path):
+    (folder := tmp_path / "[project]" / "runs").mkdir(parents=True)
+    for seed, name in enumerate("abc"):
+        pt.save(folder / f"{name}.pt", pt.tensors({"w": normal(5000, seed=seed)}))
+    (folder.parent / "jobs.toml").write_text(JOBS)
+    return folder.parent / "jobs.toml"
+
+
+def statuses(jobs, **options):
+    with ThreadPoolExecutor(2) as pool:
+        return [job.status for job in weightcast.batch(jobs, executor=pool, **options).jobs]
+
+
+def test_one_bad_checkpoint_fails_only_its_job_and_every_job_is_logged(jobs, tmp_path):
+    flip_bit(jobs.parent / "runs/b.pt", 5000)
+    result = run("batch", jobs, "--log", "logs/run.jsonl", cwd=tmp_path)
+    assert (result.returncode, "3 jobs: 2 converted, 1 failed" in result.stdout, "CRC-32" in result.stdout) == (
+        1,
+        True,
+        True,
+    )
+    assert listing(jobs.parent / "release") == ["a.safetensors", "c.safetensors"]
+    assert contents(jobs.parent / "release/c.safetensors") == described(
+        {"w": normal(5000, seed=2, dtype=np.float32).astype("f2")}
+    )
+    good, bad, _ = sorted(
+        map(json.loads, (tmp_path / "logs/run.jsonl").read_text().splitlines()), key=lambda each: each["source"]
+    )
+    assert (good["status"], good["source_bytes"], good["overflowed"], bad["error_type"]) == (
+        "converted",
+        20000,
+        0,
+        "DamagedError",
+    )
+
+
+def test_running_again_redoes_just_what_changed(jobs):
+    release = jobs.parent / "release"
+    assert statuses(jobs, dry_run=True) == ["planned"] * 3
+    assert sorted(os.listdir(jobs.parent)) == ["jobs.toml", "runs"]
+    assert statuses(jobs) == ["converted"] * 3
+    jobs.write_text(JOBS + "threads = 1\n")
+    assert statuses(jobs) == ["skipped"] * 3
+    pt.save(jobs.parent / "runs/a.pt", pt.tensors({"w": normal(7)}))
+    (release / "b.safetensors").unlink()
+    assert statuses(jobs) == ["converted", "converted", "skipped"]
+    flip_bit(release / "b.safetensors", 3)
+    os.truncate(release / "c.safetensors", 100)
+    assert statuses(jobs) == ["skipped", "converted", "converted"]
+    jobs.write_text(JOBS.replace("f16", "bf16"))
+    assert statuses(jobs) == ["converted"] * 3
+
+
+def test_a_file_that_we_did_not_write_is_replaced_only_with_overwrite(jobs):
+    release = jobs.parent / "release"
+    release.mkdir()
+    (release / "a.safetensors").write_text("there before")
+    assert statuses(jobs) == ["failed", "converted", "converted"]
+    theirs = (release / "c.safetensors").read_bytes()
+    (release / "b.safetensors").write_bytes(theirs)
+    assert statuses(jobs) == ["failed", "failed", "skipped"]
+    assert ((release / "a.safetensors").read_text(), (release / "b.safetensors").read_bytes()) == (
+        "there before",
+        theirs,
+    )
+    jobs.write_text(JOBS + "overwrite = true\n")
+    assert statuses(jobs) == ["converted", "converted", "skipped"]
+
+
+@pytest.mark.parametrize("destination", ["out.zt", "folder"])
+def test_a_task_that_runs_twice_accepts_its_own_output_and_no_other(jobs, tmp_path, destination):
+    def outcome(source):
+        job = job_files.Job(str(jobs.parent / source), str(tmp_path / destination), {}, "job 1")
+        return tasks.run_task(tasks.Task(job, {}))[0].status
+
+    assert [outcome("runs/a.pt"), outcome("runs/a.pt"), outcome("runs/b.pt")] == ["converted", "converted", "failed"]
+    assert contents(tmp_path / destination) == contents(jobs.parent / "runs/a.pt")
+
+
+def test_a_torn_state_file_costs_nothing(jobs):
+    statuses(jobs)
+    os.truncate(f"{jobs}.state", os.path.getsize(f"{jobs}.state") - 20)
+    assert sorted(statuses(jobs)) == ["converted", "skipped", "skipped"]
+    assert statuses(jobs) == ["skipped"] * 3
+
+
+def test_a_dead_worker_fails_only_its_job(jobs, monkeypatch):
+    take, killed = processes.Processes._take, []
+
+    def take_and_kill_the_first(self):
+        process = take(self)
+        if not killed:
+            killed.append(process.kill())
+        return process
+
+    monkeypatch.setattr(processes.Processes, "_take", take_and_kill_the_first)
+    report = weightcast.batch(jobs, workers=1)
+    assert ([job.status for job in report.jobs], "SIGKILL" in report.jobs[0].error) == (
+        ["failed", "converted", "converted"],
+        True,
+    )
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_stops_the_workers_and_leaves_no_litter(jobs, number):
+    pt.save(jobs.parent / "runs/a.pt", {"w": pt.view(pt.Storage(normal(1)), 0, (50_000_000,), (0,))})
+    jobs.write_text(JOBS.replace(".safetensors", "") + "chunk_bytes = 64\n")
+    release = jobs.parent / "release"
+    with subprocess.Popen(command_line("batch", jobs, "--workers", "1"), stderr=subprocess.PIPE, text=True) as process:
+        while not (release.exists() and os.listdir(release)) and process.poll() is None:
+            threading.Event().wait(0.05)
+        process.send_signal(number)
+        # The workers share this pipe, so it ends when the last of them has.
+        assert "Traceback" not in process.communicate(timeout=8)[1]
+    assert (process.returncode in (128 + number, -number), os.listdir(release)) == (True, [])
+
+
+@pytest.mark.parametrize(
+    ("extra", "cause"),
+    [
+        ("dtpye = 'f16'", "job 1 has the unknown key 'dtpye'\nDid you mean 'dtype'"),
+        ("keep = [1]", "each entry of keep in job 1 must be text"),
+        ("threads = 'two'", "threads in job 1 must be a whole number"),
+        ("dtype = 'f17'", "job 1: unknown dtype"),
+        ("compress = 'zstd'", "job 1: safetensors has no compression"),
+        ("[[job]]\nsource = 'none/*.pt'\ndestination = 'x.zt'", r"job 2: the source 'none/\*\.pt' matches nothing"),
+        ("[[job]]\nsource = 'runs/*.pt'\ndestination = 'x.zt'", "have one destination"),
+        ("[[job]]\nsource = 'runs/a.pt'\ndestination = '{steam}.zt'", "unknown field"),
+        ("[[job]]\nsource = 'release/a.safetensors'\ndestination = 'x.zt'", "which job 1 .* writes"),
+        ("[[job]]\nsource = 'runs/a.pt'", "job 2: there is no destination"),
+        ("[[jobs]]", "unknown key 'jobs'"),
+    ],
+)
+def test_the_whole_file_is_checked_before_anything_runs(jobs, extra, cause):
+    jobs.write_text(JOBS + extra)
+    with pytest.raises(weightcast.OptionError, match=rf"jobs\.toml: .*{cause}"):
+        weightcast.batch(jobs)
+    assert sorted(os.listdir(jobs.parent)) == ["jobs.toml", "runs"]
+
+
+def test_a_job_takes_every_option_of_convert():
+    keywords = set(inspect.signature(weightcast.convert).parameters) - {"source", "destination", "progress", "cancel"}
+    assert set(job_files.OPTION_TYPES) == keywords
+
+
+def test_jobs_may_be_mappings_and_a_pattern_skips_its_own_output(jobs, tmp_path):
+    job = {"source": tmp_path / "*/runs/*.pt", "destination": jobs.parent / "runs/{stem}-half.pt", "cast": {"w": "f16"}}
+    assert [statuses([job], state=tmp_path / "state") for _ in range(2)] == [["converted"] * 3, ["skipped"] * 3]

@@ -1,0 +1,124 @@
+import json
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import weightcast
+from support import contents, described, normal
+from support.plain_files import load_safetensors, save_safetensors, save_sharded
+
+WEIGHT = (normal(21, 34) * 90).astype(ml_dtypes.float8_e4m3fn)
+BLOCK = {"quant_method": "fp8", "weight_block_size": [8, 16]}
+
+
+def compressed(**weights):
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "config_groups": {"g": {"weights": weights}},
+    }
+
+
+def folder(tmp_path, shards, quantisation):
+    save_sharded(tmp_path / "in", shards)
+    (tmp_path / "in/config.json").write_text(
+        json.dumps({"dtype": "bfloat16", "quantization_config": quantisation, "x": 1})
+    )
+    return tmp_path / "in"
+
+
+def scaled(weight, scale, block):
+    spread = scale.astype(np.float32).reshape(-1, 1) if scale.ndim < 2 else scale.astype(np.float32)
+    spread = spread.repeat(block[0], -2).repeat(block[1], -1)[..., : weight.shape[-2], : weight.shape[-1]]
+    return (weight.astype(np.float32) * spread).astype(ml_dtypes.bfloat16)
+
+
+@pytest.mark.usefixtures("either_kernel")
+@pytest.mark.parametrize("chunk_bytes", [4, 50, 1 << 20])
+@pytest.mark.parametrize(
+    ("scale_name", "scale", "block", "config"),
+    [
+        ("weight_scale_inv", normal(3, 3), (8, 16), BLOCK),
+        (
+            "weight_scale_inv",
+            np.arange(120, 129, dtype="u1").reshape(3, 3).view(ml_dtypes.float8_e8m0fnu),
+            (8, 16),
+            BLOCK,
+        ),
+        ("weight_scale", normal(1), (21, 34), compressed(strategy="tensor")),
+        ("weight_scale", normal(21, 1, dtype=ml_dtypes.bfloat16), (1, 34), compressed(strategy="channel")),
+        ("weight_scale", normal(6, 4), (4, 10), compressed(strategy="block", block_structure=[4, 10])),
+    ],
+    ids=["blocks", "exponents", "tensor", "channel", "grid"],
+)
+def test_scales_from_another_shard_are_applied_and_removed(tmp_path, scale_name, scale, block, config, chunk_bytes):
+    shards = [{"x.weight": WEIGHT, "norm.weight": normal(3)}, {f"x.{scale_name}": scale, "x.input_scale": normal(1)}]
+    weightcast.convert(folder(tmp_path, shards, config), tmp_path / "out", dequantize=True, chunk_bytes=chunk_bytes)
+    assert contents(tmp_path / "out") == described({"x.weight": scaled(WEIGHT, scale, block), "norm.weight": normal(3)})
+    assert json.loads((tmp_path / "out/config.json").read_text()) == {"dtype": "bfloat16", "x": 1}
+
+
+def test_fused_experts_have_a_grid_of_scales_each(tmp_path):
+    experts, scale = np.stack([WEIGHT, WEIGHT[::-1]]), normal(2, 3, 3)
+    source = folder(tmp_path, [{"experts.up_proj": experts}, {"experts.up_proj_scale_inv": scale}], BLOCK)
+    weightcast.convert(source, tmp_path / "out", dequantize=True)
+    assert contents(tmp_path / "out") == described({"experts.up_proj": scaled(experts, scale, (8, 16))})
+
+
+@pytest.mark.parametrize(
+    "extras",
+    [
+        {"x.scale_weight": np.array(0.25, "f4"), "x.scale_input": normal(), "scaled_fp8": WEIGHT[0, :0]},
+        {"x.weight_scale": np.array(0.25, "f4"), "x.input_scale": normal(), "x.comfy_quant": np.uint8([123, 125])},
+    ],
+    ids=["old", "new"],
+)
+def test_comfyui_files(tmp_path, extras):
+    source = save_safetensors(tmp_path / "in", {"x.weight": WEIGHT, **extras}, {"_quantization_metadata": "{}"})
+    weightcast.convert(source, out := tmp_path / "out.safetensors", dequantize=True, dtype="bf16")
+    assert load_safetensors(out) == (
+        described({"x.weight": scaled(WEIGHT, np.float32([0.25]), WEIGHT.shape)}),
+        {"format": "pt"},
+    )
+
+
+def test_a_plain_cast_of_weights_or_scales_is_refused_but_a_change_of_format_is_exact(tmp_path):
+    arrays = {"x.weight": WEIGHT, "x.weight_scale_inv": normal(3, 3), "norm": normal(2)}
+    source = folder(tmp_path, [{name: array} for name, array in arrays.items()], BLOCK)
+    for options in ({}, {"keep": "x.weight"}, {"keep": "*scale*"}, {"exclude": "*scale*"}):
+        with pytest.raises(weightcast.UnsupportedError, match="--dequantize"):
+            weightcast.convert(source, tmp_path / "out", dtype="f16", **options)
+    with pytest.raises(weightcast.UnsupportedError, match="another shard"):
+        weightcast.convert(source / "model-00001-of-00003.safetensors", tmp_path / "out.zt", dtype="f16")
+    weightcast.convert(source, tmp_path / "out", to="ztensor")
+    assert contents(tmp_path / "out") == described(arrays)
+    assert (tmp_path / "out/config.json").read_text() == (source / "config.json").read_text()
+
+
+def test_scales_that_do_not_fit_are_refused(tmp_path):
+    source = folder(tmp_path, [{"x.weight": WEIGHT}, {"x.weight_scale_inv": normal(2, 2)}], BLOCK)
+    with pytest.raises(weightcast.DamagedError, match="doesn't fit"):
+        weightcast.convert(source, tmp_path / "out", dequantize=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "method"),
+    [
+        ("x.data", {"quant_method": "awq"}, "awq"),
+        ("x.qweight", None, "GPTQ"),
+        ("x.weight.absmax", None, "bitsandbytes"),
+    ],
+)
+def test_packed_checkpoints_can_change_format_but_not_dtype(tmp_path, name, config, method):
+    source = folder(tmp_path, [{name: np.arange(4)}, {"x.scales": normal(2)}], config)
+    for options in ({"dtype": "bf16"}, {"dequantize": True}):
+        with pytest.raises(weightcast.UnsupportedError, match=method):
+            weightcast.convert(source, tmp_path / "out", **options)
+    weightcast.convert(source, tmp_path / "out")
+    assert contents(tmp_path / "out") == contents(source)
+
+
+def test_fp8_without_scales_is_cast_plainly(tmp_path):
+    weightcast.convert(save_safetensors(tmp_path / "in", {"x.weight": WEIGHT}), tmp_path / "out.zt", dtype="f32")
+    assert contents(tmp_path / "out.zt") == described({"x.weight": WEIGHT.astype(np.float32)})

@@ -1,0 +1,22 @@
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoModelForCausalLM
+
+
+@pytest.fixture(scope="session")
+def hub_folder():
+    """A model's folder in the Hub cache, without the weights of other frameworks."""
+
+    def download(name):
+        return snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.model", "model.safetensors"])
+
+    return download
+
+
+@pytest.fixture(scope="session")
+def distilgpt2(tmp_path_factory, hub_folder):
+    path = tmp_path_factory.mktemp("distilgpt2") / "model.pt"
+    torch.save(AutoModelForCausalLM.from_pretrained(hub_folder("distilbert/distilgpt2")).state_dict(), path)
+    yield path
+    path.unlink()

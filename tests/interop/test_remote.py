@@ -1,0 +1,226 @@
+"""Object storage on SeaweedFS, and batches on a Dask cluster."""
+
+import contextlib
+import itertools
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import uuid
+
+import obstore
+import pytest
+from distributed import Client
+from obstore.store import from_url
+
+import weightcast
+from support import GOLDEN, ROOT, command_line, contents, described, flip_bit, listing, normal, peak_mib, run
+from support import torch_files as pt
+from support.plain_files import save_safetensors, save_sharded
+from support.servers import Relay, free_ports, running, wait_until
+
+CREDENTIALS = {"AWS_ACCESS_KEY_ID": "dummy-key-id", "AWS_SECRET_ACCESS_KEY": "dummy-secret"}
+BIG = {f"w{n}": normal(3_000_000, seed=n) for n in range(4)}
+
+
+@pytest.fixture(scope="module")
+def s3():
+    names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    # A short path, for the sockets.
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            patch.delenv(name)
+        endpoint = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports['s3.port']}", "AWS_REGION": "us-east-1"}
+        for name, value in (CREDENTIALS | endpoint | {"AWS_EC2_METADATA_DISABLED": "true"}).items():
+            patch.setenv(name, value)
+        flags = ports | {"dir": folder, "ip": "127.0.0.1", "ip.bind": "127.0.0.1", "s3": "true", "s3.port.iceberg": 0}
+        flags |= {"master.telemetry": "false", "master.volumeSizeLimitMB": 1024, "volume.max": 30}
+        flags |= {"filer.localSocket": f"{folder}/f.sock", "s3.localSocket": f"{folder}/s.sock"}
+        weed = shutil.which("weed") or ROOT / ".venv-seaweedfs/bin/weed"
+        with running(
+            [weed, "server", *(f"-{name}={value}" for name, value in flags.items())], f"{folder}/log", cwd=folder
+        ):
+            store = from_url("s3://models", client_options={"allow_http": True}, retry_config={"max_retries": 0})
+
+            def is_ready():
+                with contextlib.suppress(obstore.exceptions.BaseError, OSError):
+                    return obstore.put(store, "ready", b"x" * 5000)
+
+            wait_until(is_ready)
+            yield store, ports["s3.port"]
+
+
+class Prefix:
+    def __init__(self, store):
+        self.store, self.key = store, uuid.uuid4().hex
+
+    def __truediv__(self, name):
+        return f"s3://models/{self.key}/{name}"
+
+    def put(self, name, path):
+        obstore.put(self.store, f"{self.key}/{name}", path)
+        return self / name
+
+    def get(self, name):
+        return bytes(obstore.get(self.store, f"{self.key}/{name}").bytes())
+
+    def names(self):
+        return sorted(each["path"].partition("/")[2] for each in obstore.list(self.store, self.key).collect())
+
+
+@pytest.fixture
+def bucket(s3):
+    return Prefix(s3[0])
+
+
+@pytest.fixture
+def relay(s3, monkeypatch):
+    with Relay(s3[1]) as server:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.server_port}")
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def big(tmp_path, bucket):
+    return bucket.put("big.pt", pt.save(tmp_path / "big.pt", pt.tensors(BIG)))
+
+
+@pytest.mark.parametrize(
+    "file", ["model.pt", "legacy.pt", "layouts.pt", "generation-1.2-zstd.zt", "generation-2-zstd.zt"]
+)
+def test_every_command_takes_urls_and_the_bytes_are_those_of_a_local_run(tmp_path, bucket, file):
+    source = bucket.put(file, GOLDEN / file)
+    weightcast.convert(source, bucket / "out.zt")
+    weightcast.convert(GOLDEN / file, tmp_path / "out.zt")
+    assert bucket.get("out.zt") == (tmp_path / "out.zt").read_bytes()
+    assert weightcast.verify(bucket / "out.zt").unchecked_bytes == 0
+    assert weightcast.diff(source, bucket / "out.zt").equal
+    with weightcast.open(source) as checkpoint:
+        assert described({name: checkpoint[name] for name in checkpoint.names}) == contents(GOLDEN / file)
+
+
+def test_inspect_fetches_only_the_index(big, relay):
+    assert len(weightcast.inspect(big).tensors) == len(BIG)
+    assert (len(relay.requests) < 10, sum(size for _, _, size in relay.requests) < 100_000) == (True, True)
+
+
+@pytest.mark.parametrize("count", [4, 2000])
+def test_a_conversion_fetches_each_byte_about_once_in_few_requests(tmp_path, bucket, relay, count):
+    path = pt.save(tmp_path / "in.pt", pt.tensors({f"w{n}": normal(12_000_000 // count) for n in range(count)}))
+    weightcast.convert(bucket.put("in.pt", path), tmp_path / "out.safetensors")
+    assert len(relay.requests) < 150
+    assert sum(size for _, _, size in relay.requests) < 1.1 * path.stat().st_size
+
+
+def test_transient_errors_are_retried(big, bucket, relay):
+    turns = itertools.count()
+    relay.fault = lambda method, path: {1: 503, 3: "cut" if method == "GET" else 500}.get(next(turns) % 5)
+    weightcast.convert(big, bucket / "out.safetensors")
+    assert contents(bucket / "out.safetensors") == described(BIG)
+
+
+def test_a_source_that_changes_midway_is_an_error(tmp_path, bucket):
+    source = bucket.put("in.safetensors", save_safetensors(tmp_path / "one", BIG))
+    other = save_safetensors(tmp_path / "two", {name: -array for name, array in BIG.items()})
+    with pytest.raises(weightcast.DamagedError, match="changed while"):
+        weightcast.convert(
+            source, bucket / "out.zt", progress=lambda done, _: done or bucket.put("in.safetensors", other)
+        )
+    assert bucket.names() == ["in.safetensors"]
+
+
+@pytest.mark.parametrize("name", ["out.safetensors", "folder"])
+def test_a_conversion_that_fails_late_publishes_nothing_and_aborts_its_upload(tmp_path, bucket, relay, name):
+    source = pt.save(tmp_path / "in.pt", pt.tensors(BIG))
+    flip_bit(source, 47_000_000)
+    with pytest.raises(weightcast.DamagedError, match="CRC-32"):
+        weightcast.convert(source, bucket / name, max_shard_size="25MB" if name == "folder" else None)
+    assert bucket.names() == []
+    assert any(method == "DELETE" and "uploadId" in path for method, path, _ in relay.requests)
+
+
+@pytest.mark.parametrize("spoiled", ["partNumber=2", "uploadId"])
+def test_a_failed_upload_publishes_nothing_and_shows_no_credentials(tmp_path, big, bucket, relay, spoiled):
+    relay.fault = lambda method, path: (
+        403 if spoiled in path and (method == "POST") == (spoiled == "uploadId") else None
+    )
+    (tmp_path / "jobs.toml").write_text(f'[[job]]\nsource = "{big}"\ndestination = "{bucket / "out.zt"}"')
+    result = run("batch", tmp_path / "jobs.toml", "--log", tmp_path / "log")
+    everything = result.stdout + result.stderr + (tmp_path / "log").read_text()
+    assert (result.returncode, bucket.names(), "can't write" in everything) == (1, ["big.pt"], True)
+    assert not any(secret in everything for secret in (*CREDENTIALS.values(), "Signature"))
+
+
+@pytest.mark.parametrize("arrays", [{"w": normal(9)}, BIG], ids=["one request", "multipart"])
+def test_an_object_that_appears_midway_is_not_replaced(tmp_path, bucket, arrays):
+    source = save_safetensors(tmp_path / "in", arrays)
+    with pytest.raises(weightcast.DestinationExistsError):
+        weightcast.convert(source, bucket / "out.zt", progress=lambda done, _: done or bucket.put("out.zt", b"theirs"))
+    assert bucket.get("out.zt") == b"theirs"
+    weightcast.convert(source, bucket / "out.zt", overwrite=True)
+    assert contents(bucket / "out.zt") == described(arrays)
+
+
+def test_a_folder_goes_up_with_its_index_last_and_needs_an_empty_prefix(tmp_path, bucket, relay):
+    save_sharded(tmp_path / "in", [{"a": normal(9)}, {"b": normal(9)}])
+    (tmp_path / "in/vocab.txt").write_text("words")
+    weightcast.convert(tmp_path / "in", bucket / "up", max_shard_size=40)
+    assert [path for method, path, _ in relay.requests if method == "PUT"][-1].endswith("index.json")
+    with pytest.raises(weightcast.DestinationExistsError, match="empty prefix"):
+        weightcast.convert(tmp_path / "in", bucket / "up", overwrite=True)
+    weightcast.convert(bucket / "up", tmp_path / "down")
+    assert (listing(tmp_path / "down"), contents(tmp_path / "down")) == (
+        ["model.safetensors", "vocab.txt"],
+        contents(tmp_path / "in"),
+    )
+
+
+def test_1_5_gb_from_s3_to_s3_within_256_mib(tmp_path, bucket):
+    with weightcast.create(tmp_path / "in.pt", fsync=False) as writer:
+        for number in range(32):
+            writer.add_tensor(f"w{number}", BIG["w0"].repeat(4) + number)
+    peak = peak_mib("convert", bucket.put("in.pt", tmp_path / "in.pt"), bucket / "out.safetensors")
+    print(f"peak: {peak} MiB")
+    assert peak <= 256
+    assert weightcast.diff(tmp_path / "in.pt", bucket / "out.safetensors").equal
+    (tmp_path / "in.pt").unlink()
+
+
+def test_a_batch_on_a_cluster_survives_a_worker_killed_mid_job(tmp_path, bucket):
+    (tmp_path / "runs").mkdir()
+    for number in range(4):
+        bucket.put(f"runs/{number}.pt", pt.save(tmp_path / f"runs/{number}.pt", pt.tensors({"w": BIG[f"w{number}"]})))
+    jobs = '[[job]]\nsource = "{}"\ndestination = "{}"\ndtype = "bf16"\n'
+    (tmp_path / "local.toml").write_text(jobs.format("runs/*.pt", "local/{stem}.zt"))
+    assert weightcast.batch(tmp_path / "local.toml").converted == 4
+    # Tiny chunks make each job last long enough to be interrupted.
+    (tmp_path / "cluster.toml").write_text(
+        jobs.format(bucket / "runs/*.pt", bucket / "out/{stem}.zt") + "chunk_bytes = 512"
+    )
+    address = f"tcp://127.0.0.1:{free_ports(1)[0]}"
+    dask, quiet = [sys.executable, "-m", "dask"], ["--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(running([*dask, "scheduler", "--host", address, *quiet], tmp_path / "scheduler.log"))
+        options = [address, "--host", "127.0.0.1", "--nthreads", "1", "--no-nanny", *quiet]
+        workers = [stack.enter_context(running([*dask, "worker", *options, "--name", n], tmp_path / n)) for n in "ab"]
+        client = stack.enter_context(Client(address, timeout=60))
+        client.wait_for_workers(2, timeout=60)
+        command = command_line("batch", tmp_path / "cluster.toml", "--scheduler", address, "--json")
+        batch = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
+
+        def converting():
+            import threading
+
+            return any(thread.name == "weightcast" for thread in threading.enumerate())
+
+        [victim] = [key for key, each in client.scheduler_info()["workers"].items() if each["name"] == "a"]
+        wait_until(lambda: client.run(converting, workers=[victim])[victim])
+        workers[0].kill()
+        report = json.loads(batch.communicate(timeout=300)[0])
+    assert (batch.returncode, report["converted"]) == (0, 4)
+    assert all(bucket.get(f"out/{n}.zt") == (tmp_path / f"local/{n}.zt").read_bytes() for n in range(4))
+    assert weightcast.batch(tmp_path / "cluster.toml").skipped == 4
