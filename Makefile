@@ -13,7 +13,7 @@ GOLDEN_ENVIRONMENTS := $(GOLDEN_LIBRARIES:%=.venv-only-%/installed)
 # The S3 server for tests: one on the PATH, or else conda-forge's.
 SEAWEEDFS := $(or $(shell command -v weed),.venv-seaweedfs/bin/weed)
 
-.PHONY: demo test interop lint bench golden fuzz clean
+.PHONY: demo test interop lint bench golden fuzz sanitize neon clean
 
 demo: .venv/installed
 	mkdir -p build/demo
@@ -40,6 +40,19 @@ bench: .venv-references/installed
 	$(REFERENCES)/python -m pip install --quiet --group bench
 	$(REFERENCES)/python -m pip install --quiet --force-reinstall --no-deps --target build/bench/installed --upgrade .
 	$(REFERENCES)/python benchmarks/run.py $(CASES)
+
+# The kernels' tests, against a build with AddressSanitizer and UndefinedBehaviorSanitizer. Needs GCC.
+sanitize: .venv/installed
+	rm -rf build/sanitized && mkdir -p build/sanitized && cp -RL build/__editable__*/weightcast build/sanitized
+	$(CC) -shared -fPIC -O2 -g -Wall -Werror -fno-trapping-math -fsanitize=address,undefined -fno-sanitize-recover=all \
+		-I"$$($(DEV)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
+		formats/native/*.c -lm -o build/sanitized/weightcast/formats/native/_kernels.abi3.so
+	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
+		PYTHONMALLOC=malloc PYTHONPATH=build/sanitized $(DEV)/pytest tests/formats/dtypes tests/formats/values \
+		tests/formats/ztensor tests/formats/test_native.py tests/convert/test_quantisation.py
+
+neon: .venv/installed
+	$(DEV)/pytest tests/arm
 
 golden: $(GOLDEN_ENVIRONMENTS)
 	$(PYTHON) golden/generate.py

@@ -34,12 +34,9 @@ class TensorMetadata:
 
 
 class _View(np.ndarray[Any, Any]):
-    """`_reader_ref` is the Reader for a view of the file, and None for a decoded copy."""
+    """Only a view of the file has `_reader_ref`, which is how programs tell it from a decoded copy."""
 
-    _reader_ref: "Reader | None" = None
-
-    def __array_finalize__(self, origin: object) -> None:
-        self._reader_ref = getattr(origin, "_reader_ref", None)
+    _reader_ref: "Reader"
 
 
 class Reader:
@@ -94,7 +91,7 @@ class Reader:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        """ztensor's Reader stays usable after its block, so the file closes only when this object is dropped."""
+        self._checkpoint.close()
 
 
 class Writer:

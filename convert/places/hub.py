@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from urllib.parse import unquote
 
-from huggingface_hub import HfApi, hf_hub_url
+from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_url
 from huggingface_hub.errors import EntryNotFoundError, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff  # type: ignore[attr-defined]
 
@@ -41,7 +41,7 @@ class _Snapshot:
         with _requesting("open the model", url):
             info = HfApi().model_info(model, revision=revision, files_metadata=True, timeout=_TIMEOUT_SECONDS)
         self.commit = info.sha or ""
-        self.sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+        self.sizes = {file.rfilename: file.size for file in info.siblings or ()}
 
 
 class HubPlace(Place):
@@ -81,7 +81,12 @@ class HubPlace(Place):
         if self._file not in snapshot.sizes:
             raise MissingFileError("can't open: the model has no such file", "Check the path.", path=self.path)
         url = hf_hub_url(snapshot.model, self._file, revision=snapshot.commit)
-        return _HubSource(self, snapshot.sizes[self._file], snapshot.cache, url)
+        size = snapshot.sizes[self._file]
+        # Mirrors of the Hub may list files without their sizes.
+        if size is None:
+            with _requesting("open", self.path):
+                size = snapshot.sizes[self._file] = get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS).size
+        return _HubSource(self, size or 0, snapshot.cache, url)
 
 
 class _HubSource(RangedSource):

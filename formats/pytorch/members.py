@@ -22,6 +22,7 @@ class Role(Enum):
 Member = tuple[str, object, Role]
 
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+_SCRIPTED = "__torch__."
 _MAPPINGS = ("collections.OrderedDict", "builtins.dict")
 # These give back their first argument.
 _PASS_THROUGH = ("torch.jit._pickle.restore_type_tag", "torch._utils._rebuild_parameter")
@@ -30,7 +31,7 @@ _PASS_THROUGH = ("torch.jit._pickle.restore_type_tag", "torch._utils._rebuild_pa
 def is_module(node: object) -> bool:
     if not isinstance(node, Call) or not isinstance(node.state, Dict):
         return False
-    return node.name.startswith("__torch__.") or {*_MODULE_TABLES} <= node.state.by_text().keys()
+    return node.name.startswith(_SCRIPTED) or {*_MODULE_TABLES} <= node.state.by_text().keys()
 
 
 def members(node: object) -> Iterable[Member]:
@@ -39,6 +40,12 @@ def members(node: object) -> Iterable[Member]:
     attributes = dict(_attributes(node.state))
     if attributes.keys() >= {*_MODULE_TABLES}:
         return _module_members(attributes)
+    if node.name.startswith(_SCRIPTED) and isinstance(node.state, Dict):
+        # Only its source code says which attributes are state, but none that is a list or a dict can be.
+        return [
+            (key, value, Role.STATE if _is_scripted_state(value) else Role.INCIDENTAL)
+            for key, value in attributes.items()
+        ]
     if node.name in _MAPPINGS:
         # A state dict's `_metadata` holds only the version numbers of its modules.
         attributes.pop("_metadata", None)
@@ -53,6 +60,10 @@ def members(node: object) -> Iterable[Member]:
     held += [(key, value) for key, value in attributes.items() if (key, id(value)) not in keyed]
     known = {id(value) for _, value in held}
     return _plain(held + [(key, value) for key, value in _constructor_inputs(node) if id(value) not in known])
+
+
+def _is_scripted_state(value: object) -> bool:
+    return isinstance(value, Call) and not value.name.startswith("torch.jit._pickle.")
 
 
 def tensor_members(tensor: Call) -> list[Member]:

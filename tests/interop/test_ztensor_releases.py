@@ -42,7 +42,7 @@ with ztensor.Reader(sys.argv[1]) as reader:
         reader.read_tensor("nothing")
     except ztensor.ZTensorError:
         print("refused")
-print(reader[0].name, array.tobytes())
+    print(reader[0].name)
 """
 
 

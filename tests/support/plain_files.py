@@ -65,10 +65,13 @@ class Generation2:
     def part(self, dtype, data, **fields):
         return {"dtype": dtype, "blob": self.blob(data), **fields}
 
-    def save(self, path, objects=None, manifest=None, **root):
+    def to_bytes(self, objects=None, manifest=None, **root):
         manifest = manifest or cbor2.dumps({"objects": objects, **root}, canonical=True)
         footer = struct.pack("<QQQII8s", *self.blob(manifest), xxhash.xxh3_64_intdigest(manifest), 2, 0, MAGIC_2)
-        path.write_bytes(self.body + footer)
+        return bytes(self.body + footer)
+
+    def save(self, path, *arguments, **options):
+        path.write_bytes(self.to_bytes(*arguments, **options))
         return path
 
 

@@ -1,0 +1,50 @@
+"""The kernels built for 64-bit Arm, under qemu-user. Needs Debian's qemu-user and gcc-aarch64-linux-gnu."""
+
+import itertools
+import subprocess
+
+import numpy as np
+import pytest
+
+from support import FLOATS, ROOT, random_bits
+from support.floats import cast_samples
+from weightcast import DType, DTypeConverter
+
+
+@pytest.fixture(scope="module")
+def arm(tmp_path_factory):
+    program, native = tmp_path_factory.mktemp("arm") / "driver", ROOT / "formats/native"
+    sources = [ROOT / "tests/arm/driver.c", *(native / f"{name}.c" for name in ("casts", "strided", "planes"))]
+    flags = ["-O3", "-fno-trapping-math", "-Wall", "-Wextra", "-Werror", "-static", f"-I{native}"]
+    subprocess.run(["aarch64-linux-gnu-gcc", *flags, *sources, "-o", program], check=True)
+
+    def call(data, *arguments):
+        return subprocess.run(
+            ["qemu-aarch64", program, *map(str, arguments)], input=data, capture_output=True, check=True
+        )
+
+    return call
+
+
+@pytest.mark.parametrize(("source", "target"), list(itertools.permutations(FLOATS, 2)))
+def test_casts_give_the_portable_bytes(arm, source, target):
+    values = cast_samples(source)
+    for (kernel, name), policy in zip(enumerate(("neon", "c")), ("ieee", "saturate"), strict=True):
+        out = memoryview(bytearray(len(values) * DType(target).itemsize))
+        converter = DTypeConverter(policy, kernel="portable")
+        counts = converter._cast_into(out, memoryview(values.tobytes()), DType(source), DType(target))
+        result = arm(values.tobytes(), "cast", kernel, [*FLOATS].index(source), [*FLOATS].index(target), kernel)
+        assert (result.stdout == out, result.stderr.decode().split()) == (True, [name, *map(str, counts)])
+
+
+@pytest.mark.parametrize("size", [1, 2, 4, 8])
+def test_transposition_agrees_with_numpy(arm, size):
+    array = random_bits((37, 51), f"u{size}")
+    assert arm(array.tobytes(), "transpose", size, *array.shape).stdout == array.T.tobytes()
+
+
+@pytest.mark.parametrize("size", [2, 4, 8])
+def test_planes_split_and_join(arm, size):
+    words = random_bits((1001,), f"u{size}")
+    planes = (words << 1 | words >> (8 * size - 1)).view(np.uint8).reshape(-1, size).T
+    assert arm(words.tobytes(), "planes", size).stdout == planes.tobytes() + words.tobytes()

@@ -1,0 +1,29 @@
+"""The C module checks its own bounds, whatever Python asks of it."""
+
+import pytest
+
+from weightcast.formats import native
+
+pytestmark = pytest.mark.skipif(not native.BUILT, reason="without a compiler there are no C kernels")
+
+
+@pytest.mark.parametrize(
+    ("function", "before", "after"),
+    [
+        ("cast", (0,), (bytes(12), 1, 2, False)),
+        ("cast", (9,), (bytes(16), 1, 2, False)),
+        ("cast", (0,), (bytes(16), 1, 8, False)),
+        ("copy_strided", (), (bytes(8), [(3, 4, 1)], 1)),
+        ("copy_strided", (), (bytes(8), [(2, -1, 1)], 1)),
+        ("copy_strided", (), (bytes(8), [(1 << 62, 8, 0)], 1)),
+        ("copy_strided", (), (bytes(8), [(1, 1, 1)] * 65, 1)),
+        ("read_strided", (), (0, 0, [(2, 0, 8)], 1)),
+        ("split_planes", (), (bytes(8), 3, True)),
+        ("join_planes", (), ((bytes(4), bytes(3)), True)),
+        ("scale_blocks", (), (bytes(4), 2, 1, 1, 0, 0)),
+        ("scale_blocks", (), (bytes(4), 2, 0, 1, 0, 0)),
+    ],
+)
+def test_arguments_that_reach_outside_a_buffer_are_refused(function, before, after):
+    with pytest.raises(ValueError, match=r"\w"):
+        getattr(native.kernels, function)(*before, bytearray(8), *after)
