@@ -119,7 +119,10 @@ def _describe(name: str, array_like: "ArrayLike") -> Tensor:
 
     if not isinstance(name, str):
         raise OptionError("a tensor's name must be text")
-    array = np.asarray(array_like)
+    try:
+        array = np.asarray(array_like)
+    except (TypeError, ValueError) as error:
+        raise OptionError(f"it is not an array: {error}", "Pass a numpy array.") from None
     dtype = next((dtype for dtype in DType if dtype.numpy_name == array.dtype.name and dtype.bits != 6), None)
     if dtype is None:
         raise UnsupportedError(f"no checkpoint format holds arrays of {array.dtype}", "Convert it with `.astype`.")

@@ -25,13 +25,12 @@ _MARKER = re.compile(r"(^|\.)scaled_fp8$")
 _FP8_METHODS = ("fp8", "fbgemm_fp8")
 _DEFAULT_BLOCK = (128, 128)
 
-_PACKED_NAMES = {
-    "GPTQ or AWQ": re.compile(r"\.(qweight|qzeros)$"),
-    "bitsandbytes": re.compile(r"\.(absmax|SCB|quant_state\.bitsandbytes__\w+)$"),
-    "compressed-tensors": re.compile(r"\.weight_packed$"),
-    "a 4-bit float scheme": re.compile(r"\.(weight_scale_2|weight_global_scale)$"),
+_PACKED_ENDINGS = {
+    "GPTQ or AWQ": (".qweight", ".qzeros"),
+    "bitsandbytes": (".absmax", ".SCB", ".bitsandbytes__nf4", ".bitsandbytes__fp4"),
+    "compressed-tensors": (".weight_packed",),
+    "a 4-bit float scheme": (".weight_scale_2", ".weight_global_scale"),
 }
-_ANY_PACKED_NAME = re.compile("|".join(pattern.pattern for pattern in _PACKED_NAMES.values()))
 
 
 class Quantisation:
@@ -43,10 +42,12 @@ class Quantisation:
         self._scale_names: dict[str, str] = {}
         self._packed_by = self._packing_method()
         for name, tensor in tensors.items():
+            if tensor.dtype in CASTABLE and tensor.dtype not in FP8:
+                continue
             scale = next((each for each in _scale_candidates(name) if each in tensors), None)
             if scale is not None and tensor.dtype in FP8:
                 self._scale_names[name] = scale
-            elif scale is not None and name.endswith("weight") and tensor.dtype not in CASTABLE:
+            elif scale is not None and name.endswith("weight"):
                 self._packed_by = self._packed_by or "integer weights and their scales"
         self._auxiliaries = set(self._find_auxiliaries()) if self._scale_names else set()
 
@@ -140,8 +141,8 @@ class Quantisation:
         elif self._config and method not in _FP8_METHODS and self._config.get("quant_algo") != "FP8":
             is_bitsandbytes = "load_in_4bit" in self._config or "load_in_8bit" in self._config
             return quoted(method) if method else "bitsandbytes" if is_bitsandbytes else "an unnamed method"
-        telling = next(filter(_ANY_PACKED_NAME.search, self._tensors), None)
-        return telling and next(method for method, pattern in _PACKED_NAMES.items() if pattern.search(telling))
+        names = self._tensors
+        return next((kind for kind, ends in _PACKED_ENDINGS.items() if any(n.endswith(ends) for n in names)), None)
 
     def _find_auxiliaries(self) -> Iterator[str]:
         for weight, scale in self._scale_names.items():

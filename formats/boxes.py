@@ -1,6 +1,7 @@
 """Index arithmetic for strided data, and the strided copy built on it."""
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,12 @@ Axis = tuple[int, int, int]
 
 
 def dense_strides(shape: Sequence[int], item_size: int = 1) -> tuple[int, ...]:
+    return _dense_strides(tuple(shape), item_size)
+
+
+# A model has many tensors but few shapes.
+@lru_cache(maxsize=256)
+def _dense_strides(shape: tuple[int, ...], item_size: int) -> tuple[int, ...]:
     strides = []
     for count in reversed(shape):
         strides.append(item_size)

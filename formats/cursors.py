@@ -58,6 +58,10 @@ class Cursor(ABC):
     def fill(self, out: memoryview, start: int, work: Work) -> None:
         """Fill `out` from byte `start`. Checks may still need `out`, so nobody changes it before the commit."""
 
+    def narrowed(self, out_size: int, apply: Callable[[memoryview, memoryview, Work], None]) -> "Cursor | None":
+        """A cursor that also maps each element to a smaller one, where doing both at once is quicker."""
+        return None
+
 
 class RawCursor(Cursor):
     def __init__(self, source: ByteSource, offset: int, size: int, step: int) -> None:

@@ -113,17 +113,17 @@ class SafetensorsWriter(Writer):
 
     def arrange(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         ordered = sorted(tensors, key=lambda tensor: (_RANKS[tensor.dtype], tensor.name))
-        header: dict[str, object] = {_METADATA: dict(sorted(self.metadata.items()))}
+        encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), sort_keys=True).encode
+        entries = [f'"{_METADATA}":{encode(self.metadata)}']
         self._data_bytes = 0
         for tensor in ordered:
             start = self._data_bytes
             self._data_bytes += tensor.nbytes
-            header[tensor.name] = {
-                "dtype": tensor.dtype,
-                "shape": tensor.shape,
-                "data_offsets": (start, self._data_bytes),
-            }
-        text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
+            shape, offsets = ",".join(map(str, tensor.shape)), f"{start},{self._data_bytes}"
+            entries.append(
+                f'{encode(tensor.name)}:{{"dtype":"{tensor.dtype}","shape":[{shape}],"data_offsets":[{offsets}]}}'
+            )
+        text = f"{{{','.join(entries)}}}".encode()
         text += b" " * (-len(text) % 8)
         limits.INDEX_BYTES.enforce(len(text))
         self._header = len(text).to_bytes(_LENGTH_BYTES, "little") + text

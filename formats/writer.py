@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+from weightcast.formats import limits
 from weightcast.formats.cursors import Work
 from weightcast.formats.dtypes.table import DType
 from weightcast.formats.errors import UnsupportedError
@@ -81,6 +82,8 @@ class Writer(Consumer):
             )
         if not is_unicode(tensor.name):
             raise self.bad_name("is not valid Unicode")
+        if len(tensor.name) > limits.NAME_LENGTH.most:
+            raise self.bad_name(f"is longer than {limits.NAME_LENGTH.most:,} characters")
 
     def bad_name(self, fault: str) -> UnsupportedError:
         return UnsupportedError(f"{self.format} can't hold a name that {fault}", "Change the name with --rename.")

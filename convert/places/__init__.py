@@ -20,7 +20,7 @@ def is_url(path: str) -> bool:
 def place_at(path: PathLike | Place, *, writing: bool = False) -> Place:
     if isinstance(path, Place):
         return path
-    text = os.fspath(path)
+    text = os.fsdecode(path)
     if not text or "\0" in text:
         raise OptionError("a path must not be empty or hold NUL")
     match = _SCHEME.match(text)

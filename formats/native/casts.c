@@ -46,6 +46,8 @@ INLINE double as_f64(uint64_t bits) { double value; memcpy(&value, &bits, 8); re
 INLINE uint32_t f32_bits(float value) { uint32_t bits; memcpy(&bits, &value, 4); return bits; }
 INLINE uint64_t f64_bits(double value) { uint64_t bits; memcpy(&bits, &value, 8); return bits; }
 
+/* Given a chain of `?:`, GCC threads it into branches and then can't vectorise. */
+INLINE int32_t pick(int32_t condition, int32_t yes, int32_t no) { return (yes & -condition) | (no & (condition - 1)); }
 INLINE int lacks_negative_zero(struct format format) { return format.nan == 0x80; }
 INLINE uint32_t plain_nan(uint32_t bits) { return (int32_t)(bits & ~F32_SIGN) > F32_INF ? (bits & F32_SIGN) | F32_NAN : bits; }
 INLINE uint32_t shift_to_even(uint32_t bits, int shift) { return (bits + (1u << (shift - 1)) - 1 + (bits >> shift & 1)) >> shift; }
@@ -113,14 +115,14 @@ INLINE void narrow(struct format format, struct cast *cast, uint8_t *restrict ou
         int32_t magnitude = (int32_t)(in[i] & ~F32_SIGN);
         int32_t normal = (int32_t)shift_to_even((uint32_t)magnitude - ((uint32_t)(127 - format.bias) << 23), shift);
         int32_t subnormal = (int32_t)(f32_bits(as_f32((uint32_t)magnitude) + as_f32(aligner)) - aligner);
-        int32_t code = format.bias != 127 && magnitude < smallest_normal ? subnormal : normal;
+        int32_t code = format.bias == 127 ? normal : pick(magnitude < smallest_normal, subnormal, normal);
         int32_t sign = (int32_t)(in[i] >> 31 << (format.bits - 1));
         overflowed += (code > format.max) & (magnitude < F32_INF + !format.inf);
         flushed += (code == 0) & (magnitude != 0);
-        sign = lacks_negative_zero(format) && code == 0 ? 0 : sign;
-        code = code > format.max ? too_large : code;
-        code = format.inf && magnitude == F32_INF ? format.inf : code;
-        code = magnitude > F32_INF ? format.nan : code;
+        if (lacks_negative_zero(format)) sign = pick(code == 0, 0, sign);
+        code = pick(code > format.max, too_large, code);
+        if (format.inf) code = pick(magnitude == F32_INF, format.inf, code);
+        code = pick(magnitude > F32_INF, format.nan, code);
         if (format.bits == 8) out[i] = (uint8_t)(code | sign);
         else ((loose_u16 *)out)[i] = (uint16_t)(code | sign);
     }

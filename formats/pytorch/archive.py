@@ -6,7 +6,7 @@ it gives no data offsets, takes no byte source, and can't tell a truncated file 
 
 import struct
 from collections.abc import Iterator
-from functools import partial
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from weightcast.formats import limits
@@ -83,7 +83,7 @@ class Archive:
             raise DamagedError(f"the zip record {quoted(record.name)} has two different sizes")
         return Storage(
             self.source,
-            partial(self._data_offset, record),
+            _DataFinder(self, record),
             record.size,
             checks=(Checksum("crc32", record.crc),) if has_crc else (),
             decoder=DeflateCursor if record.method == _DEFLATED else None,
@@ -91,7 +91,7 @@ class Archive:
             label=record.name,
         )
 
-    def _data_offset(self, record: Record) -> int:
+    def data_offset(self, record: Record) -> int:
         header = self.source.read(self._start + record.header, _LOCAL.size + len(record.raw_name))
         magic, name_length, extra_length = _LOCAL.unpack_from(header)
         if magic != LOCAL_MAGIC or header[_LOCAL.size :] != record.raw_name:
@@ -125,6 +125,17 @@ class Archive:
                     raise trailing_bytes(self.source, self._start + end)
                 return start, size
         raise NoDirectoryError("the zip has no valid central directory")
+
+
+@dataclass(slots=True)
+class _DataFinder:
+    """A fraction of the size of a `partial`, and there is one for each tensor."""
+
+    archive: Archive
+    record: Record
+
+    def __call__(self) -> int:
+        return self.archive.data_offset(self.record)
 
 
 def first_record(head: bytes) -> tuple[str, int] | None:

@@ -16,12 +16,15 @@ from weightcast.formats.pytorch.tree import default_key
 from weightcast.formats.pytorch.zip_reader import parse_archive
 from weightcast.formats.reader import Index, Reader
 from weightcast.formats.sources import ByteSource
-from weightcast.formats.tensor import Tensor, checked_counts
+from weightcast.formats.storage import Storage
+from weightcast.formats.tensor import BARE_NAME, Tensor, checked_counts
 from weightcast.formats.text import quoted
-from weightcast.formats.values.base import Values
+from weightcast.formats.values.base import Unreadable, Values
 from weightcast.formats.values.joined import Chunk, Joined
 
-_Places = dict[tuple[str, tuple[int, ...]], object]
+# A name, and the corner of one of its chunks if it is a tensor.
+_Key = tuple[str, tuple[int, ...] | None]
+_Places = dict[_Key, object]
 
 
 class DistributedReader(Reader):
@@ -33,18 +36,42 @@ class DistributedReader(Reader):
         pickle = pickles.load(source.read(0, source.size))
         metadata = _fields(pickle.root, "state_dict_metadata", "storage_data")
         places = dict(_places(metadata["storage_data"]))
-        tensors, other_values = [], []
+        paths = dict(mapping_items(metadata.get("planner_data")))
+        tensors: list[Tensor] = []
+        other_storages: list[Storage] = []
+        other_values, top_level = [], []
         for name, description in mapping_items(metadata["state_dict_metadata"]):
-            if isinstance(description, Call) and description.name.endswith(".BytesStorageMetadata"):
-                other_values.append(name)
-                continue
             with located(tensor=name):
                 limits.NAME_LENGTH.enforce(len(name))
-                tensors.append(_tensor(source, name, description, places))
+                if isinstance(description, Call) and description.name.endswith(".BytesStorageMetadata"):
+                    item = _pickled_item(source, places.pop((name, None), None))
+                    found = [
+                        each._under(f"{name}.{each.name}".removesuffix(f".{BARE_NAME}"), None) for each in item.tensors
+                    ]
+                    other_storages += item.other_storages
+                else:
+                    found = [_tensor(source, name, description, places)]
+            if found:
+                tensors += found
+                top_level.append(_top_level(name, paths.get(name), found[0].name == name))
+            else:
+                other_values.append(name)
             limits.TENSORS.enforce(len(tensors))
-        paths = dict(mapping_items(metadata.get("planner_data")))
-        key = default_key(_top_level(tensor.name, paths.get(tensor.name)) for tensor in tensors)
-        return Index("pytorch-dcp", tensors, default_key=key, other_values=other_values, classes=pickle.names)
+        return Index(
+            "pytorch-dcp",
+            tensors,
+            default_key=default_key(top_level),
+            other_storages=other_storages,
+            other_values=other_values,
+            classes=pickle.names,
+        )
+
+
+def _pickled_item(source: ByteSource, place: object) -> Index:
+    """Whatever is not itself a tensor is saved as a small checkpoint, and may still hold some."""
+    file, offset, length = _stored_range(source, place)
+    with located(path=file.path):
+        return parse_archive(Archive(file, offset, length))
 
 
 def _fields(node: object, *required: str) -> dict[str, object]:
@@ -55,16 +82,17 @@ def _fields(node: object, *required: str) -> dict[str, object]:
     return fields
 
 
-def _places(table: object) -> Iterator[tuple[tuple[str, tuple[int, ...]], object]]:
+def _places(table: object) -> Iterator[tuple[_Key, object]]:
     for key, place in table.pairs() if isinstance(table, Dict) else ():
         fields = _fields(key, "fqn")
-        if isinstance(fields["fqn"], str) and fields.get("offset") is not None:
-            yield (fields["fqn"], size_of(fields["offset"])), place
+        if isinstance(fields["fqn"], str):
+            yield (fields["fqn"], None if fields.get("offset") is None else size_of(fields["offset"])), place
 
 
-def _top_level(name: str, path: object) -> tuple[str, bool]:
-    nested = isinstance(path, tuple) and len(path) > 1 and isinstance(path[0], str)
-    return (path[0], False) if nested and isinstance(path, tuple) else (name, True)
+def _top_level(name: str, path: object, is_tensor: bool) -> tuple[str, bool]:
+    if isinstance(path, tuple) and len(path) > 1 and isinstance(path[0], str):
+        return path[0], False
+    return name, is_tensor
 
 
 def _tensor(source: ByteSource, name: str, description: object, places: _Places) -> Tensor:
@@ -72,7 +100,10 @@ def _tensor(source: ByteSource, name: str, description: object, places: _Places)
     properties = _fields(fields["properties"])
     dtype, shape = dtype_of(properties.get("dtype", properties.get("0"))), size_of(fields["size"])
     if dtype.bits < 8:
-        raise UnsupportedError(f"{dtype} in a distributed checkpoint is not supported", "Save it with torch.save.")
+        refusal = UnsupportedError(
+            f"{dtype} in a distributed checkpoint is not supported", "Save it with torch.save, or use --exclude."
+        )
+        return Tensor(name, dtype, shape, dense_strides(shape), Unreadable(refusal))
     chunks = []
     for _, node, _ in members(fields["chunks"]):
         chunk = _fields(node, "offsets", "sizes")
@@ -81,7 +112,8 @@ def _tensor(source: ByteSource, name: str, description: object, places: _Places)
             if (name, corner) not in places:
                 raise DamagedError(f"its chunk at {list(corner)} is stored in no file")
             # Taken out, so that no chunk can be named twice to multiply the work.
-            chunks.append(Chunk(corner, size, _stored_chunk(source, places.pop((name, corner)), dtype, size).load))
+            stored = _StoredChunk(*_stored_range(source, places.pop((name, corner))), dtype, size)
+            chunks.append(Chunk(corner, size, stored.load))
     return Tensor(name, dtype, shape, dense_strides(shape), Joined(shape, dtype.itemsize, chunks))
 
 
@@ -101,7 +133,7 @@ class _StoredChunk:
             return tensors[0]._values
 
 
-def _stored_chunk(source: ByteSource, place: object, dtype: DType, shape: tuple[int, ...]) -> _StoredChunk:
+def _stored_range(source: ByteSource, place: object) -> tuple[ByteSource, int, int]:
     fields = _fields(place, "relative_path", "offset", "length")
     offset, length = checked_counts([fields["offset"], fields["length"]], "chunk's place")
     if not isinstance(fields["relative_path"], str):
@@ -112,4 +144,4 @@ def _stored_chunk(source: ByteSource, place: object, dtype: DType, shape: tuple[
         )
     file = source.sibling(fields["relative_path"])
     file.require(offset, length)
-    return _StoredChunk(file, offset, length, dtype, shape)
+    return file, offset, length

@@ -1,14 +1,14 @@
 """What each object of a pickle holds, under the keys from which tensors' names are made."""
 
+import re
 from collections.abc import Iterable, Iterator
 from enum import Enum, auto
 from itertools import chain
 
-from weightcast.formats import limits
 from weightcast.formats.pytorch.arrays import object_elements
-from weightcast.formats.pytorch.pickles import Call, Dict, Name, python_2_text
+from weightcast.formats.pytorch.keys import key_text
+from weightcast.formats.pytorch.pickles import Call, Dict
 from weightcast.formats.pytorch.rebuild import python_state
-from weightcast.formats.text import quoted
 
 
 class Role(Enum):
@@ -22,6 +22,11 @@ class Role(Enum):
 Member = tuple[str, object, Role]
 
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+_TRANSIENT_BUFFERS = "_non_persistent_buffers_set"
+_TRACED_MODULE = "torch.fx.graph_module.reduce_graph_module"
+# These pickle their state as a tuple.
+_QUANTISED_CONVOLUTION = re.compile(r"^torch\.[\w.]{0,40}quantized\.[\w.]{0,40}\.Conv\w+$")
+_CONVOLUTION_STATE = {"10": "weight", "11": "bias"}
 _SCRIPTED = "__torch__."
 _MAPPINGS = ("collections.OrderedDict", "builtins.dict")
 # These give back their first argument.
@@ -29,27 +34,25 @@ _PASS_THROUGH = ("torch.jit._pickle.restore_type_tag", "torch._utils._rebuild_pa
 
 
 def is_module(node: object) -> bool:
-    if not isinstance(node, Call) or not isinstance(node.state, Dict):
+    if not isinstance(node, Call) or not isinstance(state := _state(node), Dict):
         return False
-    return node.name.startswith(_SCRIPTED) or {*_MODULE_TABLES} <= node.state.by_text().keys()
+    return node.name.startswith(_SCRIPTED) or {*_MODULE_TABLES} <= state.by_text().keys()
 
 
 def members(node: object) -> Iterable[Member]:
     if not isinstance(node, Call):
         return _plain(_contents(node))
-    attributes = dict(_attributes(node.state))
-    if attributes.keys() >= {*_MODULE_TABLES}:
+    attributes = list(_attributes(_state(node)))
+    if {key for key, _ in attributes} >= {*_MODULE_TABLES}:
         return _module_members(attributes)
     if node.name.startswith(_SCRIPTED) and isinstance(node.state, Dict):
         # Only its source code says which attributes are state, but none that is a list or a dict can be.
-        return [
-            (key, value, Role.STATE if _is_scripted_state(value) else Role.INCIDENTAL)
-            for key, value in attributes.items()
-        ]
+        return [(key, value, Role.STATE if _is_scripted_state(value) else Role.INCIDENTAL) for key, value in attributes]
     if node.name in _MAPPINGS:
         # A state dict's `_metadata` holds only the version numbers of its modules.
-        attributes.pop("_metadata", None)
-        return _plain(chain(mapping_items(node), attributes.items()))
+        return _plain(chain(mapping_items(node), (pair for pair in attributes if pair[0] != "_metadata")))
+    if _QUANTISED_CONVOLUTION.search(node.name) and isinstance(node.state, tuple):
+        return [(_CONVOLUTION_STATE.get(key, key), value, Role.STATE) for key, value in attributes]
     if (elements := object_elements(node)) is not None:
         return _plain(_contents(elements))
     if (state := python_state(node)) is not None:
@@ -57,9 +60,13 @@ def members(node: object) -> Iterable[Member]:
     held = [*_contents(node.items), *_contents(node.elements)]
     # Some dict subclasses keep each item as an attribute too, and some also pass it to their constructor.
     keyed = {(key, id(value)) for key, value in held}
-    held += [(key, value) for key, value in attributes.items() if (key, id(value)) not in keyed]
+    held += [(key, value) for key, value in attributes if (key, id(value)) not in keyed]
     known = {id(value) for _, value in held}
     return _plain(held + [(key, value) for key, value in _constructor_inputs(node) if id(value) not in known])
+
+
+def _state(call: Call) -> object:
+    return call.arguments[0] if call.name == _TRACED_MODULE and call.arguments else call.state
 
 
 def _is_scripted_state(value: object) -> bool:
@@ -76,7 +83,11 @@ def mapping_items(node: object) -> Iterator[tuple[str, object]]:
         # Python 2 hands an OrderedDict its items as a list of pairs.
         pairs = node.arguments[0] if node.arguments else None
         if isinstance(pairs, list | tuple):
-            yield from ((_key(pair[0]), pair[1]) for pair in pairs if isinstance(pair, list | tuple) and len(pair) == 2)
+            yield from (
+                (key_text(pair[0], place), pair[1])
+                for place, pair in enumerate(pairs)
+                if isinstance(pair, list | tuple) and len(pair) == 2
+            )
         elif isinstance(pairs, Dict):
             yield from _contents(pairs)
         node = node.items
@@ -90,7 +101,10 @@ def _plain(pairs: Iterable[tuple[str, object]]) -> Iterator[Member]:
 
 def _contents(node: object) -> Iterator[tuple[str, object]]:
     if isinstance(node, Dict):
-        return ((key if type(key) is str else _key(key), value) for key, value in node.pairs())
+        return (
+            (key if type(key) is str else key_text(key, place), value)
+            for place, (key, value) in enumerate(node.pairs())
+        )
     if isinstance(node, list | tuple):
         return ((str(index), value) for index, value in enumerate(node))
     return iter(())
@@ -120,31 +134,16 @@ def _constructor_inputs(call: Call) -> Iterator[tuple[str, object]]:
     return _contents(arguments)
 
 
-def _module_members(attributes: dict[str, object]) -> list[Member]:
-    transient = attributes.pop("_non_persistent_buffers_set", None)
+def _module_members(attributes: list[tuple[str, object]]) -> list[Member]:
+    transient = dict(attributes).get(_TRANSIENT_BUFFERS)
     if isinstance(transient, Call) and transient.arguments:
         transient = transient.arguments[0]
     left_out = {name for _, name in _contents(transient) if isinstance(name, str)}
     found = [
         (key, value, Role.INCIDENTAL if table == "_buffers" and key in left_out else Role.STATE)
         for table in _MODULE_TABLES
-        for key, value in mapping_items(attributes.pop(table))
+        for name, contents in attributes
+        if name == table
+        for key, value in mapping_items(contents)
     ]
-    return found + [(key, value, Role.INCIDENTAL) for key, value in attributes.items()]
-
-
-def _key(key: object, nested: bool = False) -> str:
-    longest = limits.NAME_LENGTH.most + 1
-    match key:
-        case str():
-            return key[:longest]
-        case bytes():
-            return python_2_text(key[:longest])
-        case Name():
-            return key.text
-        case tuple() if not nested:
-            return ".".join(_key(part, nested=True) for part in key[:8])
-        case Call() if not nested:
-            # An enum member or a path is best known by what it was made from.
-            return _key(key.arguments[-1], nested=True) if key.arguments else key.name
-    return quoted(key)
+    return found + [(key, value, Role.INCIDENTAL) for key, value in attributes if key not in _MODULE_TABLES]

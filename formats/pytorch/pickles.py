@@ -105,7 +105,9 @@ class _Machine:
         self.data = data
         self.stack: list[Any] = []
         self.marks: list[int] = []
-        self.memo: dict[int, object] = {}
+        # Picklers number their memo from 0 upward, and a list takes a fraction of a dict's memory.
+        self.memo: list[object] = []
+        self.scattered_memo: dict[int, object] = {}
         self.persistents: list[Persistent] = []
         self.names: set[str] = set()
 
@@ -145,12 +147,24 @@ class _Machine:
         return position + 1
 
     def get_by_byte(self, position: int) -> int:
-        self.stack.append(self.memo[self.data[position]])
+        _get(self, self.data[position])
         return position + 1
 
     def put_by_long(self, position: int) -> int:
-        self.memo[_U32(self.data, position)[0]] = self.stack[-1]
+        _put(self, _U32(self.data, position)[0])
         return position + 4
+
+    def push_text(self, position: int) -> int:
+        end: int = position + 4 + _U32(self.data, position)[0]
+        if end > len(self.data):
+            raise _OutOfDataError
+        self.stack.append(self.data[position + 4 : end].decode("utf-8", "surrogatepass"))
+        return end
+
+    def push_pair(self, position: int) -> int:
+        second = self.stack.pop()
+        self.stack[-1] = self.stack[-1], second
+        return position
 
     def push_tuple(self, position: int) -> int:
         mark = self.marks.pop()
@@ -272,11 +286,16 @@ def _do(act: Callable[[_Machine], object]) -> _Operation:
 
 
 def _put(machine: _Machine, key: int) -> None:
-    machine.memo[key] = machine.stack[-1]
+    if key == len(machine.memo):
+        machine.memo.append(machine.stack[-1])
+    elif key < len(machine.memo):
+        machine.memo[key] = machine.stack[-1]
+    else:
+        machine.scattered_memo[key] = machine.stack[-1]
 
 
 def _get(machine: _Machine, key: int) -> None:
-    machine.stack.append(machine.memo[key])
+    machine.stack.append(machine.memo[key] if key < len(machine.memo) else machine.scattered_memo[key])
 
 
 def _pop(machine: _Machine) -> None:
@@ -366,7 +385,7 @@ _BY_OPCODE: dict[bytes, _Operation] = {
     b"T": _push(_sized("<I", python_2_text)),  # BINSTRING
     b"V": _push(_lines(1, lambda line: line.decode("raw_unicode_escape"))),  # UNICODE
     b"\x8c": _push(_sized("B", _text)),  # SHORT_BINUNICODE
-    b"X": _push(_sized("<I", _text)),  # BINUNICODE
+    b"X": _Machine.push_text,  # BINUNICODE
     b"\x8d": _push(_sized("<Q", _text)),  # BINUNICODE8
     b"C": _push(_sized("B", bytes)),  # SHORT_BINBYTES
     b"B": _push(_sized("<I", bytes)),  # BINBYTES
@@ -375,7 +394,7 @@ _BY_OPCODE: dict[bytes, _Operation] = {
     b"\x98": lambda machine, position: position,  # READONLY_BUFFER
     b")": _make(lambda machine: ()),  # EMPTY_TUPLE
     b"\x85": _make(lambda machine: (machine.stack.pop(),)),  # TUPLE1
-    b"\x86": _make(lambda machine: tuple(machine.take(2))),  # TUPLE2
+    b"\x86": _Machine.push_pair,  # TUPLE2
     b"\x87": _make(lambda machine: tuple(machine.take(3))),  # TUPLE3
     b"t": _Machine.push_tuple,  # TUPLE
     b"]": _make(lambda machine: []),  # EMPTY_LIST
@@ -392,7 +411,7 @@ _BY_OPCODE: dict[bytes, _Operation] = {
     b"p": _with(_lines(1, _memo_key), _put),  # PUT
     b"q": _with(_number("B"), _put),  # BINPUT
     b"r": _Machine.put_by_long,  # LONG_BINPUT
-    b"\x94": _do(lambda machine: _put(machine, len(machine.memo))),  # MEMOIZE
+    b"\x94": _do(lambda machine: _put(machine, len(machine.memo) + len(machine.scattered_memo))),  # MEMOIZE
     b"g": _with(_lines(1, _memo_key), _get),  # GET
     b"h": _Machine.get_by_byte,  # BINGET
     b"j": _with(_number("<I"), _get),  # LONG_BINGET

@@ -27,6 +27,8 @@ class Rebuilder:
         self._find_storage = find_storage
         self._big_endian = big_endian
         self._depth = 0
+        # Equal shapes share one tuple, which also lets the pickle's memory go.
+        self._tuples: dict[tuple[int, ...], tuple[int, ...]] = {}
 
     def tensor(self, node: object, name: str = "") -> Tensor:
         recipe = _RECIPES.get(node.name) if isinstance(node, Call) else None
@@ -46,6 +48,7 @@ class Rebuilder:
         storage_id = parse_storage_id(arguments[0])
         dtype = dtype or storage_id.dtype
         shape, strides = size_of(arguments[2]), checked_counts(_plain_tuple(arguments[3]), "strides")
+        shape, strides = self._tuples.setdefault(shape, shape), self._tuples.setdefault(strides, strides)
         offset = arguments[1]
         if len(shape) != len(strides) or type(offset) is not int or not 0 <= offset < 1 << 63:
             raise DamagedError("its offset or strides don't match its shape")

@@ -39,7 +39,9 @@ class Tree(NamedTuple):
 def default_key(paths: Iterable[tuple[str, bool]]) -> str | None:
     """Choose the weights of a training checkpoint, given each top-level key and whether it is itself a tensor."""
     kinds = dict(paths)
-    return None if any(kinds.values()) else next((key for key in _WEIGHTS_KEYS if key in kinds), None)
+    chosen = None if any(kinds.values()) else next((key for key in _WEIGHTS_KEYS if key in kinds), None)
+    # By name alone, what lies under a key `model.ema` can't be told from what lies under `model`.
+    return None if any(key.startswith(f"{chosen}.") for key in kinds) else chosen
 
 
 def find_tensors(root: object, prefix: str = "") -> Tree:

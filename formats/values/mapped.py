@@ -22,7 +22,9 @@ class Mapped(Values):
     def apply(self, out: memoryview, data: memoryview, work: Work) -> None: ...
 
     def open(self, session: Session, in_order: bool) -> Cursor:
-        return _MappingCursor(self, self.inner.open(session, in_order), session)
+        inner = self.inner.open(session, in_order)
+        fused = inner.narrowed(self.out_size, self.apply) if self.out_size < self.in_size else None
+        return fused or _MappingCursor(self, inner, session)
 
     def storages(self) -> Sequence[Storage]:
         return self.inner.storages()

@@ -27,12 +27,17 @@ _RUN_ENTRIES = 1 << 18
 # Only every so-manyth position of a run stays in memory, to tell which part of it to read.
 _FENCE_ENTRIES = 512
 _PIECE_CHUNKS = 8
+_FREE_BYTES = 1 << 16
 
 
 class Sparse(Values):
     def __init__(self, pattern: Pattern, values: Tensor, *, duplicates_add_up: bool) -> None:
         if values.size != pattern.entries * prod(pattern.block):
             raise DamagedError(f"it has {values.size:,} sparse values for {pattern.entries:,} entries")
+        parts = (values, *pattern.parts)
+        # Sorting takes scratch space for every entry, even if the parts are mere expansions of one.
+        stored = sum(storage.size for part in parts for storage in part._values.storages())
+        limits.SPARSE_EXPANSION.enforce(sum(part.nbytes for part in parts) // max(stored, _FREE_BYTES))
         self._pattern = pattern
         self._values = values
         self._dtype = values._readable_dtype()

@@ -129,7 +129,9 @@ def test_patterns_see_names_before_renaming(tmp_path, out):
 
 
 @pytest.mark.parametrize(
-    ("name", "suffix"), [("__metadata__", "safetensors"), ("\ud800", "pt"), ("", "zt"), ("a\0", "zt")], ids=range(4)
+    ("name", "suffix"),
+    [("__metadata__", "safetensors"), ("\ud800", "pt"), ("", "zt"), ("a\0", "zt")],
+    ids=range(4),
 )
 def test_a_name_that_the_target_cannot_hold_is_refused(tmp_path, name, suffix):
     with pytest.raises(weightcast.UnsupportedError, match="--rename"):
@@ -192,3 +194,8 @@ def test_verify_catches_a_byte_that_goes_wrong_on_its_way_to_the_disk(tmp_path, 
     with pytest.raises(weightcast.DamagedError, match="output fails verification"):
         weightcast.convert(source, out, verify=True)
     assert listing(tmp_path) == ["in.pt"]
+
+
+def test_a_name_too_long_to_read_back_is_not_written(tmp_path):
+    with pytest.raises(weightcast.UnsupportedError, match="--rename"):
+        weightcast.convert(save_safetensors(tmp_path / "in", {"a" * 5000: normal(1)}), tmp_path / "out.pt")

@@ -142,7 +142,7 @@ def test_create_keeps_no_array_and_publishes_only_at_the_end(tmp_path, suffix):
         remains = weakref.ref(array)
         del array
         assert (remains(), out.exists()) == (None, False)
-        for name, refused in (("w", W), ("text", np.array(["a"]))):
+        for name, refused in (("w", W), ("text", np.array(["a"])), ("ragged", [[1], []])):
             with pytest.raises(weightcast.Error, match=f"'{name}'"):
                 writer.add_tensor(name, refused)
     assert contents(out) == described({"w": W})

@@ -105,6 +105,20 @@ def test_a_distributed_checkpoint(tmp_path):
     state = Net().state_dict()
     dcp.save({"model": state, "step": 3}, checkpoint_id=tmp_path / "dcp", no_dist=True)
     assert contents(tmp_path / "dcp") == torch_described(state)
+    dcp.save({"pair": (state["head.bias"], 1), "array": np.ones(2)}, checkpoint_id=tmp_path / "items", no_dist=True)
+    assert contents(tmp_path / "items") == torch_described(
+        {"pair.0": state["head.bias"], "array": torch.ones(2).double()}
+    )
+
+
+def test_traced_and_quantised_modules_and_a_pickled_optimizer(tmp_path):
+    net = torch.nn.Sequential(torch.nn.Linear(4, 4))
+    optimizer = torch.optim.Adam(net.parameters())
+    net(torch.ones(4)).sum().backward()
+    optimizer.step()
+    root = {"fx": torch.fx.symbolic_trace(net), "conv": torch.ao.nn.quantized.Conv2d(2, 2, 1), "adam": optimizer}
+    torch.save(root, tmp_path / "in.pt")
+    assert {"fx.0.weight", "conv.weight", "conv.bias", "adam.state.1.exp_avg"} <= set(contents(tmp_path / "in.pt"))
 
 
 @pytest.mark.parametrize("file", ["dtypes.pt", "views.pt", "model.pt"])

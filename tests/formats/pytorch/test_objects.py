@@ -189,3 +189,21 @@ def test_the_weights_of_a_training_checkpoint_are_taken_by_default(tmp_path):
     report = weightcast.convert(tmp_path / "in.pt", tmp_path / "out.zt")
     assert (report.key, report.left_out) == ("model", ("module.m", "ema.inner.e"))
     assert "'epoch'" in report.notes[-1]
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_any_object_can_be_a_key_and_none_hides_another(tmp_path, protocol):
+    w = pt.tensor(W)
+    table = dict.fromkeys([np.int64(7), np.str_("é"), b"raw", (0, (1, 2)), pt.tensor(W), frozenset({1})], w)
+    path = pt.save(tmp_path / "in.pt", {"d": table, "o": pt.Object("m.Bank", state=table)}, protocol=protocol)
+    keys = ["7", "é", "raw", "0.1.2", "4", "5"]
+    assert list(contents(path)) == [f"{owner}.{key}" for owner in "do" for key in keys]
+    with pytest.raises(weightcast.UnsupportedError, match="collide"):
+        names(tmp_path, pt.Object("m.Bank", state={1: w, "1": pt.tensor(W)}))
+
+
+def test_the_default_key_never_takes_a_sibling_for_its_own(tmp_path):
+    assert names(tmp_path, {"model": {"w": pt.tensor(W)}, "model.ema": {"w": pt.tensor(W)}}) == [
+        "model.w",
+        "model.ema.w",
+    ]

@@ -113,3 +113,14 @@ def test_a_damaged_short_or_missing_chunk_file_is_named(tmp_path):
     file.unlink()
     with pytest.raises(weightcast.Error, match=r"__1_0\.distcp"):
         weightcast.open(folder)
+
+
+def test_sparse_parts_that_are_mere_expansions_are_refused(tmp_path):
+    root = pt.sparse("sparse_coo", shape=[2])
+    parts = (
+        pt.view(pt.Storage(np.int64([0])), 0, (1, 1 << 30), (0, 0)),
+        pt.view(pt.Storage(normal(1)), 0, (1 << 30,), (0,)),
+    )
+    root.arguments = (root.arguments[0], (*parts, *root.arguments[1]))
+    with pytest.raises(weightcast.UnsupportedError, match="stored size"):
+        weightcast.open(pt.save(tmp_path / "in.pt", {"w": root}))

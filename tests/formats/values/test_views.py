@@ -60,6 +60,19 @@ def test_permutations_larger_than_a_tile_agree_with_numpy(tmp_path, dtype, shape
         assert contents(path, chunk_bytes) == described({"w": permuted})
 
 
+@pytest.mark.usefixtures("either_kernel")
+@pytest.mark.parametrize("compress", [None, "zstd"])
+@pytest.mark.parametrize(("rows", "pitch"), [(2500, 2500), (300, 300), (1300, 1400)])
+def test_a_transposed_cast_agrees_with_numpy_and_counts_only_what_it_views(tmp_path, compress, rows, pitch):
+    stored = normal(333, pitch)
+    stored[:, rows:] = stored[7, 9] = 1e9
+    source = pt.save(tmp_path / "in.pt", {"w": pt.view(pt.Storage(stored.reshape(-1)), 0, (rows, 333), (1, pitch))})
+    options = {"dtype": "f16", "on_overflow": "saturate", "compress": compress, "overwrite": True}
+    for chunk_bytes in (3000, 1 << 20):
+        assert weightcast.convert(source, tmp_path / "out.zt", chunk_bytes=chunk_bytes, **options).overflowed == 1
+        assert contents(tmp_path / "out.zt") == described({"w": stored[:, :rows].T.clip(max=65504).astype("f2")})
+
+
 @pytest.mark.parametrize(
     ("offset", "shape", "strides"), [(1, (6,), (1,)), (0, (2, 3), (4, 1)), (6, (), ()), (0, (2,), (-1,))]
 )
