@@ -20,7 +20,7 @@ from weightcast.output import bytes_to_write, copy_file, write_shard
 from weightcast.pipeline import Pipeline
 from weightcast.places.base import StagedFile
 from weightcast.plan import Plan, Shard, make_plan
-from weightcast.quantisation import FP8, Quantisation
+from weightcast.quantisation import Quantisation, may_need_config
 from weightcast.recipe import Recipe
 from weightcast.reports import checked_and_unchecked_bytes
 from weightcast.selection import Selection
@@ -77,8 +77,7 @@ class Conversion:
                 selection.candidates if len(source.indexes) == 1 else [component.folder + t.name for t in index.tensors]
             )
             candidates = {name: selection.candidates[name] for name in names}
-            # Beside a lone shard, the config is the only sign that its FP8 weights have scales elsewhere.
-            wants_config = source.is_model_folder or any(tensor.dtype in FP8 for tensor in candidates.values())
+            wants_config = source.is_model_folder or may_need_config(candidates)
             config = Config.read(source.folder.child(component.folder + CONFIG_NAME)) if wants_config else None
             quantisation = Quantisation(candidates, config.quantisation if config else None)
             tensors = [selection.tensors[name] for name in candidates if name in selection.tensors]

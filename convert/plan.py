@@ -82,6 +82,10 @@ def make_plan(
     if plan.dequantised:
         metadata = {key: value for key, value in metadata.items() if key != COMFY_METADATA}
         plan.notes.append(f"Applied the FP8 scales, and removed {counted(len(removed), 'tensor')}: {listed(removed)}.")
+    elif orphans := quantisation.without_their_scales({step.source.name for step in steps}):
+        plan.warnings.append(f"The scales of {listed(orphans)} were left out, and the weights mean nothing alone.")
+    if quantisation.guessed_blocks:
+        plan.warnings.append("No config.json gives the size of the FP8 blocks, so the usual 128 by 128 was assumed.")
     metadata = {**metadata, **plan.dropped_ties, **recipe.metadata}
     plan.shards = [
         _shard(recipe, group, metadata) for group in _groups(written, recipe.shard_bytes if sharded else None)

@@ -1,7 +1,7 @@
 """Checkpoints whose weights mean nothing without their scales. A plain cast of those would load, and be wrong."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 from weightcast.formats.dtypes.converter import DTypeConverter
@@ -40,6 +40,8 @@ class Quantisation:
         self._tensors = tensors
         self._config = config or {}
         self._scale_names: dict[str, str] = {}
+        # Whether a block size was assumed that the shapes alone don't settle.
+        self.guessed_blocks = False
         self._packed_by = self._packing_method()
         for name, tensor in tensors.items():
             if tensor.dtype in CASTABLE and tensor.dtype not in FP8:
@@ -57,6 +59,9 @@ class Quantisation:
 
     def has_scale(self, name: str) -> bool:
         return name in self._scale_names
+
+    def without_their_scales(self, names: Container[str]) -> list[str]:
+        return [weight for weight, scale in self._scale_names.items() if weight in names and scale not in names]
 
     def is_auxiliary(self, name: str) -> bool:
         return name in self._auxiliaries
@@ -80,6 +85,11 @@ class Quantisation:
             )
 
     def ensure_not_orphaned(self, name: str) -> None:
+        if self._config and name.endswith(_WEIGHT_SCALES) and name not in self._auxiliaries:
+            raise UnsupportedError(
+                "the config says that it is a scale, but its FP8 weight is not here",
+                "The weight may lie in another shard: convert the whole folder, with --dequantize.",
+            )
         if self._config and self._tensors[name].dtype in FP8 and name not in self._scale_names:
             raise UnsupportedError(
                 "the config says that it is a scaled FP8 weight, but its scale is not here",
@@ -105,6 +115,8 @@ class Quantisation:
                 return 1, columns or 1
             for height, width in (*self._declared_blocks(), (1, columns or 1), (rows or 1, columns or 1)):
                 if scale.shape == (*batch, -(-rows // height), -(-columns // width)):
+                    if not self._config and (height, width) == _DEFAULT_BLOCK and (rows % height or columns % width):
+                        self.guessed_blocks = True
                     return height, width
         raise DamagedError(
             f"its scale has the shape {list(scale.shape)}, which doesn't fit its own, {list(weight.shape)}",
@@ -150,7 +162,16 @@ class Quantisation:
             yield f"{weight}_zero_point"
             owner, dot, _ = weight.rpartition(".")
             yield from (owner + dot + companion for companion in _COMPANIONS)
-        yield from (name for name in self._tensors if _MARKER.search(name) or _CACHE_SCALE.search(name))
+        yield from (
+            name
+            for name, tensor in self._tensors.items()
+            if _MARKER.search(name) or (_CACHE_SCALE.search(name) and tensor.size == 1)
+        )
+
+
+def may_need_config(tensors: Mapping[str, Tensor]) -> bool:
+    """Beside a lone shard, the config is the only sign that its weights or scales have partners elsewhere."""
+    return any(tensor.dtype in FP8 or name.endswith(_WEIGHT_SCALES) for name, tensor in tensors.items())
 
 
 def _scale_candidates(name: str) -> list[str]:

@@ -64,19 +64,19 @@ class Source:
         return registry.parse(self._byte_sources[-1])
 
 
-def source_versions(place: Place) -> dict[str, str]:
-    """The versions of all that a conversion would read. An index stands for its shards too."""
+def source_versions(place: Place, uses_config: bool) -> dict[str, str]:
+    """The versions of all that a conversion would read. An index stands for its shards and side files too."""
     versions = place.versions()
     folder, name = place.split()
     if not versions:
         raise MissingFileError("can't open: there is no such file or folder", "Check the path.", path=place.path)
     if "" in versions and (name.endswith(".json") or name == naming.DISTRIBUTED_ENTRY):
-        # The config decides how weights are read; other side files may well be the batch's own.
-        files = [file for file in folder.files() if "/" not in file and file.endswith((".distcp", CONFIG_NAME))]
         with closing(Source(place)) as source:
-            files += source.weight_files()
-        return {file: folder.child(file).versions().get("", "") for file in sorted(files)}
-    return versions
+            files = {file for file in source.files if not naming.has_checkpoint_suffix(file)} | source.weight_files()
+        versions = {file: folder.child(file).versions().get("", "") for file in sorted(files)}
+    elif "" in versions and uses_config:
+        versions[CONFIG_NAME] = folder.child(CONFIG_NAME).versions().get("", "")
+    return {file: version for file, version in versions.items() if not file.endswith(naming.STATE_SUFFIX)}
 
 
 def _merge(components: list[Component], indexes: list[Index]) -> Index:

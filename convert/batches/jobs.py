@@ -85,6 +85,8 @@ def _expand(settings: dict[str, Any], folder: str, place: str) -> Iterator[Job]:
     for key in ("source", "destination"):
         if not settings.get(key):
             raise OptionError(f"there is no {key}")
+        if "\0" in settings[key]:
+            raise OptionError(f"the {key} holds NUL")
     pattern, template = settings.pop("source"), settings.pop("destination")
     if "scratch_dir" in settings:
         settings["scratch_dir"] = _absolute(settings["scratch_dir"], folder)
@@ -95,16 +97,17 @@ def _expand(settings: dict[str, Any], folder: str, place: str) -> Iterator[Job]:
         raise OptionError(f"the source {quoted(pattern)} matches nothing", f"Relative paths start from {folder}.")
     destinations = {source: _absolute(_fill(template, source), folder) for source in sources}
     # A pattern may also match what an earlier run made from its other matches.
-    made = {path.rstrip("/") for source, path in destinations.items() if path.rstrip("/") != source}
-    _check_options(settings, destinations[sources[0]])
+    made = {path.rstrip("/") for source, path in destinations.items() if path.rstrip("/") != source and "{" in template}
+    _check_options(settings, sources[0], destinations[sources[0]])
     return (Job(source, path, settings, place) for source, path in destinations.items() if source not in made)
 
 
-def _check_options(settings: dict[str, Any], destination: str) -> None:
+def _check_options(settings: dict[str, Any], source: str, destination: str) -> None:
     def accepted_by(kind: type) -> dict[str, Any]:
         return {key: settings[key] for key in inspect.signature(kind).parameters if key in settings}
 
-    Recipe(place_at(destination, writing=True), **accepted_by(Recipe))
+    recipe = Recipe(place_at(destination, writing=True), **accepted_by(Recipe))
+    recipe.writes_folder(source_is_folder=not os.path.isfile(source) or source.endswith(".json"))
     Pipeline(**accepted_by(Pipeline))
 
 

@@ -15,16 +15,16 @@ from typing import Any, TextIO
 from weightcast.arguments import PathLike, positive
 from weightcast.batches.executors import Submit, on_dask, on_executor, on_local_processes
 from weightcast.batches.jobs import Job, make_jobs, read_jobs
-from weightcast.batches.ownership import is_ours, is_unchanged
+from weightcast.batches.ownership import foreign_files, is_unchanged, not_ours
 from weightcast.batches.state import Record, State
-from weightcast.batches.tasks import FOREIGN_REMEDY, JobResult, Outcome, Task
-from weightcast.formats.errors import CancelledError, DestinationExistsError, Error, OptionError, accessing
+from weightcast.batches.tasks import JobResult, Outcome, Task
+from weightcast.folders.naming import STATE_SUFFIX
+from weightcast.formats.errors import CancelledError, Error, OptionError, accessing
 from weightcast.pipeline import Progress
 from weightcast.places import place_at
 from weightcast.reports import Report
 from weightcast.source import source_versions
 
-_STATE_SUFFIX = ".state"
 # These don't change the output, so changing them redoes nothing.
 _NEUTRAL_OPTIONS = ("threads", "chunk_bytes", "scratch_dir", "fsync", "overwrite", "dry_run")
 _POLL_SECONDS = 0.1
@@ -63,7 +63,7 @@ def batch(
         raise OptionError("give only one of --workers, --scheduler and an executor")
     workers = None if workers is None else positive(workers, "--workers")
     if isinstance(jobs, str | os.PathLike):
-        all_jobs, state = read_jobs(os.fspath(jobs)), state or os.fspath(jobs) + _STATE_SUFFIX
+        all_jobs, state = read_jobs(os.fspath(jobs)), state or os.fspath(jobs) + STATE_SUFFIX
     else:
         all_jobs = make_jobs(jobs, {}, os.getcwd())
     with ExitStack() as resources:
@@ -130,15 +130,16 @@ class _Batch:
 
     def _judge(self, job: Job, dry_run: bool) -> Task | JobResult:
         options = {key: value for key, value in sorted(job.options.items()) if key not in _NEUTRAL_OPTIONS}
-        described = json.dumps([source_versions(place_at(job.source)), options])
+        described = json.dumps([source_versions(place_at(job.source), "dequantize" in options), options])
         inputs = self._inputs[job.destination] = hashlib.sha256(described.encode()).hexdigest()
         target, record = place_at(job.destination, writing=True), self._state.get(job.destination)
         versions, previous = target.versions(), record["output"] if record else {}
         if record and record["inputs"] == inputs and is_unchanged(versions, previous):
             return JobResult(job.source, job.destination, "skipped", output_bytes=record.get("output_bytes"))
-        was_interrupted = record is not None and record["inputs"] is None
-        if not (job.options.get("overwrite") or was_interrupted or is_ours(target, versions, previous)):
-            raise DestinationExistsError("the destination exists", FOREIGN_REMEDY, path=job.destination)
+        # A worker can still prove it ours, if it is exactly what the job would write.
+        may_be_ours = record is not None and record["inputs"] in (None, inputs) and not dry_run
+        if not (job.options.get("overwrite") or may_be_ours) and (foreign := foreign_files(target, versions, previous)):
+            raise not_ours(target, foreign)
         return JobResult(job.source, job.destination, "planned") if dry_run else Task(job, previous)
 
     def execute(self, tasks: list[Task], place: AbstractContextManager[Submit]) -> None:

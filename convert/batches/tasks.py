@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from weightcast.batches.jobs import Job
-from weightcast.batches.ownership import OutputRecord, is_ours, record_output
+from weightcast.batches.ownership import OutputRecord, foreign_files, not_ours, record_output
 from weightcast.conversion import convert
 from weightcast.conversion_report import ConversionReport
 from weightcast.formats.errors import CancelledError, DestinationExistsError, Error, accessing
@@ -15,8 +15,6 @@ from weightcast.places import is_url, place_at
 from weightcast.places.base import Place
 from weightcast.places.matching import MatchingPlace
 from weightcast.reports import Report
-
-FOREIGN_REMEDY = "This batch did not write what is there. Move it away, or set `overwrite = true`."
 
 
 @dataclass(frozen=True)
@@ -80,7 +78,8 @@ def _convert(task: Task, target: Place, options: dict[str, Any]) -> ConversionRe
         with accessing("make the folder", folder):
             os.makedirs(folder, exist_ok=True)
     versions = target.versions()
-    if versions and is_ours(target, versions, task.previous):
+    foreign = foreign_files(target, versions, task.previous)
+    if versions and not foreign:
         options["overwrite"] = True
     try:
         return convert(job.source, target, **options)
@@ -90,6 +89,4 @@ def _convert(task: Task, target: Place, options: dict[str, Any]) -> ConversionRe
         try:
             return convert(job.source, MatchingPlace(target), **options)
         except DestinationExistsError:
-            if refusal.remedy == refusal.default_remedy:
-                refusal.remedy = FOREIGN_REMEDY
-            raise refusal from None
+            raise (not_ours(target, foreign) if foreign and not options.get("overwrite") else refusal) from None

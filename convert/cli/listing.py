@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from math import prod
 
 from weightcast.cli.tables import number_text, paragraph, shape_text, table
 from weightcast.formats.boxes import dense_strides
@@ -26,7 +27,7 @@ def listing(report: InspectionReport, unfold: bool) -> Iterator[str]:
     )
     sections = [
         _tensor_section(tensors, unfold),
-        _statistics_section(tensors),
+        _statistics_section(tensors, unfold),
         _loss_section(tensors, unfold),
         _totals_section(report),
         _titled("Ties", [f"{tensor.name} = {tensor.tied_to}" for tensor in tensors if tensor.tied_to is not None]),
@@ -101,12 +102,18 @@ def _tensor_section(tensors: Sequence[InspectedTensor], unfold: bool) -> Iterato
         yield from table(("Tensor", "SHA-256"), [(tensor.name, tensor.sha256 or "-") for tensor in tensors])
 
 
-def _statistics_section(tensors: Sequence[InspectedTensor]) -> Iterator[str]:
-    rows = [
-        (tensor.name, *map(number_text, (stats.min, stats.max, stats.mean, stats.nan, stats.inf, stats.zero)))
-        for tensor in tensors
-        if (stats := tensor.stats)
-    ]
+def _statistics_section(tensors: Sequence[InspectedTensor], unfold: bool) -> Iterator[str]:
+    rows = []
+    for name, group in [(tensor.name, [tensor]) for tensor in tensors] if unfold else fold(tensors):
+        measured = [tensor.stats for tensor in group if tensor.stats]
+        finite = [(stats, prod(group[0].shape) - stats.nan - stats.inf) for stats in measured if stats.mean is not None]
+        total = sum(count for _, count in finite)
+        least = min((stats.min or 0 for stats, _ in finite), default=None)
+        most = max((stats.max or 0 for stats, _ in finite), default=None)
+        mean = sum((stats.mean or 0.0) * (count / total) for stats, count in finite) if finite else None
+        counts = (sum(getattr(stats, kind) for stats in measured) for kind in ("nan", "inf", "zero"))
+        if measured:
+            rows.append((name, *map(number_text, (least, most, mean, *counts))))
     if rows:
         yield from table(("Tensor", "Min", "Max", "Mean", "NaN", "Inf", "Zero"), rows, range(1, 7))
 

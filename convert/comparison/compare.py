@@ -94,10 +94,10 @@ def diff(
     )
     with (
         open_checkpoint(a, key=key, all=all, variant=variant, include=include, exclude=exclude) as left,
-        open_checkpoint(b, all=all) as right,
+        _open_other(b, all, variant) as right,
     ):
         with located(path=left.path):
-            references = by_name(((renaming.apply(tensor.name), tensor) for tensor in left), COLLISION_REMEDY)
+            references = by_name(((_renamed(tensor.name, left, renaming), tensor) for tensor in left), COLLISION_REMEDY)
             if not references and not right:
                 raise UnsupportedError("neither side has a tensor to compare", " ".join(left.notes))
         shared = [(tensor, right.tensors[name]) for name, tensor in references.items() if name in right]
@@ -126,6 +126,22 @@ def diff(
         notes=tuple(_notes(left, right, missing)),
         warnings=tuple(unmatched_warnings([*left._selection.patterns, *renaming.counts(), *allowed.counts()])),
     )
+
+
+def _open_other(path: PathLike, everything: bool, variant: str | None) -> Checkpoint:
+    """A converted folder has no variants, but a copy of the source may have nothing else."""
+    try:
+        return open_checkpoint(path, all=everything)
+    except UnsupportedError:
+        if variant is None:
+            raise
+    return open_checkpoint(path, all=everything, variant=variant)
+
+
+def _renamed(name: str, checkpoint: Checkpoint, renaming: Renaming) -> str:
+    """As in a conversion, rules see a name without its component's folder."""
+    folder = max((part.folder for part in checkpoint._source.components if name.startswith(part.folder)), default="")
+    return folder + renaming.apply(name.removeprefix(folder))
 
 
 def _dtypes(one: Tensor, left: Checkpoint, two: Tensor, right: Checkpoint) -> tuple[DType, DType]:

@@ -57,7 +57,7 @@ def _by_preference(folder: str, entries: list[WeightsName], variant: str | None)
     return sorted(
         usable,
         key=lambda entry: (
-            entry.stem == "adapter_model" or entry.stem not in naming.STEMS,
+            entry.stem == naming.ADAPTER_STEM or entry.stem not in naming.STEMS,
             naming.SUFFIXES.index(entry.suffix),
             entry.is_index,
         ),
@@ -65,6 +65,7 @@ def _by_preference(folder: str, entries: list[WeightsName], variant: str | None)
 
 
 def _describe_choice(folder: str, chosen: WeightsName, others: list[WeightsName], variant: str | None) -> Iterator[str]:
+    others = [other for other in others if (other.stem == naming.ADAPTER_STEM) == (chosen.stem == naming.ADAPTER_STEM)]
     if others:
         yield f"Preferred {quoted(folder + chosen.file)} to {listed([folder + other.file for other in others])}."
     if chosen.variant != variant:

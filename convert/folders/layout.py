@@ -9,7 +9,7 @@ from weightcast.folders import naming
 from weightcast.folders.config import CONFIG_NAME, Config, json_bytes
 from weightcast.folders.discovery import Component
 from weightcast.formats.dtypes.table import CASTABLE, DType
-from weightcast.formats.errors import DestinationExistsError
+from weightcast.formats.errors import DestinationExistsError, UnsupportedError
 from weightcast.formats.text import counted, listed, quoted
 from weightcast.places.base import Place
 from weightcast.plan import Plan, Shard
@@ -32,8 +32,8 @@ class Layout:
     files: dict[str, Content] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    # The stems of the weights in each component's folder.
-    stems: dict[str, set[str]] = field(default_factory=dict)
+    # The stem of the weights in each component's folder.
+    stems: dict[str, str] = field(default_factory=dict)
 
     def guard(self, existing: list[str]) -> None:
         """Refuse to replace a folder that holds anything but what we write."""
@@ -62,7 +62,7 @@ def lay_out(source: Source, recipe: Recipe, parts: list[tuple[Component, Config 
         for name, content in _weight_files(component, recipe, plan):
             layout.files.pop(component.folder + name, None)
             layout.files[component.folder + name] = content
-        layout.stems[component.folder] = {component.stem}
+        layout.stems[component.folder] = component.stem
     if naming.PIPELINE_ENTRY in layout.files:
         layout.files[naming.PIPELINE_ENTRY] = layout.files.pop(naming.PIPELINE_ENTRY)
     return layout
@@ -97,18 +97,27 @@ def _config_dtype(recipe: Recipe, plan: Plan) -> DType | None:
 
 def _add_side_files(layout: Layout, source: Source) -> None:
     converted = source.weight_files()
+    stems = {component.folder: component.stem for component in source.components}
     stale, training, suspects = [], [], []
     for path in source.files:
         if path in converted or (path.endswith(".distcp") and naming.DISTRIBUTED_ENTRY in converted):
             continue
-        if naming.is_training_state(path):
+        folder, slash, file = path.rpartition("/")
+        if naming.is_training_state(path) or path.endswith(naming.STATE_SUFFIX):
             training.append(path)
-        elif naming.is_weights(path):
+        elif naming.parse_entry(file) and folder + slash not in stems and not source.is_folder:
+            raise UnsupportedError(
+                f"the index covers only a part of its folder, which also has {quoted(path)}", "Convert the folder."
+            )
+        # An adapter beside its base model is not another copy of the same weights.
+        elif naming.is_weights(path) and not (
+            file.startswith(naming.ADAPTER_STEM) and stems.get(folder + slash) != naming.ADAPTER_STEM
+        ):
             stale.append(path)
         else:
             place = source.folder.child(path)
-            with closing(place.open()) as file:
-                layout.files[path] = Copy(place, file.size)
+            with closing(place.open()) as opened:
+                layout.files[path] = Copy(place, opened.size)
             if naming.has_checkpoint_suffix(path):
                 suspects.append(path)
     layout.left_out = [*stale, *training]

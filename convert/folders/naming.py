@@ -7,6 +7,9 @@ from typing import NamedTuple
 SUFFIXES = (".safetensors", ".zt", ".bin")
 STEMS = ("model", "diffusion_pytorch_model", "pytorch_model", "adapter_model")
 DISTRIBUTED_ENTRY = ".metadata"
+# Added to the name of a jobs file, which may well lie in a model's folder.
+STATE_SUFFIX = ".weightcast-state"
+ADAPTER_STEM = "adapter_model"
 PIPELINE_ENTRY = "model_index.json"
 
 _SUFFIX = r"(?P<suffix>\.(?:safetensors|zt|bin))"
@@ -20,10 +23,11 @@ _SHARD = re.compile(rf"{_KNOWN_STEM}{_VARIANT}-\d+-of-\d+(?:\.[^./]+)?{_SUFFIX}"
 _TRAINING_STATE = re.compile(
     r"(^|/)(checkpoint-\d+|global_step\d+)/"
     r"|(^|/)(training_args\.bin|trainer_state\.json|(optimizer|scheduler|scaler|sampler|rng_state|random_states)"
-    r"(_\d+)?\.(pt|pth|bin|pkl))$"
+    r"(_\d+)?\.(pt|pth|bin|pkl|safetensors))$"
 )
 _OTHER_FRAMEWORKS = re.compile(
-    r"(^|/)(tf_model|flax_model|rust_model|diffusion_flax_model|openvino_model|consolidated)[^/]*$"
+    r"(^|/)(tf_model|flax_model|rust_model|diffusion_flax_model|openvino_model|consolidated|pytorch_model_fsdp)"
+    r"[^/]*\.(h5|msgpack|ot|xml|bin|pth|safetensors|index\.json)$"
     r"|\.(onnx|onnx_data|onnx\.data|gguf|tflite|mlmodel|distcp)$|\.(mlpackage|mlmodelc)/"
 )
 _CHECKPOINT_SUFFIX = re.compile(r"\.(safetensors|sft|zt|pt|pth|ckpt|bin)$")
@@ -58,9 +62,9 @@ def has_checkpoint_suffix(path: str) -> bool:
     return bool(_CHECKPOINT_SUFFIX.search(path))
 
 
-def could_be_ours(file: str, stems: set[str]) -> bool:
+def could_be_ours(file: str, own: str) -> bool:
     """Whether a conversion with other options could have written weights under this name."""
-    choices = "|".join(re.escape(stem) for stem in {*stems, *STEMS})
+    choices = "|".join(re.escape(stem) for stem in {output_stem(own, suffix) for suffix in SUFFIXES})
     return bool(re.fullmatch(rf"({choices})({_SUFFIX}(\.index\.json)?|-\d+-of-\d+\.(safetensors|zt|bin))", file))
 
 

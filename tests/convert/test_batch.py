@@ -1,6 +1,7 @@
 import inspect
 import json
 import os
+import shutil
 import signal
 import subprocess
 import threading
@@ -12,6 +13,7 @@ import pytest
 import weightcast
 from support import command_line, contents, described, flip_bit, listing, normal, run
 from support import torch_files as pt
+from support.plain_files import save_sharded
 from weightcast.batches import jobs as job_files
 from weightcast.batches import processes, tasks
 
@@ -108,7 +110,7 @@ def test_a_task_that_runs_twice_accepts_its_own_output_and_no_other(jobs, tmp_pa
 
 def test_a_torn_state_file_costs_nothing(jobs):
     statuses(jobs)
-    os.truncate(f"{jobs}.state", os.path.getsize(f"{jobs}.state") - 20)
+    os.truncate(f"{jobs}.weightcast-state", os.path.getsize(f"{jobs}.weightcast-state") - 20)
     assert sorted(statuses(jobs)) == ["converted", "skipped", "skipped"]
     assert statuses(jobs) == ["skipped"] * 3
 
@@ -157,6 +159,8 @@ def test_a_signal_stops_the_workers_and_leaves_no_litter(jobs, number):
         ("[[job]]\nsource = 'runs/a.pt'\ndestination = '{steam}.zt'", "unknown field"),
         ("[[job]]\nsource = 'release/a.safetensors'\ndestination = 'x.zt'", "which job 1 .* writes"),
         ("[[job]]\nsource = 'runs/a.pt'", "job 2: there is no destination"),
+        ("[[job]]\nsource = 'runs/*.pt'\ndestination = 'runs/b.pt'", "have one destination"),
+        ("[[job]]\nsource = 'runs/a.pt'\ndestination = 'x.safetensor'", "job 2: the destination's suffix"),
         ("[[jobs]]", "unknown key 'jobs'"),
     ],
 )
@@ -175,3 +179,18 @@ def test_a_job_takes_every_option_of_convert():
 def test_jobs_may_be_mappings_and_a_pattern_skips_its_own_output(jobs, tmp_path):
     job = {"source": tmp_path / "*/runs/*.pt", "destination": jobs.parent / "runs/{stem}-half.pt", "cast": {"w": "f16"}}
     assert [statuses([job], state=tmp_path / "state") for _ in range(2)] == [["converted"] * 3, ["skipped"] * 3]
+
+
+def test_edits_to_our_output_are_never_lost_and_edits_to_the_source_are_carried(tmp_path):
+    index = save_sharded(tmp_path / "model", [{"a": normal(5000)}, {"b": normal(9)}])
+    (tmp_path / "model/README.md").write_text("A long description. " * 20)
+    jobs = [{"source": index, "destination": tmp_path / "out"}, {"source": index, "destination": tmp_path / "out.zt"}]
+    assert statuses(jobs, state=tmp_path / "state") == ["converted"] * 2
+    (tmp_path / "model/README.md").write_text("Another description. " * 20)
+    assert statuses(jobs, state=tmp_path / "state") == ["converted"] * 2
+    with (tmp_path / "out/README.md").open("a") as file:
+        file.write("My own words.")
+    flip_bit(shutil.copy(tmp_path / "out.zt", tmp_path / "tuned"), 5000)
+    (tmp_path / "tuned").replace(tmp_path / "out.zt")
+    folder, file = weightcast.batch(jobs, state=tmp_path / "state").jobs
+    assert ("holds 'README.md'" in folder.error, "did not write" in file.error) == (True, True)

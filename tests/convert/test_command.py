@@ -98,6 +98,7 @@ def test_thousands_of_tensors_fold_into_a_screen_of_80_columns(tmp_path):
     lines = on_terminal("inspect", source).splitlines()
     assert (len(lines) < 15, max(map(len, lines[2:])) <= 80) == (True, True)
     assert "model.language_model.layers.{0-39}.mlp.experts.{0-63}.gate_up_projection.weight" in lines
+    assert len(run("inspect", source, "--stats").stdout.splitlines()) < 25
     assert {line.split()[0] for line in run("inspect", source, "--unfold").stdout.splitlines() if line} > set(names)
 
 

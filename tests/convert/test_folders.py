@@ -150,7 +150,10 @@ def test_a_broken_folder_is_refused_before_any_writing(tmp_path, model, damage, 
     assert os.listdir(tmp_path) == [model.name]
 
 
-@pytest.mark.parametrize("foreign", ["notes.txt", "model.fp16.safetensors", ".git/HEAD", "old/model.safetensors"])
+@pytest.mark.parametrize(
+    "foreign",
+    ["notes.txt", "adapter_model.safetensors", "model.fp16.safetensors", ".git/HEAD", "old/model.safetensors"],
+)
 def test_overwrite_never_deletes_what_we_would_not_have_written(tmp_path, model, foreign):
     weightcast.convert(model, out := tmp_path / "out")
     (out / foreign).parent.mkdir(exist_ok=True)
@@ -185,3 +188,19 @@ def test_more_shards_than_may_be_open_at_once(tmp_path):
     arguments = "convert", tmp_path / "many", tmp_path / "out", "--max-shard-size", "4", "--no-fsync"
     assert run(*arguments, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))).returncode == 0
     assert contents(tmp_path / "out") == described({name: array for shard in shards for name, array in shard.items()})
+
+
+def test_an_adapter_and_files_that_only_sound_like_weights_are_carried(tmp_path, model):
+    for name in ("adapter_model.safetensors", "consolidated_results.json", "optimizer.safetensors"):
+        (model / name).write_text(name)
+    assert "optimizer.safetensors" in weightcast.convert(model, tmp_path / "out").left_out_files
+    assert {"adapter_model.safetensors", "consolidated_results.json"} <= set(listing(tmp_path / "out"))
+
+
+def test_a_component_is_never_dropped_and_diff_renames_within_it(tmp_path, model):
+    (model / "2_Dense").mkdir()
+    save_safetensors(model / "2_Dense/model.safetensors", {"layers.9.weight": normal(2)})
+    with pytest.raises(weightcast.UnsupportedError, match="2_Dense"):
+        weightcast.convert(model / "pytorch_model.bin.index.json", tmp_path / "out")
+    weightcast.convert(model, tmp_path / "out", strip_prefix="layers.")
+    assert weightcast.diff(model, tmp_path / "out", strip_prefix="layers.").equal

@@ -89,8 +89,10 @@ def test_a_plain_cast_of_weights_or_scales_is_refused_but_a_change_of_format_is_
     for options in ({}, {"keep": "x.weight"}, {"keep": "*scale*"}, {"exclude": "*scale*"}):
         with pytest.raises(weightcast.UnsupportedError, match="--dequantize"):
             weightcast.convert(source, tmp_path / "out", dtype="f16", **options)
-    with pytest.raises(weightcast.UnsupportedError, match="another shard"):
-        weightcast.convert(source / "model-00001-of-00003.safetensors", tmp_path / "out.zt", dtype="f16")
+    for shard in (1, 2):
+        with pytest.raises(weightcast.UnsupportedError, match="another shard"):
+            weightcast.convert(source / f"model-0000{shard}-of-00003.safetensors", tmp_path / "out.zt", dtype="f16")
+    assert "mean nothing alone" in weightcast.convert(source, tmp_path / "out.zt", exclude="*scale*").warnings[0]
     weightcast.convert(source, tmp_path / "out", to="ztensor")
     assert contents(tmp_path / "out") == described(arrays)
     assert (tmp_path / "out/config.json").read_text() == (source / "config.json").read_text()
@@ -122,3 +124,16 @@ def test_packed_checkpoints_can_change_format_but_not_dtype(tmp_path, name, conf
 def test_fp8_without_scales_is_cast_plainly(tmp_path):
     weightcast.convert(save_safetensors(tmp_path / "in", {"x.weight": WEIGHT}), tmp_path / "out.zt", dtype="f32")
     assert contents(tmp_path / "out.zt") == described({"x.weight": WEIGHT.astype(np.float32)})
+
+
+def test_an_assumed_block_size_is_stated_and_a_learnt_scale_is_kept(tmp_path):
+    arrays = {
+        "x.weight": np.resize(WEIGHT, (130, 4)),
+        "x.weight_scale_inv": normal(2, 1),
+        "attention.k_scale": normal(8),
+    }
+    report = weightcast.convert(save_safetensors(tmp_path / "in", arrays), tmp_path / "out.zt", dequantize=True)
+    assert ("128 by 128" in report.warnings[0], list(contents(tmp_path / "out.zt"))) == (
+        True,
+        ["x.weight", "attention.k_scale"],
+    )
