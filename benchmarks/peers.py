@@ -56,6 +56,9 @@ def touch_with_weightcast(source: str, verify: str) -> None:
     import weightcast
     import weightcast.arrays
     import weightcast.checkpoint
+    import weightcast.formats.pytorch.zip_reader
+    import weightcast.formats.safetensors
+    import weightcast.formats.ztensor.reader
 
     def arrays():
         with weightcast.open(source) as checkpoint:

@@ -35,6 +35,12 @@ _LOOKALIKES: list[tuple[bytes, type[Error], str, str]] = [
         "this is a compressed archive, not a checkpoint",
         _UNPACK,
     ),
+    (
+        rb'.*"(weight_map|total_size)"',
+        UnknownFormatError,
+        "this looks like a shard index, but has text before its JSON or is itself named as a shard",
+        "An index is plain JSON, with no comments, and names only weights files.",
+    ),
     (rb"GGUF", UnknownFormatError, "this is a GGUF file", _READS),
     (rb"\x89HDF", UnknownFormatError, "this is an HDF5 file", _READS),
     (rb"\x93NUMPY", UnknownFormatError, "this is a numpy .npy file", "Load it with numpy, and use weightcast.create."),

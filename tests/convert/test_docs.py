@@ -1,4 +1,4 @@
-"""Runs each page's `sh` and `python` examples in order. A `toml` example is first saved under the name that it gives."""
+"""Runs each page's `sh` and `python` examples in order. A `toml` example is saved under the name that it gives."""
 
 import os
 import re

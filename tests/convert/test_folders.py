@@ -138,7 +138,7 @@ SECOND = "pytorch_model-00002-of-00002.bin"
         (lambda model: edit_index(model, {"layers.4.weight": None}), "holds 'layers.4.weight'"),
         (lambda model: edit_index(model, {"x": "../other.bin"}), "not inside its folder"),
         (lambda model: edit_index(model, {"x": "/etc/hostname"}), "not inside its folder"),
-        (lambda model: edit_index(model, {"x": "pytorch_model.bin.index.json"}), "format is unknown"),
+        (lambda model: edit_index(model, {"x": "pytorch_model.bin.index.json"}), "named as a shard"),
         (lambda model: (model / "config.json").write_text("{"), "config.json: the config is not valid JSON"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -15,6 +15,7 @@ import weightcast
         (b"\xef\xbb\xbf\r\n<!DOCTYPE html><html>", "web page"),
         (b'<?xml version="1.0"?><Error><Code>AccessDenied</Code></Error>', "web page"),
         (b'{"error":{"status":401}}', "no weight_map"),
+        (b'// edited\n{"weight_map": {}}', "text before its JSON"),
         (gzip.compress(b"anything"), "compressed archive"),
         (pickle.dumps({"some": "dictionary"}), "plain pickle"),
         (bytes(1000), "nothing but zeros"),
