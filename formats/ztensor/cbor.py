@@ -10,6 +10,8 @@ from weightcast.formats.writer import is_unicode
 
 DETERMINISTIC_DEPTH = 32
 _LENIENT_DEPTH = 128
+# What a map becomes when it is a key: cbor2's own class, or from Python 3.15 the built-in one.
+_FROZEN_MAP: Any = type(cbor2.loads(b"\xa0", immutable=True))
 
 
 class _InertTags(Mapping[int, Callable[[Any, bool], object]]):
@@ -43,7 +45,7 @@ def decode(data: bytes, *, deterministic: bool) -> object:
 
 def encode(value: object) -> bytes:
     """The deterministic form of a plain value."""
-    return cbor2.dumps(value, canonical=True, encoders={dict: _encode_map, cbor2.frozendict: _encode_map})
+    return cbor2.dumps(value, canonical=True, encoders={dict: _encode_map, _FROZEN_MAP: _encode_map})
 
 
 def _encode_map(encoder: cbor2.CBOREncoder, mapping: Mapping[object, object]) -> None:
@@ -72,7 +74,7 @@ def is_plain(value: object, depth: int) -> bool:
                     return False
             elif type(item) in (list, tuple):
                 below += item  # type: ignore[arg-type]
-            elif isinstance(item, dict | cbor2.frozendict):
+            elif isinstance(item, Mapping) and type(item) in (dict, _FROZEN_MAP):
                 below += item
                 below += item.values()
             elif not (item is None or isinstance(item, float | bytes)):
