@@ -30,7 +30,8 @@ NESTING = Limit("the depth of nesting", 1000)
 
 # A pickle is more than an index: numpy arrays lie inside it.
 PICKLE_BYTES = Limit("the size of the pickle in bytes", 1 << 30)
-PICKLE_OPERATIONS = Limit("the number of pickle operations", 20_000_000)
+PICKLE_OPERATIONS = Limit("the number of pickle operations", 10_000_000)
+PICKLE_INFLATION = Limit("the ratio of a large pickle to its deflated size", 100)
 PICKLE_FAN_OUT = Limit("the pickle's fan-out (repeat visits to shared objects)", 200_000)
 
 DECODED_BYTES = Limit("the decompressed size in bytes", 1 << 38)

@@ -40,7 +40,7 @@ class ShardedReader(Reader):
         tensors: dict[str, Tensor] = {tensor.name: tensor for shard in shards.values() for tensor in shard.tensors}
         metadata, notes = _merged_metadata(document.get("metadata"), shards)
         return Index(
-            "+".join(sorted({shard.format for shard in shards.values()})) or "safetensors",
+            "+".join(sorted({shard.format for shard in shards.values()})) or "index-json",
             list(tensors.values()),
             metadata,
             other_storages=[storage for shard in shards.values() for storage in shard.other_storages],

@@ -24,6 +24,7 @@ _CONSTANTS_PICKLE = "constants.pkl"
 _CHECKPOINT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".zt", ".tar", ".jit")
 # What desktops add to a folder that they show or zip.
 _LITTER = ("__MACOSX/", "/.DS_Store", "/._", "/Thumbs.db", "/desktop.ini")
+_SMALL_RECORD_BYTES = 256 << 10
 _SALVAGE_BYTES = 16 << 20
 # The least that a local header, a directory entry and the end record take, without names.
 _HEADER_BYTES, _ENTRY_BYTES, _END_BYTES = 30, 46, 22
@@ -90,6 +91,7 @@ def _take_graph(records: dict[str, Storage], name: str, folder: str, prefix: str
 def _read(storage: Storage, most: int) -> bytes:
     if storage.size > most:
         raise limits.Limit(f"the size of {quoted(storage.label)} in bytes", most).exceeded(storage.size)
+    limits.PICKLE_INFLATION.enforce(storage.size // max(storage.stored_size, _SMALL_RECORD_BYTES))
     session = Session()
     try:
         return b"".join(bytes(piece) for piece in session.read_now(session.stream(storage), storage.size))

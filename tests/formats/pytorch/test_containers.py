@@ -173,3 +173,10 @@ def test_torchscript_attributes_and_frozen_constants(tmp_path):
     members |= {"constants.pkl": constants, "constants/0": storages["0"].tobytes(), "code/__torch__.py": b"class Net"}
     expected = {"model.weight": ARRAYS["w"], "constants.0": ARRAYS["steps"]}
     assert contents(pt.write_zip(tmp_path / "in.pt", members)) == described(expected)
+
+
+def test_a_pickle_that_inflates_beyond_reason_is_refused_unread(tmp_path):
+    with zipfile.ZipFile(tmp_path / "in.pt", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("archive/data.pkl", b"]" * 40_000_000)
+    with pytest.raises(weightcast.UnsupportedError, match="deflated size"):
+        weightcast.open(tmp_path / "in.pt")

@@ -12,6 +12,7 @@ import pytest
 import weightcast
 from support import contents, described, normal
 from support import torch_files as pt
+from weightcast.formats import limits
 
 W = normal(2, 3)
 
@@ -207,3 +208,10 @@ def test_the_default_key_never_takes_a_sibling_for_its_own(tmp_path):
         "model.w",
         "model.ema.w",
     ]
+
+
+@pytest.mark.parametrize(("name", "cause"), [("PICKLE_OPERATIONS", "operations"), ("TENSORS", "number of tensors")])
+def test_counts_are_limited(tmp_path, monkeypatch, name, cause):
+    monkeypatch.setattr(limits, name, limits.Limit(getattr(limits, name).subject, 5))
+    with pytest.raises(weightcast.UnsupportedError, match=f"{cause} is .*over the limit of 5"):
+        names(tmp_path, [pt.tensor(W)] * 6)
