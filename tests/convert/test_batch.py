@@ -3,7 +3,6 @@ import json
 import os
 import shutil
 import signal
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +10,7 @@ import numpy as np
 import pytest
 
 import weightcast
-from support import command_line, contents, described, flip_bit, listing, normal, run
+from support import contents, described, flip_bit, listing, normal, run, started
 from support import torch_files as pt
 from support.plain_files import save_sharded
 from weightcast.batches import jobs as job_files
@@ -137,7 +136,7 @@ def test_a_signal_stops_the_workers_and_leaves_no_litter(jobs, number):
     pt.save(jobs.parent / "runs/a.pt", {"w": pt.view(pt.Storage(normal(1)), 0, (50_000_000,), (0,))})
     jobs.write_text(JOBS.replace(".safetensors", "") + "chunk_bytes = 64\n")
     release = jobs.parent / "release"
-    with subprocess.Popen(command_line("batch", jobs, "--workers", "1"), stderr=subprocess.PIPE, text=True) as process:
+    with started("batch", jobs, "--workers", "1") as process:
         while not (release.exists() and os.listdir(release)) and process.poll() is None:
             threading.Event().wait(0.05)
         process.send_signal(number)

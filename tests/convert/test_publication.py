@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import weightcast
-from support import GOLDEN, command_line, contents, listing, normal, run
+from support import GOLDEN, contents, listing, normal, run, started
 from support import torch_files as pt
 from support.plain_files import save_safetensors
 from weightcast.places import local_file, local_folder
@@ -150,8 +150,7 @@ def test_without_an_exchange_a_folder_is_replaced_in_two_steps_that_can_be_recov
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_signals_stop_the_command_and_clean_up(tmp_path, number):
     source = pt.save(tmp_path / "in.pt", {"w": pt.view(pt.Storage(normal(1)), 0, (50_000_000,), (0,))})
-    command = command_line("convert", source, tmp_path / "folder", "--chunk-bytes", "64", "--threads", "2")
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    with started("convert", source, tmp_path / "folder", "--chunk-bytes", "64", "--threads", "2") as process:
         while len(os.listdir(tmp_path)) < 2 and process.poll() is None:
             threading.Event().wait(0.05)
         threading.Event().wait(0.2)

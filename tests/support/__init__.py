@@ -1,9 +1,11 @@
 """Helpers for the tests. Nothing here uses weightcast to work out an expected value."""
 
+import functools
 import hashlib
 import io
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -92,6 +94,12 @@ def listing(folder):
 
 def command_line(*arguments):
     return [sys.executable, "-P", "-m", "weightcast", *map(str, arguments)]
+
+
+def started(*arguments):
+    """A shell starts background jobs with Ctrl-C ignored, and the command would inherit that."""
+    heed_ctrl_c = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    return subprocess.Popen(command_line(*arguments), stderr=subprocess.PIPE, text=True, preexec_fn=heed_ctrl_c)
 
 
 def run(*arguments, env=None, **options):
