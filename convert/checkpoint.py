@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from weightcast.arguments import PathLike, Patterns
 from weightcast.formats.dtypes.converter import Converter
-from weightcast.formats.errors import MissingTensorError, OptionError, located
+from weightcast.formats.errors import MissingTensorError, OptionError, closed_error, located
 from weightcast.formats.session import DEFAULT_CHUNK_BYTES
 from weightcast.formats.tensor import Tensor
 from weightcast.formats.text import quoted
@@ -76,7 +76,7 @@ class Checkpoint:
 
     def _own(self, tensor: Tensor | str) -> Tensor:
         if self._closed:
-            raise OptionError("the checkpoint is closed", "Read it inside its `with` block.", path=self.path)
+            raise closed_error(self.path)
         if not isinstance(tensor, Tensor):
             return self.fetch(tensor)
         if tensor not in self:

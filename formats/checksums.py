@@ -6,7 +6,7 @@ CRC-32 does nearly all its work in the first, because CRCs can be combined; hash
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from zlib_ng import zlib_ng
 
@@ -75,31 +75,13 @@ class _Crc32c(_Sum):
         self.value = google_crc32c.extend(self.value, piece)
 
 
-class _Xxh3(_Sum):
-    label, digits = "XXH3", 16
-
+class _Hash(_Sum):
     def __init__(self, checksum: Checksum) -> None:
-        import xxhash
-
         super().__init__(checksum)
-        self._state = xxhash.xxh3_64()
+        self._state = self._new_state()
 
-    def absorb(self, piece: memoryview, measured: int) -> None:
-        self._state.update(piece)
-
-    def finish(self) -> None:
-        self.value = self._state.intdigest()
-        super().finish()
-
-
-class _Sha256(_Sum):
-    label, digits = "SHA-256", 64
-
-    def __init__(self, checksum: Checksum) -> None:
-        import hashlib
-
-        super().__init__(checksum)
-        self._state = hashlib.sha256()
+    @abstractmethod
+    def _new_state(self) -> Any: ...
 
     def absorb(self, piece: memoryview, measured: int) -> None:
         self._state.update(piece)
@@ -107,6 +89,24 @@ class _Sha256(_Sum):
     def finish(self) -> None:
         self.value = int.from_bytes(self._state.digest())
         super().finish()
+
+
+class _Xxh3(_Hash):
+    label, digits = "XXH3", 16
+
+    def _new_state(self) -> Any:
+        import xxhash
+
+        return xxhash.xxh3_64()
+
+
+class _Sha256(_Hash):
+    label, digits = "SHA-256", 64
+
+    def _new_state(self) -> Any:
+        import hashlib
+
+        return hashlib.sha256()
 
 
 _ALGORITHMS: dict[str, Callable[[Checksum], RunningCheck]] = {

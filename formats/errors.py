@@ -97,6 +97,14 @@ _SYSTEM_REMEDIES: dict[int | None, str] = {
 }
 
 
+def destination_exists(path: str) -> DestinationExistsError:
+    return DestinationExistsError("the destination exists", path=path)
+
+
+def closed_error(path: str) -> OptionError:
+    return OptionError("the checkpoint is closed", "Read it inside its `with` block.", path=path)
+
+
 def access_error(error: OSError, action: str, path: str) -> FileAccessError:
     kind = MissingFileError if error.errno == errno.ENOENT else FileAccessError
     remedy = _SYSTEM_REMEDIES.get(error.errno, "Check the path and the disk, then try again.")

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from weightcast.formats import native
 from weightcast.formats.boxes import Axis
-from weightcast.formats.errors import Error, OptionError, UnsupportedError, access_error, accessing
+from weightcast.formats.errors import Error, UnsupportedError, access_error, accessing, closed_error
 from weightcast.formats.sources import ByteSource, changed, checked_sibling_name
 
 # Further siblings are opened for each read, so that a folder of any size fits the limit on open files.
@@ -81,7 +81,7 @@ class DescriptorSource(ByteSource):
 
     def _ensure_open(self) -> None:
         if self._closed:
-            raise OptionError("the checkpoint is closed", "Read it inside its `with` block.", path=self.path)
+            raise closed_error(self.path)
 
 
 class FileSource(DescriptorSource):

@@ -6,6 +6,7 @@ from weightcast.formats.boxes import Axis, offsets
 from weightcast.formats.errors import DamagedError, UnsupportedError
 from weightcast.formats.text import counted, quoted
 
+CUT_SHORT_REMEDY = "A download or save was probably cut short. Fetch or save the file again."
 CHANGED = "the file changed while it was being read", "Wait until whatever writes it has finished, then try again."
 
 
@@ -75,7 +76,7 @@ def truncated(source: ByteSource, missing: int | None, *, exactly: bool = False)
     bound = "" if exactly or missing is None else "at least "
     return DamagedError(
         f"the file is truncated: it has {counted(source.size, 'byte')}, and {bound}{amount} missing",
-        "A download or save was probably cut short. Fetch or save the file again.",
+        CUT_SHORT_REMEDY,
         path=source.path,
     )
 

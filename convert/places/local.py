@@ -5,7 +5,12 @@ import os
 import stat
 from collections.abc import Iterator
 
-from weightcast.formats.errors import DestinationExistsError, FileAccessError, OptionError, accessing
+from weightcast.formats.errors import (
+    FileAccessError,
+    OptionError,
+    accessing,
+    destination_exists,
+)
 from weightcast.formats.files import FileSource
 from weightcast.formats.text import byte_size
 from weightcast.places.base import Guard, Place, StagedFile, StagedFolder
@@ -60,7 +65,7 @@ class LocalPlace(Place):
             if os.path.exists(self.path) and not os.path.isfile(self.path):
                 raise OptionError("the destination is not a regular file", "Name a file to write.", path=self.path)
             if not overwrite:
-                raise DestinationExistsError("the destination exists", path=self.path)
+                raise destination_exists(self.path)
         _ensure_room(self.split()[0].path, size)
 
     def check_folder_destination(self, size: int, guard: Guard, *, overwrite: bool) -> None:

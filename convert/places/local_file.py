@@ -9,7 +9,7 @@ import os
 from contextlib import ExitStack, suppress
 
 from weightcast.formats import native
-from weightcast.formats.errors import DestinationExistsError, access_error, accessing
+from weightcast.formats.errors import access_error, accessing, destination_exists
 from weightcast.formats.files import DescriptorSource, write_all
 from weightcast.formats.sources import ByteSource
 from weightcast.places import litter
@@ -82,7 +82,7 @@ class LocalStagedFile(StagedFile):
                 self._link(destination)
             except FileExistsError:
                 if not self._overwrite:
-                    raise DestinationExistsError("the destination exists", path=self._path) from None
+                    raise destination_exists(self._path) from None
                 if self._is_unnamed:
                     litter.sweep(self._folder, self._name)
                     self._link(self._hidden_path)

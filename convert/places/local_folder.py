@@ -9,7 +9,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import ExitStack
 
-from weightcast.formats.errors import DestinationExistsError, OptionError, accessing
+from weightcast.formats.errors import DestinationExistsError, OptionError, accessing, destination_exists
 from weightcast.places import litter
 from weightcast.places.base import Guard, StagedFile, StagedFolder
 from weightcast.places.local_file import LocalStagedFile, sync_folder
@@ -33,7 +33,7 @@ def ensure_replaceable(path: str, guard: Guard, *, overwrite: bool) -> None:
     with accessing("list", path):
         if os.path.isdir(real_path) and os.listdir(real_path):
             if not overwrite:
-                raise DestinationExistsError("the destination exists", path=path)
+                raise destination_exists(path)
             guard(sorted(_contents(real_path, "")))
 
 

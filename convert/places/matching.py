@@ -1,6 +1,6 @@
 """A destination that is compared with instead of written. Output is deterministic, so this tells our own work."""
 
-from weightcast.formats.errors import DestinationExistsError
+from weightcast.formats.errors import destination_exists
 from weightcast.formats.sources import ByteSource
 from weightcast.places.base import Guard, Place, StagedFile, StagedFolder
 
@@ -49,10 +49,6 @@ class MatchingPlace(Place):
         return _MatchingFolder(self)
 
 
-def _mismatch(path: str) -> DestinationExistsError:
-    return DestinationExistsError("the destination exists", path=path)
-
-
 class _MatchingFile(StagedFile):
     def __init__(self, existing: ByteSource) -> None:
         self._existing = existing
@@ -62,11 +58,11 @@ class _MatchingFile(StagedFile):
         self.size += len(data)
         existing.read_ahead(start, existing.size)
         if self.size > existing.size or existing.read(start, len(data)) != bytes(data):
-            raise _mismatch(existing.path)
+            raise destination_exists(existing.path)
 
     def publish(self) -> None:
         if self.size != self._existing.size:
-            raise _mismatch(self._existing.path)
+            raise destination_exists(self._existing.path)
 
     def discard(self) -> None:
         self._existing.close()
@@ -79,13 +75,13 @@ class _MatchingFolder(StagedFolder):
 
     def stage_file(self, name: str) -> StagedFile:
         if name not in self._unmatched:
-            raise _mismatch(self._place.path)
+            raise destination_exists(self._place.path)
         self._unmatched.remove(name)
         return _MatchingFile(self._place.child(name).open())
 
     def publish(self) -> None:
         if self._unmatched:
-            raise _mismatch(self._place.path)
+            raise destination_exists(self._place.path)
 
     def discard(self) -> None:
         pass

@@ -18,6 +18,7 @@ from weightcast.formats.errors import (
     FileAccessError,
     MissingFileError,
     OptionError,
+    destination_exists,
 )
 from weightcast.formats.sources import CHANGED
 from weightcast.places.base import Guard, Place, StagedFile, StagedFolder
@@ -45,7 +46,7 @@ def requesting(action: str, path: str) -> Iterator[None]:
     except (FileNotFoundError, exceptions.NotFoundError):
         raise MissingFileError(f"can't {action}: no such object or bucket", "Check the path.", path=path) from None
     except exceptions.AlreadyExistsError:
-        raise DestinationExistsError("the destination exists", path=path) from None
+        raise destination_exists(path) from None
     except exceptions.PreconditionError:
         raise DamagedError(*CHANGED, path=path) from None
     except (exceptions.BaseError, OSError, ValueError) as error:
@@ -122,7 +123,7 @@ class ObjectPlace(Place):
 
     def check_file_destination(self, size: int, *, overwrite: bool) -> None:
         if not overwrite and self.head():
-            raise DestinationExistsError("the destination exists", path=self.path)
+            raise destination_exists(self.path)
 
     def check_folder_destination(self, size: int, guard: Guard, *, overwrite: bool) -> None:
         """Objects can't be replaced together, so only the remains of an unfinished upload may be."""

@@ -8,7 +8,7 @@ import threading
 from abc import abstractmethod
 from typing import TYPE_CHECKING
 
-from weightcast.formats.errors import OptionError
+from weightcast.formats.errors import closed_error
 from weightcast.formats.sources import ByteSource, changed, checked_sibling_name
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ class RangedSource(ByteSource):
 
     def read_into(self, out: memoryview, offset: int) -> None:
         if self._closed:
-            raise OptionError("the checkpoint is closed", "Read it inside its `with` block.", path=self.path)
+            raise closed_error(self.path)
         self.require(offset, len(out))
         while out:
             extent, is_new = self._cache.find(self, offset, *self._widen(offset, len(out)))

@@ -68,6 +68,10 @@ class DType(StrEnum):
         """The bytes of one number, of which a complex value has two."""
         return self.itemsize // 2 if self in COMPLEX else self.itemsize
 
+    @property
+    def is_integer(self) -> bool:
+        return self.numpy_name.startswith(("int", "uint"))
+
     def nbytes(self, count: int) -> int:
         return -(-count * self.bits // 8)
 

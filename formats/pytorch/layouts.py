@@ -77,7 +77,7 @@ def quantised_tensor(rebuilder: Rebuilder, name: str, arguments: tuple[Any, ...]
             raise UnsupportedError("it is a view of packed codes", "Save it again after `.dequantize()`.")
         arguments = (arguments[0], 0, (-(-prod(shape) // per_byte),), (1,))
     codes = rebuilder.view("", arguments)
-    if not storage_id.dtype.numpy_name.startswith(("int", "uint")):
+    if not storage_id.dtype.is_integer:
         raise DamagedError("its quantised codes are not integers")
     working_type = "float64" if axis is not None and scales.dtype is DType.F64 else "float32"
     values = Affine(codes, per_byte, shape, scales, zero_points, axis, working_type)

@@ -15,7 +15,7 @@ from weightcast.formats.pytorch.index import Graph, build_index
 from weightcast.formats.pytorch.storages import is_storage, parse_storage_id
 from weightcast.formats.reader import HEAD_BYTES, Index, Reader
 from weightcast.formats.session import Session
-from weightcast.formats.sources import ByteSource, truncated
+from weightcast.formats.sources import CUT_SHORT_REMEDY, ByteSource, truncated
 from weightcast.formats.storage import Storage
 from weightcast.formats.text import listed, quoted
 
@@ -121,5 +121,5 @@ def _explain_lost_directory(source: ByteSource) -> Error:
         return truncated(source, missing)
     return DamagedError(
         "the zip's central directory is missing: the file is truncated near its end, or has trailing bytes",
-        "A download or save was probably cut short. Fetch or save the file again.",
+        CUT_SHORT_REMEDY,
     )

@@ -27,7 +27,7 @@ class _Swapped(Mapped):
 class SignFlipped(Mapped):
     def __init__(self, inner: Values, dtype: DType, *, negate: bool, conjugate: bool) -> None:
         super().__init__(inner, dtype.itemsize, dtype.itemsize)
-        self._is_integer = dtype.numpy_name.startswith(("int", "uint"))
+        self._is_integer = dtype.is_integer
         if not (self._is_integer or dtype in COMPLEX or dtype in CASTABLE[:4]):
             raise UnsupportedError(f"{dtype} values can't be negated", "Save it again after `.resolve_neg()`.")
         self._word = f"u{dtype.component_size}"

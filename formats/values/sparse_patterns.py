@@ -25,7 +25,7 @@ class Pattern(ABC):
     block_strides: tuple[int, ...]
 
     def __init__(self, shape: tuple[int, ...], *parts: Tensor) -> None:
-        if not all(part._readable_dtype().numpy_name.startswith(("int", "uint")) for part in parts):
+        if not all(part._readable_dtype().is_integer for part in parts):
             raise DamagedError("its sparse indices are not integers")
         self.shape = shape
         self.parts = parts

@@ -1,7 +1,7 @@
 """Why a file has no footer at its end."""
 
 from weightcast.formats.errors import DamagedError
-from weightcast.formats.sources import ByteSource, trailing_bytes
+from weightcast.formats.sources import CUT_SHORT_REMEDY, ByteSource, trailing_bytes
 
 _SEARCH_BYTES = 1 << 16
 
@@ -14,5 +14,5 @@ def explain_lost_footer(source: ByteSource, magic: bytes) -> DamagedError:
     return DamagedError(
         f"the file is truncated or its end is damaged: there is no footer after its {source.size:,} bytes, "
         "and only the footer could tell how many are missing",
-        "A download or save was probably cut short. Fetch or save the file again.",
+        CUT_SHORT_REMEDY,
     )

@@ -20,11 +20,16 @@ class SpareNibbleRule(NamedTuple):
         return _SpareNibbleCheck()
 
 
+def stray_bools(data: memoryview) -> int:
+    """How many bytes are neither 0 nor 1."""
+    return len(bytes(data).translate(None, b"\0\1"))
+
+
 class _BoolCheck(RunningCheck):
     _strays = 0
 
     def measure(self, piece: memoryview) -> int:
-        return len(bytes(piece).translate(None, b"\0\1"))
+        return stray_bools(piece)
 
     def absorb(self, piece: memoryview, measured: int) -> None:
         self._strays += measured

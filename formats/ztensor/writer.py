@@ -15,6 +15,7 @@ from weightcast.formats.writer import Compression, Sink, Writer, is_unicode
 from weightcast.formats.ztensor import cbor
 from weightcast.formats.ztensor.encodings import ENCODERS
 from weightcast.formats.ztensor.frames import FRAME_BYTES, seek_table
+from weightcast.formats.ztensor.rules import stray_bools
 from weightcast.formats.ztensor.spellings import (
     ALIGNMENT_2,
     FOOTER_2,
@@ -88,7 +89,7 @@ class BlobWriter(Writer, ABC):
         return FRAME_BYTES if self.encoder else None
 
     def prepare(self, tensor: Tensor, data: memoryview, work: Work) -> Sequence[bytes | memoryview]:
-        if tensor.dtype is DType.BOOL and bytes(data).translate(None, b"\0\1"):
+        if tensor.dtype is DType.BOOL and stray_bools(data):
             raise UnsupportedError(
                 "some of its BOOL bytes are neither 0 nor 1, which zTensor forbids",
                 "Write another format, or leave it out with --exclude.",
