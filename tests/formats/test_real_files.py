@@ -11,8 +11,12 @@ from weightcast.formats import registry
 
 needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="the sample files are not beside the checkout")
 OWN = expected_hashes(GOLDEN) | expected_hashes(GOLDEN / "frozen")
+SAMPLE_FOLDERS = [SAMPLES / name for name in ("real", "made", "ztensor") if SAMPLES.is_dir()]
 SAMPLED = {
-    path: each for file in SAMPLES.glob("**/expected.json") for path, each in expected_hashes(file.parent).items()
+    path: each
+    for folder in SAMPLE_FOLDERS
+    for file in folder.rglob("expected.json")
+    for path, each in expected_hashes(file.parent).items()
 }
 CASES = SAMPLES / "ztensor-conformance" / "cases.md"
 OUTCOMES = re.findall(r"^\| (\S+\.zt) \| (.*?) \|", CASES.read_text(), re.MULTILINE) if CASES.exists() else []
