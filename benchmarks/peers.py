@@ -54,10 +54,10 @@ def touch(arrays) -> None:
 
 def touch_with_weightcast(source: str, verify: str) -> None:
     import weightcast
-    import weightcast.arrays
-    import weightcast.checkpoint
+    import weightcast.api.checkpoint
+    import weightcast.api.read_tensor
     import weightcast.formats.pytorch.zip_reader
-    import weightcast.formats.safetensors
+    import weightcast.formats.safetensors.reader
     import weightcast.formats.ztensor.reader
 
     def arrays():
@@ -101,7 +101,7 @@ def zipnn(direction: str, source: str, destination: str, threads: str) -> None:
 
 
 def weightcast_in_process(source: str, destination: str, threads: str, compress: str = "") -> None:
-    import weightcast.conversion
+    import weightcast.api.convert
     import weightcast.formats.ztensor.planes
 
     print(weightcast.convert(source, destination, threads=int(threads), compress=compress or None, fsync=False).seconds)

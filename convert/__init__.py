@@ -2,57 +2,57 @@
 
 from typing import TYPE_CHECKING
 
-from weightcast.formats import lazy
+from weightcast.formats.common import lazy
 
 if TYPE_CHECKING:
+    from weightcast.api.checkpoint import Checkpoint as Checkpoint
+    from weightcast.api.checkpoint import open as open
+    from weightcast.api.convert import convert as convert
+    from weightcast.api.create import CheckpointWriter as CheckpointWriter
+    from weightcast.api.create import create as create
+    from weightcast.api.diff.compare import diff as diff
+    from weightcast.api.doctor import doctor as doctor
+    from weightcast.api.inspect import inspect as inspect
+    from weightcast.api.verify import verify as verify
     from weightcast.batches.running import batch as batch
-    from weightcast.checkpoint import Checkpoint as Checkpoint
-    from weightcast.checkpoint import open as open
-    from weightcast.comparison.compare import diff as diff
-    from weightcast.conversion import convert as convert
-    from weightcast.creation import CheckpointWriter as CheckpointWriter
-    from weightcast.creation import create as create
-    from weightcast.diagnosis import doctor as doctor
+    from weightcast.formats.common.errors import CancelledError as CancelledError
+    from weightcast.formats.common.errors import CastOverflowError as CastOverflowError
+    from weightcast.formats.common.errors import DamagedError as DamagedError
+    from weightcast.formats.common.errors import DestinationExistsError as DestinationExistsError
+    from weightcast.formats.common.errors import Error as Error
+    from weightcast.formats.common.errors import FileAccessError as FileAccessError
+    from weightcast.formats.common.errors import MissingTensorError as MissingTensorError
+    from weightcast.formats.common.errors import OptionError as OptionError
+    from weightcast.formats.common.errors import UnsupportedError as UnsupportedError
+    from weightcast.formats.core.tensor import Tensor as Tensor
     from weightcast.formats.dtypes.converter import DTypeConverter as DTypeConverter
-    from weightcast.formats.dtypes.table import DType as DType
-    from weightcast.formats.errors import CancelledError as CancelledError
-    from weightcast.formats.errors import CastOverflowError as CastOverflowError
-    from weightcast.formats.errors import DamagedError as DamagedError
-    from weightcast.formats.errors import DestinationExistsError as DestinationExistsError
-    from weightcast.formats.errors import Error as Error
-    from weightcast.formats.errors import FileAccessError as FileAccessError
-    from weightcast.formats.errors import MissingTensorError as MissingTensorError
-    from weightcast.formats.errors import OptionError as OptionError
-    from weightcast.formats.errors import UnsupportedError as UnsupportedError
-    from weightcast.formats.tensor import Tensor as Tensor
-    from weightcast.inspection import inspect as inspect
-    from weightcast.verification import verify as verify
+    from weightcast.formats.dtypes.dtype import DType as DType
 
 __version__ = "0.1.0"
 
 _HOMES = {
-    "convert": "conversion",
-    "create": "creation",
+    "convert": "api.convert",
+    "create": "api.create",
     "batch": "batches.running",
-    "diff": "comparison.compare",
-    "doctor": "diagnosis",
-    "inspect": "inspection",
-    "open": "checkpoint",
-    "verify": "verification",
-    "Checkpoint": "checkpoint",
-    "CheckpointWriter": "creation",
-    "DType": "formats.dtypes.table",
+    "diff": "api.diff.compare",
+    "doctor": "api.doctor",
+    "inspect": "api.inspect",
+    "open": "api.checkpoint",
+    "verify": "api.verify",
+    "Checkpoint": "api.checkpoint",
+    "CheckpointWriter": "api.create",
+    "DType": "formats.dtypes.dtype",
     "DTypeConverter": "formats.dtypes.converter",
-    "Tensor": "formats.tensor",
-    "Error": "formats.errors",
-    "CancelledError": "formats.errors",
-    "CastOverflowError": "formats.errors",
-    "DamagedError": "formats.errors",
-    "DestinationExistsError": "formats.errors",
-    "FileAccessError": "formats.errors",
-    "MissingTensorError": "formats.errors",
-    "OptionError": "formats.errors",
-    "UnsupportedError": "formats.errors",
+    "Tensor": "formats.core.tensor",
+    "Error": "formats.common.errors",
+    "CancelledError": "formats.common.errors",
+    "CastOverflowError": "formats.common.errors",
+    "DamagedError": "formats.common.errors",
+    "DestinationExistsError": "formats.common.errors",
+    "FileAccessError": "formats.common.errors",
+    "MissingTensorError": "formats.common.errors",
+    "OptionError": "formats.common.errors",
+    "UnsupportedError": "formats.common.errors",
 }
 
 if not TYPE_CHECKING:

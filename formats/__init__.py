@@ -5,23 +5,23 @@ The names here are for plug-ins, and are provisional: see docs/plug-ins.md.
 
 from typing import TYPE_CHECKING
 
-from weightcast.formats import lazy
+from weightcast.formats.common import lazy
 
 if TYPE_CHECKING:
-    from weightcast.formats.checksums import Checksum as Checksum
-    from weightcast.formats.reader import Index as Index
-    from weightcast.formats.reader import Reader as Reader
-    from weightcast.formats.sources import ByteSource as ByteSource
-    from weightcast.formats.storage import Storage as Storage
-    from weightcast.formats.writer import Writer as Writer
+    from weightcast.formats.core.reader import Index as Index
+    from weightcast.formats.core.reader import Reader as Reader
+    from weightcast.formats.core.storage import Storage as Storage
+    from weightcast.formats.core.writer import Writer as Writer
+    from weightcast.formats.io.byte_source import ByteSource as ByteSource
+    from weightcast.formats.io.checksums import Checksum as Checksum
 else:
     _HOMES = {
-        "ByteSource": "sources",
-        "Checksum": "checksums",
-        "Index": "reader",
-        "Reader": "reader",
-        "Storage": "storage",
-        "Writer": "writer",
+        "ByteSource": "io.byte_source",
+        "Checksum": "io.checksums",
+        "Index": "core.reader",
+        "Reader": "core.reader",
+        "Storage": "core.storage",
+        "Writer": "core.writer",
     }
     __all__ = list(_HOMES)
     __getattr__, __dir__ = lazy.exports(__name__, _HOMES)

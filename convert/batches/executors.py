@@ -7,9 +7,9 @@ from contextlib import closing, contextmanager
 
 from weightcast.batches.processes import Processes
 from weightcast.batches.tasks import Outcome, Task, run_task
-from weightcast.extras import require
-from weightcast.formats.errors import FileAccessError
-from weightcast.pipeline import default_threads
+from weightcast.common.extras import require
+from weightcast.engine.pipeline import default_threads
+from weightcast.formats.common.errors import FileAccessError
 
 Submit = Callable[[Task], Future[Outcome]]
 

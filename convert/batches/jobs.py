@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from weightcast.batches.sources import expand
-from weightcast.formats.errors import OptionError, located
-from weightcast.formats.text import quoted
-from weightcast.pipeline import Pipeline
+from weightcast.common.toml_files import ensure_known_keys, ensure_type, load_toml
+from weightcast.engine.pipeline import Pipeline
+from weightcast.formats.common.errors import OptionError, located
+from weightcast.formats.common.wording import quoted
 from weightcast.places import is_url, place_at
-from weightcast.recipe import Recipe
-from weightcast.toml_files import ensure_known_keys, ensure_type, load_toml
+from weightcast.planning.options import Recipe
 
 _TEXT, _FLAG, _TEXTS, _RULES, _SIZE = (str,), (bool,), (str, list), (dict, str, list), (str, int)
 OPTION_TYPES: dict[str, tuple[type, ...]] = {

@@ -10,9 +10,9 @@ from typing import TypedDict
 
 from zlib_ng import zlib_ng
 
-from weightcast.folders.naming import is_weights
-from weightcast.formats.errors import DestinationExistsError, accessing
-from weightcast.formats.text import listed
+from weightcast.formats.common.errors import DestinationExistsError, accessing
+from weightcast.formats.common.wording import listed
+from weightcast.models.file_names import is_weights
 from weightcast.places.base import Place
 from weightcast.places.local import LocalPlace
 

@@ -12,7 +12,7 @@ import threading
 from contextlib import suppress
 
 from weightcast.batches.tasks import Outcome, Task
-from weightcast.formats.errors import CancelledError, Error
+from weightcast.formats.common.errors import CancelledError, Error
 
 _GRACE_SECONDS = 10
 

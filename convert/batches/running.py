@@ -12,18 +12,18 @@ from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass
 from typing import Any, TextIO
 
-from weightcast.arguments import PathLike, positive
 from weightcast.batches.executors import Submit, on_dask, on_executor, on_local_processes
 from weightcast.batches.jobs import Job, make_jobs, read_jobs
 from weightcast.batches.ownership import foreign_files, is_unchanged, not_ours
 from weightcast.batches.state import Record, State
 from weightcast.batches.tasks import JobResult, Outcome, Task
-from weightcast.folders.naming import STATE_SUFFIX
-from weightcast.formats.errors import CancelledError, Error, OptionError, accessing
-from weightcast.pipeline import Progress
+from weightcast.common.arguments import PathLike, positive
+from weightcast.common.reports import Report
+from weightcast.engine.pipeline import Progress
+from weightcast.formats.common.errors import CancelledError, Error, OptionError, accessing
+from weightcast.models.file_names import STATE_SUFFIX
+from weightcast.models.open import source_versions
 from weightcast.places import place_at
-from weightcast.reports import Report
-from weightcast.source import source_versions
 
 # These don't change the output, so changing them redoes nothing.
 _NEUTRAL_OPTIONS = ("threads", "chunk_bytes", "scratch_dir", "fsync", "overwrite", "dry_run")

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from typing import Any, NotRequired, TypedDict
 
 from weightcast.batches.ownership import OutputRecord
-from weightcast.formats.errors import OptionError, UnsupportedError, accessing
-from weightcast.formats.files import write_all
+from weightcast.formats.common.errors import OptionError, UnsupportedError, accessing
+from weightcast.formats.io.local_file import write_all
 from weightcast.places import is_url
 
 _HEADER = {"weightcast_batch_state": 1}

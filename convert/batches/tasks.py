@@ -6,15 +6,15 @@ import time
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from weightcast.api.convert import convert
 from weightcast.batches.jobs import Job
 from weightcast.batches.ownership import OutputRecord, foreign_files, not_ours, record_output
-from weightcast.conversion import convert
-from weightcast.conversion_report import ConversionReport
-from weightcast.formats.errors import CancelledError, DestinationExistsError, Error, accessing
+from weightcast.common.reports import Report
+from weightcast.execution.report import ConversionReport
+from weightcast.formats.common.errors import CancelledError, DestinationExistsError, Error, accessing
 from weightcast.places import is_url, place_at
 from weightcast.places.base import Place
 from weightcast.places.matching import MatchingPlace
-from weightcast.reports import Report
 
 
 @dataclass(frozen=True)

@@ -99,8 +99,8 @@ def convert(**arguments: Any) -> None:
 
     The suffix of DESTINATION gives its format: .safetensors, .zt or .pt. Without one it is a model folder.
     """
+    from weightcast.api.convert import convert
     from weightcast.cli.summaries import conversion_summary
-    from weightcast.conversion import convert
 
     run(convert, arguments, conversion_summary, label="Converting")
 
@@ -117,8 +117,8 @@ def convert(**arguments: Any) -> None:
 )
 def inspect(unfold: bool, **arguments: Any) -> None:
     """List the tensors of a checkpoint or a model folder."""
+    from weightcast.api.inspect import inspect
     from weightcast.cli.listing import listing
-    from weightcast.inspection import inspect
 
     run(inspect, arguments, lambda report: listing(report, unfold), label="Reading")
 
@@ -128,8 +128,8 @@ def inspect(unfold: bool, **arguments: Any) -> None:
 @_options(_variant, _tuning, _json)
 def verify(**arguments: Any) -> None:
     """Check the structure and every stored checksum."""
+    from weightcast.api.verify import verify
     from weightcast.cli.summaries import verification_summary
-    from weightcast.verification import verify
 
     run(verify, arguments, verification_summary, label="Verifying")
 
@@ -152,8 +152,8 @@ def diff(**arguments: Any) -> None:
 
     Selection and renaming apply to A. The exit status is 0 if they are equal, 1 if not, 2 if one can't be read.
     """
+    from weightcast.api.diff.compare import diff
     from weightcast.cli.differences import difference_summary
-    from weightcast.comparison.compare import diff
 
     if not run(diff, arguments, difference_summary, label="Comparing", failure_status=WRONG_USAGE).equal:
         raise SystemExit(FAILED)
@@ -182,7 +182,7 @@ def batch(**arguments: Any) -> None:
 @_json
 def doctor(**arguments: Any) -> None:
     """Show the kernel, formats, plug-ins and extras in use."""
+    from weightcast.api.doctor import doctor
     from weightcast.cli.summaries import doctor_summary
-    from weightcast.diagnosis import doctor
 
     run(doctor, arguments, doctor_summary)

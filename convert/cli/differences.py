@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from weightcast.api.diff.compare import DiffReport, TensorDifference
 from weightcast.cli.tables import number_text, paragraph, shape_text, table
-from weightcast.comparison.compare import DiffReport, TensorDifference
-from weightcast.formats.text import counted
+from weightcast.formats.common.wording import counted
 
 _MOST_SHOWN = 20
 _MOST_PASSING_SHOWN = 5

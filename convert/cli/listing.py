@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator, Sequence
 from math import prod
 
+from weightcast.api.inspect import InspectedTensor, InspectionReport
 from weightcast.cli.tables import number_text, paragraph, shape_text, table
-from weightcast.formats.boxes import dense_strides
-from weightcast.formats.tensor import DENSE
-from weightcast.formats.text import byte_size, counted
-from weightcast.inspection import InspectedTensor, InspectionReport
-from weightcast.reports import json_safe
+from weightcast.common.reports import json_safe
+from weightcast.formats.common.wording import byte_size, counted
+from weightcast.formats.core.tensor import DENSE
+from weightcast.formats.io.strides import dense_strides
 
 _LAYER_NUMBER = re.compile(r"(?<![^./_])(0|[1-9][0-9]{0,8})(?![^./])")
 _FEWEST_FOLDED = 3

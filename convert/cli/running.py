@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from weightcast.formats.errors import Error, OptionError
-from weightcast.formats.text import byte_size, printable
+from weightcast.formats.common.errors import Error, OptionError
+from weightcast.formats.common.wording import byte_size, printable
 
 if TYPE_CHECKING:
-    from weightcast.reports import Report
+    from weightcast.common.reports import Report
 
 FAILED = 1
 WRONG_USAGE = 2

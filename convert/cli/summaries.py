@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from weightcast.cli.tables import paragraph, shape_text, table
-from weightcast.formats.text import byte_size, counted
+from weightcast.formats.common.wording import byte_size, counted
 
 if TYPE_CHECKING:
+    from weightcast.api.doctor import DoctorReport
+    from weightcast.api.verify import VerificationReport
     from weightcast.batches.running import BatchReport
-    from weightcast.conversion_report import ConversionReport, ConvertedTensor
-    from weightcast.diagnosis import DoctorReport
-    from weightcast.verification import VerificationReport
+    from weightcast.execution.report import ConversionReport, ConvertedTensor
 
 
 def conversion_summary(report: "ConversionReport") -> Iterator[str]:

@@ -6,7 +6,7 @@ import textwrap
 import unicodedata
 from collections.abc import Container, Iterator, Sequence
 
-from weightcast.formats.text import printable
+from weightcast.formats.common.wording import printable
 
 _GAP = "  "
 

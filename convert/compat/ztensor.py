@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 import weightcast
-from weightcast.arguments import PathLike
-from weightcast.formats.errors import Error as ZTensorError
-from weightcast.formats.errors import UnsupportedError
-from weightcast.formats.ztensor.older_writer import Generation11Writer
-from weightcast.targets import choose_compression
+from weightcast.common.arguments import PathLike
+from weightcast.formats.common.errors import Error as ZTensorError
+from weightcast.formats.common.errors import UnsupportedError
+from weightcast.formats.ztensor.generation1_writer import Generation11Writer
+from weightcast.planning.output_format import choose_compression
 
 __all__ = ["Reader", "TensorMetadata", "Writer", "ZTensorError"]
 

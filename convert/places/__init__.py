@@ -3,9 +3,9 @@
 import os
 import re
 
-from weightcast.arguments import PathLike
-from weightcast.formats.errors import OptionError
-from weightcast.formats.text import quoted
+from weightcast.common.arguments import PathLike
+from weightcast.formats.common.errors import OptionError
+from weightcast.formats.common.wording import quoted
 from weightcast.places.base import Place
 from weightcast.places.local import LocalPlace
 
@@ -26,7 +26,7 @@ def place_at(path: PathLike | Place, *, writing: bool = False) -> Place:
     match = _SCHEME.match(text)
     if match is None:
         return LocalPlace(text)
-    from weightcast.extras import require
+    from weightcast.common.extras import require
 
     if match[1] in _OBJECT_SCHEMES:
         require("remote", "obstore")

@@ -1,14 +1,20 @@
 """What the rest of weightcast may ask of a place, and of output that is not yet published."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from types import TracebackType
-from typing import Self
+from typing import Protocol, Self
 
-from weightcast.formats.sources import ByteSource
+from weightcast.formats.io.byte_source import ByteSource
 
-# Given the files of a folder that is about to be replaced, raises if any must not be deleted.
-Guard = Callable[[list[str]], None]
+
+class Guard(Protocol):
+    """Judges the files of an existing folder that a conversion is about to replace."""
+
+    def ensure_replaceable(self, existing: list[str]) -> None:
+        """Raise if any of them must not be deleted."""
+
+    def holds_model(self, existing: list[str]) -> bool:
+        """Whether a loader would find a model among them."""
 
 
 class Staged(ABC):

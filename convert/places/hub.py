@@ -9,7 +9,7 @@ from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_url
 from huggingface_hub.errors import EntryNotFoundError, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff  # type: ignore[attr-defined]
 
-from weightcast.formats.errors import Error, FileAccessError, MissingFileError, OptionError
+from weightcast.formats.common.errors import Error, FileAccessError, MissingFileError, OptionError
 from weightcast.places.base import Place
 from weightcast.places.ranges import RangeCache, RangedSource
 from weightcast.places.redaction import redacted

@@ -5,14 +5,14 @@ import os
 import stat
 from collections.abc import Iterator
 
-from weightcast.formats.errors import (
+from weightcast.formats.common.errors import (
     FileAccessError,
     OptionError,
     accessing,
     destination_exists,
 )
-from weightcast.formats.files import FileSource
-from weightcast.formats.text import byte_size
+from weightcast.formats.common.wording import byte_size
+from weightcast.formats.io.local_file import FileSource
 from weightcast.places.base import Guard, Place, StagedFile, StagedFolder
 
 # Version control's and the Hub client's own bookkeeping, which is no part of a model.

@@ -9,10 +9,10 @@ import os
 from contextlib import ExitStack, suppress
 
 from weightcast.formats import native
-from weightcast.formats.errors import access_error, accessing, destination_exists
-from weightcast.formats.files import DescriptorSource, write_all
-from weightcast.formats.sources import ByteSource
-from weightcast.places import litter
+from weightcast.formats.common.errors import access_error, accessing, destination_exists
+from weightcast.formats.io.byte_source import ByteSource
+from weightcast.formats.io.local_file import DescriptorSource, write_all
+from weightcast.places import hidden_names
 from weightcast.places.base import StagedFile
 
 # Smaller writes are collected, since a system call for each would cost more than the copy.
@@ -32,18 +32,18 @@ class LocalStagedFile(StagedFile):
         self._buffer = bytearray()
         self._written_back = 0
         self._folder, self._name = os.path.split(os.path.join(os.getcwd(), path) if path[0] != "/" else path)
-        self._hidden_path = os.path.join(self._folder, litter.hidden_name(self._name))
+        self._hidden_path = os.path.join(self._folder, hidden_names.hidden_name(self._name))
         self._cleanup = ExitStack()
         with accessing("write", self._path):
             descriptor = _open_unnamed(self._folder)
             self._is_unnamed = descriptor is not None
             if descriptor is None:
-                litter.sweep(self._folder, self._name)
+                hidden_names.sweep(self._folder, self._name)
                 descriptor = os.open(self._hidden_path, os.O_RDWR | os.O_CREAT | os.O_EXCL, _MODE)
         self._descriptor = descriptor
         self._cleanup.callback(os.close, self._descriptor)
-        self._cleanup.callback(litter.remove, self._hidden_path)
-        litter.claim(self._descriptor)
+        self._cleanup.callback(hidden_names.remove, self._hidden_path)
+        hidden_names.claim(self._descriptor)
 
     def expect(self, least: int, most: int) -> None:
         if least > _BUFFER_BYTES and native.enabled():
@@ -84,7 +84,7 @@ class LocalStagedFile(StagedFile):
                 if not self._overwrite:
                     raise destination_exists(self._path) from None
                 if self._is_unnamed:
-                    litter.sweep(self._folder, self._name)
+                    hidden_names.sweep(self._folder, self._name)
                     self._link(self._hidden_path)
                 os.replace(self._hidden_path, destination)
             self.discard()

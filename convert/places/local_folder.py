@@ -9,8 +9,8 @@ import stat
 from collections.abc import Iterator
 from contextlib import ExitStack
 
-from weightcast.formats.errors import DestinationExistsError, OptionError, accessing, destination_exists
-from weightcast.places import litter
+from weightcast.formats.common.errors import DestinationExistsError, OptionError, accessing, destination_exists
+from weightcast.places import hidden_names
 from weightcast.places.base import Guard, StagedFile, StagedFolder
 from weightcast.places.local_file import LocalStagedFile, sync_folder
 
@@ -34,7 +34,7 @@ def ensure_replaceable(path: str, guard: Guard, *, overwrite: bool) -> None:
         if os.path.isdir(real_path) and os.listdir(real_path):
             if not overwrite:
                 raise destination_exists(path)
-            guard(sorted(_contents(real_path, "")))
+            guard.ensure_replaceable(sorted(_contents(real_path, "")))
 
 
 def _contents(folder: str, prefix: str) -> Iterator[str]:
@@ -50,7 +50,7 @@ def _contents(folder: str, prefix: str) -> Iterator[str]:
 
 def _aside(path: str) -> str:
     parent, name = os.path.split(path)
-    return os.path.join(parent, litter.hidden_name(name, "previous"))
+    return os.path.join(parent, hidden_names.hidden_name(name, "previous"))
 
 
 def recover(path: str) -> None:
@@ -59,7 +59,7 @@ def recover(path: str) -> None:
     if os.path.isdir(_aside(path)):
         with accessing("restore", path):
             if os.path.exists(path):
-                litter.remove(_aside(path))
+                hidden_names.remove(_aside(path))
             else:
                 os.rename(_aside(path), path)
 
@@ -72,15 +72,15 @@ class LocalStagedFolder(StagedFolder):
         self._overwrite = overwrite
         self._fsync = fsync
         self._parent, name = os.path.split(self._path)
-        self._hidden_path = os.path.join(self._parent, litter.hidden_name(name))
+        self._hidden_path = os.path.join(self._parent, hidden_names.hidden_name(name))
         self._cleanup = ExitStack()
-        litter.sweep(self._parent, name)
+        hidden_names.sweep(self._parent, name)
         with accessing("write", path):
             os.mkdir(self._hidden_path)
             descriptor = os.open(self._hidden_path, os.O_RDONLY)
         self._cleanup.callback(os.close, descriptor)
-        self._cleanup.callback(litter.remove, self._hidden_path)
-        litter.claim(descriptor)
+        self._cleanup.callback(hidden_names.remove, self._hidden_path)
+        hidden_names.claim(descriptor)
 
     def stage_file(self, name: str) -> StagedFile:
         path, shown_path = os.path.join(self._hidden_path, name), os.path.join(self._shown_path, name)

@@ -1,7 +1,7 @@
 """A destination that is compared with instead of written. Output is deterministic, so this tells our own work."""
 
-from weightcast.formats.errors import destination_exists
-from weightcast.formats.sources import ByteSource
+from weightcast.formats.common.errors import destination_exists
+from weightcast.formats.io.byte_source import ByteSource
 from weightcast.places.base import Guard, Place, StagedFile, StagedFolder
 
 

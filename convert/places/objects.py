@@ -10,8 +10,7 @@ import obstore
 from obstore import exceptions
 from obstore.store import from_url
 
-from weightcast.folders import naming
-from weightcast.formats.errors import (
+from weightcast.formats.common.errors import (
     DamagedError,
     DestinationExistsError,
     Error,
@@ -20,7 +19,7 @@ from weightcast.formats.errors import (
     OptionError,
     destination_exists,
 )
-from weightcast.formats.sources import CHANGED
+from weightcast.formats.io.byte_source import CHANGED
 from weightcast.places.base import Guard, Place, StagedFile, StagedFolder
 from weightcast.places.ranges import RangeCache, RangedSource
 from weightcast.places.redaction import redacted
@@ -128,15 +127,13 @@ class ObjectPlace(Place):
     def check_folder_destination(self, size: int, guard: Guard, *, overwrite: bool) -> None:
         """Objects can't be replaced together, so only the remains of an unfinished upload may be."""
         present = self.files()
-        if present and (
-            not overwrite or any(naming.parse_entry(path) or path == naming.PIPELINE_ENTRY for path in present)
-        ):
+        if present and (not overwrite or guard.holds_model(present)):
             raise DestinationExistsError(
                 "a folder in object storage needs an empty prefix",
                 "Choose a new prefix, or empty this one. --overwrite replaces only an upload that never finished.",
                 path=self.path,
             )
-        guard(present)
+        guard.ensure_replaceable(present)
 
     def stage_file(self, *, overwrite: bool, fsync: bool) -> StagedFile:
         from weightcast.places.uploads import StagedObject

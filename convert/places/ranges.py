@@ -8,8 +8,8 @@ import threading
 from abc import abstractmethod
 from typing import TYPE_CHECKING
 
-from weightcast.formats.errors import closed_error
-from weightcast.formats.sources import ByteSource, changed, checked_sibling_name
+from weightcast.formats.common.errors import closed_error
+from weightcast.formats.io.byte_source import ByteSource, changed, checked_sibling_name
 
 if TYPE_CHECKING:
     from weightcast.places.base import Place

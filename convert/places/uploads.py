@@ -5,7 +5,7 @@ from typing import Any
 
 import obstore
 
-from weightcast.formats.errors import Error
+from weightcast.formats.common.errors import Error
 from weightcast.places.base import StagedFile, StagedFolder
 from weightcast.places.objects import ObjectPlace, requesting
 

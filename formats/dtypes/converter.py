@@ -4,9 +4,9 @@ import os
 from typing import Protocol, Self
 
 from weightcast.formats import native
-from weightcast.formats.dtypes.table import CASTABLE, DType, castable
-from weightcast.formats.errors import CastOverflowError, OptionError
-from weightcast.formats.text import counted, quoted
+from weightcast.formats.common.errors import CastOverflowError, OptionError
+from weightcast.formats.common.wording import counted, quoted
+from weightcast.formats.dtypes.dtype import CASTABLE, DType, castable
 
 OVERFLOW_POLICIES = ("error", "saturate", "ieee")
 

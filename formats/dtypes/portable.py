@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from weightcast.formats.dtypes.table import DType
+from weightcast.formats.dtypes.dtype import DType
 
 # Keeps the temporaries small, whatever the chunk size.
 _BLOCK = 1 << 16

@@ -12,7 +12,7 @@ typedef uint64_t __attribute__((aligned(1), may_alias)) loose_u64;
 
 #define INLINE static inline __attribute__((always_inline))
 
-/* In the order of CASTABLE in dtypes/table.py. */
+/* In the order of CASTABLE in dtypes/dtype.py. */
 enum float_type { F64, F32, F16, BF16, E4M3, E5M2, E4M3FNUZ, E5M2FNUZ, FLOAT_TYPES };
 
 INLINE size_t float_size(int type) { return type == F64 ? 8 : type == F32 ? 4 : type <= BF16 ? 2 : 1; }

@@ -3,15 +3,15 @@
 from math import prod
 from typing import Any
 
-from weightcast.formats.boxes import dense_strides
-from weightcast.formats.dtypes.table import DType
-from weightcast.formats.errors import DamagedError
-from weightcast.formats.pytorch.pickles import Call, Name, python_2_bytes
-from weightcast.formats.sources import MemorySource
-from weightcast.formats.storage import Storage
-from weightcast.formats.tensor import Tensor, checked_counts, checked_shape, ensure_size
-from weightcast.formats.values.adjusted import from_big_endian
-from weightcast.formats.values.view import View
+from weightcast.formats.common.errors import DamagedError
+from weightcast.formats.core.storage import Storage
+from weightcast.formats.core.tensor import Tensor, checked_counts, checked_shape, ensure_size
+from weightcast.formats.core.view import View
+from weightcast.formats.dtypes.dtype import DType
+from weightcast.formats.io.byte_source import MemorySource
+from weightcast.formats.io.strides import dense_strides
+from weightcast.formats.ops.stored_bits import from_big_endian
+from weightcast.formats.pytorch.unpickler import Call, Name, python_2_bytes
 
 _PACKAGES = ("numpy.core", "numpy._core")
 _RECONSTRUCT = frozenset(f"{package}.multiarray._reconstruct" for package in _PACKAGES)

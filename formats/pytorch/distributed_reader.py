@@ -3,24 +3,24 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from weightcast.formats import limits
-from weightcast.formats.boxes import dense_strides
-from weightcast.formats.dtypes.table import DType
-from weightcast.formats.errors import DamagedError, UnsupportedError, located
-from weightcast.formats.pytorch import pickles
-from weightcast.formats.pytorch.archive import Archive
+from weightcast.formats.common import limits
+from weightcast.formats.common.errors import DamagedError, UnsupportedError, located
+from weightcast.formats.common.wording import quoted
+from weightcast.formats.containers.zip import Archive
+from weightcast.formats.core.reader import Index, Reader
+from weightcast.formats.core.storage import Storage
+from weightcast.formats.core.tensor import BARE_NAME, Tensor, checked_counts
+from weightcast.formats.core.values import Unreadable, Values
+from weightcast.formats.dtypes.dtype import DType
+from weightcast.formats.io.byte_source import ByteSource
+from weightcast.formats.io.strides import dense_strides
+from weightcast.formats.ops.concat import Chunk, Joined
+from weightcast.formats.pytorch import unpickler
 from weightcast.formats.pytorch.members import mapping_items, members
-from weightcast.formats.pytorch.pickles import Call, Dict
 from weightcast.formats.pytorch.rebuild import dtype_of, size_of
 from weightcast.formats.pytorch.tree import default_key
+from weightcast.formats.pytorch.unpickler import Call, Dict
 from weightcast.formats.pytorch.zip_reader import parse_archive
-from weightcast.formats.reader import Index, Reader
-from weightcast.formats.sources import ByteSource
-from weightcast.formats.storage import Storage
-from weightcast.formats.tensor import BARE_NAME, Tensor, checked_counts
-from weightcast.formats.text import quoted
-from weightcast.formats.values.base import Unreadable, Values
-from weightcast.formats.values.joined import Chunk, Joined
 
 # A name, and the corner of one of its chunks if it is a tensor.
 _Key = tuple[str, tuple[int, ...] | None]
@@ -33,7 +33,7 @@ class DistributedReader(Reader):
 
     def parse(self, source: ByteSource) -> Index:
         limits.PICKLE_BYTES.enforce(source.size)
-        pickle = pickles.load(source.read(0, source.size))
+        pickle = unpickler.load(source.read(0, source.size))
         metadata = _fields(pickle.root, "state_dict_metadata", "storage_data")
         places = dict(_places(metadata["storage_data"]))
         paths = dict(mapping_items(metadata.get("planner_data")))

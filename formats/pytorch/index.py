@@ -3,16 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from weightcast.formats.errors import DamagedError, Error
+from weightcast.formats.common.errors import DamagedError, Error
+from weightcast.formats.common.wording import byte_size, counted, listed, quoted
+from weightcast.formats.core.reader import Index
+from weightcast.formats.core.storage import Storage
+from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.pytorch.arrays import array_tensor
-from weightcast.formats.pytorch.pickles import Pickle
+from weightcast.formats.pytorch.persistent_ids import StorageId
 from weightcast.formats.pytorch.rebuild import Rebuilder
-from weightcast.formats.pytorch.storages import StorageId
 from weightcast.formats.pytorch.tree import Found, find_tensors
-from weightcast.formats.reader import Index
-from weightcast.formats.storage import Storage
-from weightcast.formats.tensor import Tensor
-from weightcast.formats.text import byte_size, counted, listed, quoted
+from weightcast.formats.pytorch.unpickler import Pickle
 
 _WRAPPER_SUBCLASS = "torch._utils._rebuild_wrapper_subclass"
 

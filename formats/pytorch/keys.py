@@ -2,9 +2,9 @@
 
 import struct
 
-from weightcast.formats import limits
-from weightcast.formats.pytorch.pickles import Call, Name, python_2_text
-from weightcast.formats.text import quoted
+from weightcast.formats.common import limits
+from weightcast.formats.common.wording import quoted
+from weightcast.formats.pytorch.unpickler import Call, Name, python_2_text
 
 _DEEPEST = 3
 _MOST_PARTS = 8

@@ -4,19 +4,19 @@ import struct
 from math import prod
 from typing import Any
 
-from weightcast.formats.boxes import dense_strides
-from weightcast.formats.dtypes.table import DType
-from weightcast.formats.errors import DamagedError, UnsupportedError
-from weightcast.formats.pytorch.pickles import Call, Name
+from weightcast.formats.common.errors import DamagedError, UnsupportedError
+from weightcast.formats.common.wording import quoted
+from weightcast.formats.core.storage import Storage
+from weightcast.formats.core.tensor import Tensor, checked_counts
+from weightcast.formats.dtypes.dtype import DType
+from weightcast.formats.io.byte_source import MemorySource
+from weightcast.formats.io.strides import dense_strides
+from weightcast.formats.ops.affine import Affine
+from weightcast.formats.ops.sparse import Sparse
+from weightcast.formats.ops.sparse_patterns import Compressed, Coordinates, Pattern
+from weightcast.formats.pytorch.persistent_ids import parse_storage_id
 from weightcast.formats.pytorch.rebuild import Rebuilder, ensure_dense, size_of
-from weightcast.formats.pytorch.storages import parse_storage_id
-from weightcast.formats.sources import MemorySource
-from weightcast.formats.storage import Storage
-from weightcast.formats.tensor import Tensor, checked_counts
-from weightcast.formats.text import quoted
-from weightcast.formats.values.affine import Affine
-from weightcast.formats.values.sparse import Sparse
-from weightcast.formats.values.sparse_patterns import Compressed, Coordinates, Pattern
+from weightcast.formats.pytorch.unpickler import Call, Name
 
 # Whether columns are compressed, and whether entries are tiles.
 _COMPRESSED_LAYOUTS = {

@@ -1,14 +1,14 @@
 """The stream that torch.save wrote before 1.6: five pickles, then each storage behind its element count."""
 
-from weightcast.formats import limits
-from weightcast.formats.errors import DamagedError, UnsupportedError
-from weightcast.formats.pytorch import pickles
+from weightcast.formats.common import limits
+from weightcast.formats.common.errors import DamagedError, UnsupportedError
+from weightcast.formats.common.wording import quoted
+from weightcast.formats.core.reader import Index, Reader
+from weightcast.formats.core.storage import Storage
+from weightcast.formats.io.byte_source import ByteSource, trailing_bytes, truncated
+from weightcast.formats.pytorch import unpickler
 from weightcast.formats.pytorch.index import Graph, build_index
-from weightcast.formats.pytorch.storages import StorageId, is_storage, parse_storage_id
-from weightcast.formats.reader import Index, Reader
-from weightcast.formats.sources import ByteSource, trailing_bytes, truncated
-from weightcast.formats.storage import Storage
-from weightcast.formats.text import quoted
+from weightcast.formats.pytorch.persistent_ids import StorageId, is_storage, parse_storage_id
 
 _MAGIC = 0x1950A86A20F9469CFC6C
 _MAGIC_SPELLINGS = (_MAGIC.to_bytes(10, "little"), str(_MAGIC).encode())
@@ -63,14 +63,14 @@ class _DataFinder:
         return self._offset + _COUNT_BYTES
 
 
-def _load_pickles(source: ByteSource) -> list[pickles.Pickle]:
+def _load_pickles(source: ByteSource) -> list[unpickler.Pickle]:
     """Nothing says where the pickles end, so read more of the file until they do."""
-    loaded: list[pickles.Pickle] = []
+    loaded: list[unpickler.Pickle] = []
     data = source.read(0, min(source.size, _FIRST_READ_BYTES))
     while len(loaded) < 5:
         try:
-            loaded.append(pickles.load(data, loaded[-1].end if loaded else 0))
-        except pickles.UnfinishedPickleError:
+            loaded.append(unpickler.load(data, loaded[-1].end if loaded else 0))
+        except unpickler.UnfinishedPickleError:
             if len(data) == source.size:
                 raise truncated(source, None) from None
             if len(data) >= limits.PICKLE_BYTES.most:

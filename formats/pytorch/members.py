@@ -7,8 +7,8 @@ from itertools import chain
 
 from weightcast.formats.pytorch.arrays import object_elements
 from weightcast.formats.pytorch.keys import key_text
-from weightcast.formats.pytorch.pickles import Call, Dict
 from weightcast.formats.pytorch.rebuild import python_state
+from weightcast.formats.pytorch.unpickler import Call, Dict
 
 
 class Role(Enum):

@@ -4,18 +4,18 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from weightcast.formats.boxes import dense_strides
-from weightcast.formats.dtypes.table import CASTABLE, COMPLEX, DType
-from weightcast.formats.errors import DamagedError, UnsupportedError
-from weightcast.formats.pytorch.pickles import Call, Dict, Name
-from weightcast.formats.pytorch.spellings import DTYPES, RAW_BITS
-from weightcast.formats.pytorch.storages import StorageId, parse_storage_id
-from weightcast.formats.storage import Storage
-from weightcast.formats.tensor import DENSE, META, Tensor, checked_counts, checked_shape
-from weightcast.formats.text import quoted
-from weightcast.formats.values.adjusted import SignFlipped, from_big_endian
-from weightcast.formats.values.base import Unreadable, Values
-from weightcast.formats.values.view import View
+from weightcast.formats.common.errors import DamagedError, UnsupportedError
+from weightcast.formats.common.wording import quoted
+from weightcast.formats.core.storage import Storage
+from weightcast.formats.core.tensor import DENSE, META, Tensor, checked_counts, checked_shape
+from weightcast.formats.core.values import Unreadable, Values
+from weightcast.formats.core.view import View
+from weightcast.formats.dtypes.dtype import CASTABLE, COMPLEX, DType
+from weightcast.formats.io.strides import dense_strides
+from weightcast.formats.ops.stored_bits import SignFlipped, from_big_endian
+from weightcast.formats.pytorch.persistent_ids import StorageId, parse_storage_id
+from weightcast.formats.pytorch.type_names import DTYPES, RAW_BITS
+from weightcast.formats.pytorch.unpickler import Call, Dict, Name
 
 _Arguments = tuple[Any, ...]
 # Wrappers nest two or three deep, but a pickle can make a call its own argument.
@@ -126,8 +126,8 @@ def _subclass(rebuilder: Rebuilder, name: str, arguments: _Arguments) -> Tensor:
 def _from_device(rebuilder: Rebuilder, name: str, arguments: _Arguments) -> Tensor:
     """Some devices save a copy in a wider type than the tensor's own."""
     from weightcast.formats.dtypes.converter import DTypeConverter
+    from weightcast.formats.ops.cast import Cast
     from weightcast.formats.pytorch.arrays import array_tensor
-    from weightcast.formats.values.cast import Cast
 
     data, target = arguments[0], dtype_of(arguments[1])
     tensor = (array_tensor(data, name) if isinstance(data, Call) else None) or rebuilder.tensor(data, name)

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from weightcast.formats import limits
+from weightcast.formats.common import limits
+from weightcast.formats.core.tensor import BARE_NAME
 from weightcast.formats.pytorch.arrays import is_array
 from weightcast.formats.pytorch.members import Member, Role, is_module, members, tensor_members
-from weightcast.formats.pytorch.pickles import Call, Dict
 from weightcast.formats.pytorch.rebuild import is_tensor
-from weightcast.formats.tensor import BARE_NAME
+from weightcast.formats.pytorch.unpickler import Call, Dict
 
 _WEIGHTS_KEYS = ("state_dict", "model_state_dict", "model", "module")
 _CONTAINERS = (Call, Dict, list, tuple)

@@ -9,10 +9,8 @@ from collections.abc import Sequence
 
 from zlib_ng import zlib_ng
 
-from weightcast.formats.cursors import Work
-from weightcast.formats.dtypes.table import DType
-from weightcast.formats.errors import UnsupportedError
-from weightcast.formats.pytorch.archive import (
+from weightcast.formats.common.errors import UnsupportedError
+from weightcast.formats.containers.zip import (
     CENTRAL_MAGIC,
     END64_MAGIC,
     END_MAGIC,
@@ -21,10 +19,12 @@ from weightcast.formats.pytorch.archive import (
     LOCATOR_MAGIC,
     ZIP64_TAG,
 )
-from weightcast.formats.pytorch.pickling import state_dict_pickle
-from weightcast.formats.pytorch.spellings import DTYPE_NAMES
-from weightcast.formats.tensor import Tensor
-from weightcast.formats.writer import Sink, Writer
+from weightcast.formats.core.cursor import Work
+from weightcast.formats.core.tensor import Tensor
+from weightcast.formats.core.writer import Sink, Writer
+from weightcast.formats.dtypes.dtype import DType
+from weightcast.formats.pytorch.state_dict_pickle import state_dict_pickle
+from weightcast.formats.pytorch.type_names import DTYPE_NAMES
 
 _FOLDER = "archive/"
 _ALIGNMENT = 64

@@ -1,9 +1,9 @@
 """The zip that torch.save has written since 1.6, which is also TorchScript's."""
 
-from weightcast.formats import limits
-from weightcast.formats.errors import DamagedError, Error, UnknownFormatError
-from weightcast.formats.pytorch import pickles
-from weightcast.formats.pytorch.archive import (
+from weightcast.formats.common import limits
+from weightcast.formats.common.errors import DamagedError, Error, UnknownFormatError
+from weightcast.formats.common.wording import listed, quoted
+from weightcast.formats.containers.zip import (
     CENTRAL_MAGIC,
     END_MAGIC,
     LOCAL_MAGIC,
@@ -11,13 +11,13 @@ from weightcast.formats.pytorch.archive import (
     NoDirectoryError,
     first_record,
 )
+from weightcast.formats.core.read_pass import ReadPass
+from weightcast.formats.core.reader import HEAD_BYTES, Index, Reader
+from weightcast.formats.core.storage import Storage
+from weightcast.formats.io.byte_source import CUT_SHORT_REMEDY, ByteSource, truncated
+from weightcast.formats.pytorch import unpickler
 from weightcast.formats.pytorch.index import Graph, build_index
-from weightcast.formats.pytorch.storages import is_storage, parse_storage_id
-from weightcast.formats.reader import HEAD_BYTES, Index, Reader
-from weightcast.formats.session import Session
-from weightcast.formats.sources import CUT_SHORT_REMEDY, ByteSource, truncated
-from weightcast.formats.storage import Storage
-from weightcast.formats.text import listed, quoted
+from weightcast.formats.pytorch.persistent_ids import is_storage, parse_storage_id
 
 _MAIN_PICKLE = "data.pkl"
 _CONSTANTS_PICKLE = "constants.pkl"
@@ -85,16 +85,16 @@ def _find_folder(names: list[str]) -> str:
 def _take_graph(records: dict[str, Storage], name: str, folder: str, prefix: str) -> Graph:
     keys = [key for key in records if key.startswith(folder)]
     storages = {key.removeprefix(folder): records.pop(key) for key in keys}
-    return Graph(pickles.load(_read(records[name], limits.PICKLE_BYTES.most)), storages, prefix)
+    return Graph(unpickler.load(_read(records[name], limits.PICKLE_BYTES.most)), storages, prefix)
 
 
 def _read(storage: Storage, most: int) -> bytes:
     if storage.size > most:
         raise limits.Limit(f"the size of {quoted(storage.label)} in bytes", most).exceeded(storage.size)
     limits.PICKLE_INFLATION.enforce(storage.size // max(storage.stored_size, _SMALL_RECORD_BYTES))
-    session = Session()
+    read_pass = ReadPass()
     try:
-        return b"".join(bytes(piece) for piece in session.read_now(session.stream(storage), storage.size))
+        return b"".join(bytes(piece) for piece in read_pass.read_now(read_pass.stream(storage), storage.size))
     except DamagedError as error:
         raise DamagedError(f"the zip record {quoted(storage.label)}: {error.cause}", error.remedy) from None
 
@@ -105,7 +105,7 @@ def _explain_lost_directory(source: ByteSource) -> Error:
     if not name.endswith(_MAIN_PICKLE):
         return truncated(source, None)
     try:
-        pickle = pickles.load(source.read(offset, max(0, min(source.size - offset, _SALVAGE_BYTES))))
+        pickle = unpickler.load(source.read(offset, max(0, min(source.size - offset, _SALVAGE_BYTES))))
         storages = [parse_storage_id(persistent) for persistent in pickle.persistents if is_storage(persistent)]
     except Error:
         return truncated(source, None)

@@ -5,8 +5,8 @@ from typing import Any
 
 import cbor2
 
-from weightcast.formats.errors import DamagedError
-from weightcast.formats.writer import is_unicode
+from weightcast.formats.common.errors import DamagedError
+from weightcast.formats.core.writer import is_unicode
 
 DETERMINISTIC_DEPTH = 32
 _LENIENT_DEPTH = 128

@@ -2,16 +2,16 @@
 
 from collections.abc import Callable
 
-from weightcast.formats.cursors import Cursor
-from weightcast.formats.session import Session
-from weightcast.formats.storage import Decoder, Storage
+from weightcast.formats.core.cursor import Cursor
+from weightcast.formats.core.read_pass import ReadPass
+from weightcast.formats.core.storage import Decoder, Storage
 from weightcast.formats.ztensor.frames import FrameEncoder
 
 
-def _zstd_cursor(storage: Storage, session: Session) -> Cursor:
+def _zstd_cursor(storage: Storage, read_pass: ReadPass) -> Cursor:
     from weightcast.formats.ztensor.zstd_frames import ZstdFrameCursor
 
-    return ZstdFrameCursor(storage, session)
+    return ZstdFrameCursor(storage, read_pass)
 
 
 def _zstd_encoder(level: int | None) -> FrameEncoder:
@@ -20,10 +20,10 @@ def _zstd_encoder(level: int | None) -> FrameEncoder:
     return ZstdFrameEncoder(level)
 
 
-def _planes_cursor(storage: Storage, session: Session) -> Cursor:
+def _planes_cursor(storage: Storage, read_pass: ReadPass) -> Cursor:
     from weightcast.formats.ztensor.planes import PlanesCursor
 
-    return PlanesCursor(storage, session)
+    return PlanesCursor(storage, read_pass)
 
 
 def _planes_encoder(level: int | None) -> FrameEncoder:

@@ -1,7 +1,7 @@
 """Why a file has no footer at its end."""
 
-from weightcast.formats.errors import DamagedError
-from weightcast.formats.sources import CUT_SHORT_REMEDY, ByteSource, trailing_bytes
+from weightcast.formats.common.errors import DamagedError
+from weightcast.formats.io.byte_source import CUT_SHORT_REMEDY, ByteSource, trailing_bytes
 
 _SEARCH_BYTES = 1 << 16
 

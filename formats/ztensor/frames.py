@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import ClassVar
 
-from weightcast.formats.cursors import Cursor, Work
-from weightcast.formats.dtypes.table import DType
-from weightcast.formats.errors import DamagedError
-from weightcast.formats.session import Session
-from weightcast.formats.storage import Storage
+from weightcast.formats.common.errors import DamagedError
+from weightcast.formats.core.cursor import Cursor, Work
+from weightcast.formats.core.read_pass import ReadPass
+from weightcast.formats.core.storage import Storage
+from weightcast.formats.dtypes.dtype import DType
 
 FRAME_BYTES = 1 << 20
 LARGEST_FRAME = 16 << 20
@@ -41,13 +41,13 @@ def seek_table(frames: Sequence[tuple[int, int]]) -> bytes:
 
 
 class FrameCursor(Cursor):
-    def __init__(self, storage: Storage, session: Session) -> None:
+    def __init__(self, storage: Storage, read_pass: ReadPass) -> None:
         self._storage = storage
         stored, decoded = _read_table(storage)
         self._stored_starts = array("Q", accumulate(stored, initial=storage.offset))
         self._starts = array("Q", accumulate(decoded, initial=0))
         frame = max(decoded, default=0) or 1
-        self.step = max(1, session.chunk_bytes // frame) * frame
+        self.step = max(1, read_pass.chunk_bytes // frame) * frame
 
     @abstractmethod
     def _decode(self, out: memoryview, frame: memoryview, work: Work) -> None: ...

@@ -5,14 +5,14 @@ from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
 
-from weightcast.formats.boxes import dense_strides
-from weightcast.formats.dtypes.table import DType
-from weightcast.formats.errors import DamagedError, UnsupportedError
-from weightcast.formats.storage import Storage
-from weightcast.formats.tensor import DENSE, NO_ATTRIBUTES, Tensor, ensure_size
-from weightcast.formats.text import listed, quoted
-from weightcast.formats.values.base import Unreadable, Values
-from weightcast.formats.values.view import Whole
+from weightcast.formats.common.errors import DamagedError, UnsupportedError
+from weightcast.formats.common.wording import listed, quoted
+from weightcast.formats.core.storage import Storage
+from weightcast.formats.core.tensor import DENSE, NO_ATTRIBUTES, Tensor, ensure_size
+from weightcast.formats.core.values import Unreadable, Values
+from weightcast.formats.core.view import Whole
+from weightcast.formats.dtypes.dtype import DType
+from weightcast.formats.io.strides import dense_strides
 
 _CSR_PARTS = {"values", "indices", "indptr"}
 _COO_PARTS = {"values", "coords"}
@@ -62,8 +62,8 @@ def build_tensor(
 
 
 def _sparse(shape: tuple[int, ...], parts: Mapping[str, Part], *, strict: bool) -> Values:
-    from weightcast.formats.values.sparse import Sparse
-    from weightcast.formats.values.sparse_patterns import Compressed, Coordinates, Pattern
+    from weightcast.formats.ops.sparse import Sparse
+    from weightcast.formats.ops.sparse_patterns import Compressed, Coordinates, Pattern
 
     index_types = {part.dtype for role, part in parts.items() if role != "values"}
     if strict and index_types not in ({DType.U32}, {DType.U64}):

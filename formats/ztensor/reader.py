@@ -3,24 +3,18 @@
 from math import prod
 from typing import Any
 
-from weightcast.formats import limits
-from weightcast.formats.checksums import Check, Checksum
-from weightcast.formats.dtypes.table import DType
-from weightcast.formats.errors import DamagedError, Error, UnsupportedError
-from weightcast.formats.reader import Index, Reader
-from weightcast.formats.sources import ByteSource
-from weightcast.formats.storage import Storage
-from weightcast.formats.streams import ZSTD_RATIO, ensure_plausible
-from weightcast.formats.tensor import DENSE, Tensor, checked_counts, checked_shape
-from weightcast.formats.text import quoted
+from weightcast.formats.common import limits
+from weightcast.formats.common.errors import DamagedError, Error, UnsupportedError
+from weightcast.formats.common.wording import quoted
+from weightcast.formats.core.decompress import ZSTD_RATIO, ensure_plausible
+from weightcast.formats.core.reader import Index, Reader
+from weightcast.formats.core.storage import Storage
+from weightcast.formats.core.tensor import DENSE, Tensor, checked_counts, checked_shape
+from weightcast.formats.dtypes.dtype import DType
+from weightcast.formats.io.byte_source import ByteSource
+from weightcast.formats.io.checksums import Check, Checksum
 from weightcast.formats.ztensor import cbor
-from weightcast.formats.ztensor.encodings import DECODERS
-from weightcast.formats.ztensor.footers import explain_lost_footer
-from weightcast.formats.ztensor.layouts import Part, build_tensor, with_ties
-from weightcast.formats.ztensor.rules import BoolRule, SpareNibbleRule
-from weightcast.formats.ztensor.schema import Blobs, optional, parse_digest, required, text_keyed
-from weightcast.formats.ztensor.shards import Shard
-from weightcast.formats.ztensor.spellings import (
+from weightcast.formats.ztensor.constants import (
     ALIGNMENT_2,
     FOOTER_2,
     LOGICAL,
@@ -30,6 +24,12 @@ from weightcast.formats.ztensor.spellings import (
     TIES,
     is_valid_name,
 )
+from weightcast.formats.ztensor.encodings import DECODERS
+from weightcast.formats.ztensor.footers import explain_lost_footer
+from weightcast.formats.ztensor.layouts import Part, build_tensor, with_ties
+from weightcast.formats.ztensor.rules import BoolRule, SpareNibbleRule
+from weightcast.formats.ztensor.schema import Blobs, optional, parse_digest, required, text_keyed
+from weightcast.formats.ztensor.shards import Shard
 
 _FORMAT = "ztensor"
 

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from weightcast.formats.checksums import RunningCheck
-from weightcast.formats.errors import DamagedError
+from weightcast.formats.common.errors import DamagedError
+from weightcast.formats.io.checksums import RunningCheck
 
 
 class BoolRule(NamedTuple):

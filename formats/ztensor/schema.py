@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any, TypeVar
 
-from weightcast.formats.checksums import Checksum
-from weightcast.formats.errors import DamagedError
-from weightcast.formats.text import quoted
+from weightcast.formats.common.errors import DamagedError
+from weightcast.formats.common.wording import quoted
+from weightcast.formats.io.checksums import Checksum
 
 _Value = TypeVar("_Value")
 _KINDS = {str: "text", int: "a whole number that is not negative", dict: "a map", list: "an array"}

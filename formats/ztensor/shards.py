@@ -4,13 +4,13 @@ import os
 import re
 from functools import cached_property
 
-from weightcast.formats.boxes import Axis
-from weightcast.formats.errors import DamagedError
-from weightcast.formats.sources import ByteSource, trailing_bytes, truncated
-from weightcast.formats.storage import Storage
-from weightcast.formats.text import quoted
+from weightcast.formats.common.errors import DamagedError
+from weightcast.formats.common.wording import quoted
+from weightcast.formats.core.storage import Storage
+from weightcast.formats.io.byte_source import ByteSource, trailing_bytes, truncated
+from weightcast.formats.io.strides import Axis
+from weightcast.formats.ztensor.constants import FOOTER_2, MAGIC_2
 from weightcast.formats.ztensor.schema import parse_digest, required
-from weightcast.formats.ztensor.spellings import FOOTER_2, MAGIC_2
 
 _NAME = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9._-]{0,63}")
 

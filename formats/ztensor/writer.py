@@ -6,17 +6,14 @@ from typing import Any, ClassVar
 
 import xxhash
 
-from weightcast.formats import limits
-from weightcast.formats.cursors import Work
-from weightcast.formats.dtypes.table import DType
-from weightcast.formats.errors import UnsupportedError
-from weightcast.formats.tensor import DENSE, Tensor
-from weightcast.formats.writer import Compression, Sink, Writer, is_unicode
+from weightcast.formats.common import limits
+from weightcast.formats.common.errors import UnsupportedError
+from weightcast.formats.core.cursor import Work
+from weightcast.formats.core.tensor import DENSE, Tensor
+from weightcast.formats.core.writer import Compression, Sink, Writer, is_unicode
+from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.ztensor import cbor
-from weightcast.formats.ztensor.encodings import ENCODERS
-from weightcast.formats.ztensor.frames import FRAME_BYTES, seek_table
-from weightcast.formats.ztensor.rules import stray_bools
-from weightcast.formats.ztensor.spellings import (
+from weightcast.formats.ztensor.constants import (
     ALIGNMENT_2,
     FOOTER_2,
     LOGICAL,
@@ -26,6 +23,9 @@ from weightcast.formats.ztensor.spellings import (
     TIES,
     is_valid_name,
 )
+from weightcast.formats.ztensor.encodings import ENCODERS
+from weightcast.formats.ztensor.frames import FRAME_BYTES, seek_table
+from weightcast.formats.ztensor.rules import stray_bools
 
 TYPE_FIELDS: dict[DType | None, dict[str, str]] = {
     **{dtype: {"dtype": name} for name, dtype in NUMERIC.items()},

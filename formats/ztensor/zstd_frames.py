@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import zstandard
 
-from weightcast.formats.cursors import Work
-from weightcast.formats.dtypes.table import DType
-from weightcast.formats.errors import DamagedError
+from weightcast.formats.common.errors import DamagedError
+from weightcast.formats.core.cursor import Work
+from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.ztensor.frames import FrameCursor, FrameEncoder
 
 _DEFAULT_LEVEL = 3

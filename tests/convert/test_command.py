@@ -140,6 +140,6 @@ def test_doctor_says_how_to_get_the_fast_kernel_back():
     [(lambda: weightcast.open("s3://b/k"), "remote"), (lambda: weightcast.open("hf://a/b"), "remote")],
 )
 def test_a_missing_extra_gives_the_install_command(monkeypatch, call, extra):
-    monkeypatch.setattr("weightcast.extras.find_spec", lambda name: None)
+    monkeypatch.setattr("weightcast.common.extras.find_spec", lambda name: None)
     with pytest.raises(weightcast.UnsupportedError, match=rf"pip install 'weightcast\[{extra}\]'"):
         call()

@@ -10,7 +10,7 @@ import weightcast
 from support import contents, described, flip_bit, listing, normal, run
 from support import torch_files as pt
 from support.plain_files import load_safetensors, save_safetensors
-from weightcast.formats import checksums
+from weightcast.formats.io import checksums
 from weightcast.places.local_file import LocalStagedFile
 
 

@@ -11,7 +11,7 @@ import pytest
 import weightcast
 from support import GOLDEN, ROOT
 from weightcast.cli.commands import weightcast as group
-from weightcast.formats import limits
+from weightcast.formats.common import limits
 
 PAGES = {path.name: path.read_text() for path in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))}
 EXAMPLES = {name: re.findall(r"```(sh|python|toml)\n(.*?)```", text, re.DOTALL) for name, text in PAGES.items()}

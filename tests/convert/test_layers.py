@@ -9,26 +9,61 @@ import pytest
 import weightcast
 from support import GOLDEN, ROOT
 
+# Each folder imports only from itself and from the folders before it.
+FORMATS = "common native dtypes io core ops containers safetensors pytorch ztensor registry"
+CONVERT = "common engine places models transforms planning execution api batches cli compat"
+LAYERS = [
+    *(f"weightcast.formats.{name}" for name in FORMATS.split()),
+    *(f"weightcast.{name}" for name in CONVERT.split()),
+]
+REFERENCE_LIBRARIES = {"torch", "safetensors", "ztensor", "transformers", "peft", "gguf", "compressed_tensors"}
+# These modules only name the public surface, which they import when it is first used.
+FRONT_DOORS = {"weightcast", "weightcast.formats", "weightcast.__main__"}
 
-def imports(folder):
-    """Relative imports keep their dots."""
-    for path in (ROOT / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                yield from ((path, alias.name) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield path, "." * node.level + (node.module or "")
+MODULES = {
+    ".".join((package, *path.relative_to(ROOT / folder).with_suffix("").parts)).removesuffix(".__init__"): path
+    for folder, package in (("convert", "weightcast"), ("formats", "weightcast.formats"))
+    for path in (ROOT / folder).rglob("*.py")
+}
 
 
-def test_formats_never_imports_convert():
-    own = [(path, name) for path, name in imports("formats") if name.startswith(("weightcast", "."))]
-    assert own
-    assert [each for each in own if not f"{each[1]}.".startswith("weightcast.formats.")] == []
+def imported_by(path):
+    """Every import counts, also one inside a function or under TYPE_CHECKING."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            for alias in node.names:
+                yield name if (name := f"{node.module}.{alias.name}") in MODULES else node.module
 
 
-@pytest.mark.parametrize("folder", ["formats", "convert"])
-def test_the_product_never_imports_a_reference_library(folder):
-    assert not {name.partition(".")[0] for _, name in imports(folder)} & {"torch", "safetensors", "ztensor"}
+IMPORTS = {name: set(imported_by(path)) for name, path in MODULES.items()}
+OWN_IMPORTS = {
+    name: (imported & MODULES.keys()) - FRONT_DOORS - {name}
+    for name, imported in IMPORTS.items()
+    if name not in FRONT_DOORS
+}
+
+
+def layer(module):
+    found = [number for number, name in enumerate(LAYERS) if f"{module}.".startswith(f"{name}.")]
+    assert found, f"{module} lies in no folder that this test knows"
+    return found[0]
+
+
+def test_a_folder_imports_only_the_folders_before_it():
+    edges = [(name, other) for name, imported in OWN_IMPORTS.items() for other in imported]
+    assert len(edges) > len(MODULES)
+    assert [(name, other) for name, other in edges if layer(other) > layer(name)] == []
+
+
+def test_formats_never_imports_the_public_package():
+    assert [name for name in IMPORTS if name.startswith("weightcast.formats") and "weightcast" in IMPORTS[name]] == []
+
+
+def test_the_product_never_imports_a_reference_library():
+    assert not {other.partition(".")[0] for imported in IMPORTS.values() for other in imported} & REFERENCE_LIBRARIES
 
 
 def test_every_package_is_listed_for_the_wheel():

@@ -7,7 +7,7 @@ import pytest
 
 import weightcast
 from support import GOLDEN, SAMPLES, contents, expected_hashes, hashes, listing, run, sha256
-from weightcast.formats import registry
+from weightcast.formats.registry import formats
 
 needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="the sample files are not beside the checkout")
 OWN = expected_hashes(GOLDEN) | expected_hashes(GOLDEN / "frozen")
@@ -29,8 +29,8 @@ def test_golden_and_frozen_files_open_whole(path):
 
 
 def test_every_format_and_encoding_that_we_write_has_a_frozen_file():
-    for to in registry.WRITERS:
-        for compress in ("", *(f"-{name}" for name in registry.writer_named(to).compressions)):
+    for to in formats.WRITERS:
+        for compress in ("", *(f"-{name}" for name in formats.writer_named(to).compressions)):
             assert [path for path in OWN if path.parent.name == "frozen" and path.stem == to + compress]
 
 

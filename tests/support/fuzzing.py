@@ -21,13 +21,13 @@ import weightcast
 from support import GOLDEN, normal
 from support import torch_files as pt
 from support.plain_files import Generation2, dense, seekable
-from weightcast.formats import registry
-from weightcast.formats.errors import MissingFileError
-from weightcast.formats.sources import MemorySource, checked_sibling_name
-from weightcast.formats.writer import Consumer
-from weightcast.pipeline import Pipeline
-from weightcast.reports import json_safe
-from weightcast.selection import select
+from weightcast.common.reports import json_safe
+from weightcast.engine.pipeline import Pipeline
+from weightcast.formats.common.errors import MissingFileError
+from weightcast.formats.core.writer import Consumer
+from weightcast.formats.io.byte_source import MemorySource, checked_sibling_name
+from weightcast.formats.registry import formats
+from weightcast.transforms.select import select
 
 # A few bytes may rightly stand for gigabytes, which would only slow the search.
 MOST_BYTES_READ = 1 << 18
@@ -44,7 +44,7 @@ class Folder(MemorySource):
 def exercise(data):
     """Only weightcast.Error may come out of reading a file."""
     with contextlib.suppress(weightcast.Error):
-        index = registry.parse(Folder(data, "model.zt"))
+        index = formats.parse(Folder(data, "model.zt"))
         json.dumps(json_safe(index.metadata))
         for tensor in list(select(index, None, True, None, None).tensors.values())[:20]:
             json.dumps(json_safe(tensor.attributes))

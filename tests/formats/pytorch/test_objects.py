@@ -12,7 +12,7 @@ import pytest
 import weightcast
 from support import contents, described, normal
 from support import torch_files as pt
-from weightcast.formats import limits
+from weightcast.formats.common import limits
 
 W = normal(2, 3)
 

@@ -1,0 +1,174 @@
+"""Matches two checkpoints' names and shapes, and streams the values of what matches."""
+
+import os
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from weightcast.api.checkpoint import Checkpoint
+from weightcast.api.checkpoint import open as open_checkpoint
+from weightcast.api.diff.pairs import Pair
+from weightcast.api.diff.tolerances import Tolerances
+from weightcast.common.arguments import PathLike, Patterns, Rules
+from weightcast.common.globs import unmatched_warnings
+from weightcast.common.reports import Report
+from weightcast.engine.pipeline import Pipeline, Progress
+from weightcast.formats.common.errors import UnsupportedError, located
+from weightcast.formats.common.wording import listed
+from weightcast.formats.core.tensor import Tensor
+from weightcast.formats.core.writer import Consumer
+from weightcast.formats.dtypes.as_numpy import has_numbers
+from weightcast.formats.dtypes.converter import DTypeConverter
+from weightcast.formats.dtypes.dtype import DType
+from weightcast.formats.io.strides import dense_strides
+from weightcast.transforms.rename import COLLISION_REMEDY, Renaming
+from weightcast.transforms.select import by_name
+
+
+@dataclass(frozen=True, slots=True)
+class TensorDifference(Report):
+    name: str
+    shape: tuple[int, ...]
+    dtype_a: DType | None
+    dtype_b: DType | None
+    # How many elements lie outside the tolerance.
+    failing: int
+    # Infinite where a NaN or an infinity meets anything else. The indices are None where there is no error.
+    max_abs_error: float | int
+    max_abs_index: tuple[int, ...] | None
+    max_rel_error: float
+    max_rel_index: tuple[int, ...] | None
+    atol: float
+    rtol: float
+
+
+@dataclass(frozen=True)
+class ShapeChange(Report):
+    name: str
+    shape_a: tuple[int, ...]
+    shape_b: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class DiffReport(Report):
+    a: str
+    b: str
+    # The same names and shapes, and no failing element.
+    equal: bool
+    # In A only, and in B only.
+    missing: tuple[str, ...]
+    extra: tuple[str, ...]
+    shape_changes: tuple[ShapeChange, ...]
+    # Every tensor that was compared, worst first.
+    tensors: tuple[TensorDifference, ...]
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+
+def diff(
+    a: PathLike,
+    b: PathLike,
+    *,
+    atol: float | None = None,
+    rtol: float | None = None,
+    tolerances: PathLike | None = None,
+    ignore_extra: bool = False,
+    key: str | None = None,
+    all: bool = False,
+    variant: str | None = None,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    strip_prefix: Patterns = None,
+    rename: Rules = None,
+    threads: int | None = None,
+    chunk_bytes: int | str | None = None,
+    scratch_dir: PathLike | None = None,
+    progress: Progress | None = None,
+    cancel: threading.Event | None = None,
+) -> DiffReport:
+    """Compare `b` with the reference `a`. Selection and renaming apply to `a`; `all` applies to both."""
+    allowed = Tolerances(atol, rtol, None if tolerances is None else os.fspath(tolerances))
+    renaming = Renaming(strip_prefix, rename)
+    pipeline = Pipeline(
+        threads=threads, chunk_bytes=chunk_bytes, scratch_dir=scratch_dir, progress=progress, cancel=cancel
+    )
+    with (
+        open_checkpoint(a, key=key, all=all, variant=variant, include=include, exclude=exclude) as left,
+        _open_other(b, all, variant) as right,
+    ):
+        with located(path=left.path):
+            references = by_name(((_renamed(tensor.name, left, renaming), tensor) for tensor in left), COLLISION_REMEDY)
+            if not references and not right:
+                raise UnsupportedError("neither side has a tensor to compare", " ".join(left.notes))
+        shared = [(tensor, right.tensors[name]) for name, tensor in references.items() if name in right]
+        converter = DTypeConverter.default()
+        pairs = [
+            Pair(one, two, allowed.of(one.name, *_dtypes(one, left, two, right)), converter)
+            for one, two in shared
+            if one.shape == two.shape
+        ]
+        pipeline.expect(sum(pair.reference.nbytes for pair in pairs))
+        pipeline.run([replace(pair.reference, _values=pair) for pair in pairs], Consumer())
+        left._source.ensure_unchanged()
+        right._source.ensure_unchanged()
+    missing = tuple(name for name in references if name not in right)
+    extra = tuple(name for name in right.tensors if name not in references)
+    changes = tuple(ShapeChange(one.name, one.shape, two.shape) for one, two in shared if one.shape != two.shape)
+    tensors = sorted(map(_describe, pairs), key=lambda each: (not each.failing, -each.max_abs_error, -each.failing))
+    return DiffReport(
+        a=left.path,
+        b=right.path,
+        equal=not (missing or (extra and not ignore_extra) or changes or any(each.failing for each in tensors)),
+        missing=missing,
+        extra=extra,
+        shape_changes=changes,
+        tensors=tuple(tensors),
+        notes=tuple(_notes(left, right, missing)),
+        warnings=tuple(unmatched_warnings([*left._selection.patterns, *renaming.counts(), *allowed.counts()])),
+    )
+
+
+def _open_other(path: PathLike, everything: bool, variant: str | None) -> Checkpoint:
+    """A converted folder has no variants, but a copy of the source may have nothing else."""
+    try:
+        return open_checkpoint(path, all=everything)
+    except UnsupportedError:
+        if variant is None:
+            raise
+    return open_checkpoint(path, all=everything, variant=variant)
+
+
+def _renamed(name: str, checkpoint: Checkpoint, renaming: Renaming) -> str:
+    """As in a conversion, rules see a name without its component's folder."""
+    folder = max((part.folder for part in checkpoint._source.components if name.startswith(part.folder)), default="")
+    return folder + renaming.apply(name.removeprefix(folder))
+
+
+def _dtypes(one: Tensor, left: Checkpoint, two: Tensor, right: Checkpoint) -> tuple[DType, DType]:
+    with located(path=left.path):
+        reference = one._readable_dtype()
+    with located(path=right.path, tensor=two.name):
+        other = two._readable_dtype()
+        if reference is not other and not (has_numbers(reference) and has_numbers(other)):
+            raise UnsupportedError(f"{reference} can't be compared with {other}", "Leave it out with --exclude.")
+    return reference, other
+
+
+def _describe(pair: Pair) -> TensorDifference:
+    tensor, (failing, absolute, relative) = pair.reference, pair.distance
+
+    def index(position: int | None) -> tuple[int, ...] | None:
+        axes = zip(tensor.shape, dense_strides(tensor.shape), strict=True)
+        return None if position is None else tuple(position // stride % count for count, stride in axes)
+
+    errors = absolute.error, index(absolute.position), relative.error, index(relative.position)
+    return TensorDifference(
+        tensor.name, tensor.shape, tensor.dtype, pair.other.dtype, failing, *errors, *pair.tolerance
+    )
+
+
+def _notes(left: Checkpoint, right: Checkpoint, missing: tuple[str, ...]) -> Iterator[str]:
+    yield from (f"A: {note}" for note in left.notes)
+    yield from (f"B: {note}" for note in right.notes)
+    if recorded := [name for name in missing if right.metadata.get(name) in right]:
+        yield f"B's metadata records {listed(recorded)} as tied to a tensor that it has. --exclude leaves that out."

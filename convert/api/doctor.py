@@ -1,0 +1,72 @@
+"""`doctor`: what this installation can do, and how to get what it lacks."""
+
+import os
+import platform
+from dataclasses import dataclass
+
+from weightcast import __version__
+from weightcast.common.extras import EXTRAS, install_command, missing_modules
+from weightcast.common.reports import Report
+from weightcast.formats import native
+from weightcast.formats.dtypes.converter import DTypeConverter
+from weightcast.formats.registry import formats, plugins
+
+
+@dataclass(frozen=True)
+class PluginStatus(Report):
+    group: str
+    name: str
+    package: str
+    fault: str | None
+
+
+@dataclass(frozen=True)
+class ExtraStatus(Report):
+    name: str
+    purpose: str
+    installed: bool
+    install: str
+
+
+@dataclass(frozen=True)
+class DoctorReport(Report):
+    version: str
+    python: str
+    machine: str
+    kernel: str
+    kernels: tuple[str, ...]
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+    plugins: tuple[PluginStatus, ...]
+    extras: tuple[ExtraStatus, ...]
+    advice: tuple[str, ...]
+
+
+def doctor() -> DoctorReport:
+    found = [*plugins.discover(plugins.READER_GROUP), *plugins.discover(plugins.WRITER_GROUP)]
+    kernel, kernels = DTypeConverter.default().kernel, DTypeConverter.kernels()
+    advice = []
+    if not native.BUILT:
+        advice.append(
+            "The C kernels were not built, so casts are several times slower. Install a C compiler and Python's "
+            "headers, then install weightcast again with `pip install --force-reinstall --no-cache-dir`."
+        )
+    elif kernel != kernels[0]:
+        advice.append(f"{native.KERNEL_VARIABLE}={os.environ[native.KERNEL_VARIABLE]} is set. Unset it for full speed.")
+    advice += [f"Repair or uninstall {package}." for package in sorted({each.package for each in found if each.fault})]
+    extra_readers = [each.name for each in found if each.kind and each.group == plugins.READER_GROUP]
+    return DoctorReport(
+        version=__version__,
+        python=platform.python_version(),
+        machine=f"{platform.system()} {platform.machine()}",
+        kernel=kernel,
+        kernels=kernels,
+        reads=(*formats.READERS, *extra_readers),
+        writes=tuple(dict.fromkeys(writer.format for writer in formats.writers())),
+        plugins=tuple(PluginStatus(each.group, each.name, each.package, each.fault) for each in found),
+        extras=tuple(
+            ExtraStatus(name, extra.purpose, not missing_modules(name), install_command(name))
+            for name, extra in EXTRAS.items()
+        ),
+        advice=tuple(advice),
+    )

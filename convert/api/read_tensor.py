@@ -1,0 +1,54 @@
+"""One tensor as a numpy array: the work behind `read_tensor`."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from weightcast.common.arguments import PathLike
+from weightcast.engine.pipeline import Pipeline
+from weightcast.formats.common.errors import UnsupportedError
+from weightcast.formats.core.tensor import Tensor
+from weightcast.formats.core.view import View
+from weightcast.formats.core.writer import Consumer
+from weightcast.formats.dtypes.dtype import DType
+
+
+def read_array(tensor: Tensor, scratch_dir: PathLike | None, verify: bool) -> NDArray[Any]:
+    dtype = tensor._readable_dtype()
+    view = tensor._values
+    if isinstance(view, View) and view.storage.decoder is None and dtype.bits >= 8 and 0 not in tensor.shape:
+        storage = view.storage
+        mapping = storage.source.mapped()
+        if mapping is not None:
+            if verify and (unchecked := [each for each in (storage.envelope, storage) if each and not each.verified]):
+                Pipeline().run([Tensor.of_bytes(tensor.name, each) for each in unchecked], Consumer())
+            # The stride of an axis of one element can be anything, and need not fit numpy's range.
+            axes = zip(tensor.shape, tensor.strides, strict=True)
+            strides = [stride * dtype.itemsize if count > 1 else 0 for count, stride in axes]
+            return np.ndarray(tensor.shape, dtype.to_numpy(), mapping, storage.offset + view.offset, strides)
+    array = _copy(tensor, dtype, Pipeline(scratch_dir=scratch_dir, verify=verify))
+    array.flags.writeable = False
+    return array
+
+
+def _copy(tensor: Tensor, dtype: DType, pipeline: Pipeline) -> NDArray[Any]:
+    if dtype.bits == 6:
+        raise UnsupportedError(f"no standard says how {dtype} values are packed", "write_tensor gives the bytes.")
+    try:
+        data = np.empty(tensor.nbytes, np.uint8)
+    except MemoryError:
+        raise UnsupportedError("it is too large for memory", "write_tensor streams it instead.") from None
+    pipeline.run([tensor], _Filling(data.data))
+    if dtype is DType.F4:
+        data = np.stack((data & 0xF, data >> 4), axis=1).reshape(-1)[: tensor.size]
+    return data.view(dtype.to_numpy()).reshape(tensor.shape)
+
+
+class _Filling(Consumer):
+    def __init__(self, out: memoryview) -> None:
+        self._rest = out
+
+    def write(self, tensor: Tensor, data: memoryview, prepared: Any) -> None:
+        self._rest[: len(data)] = data
+        self._rest = self._rest[len(data) :]

@@ -1,0 +1,95 @@
+"""`verify`: check a checkpoint's structure and every checksum that it stores."""
+
+import threading
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+from weightcast.common.arguments import PathLike
+from weightcast.common.reports import Report, checked_and_unchecked_bytes
+from weightcast.engine.pipeline import Pipeline, Progress
+from weightcast.formats.common.errors import located
+from weightcast.formats.common.wording import counted, listed
+from weightcast.formats.core.cursor import Cursor, RawCursor
+from weightcast.formats.core.read_pass import ReadPass
+from weightcast.formats.core.storage import Storage
+from weightcast.formats.core.tensor import DENSE, Tensor
+from weightcast.formats.core.values import Values
+from weightcast.formats.core.writer import Consumer
+from weightcast.formats.dtypes.dtype import DType
+from weightcast.formats.io.byte_source import MemorySource
+from weightcast.models.open import Source
+from weightcast.places import place_at
+from weightcast.transforms.select import select
+
+
+@dataclass(frozen=True)
+class VerificationReport(Report):
+    path: str
+    format: str
+    tensor_count: int
+    # Tensor data that matched a stored checksum, and that which has none.
+    checked_bytes: int
+    unchecked_bytes: int
+    algorithms: tuple[str, ...]
+    notes: tuple[str, ...]
+
+
+def verify(
+    path: PathLike,
+    *,
+    variant: str | None = None,
+    threads: int | None = None,
+    chunk_bytes: int | str | None = None,
+    scratch_dir: PathLike | None = None,
+    progress: Progress | None = None,
+    cancel: threading.Event | None = None,
+) -> VerificationReport:
+    """Check everything, whatever part a conversion would take. Raises at the first fault."""
+    pipeline = Pipeline(
+        threads=threads, chunk_bytes=chunk_bytes, scratch_dir=scratch_dir, progress=progress, cancel=cancel
+    )
+    with closing(Source(place_at(path), variant)) as source, located(path=source.place.path):
+        tensors = select(source.index, None, True, None, None).tensors.values()
+        owners: dict[Storage, str] = {}
+        for tensor in tensors:
+            with located(tensor=tensor.name):
+                for storage in tensor._values.storages():
+                    owners.setdefault(storage, tensor.name)
+        checked, unchecked = checked_and_unchecked_bytes(owners)
+        algorithms = tuple(sorted({storage.checksum for storage in owners if storage.checksum}))
+        everything = dict.fromkeys(source.index.other_storages, "") | owners
+        checks = [Tensor.of_bytes(name, storage) for storage, name in everything.items() if _has_checks(storage)]
+        checks += [_validation(tensor) for tensor in tensors if tensor.layout != DENSE]
+        pipeline.expect(sum(check.nbytes for check in checks))
+        pipeline.run(checks, Consumer())
+        source.ensure_unchanged()
+        notes = list(source.index.notes)
+        if opaque := [tensor.name for tensor in tensors if tensor._values.refusal()]:
+            notes.append(f"weightcast can't interpret {counted(len(opaque), 'tensor')}: {listed(opaque)}.")
+        return VerificationReport(
+            source.place.path, source.index.format, len(tensors), checked, unchecked, algorithms, tuple(notes)
+        )
+
+
+def _has_checks(storage: Storage) -> bool:
+    # Finding the offset checks the header before the data, where there is one.
+    return storage.offset >= 0 and (not storage.verified or storage.envelope is not None)
+
+
+def _validation(tensor: Tensor) -> Tensor:
+    return Tensor(tensor.name, DType.U8, (0,), (1,), _Validating(tensor._values))
+
+
+class _Validating(Values):
+    """Has no bytes, but checks another source's rules when the pipeline opens it."""
+
+    def __init__(self, inner: Values) -> None:
+        self._inner = inner
+
+    def open(self, read_pass: ReadPass, in_order: bool) -> Cursor:
+        self._inner.validate(read_pass)
+        return RawCursor(MemorySource(b"", ""), 0, 0, 1)
+
+    def storages(self) -> Sequence[Storage]:
+        return ()

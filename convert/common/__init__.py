@@ -1,0 +1,1 @@
+"""Arguments, patterns, reports and settings files, which every other folder uses."""

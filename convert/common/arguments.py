@@ -1,0 +1,54 @@
+"""Checks on arguments that several functions share."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+
+from weightcast.formats.common.errors import OptionError
+from weightcast.formats.common.wording import quoted
+
+PathLike = str | os.PathLike[str]
+# One pattern, or several.
+Patterns = str | Iterable[str] | None
+# A mapping, pairs, or the command line's `KEY=VALUE`.
+Rules = Mapping[str, str] | str | Iterable[str | tuple[str, str]] | None
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
+
+
+def positive(number: object, name: str) -> int:
+    if isinstance(number, bool) or not hasattr(number, "__index__") or (whole := int(number.__index__())) < 1:
+        raise OptionError(f"{name} must be a whole number of at least 1, not {quoted(number)}")
+    return whole
+
+
+def size_in_bytes(size: int | str, name: str) -> int:
+    if not isinstance(size, str):
+        return positive(size, name)
+    match = _SIZE.fullmatch(size.strip())
+    if not match:
+        raise OptionError(f"{name} is not a size: {quoted(size)}", "Write it like 5GB, 512MiB or 1048576.")
+    from decimal import Decimal
+
+    number, prefix, binary = match.groups()
+    unit = (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1) if prefix else 1
+    return positive(int(Decimal(number) * unit), name)
+
+
+def as_list(patterns: Patterns) -> list[str]:
+    return [patterns] if isinstance(patterns, str) else list(patterns or ())
+
+
+def as_pairs(rules: Rules, name: str, form: str, *, split_at_last: bool = True) -> list[tuple[str, str]]:
+    if isinstance(rules, Mapping):
+        return list(rules.items())
+    pairs = []
+    for rule in [rules] if isinstance(rules, str) else rules or ():
+        if isinstance(rule, str):
+            key, equals, value = rule.rpartition("=") if split_at_last else rule.partition("=")
+            if not equals:
+                raise OptionError(f"{name} must be written as {form}, not {quoted(rule)}")
+            pairs.append((key, value))
+        else:
+            pairs.append((rule[0], rule[1]))
+    return pairs

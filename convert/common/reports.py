@@ -1,0 +1,38 @@
+"""The base of reports. A report is frozen, and is the document that `--json` prints."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from weightcast.formats.core.storage import Storage
+
+
+class Report:
+    __slots__ = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON data. What JSON lacks, such as bytes and NaN, is given as text."""
+        document: dict[str, Any] = json_safe(self)
+        return document
+
+
+def json_safe(value: object) -> Any:
+    if value is None or type(value) in (str, int, bool):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if isinstance(value, list | tuple):
+        return [json_safe(item) for item in value]
+    if isinstance(value, Mapping):
+        return {str(json_safe(key)): json_safe(item) for key, item in value.items()}
+    if is_dataclass(value):
+        return {field.name: json_safe(getattr(value, field.name)) for field in fields(value)}
+    return value.hex() if isinstance(value, bytes) else str(value)
+
+
+def checked_and_unchecked_bytes(storages: Iterable[Storage]) -> tuple[int, int]:
+    sizes = {True: 0, False: 0}
+    for storage in set(storages):
+        sizes[storage.checksum is not None] += storage.size
+    return sizes[True], sizes[False]

@@ -1,0 +1,182 @@
+"""The pipeline: parallel workers and an ordered commit.
+
+A worker takes the next unit of work, fills its own buffers (read, check, gather, cast, compress), waits for the unit
+before it, and commits: it runs the steps that need order, such as hashing and writing. So one unit per worker is in
+flight, a chunk stays in one core's cache, and the first fault in the data is the one reported, whatever the threads.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Iterable
+
+from weightcast.common.arguments import PathLike, positive, size_in_bytes
+from weightcast.engine.units import Piece, units
+from weightcast.formats.common.errors import CancelledError, Error
+from weightcast.formats.core.cursor import Work
+from weightcast.formats.core.read_pass import DEFAULT_CHUNK_BYTES, ReadPass
+from weightcast.formats.core.tensor import Tensor
+from weightcast.formats.core.writer import Consumer
+
+Progress = Callable[[int, int], object]
+
+# The commit is serial, so beyond this more threads only use more memory.
+_MOST_DEFAULT_THREADS = 8
+_MOST_THREADS = 256
+_LARGEST_CHUNK = 1 << 30
+
+
+class Pipeline:
+    """The settings and the progress of one job, which may take several runs."""
+
+    def __init__(
+        self,
+        *,
+        threads: int | None = None,
+        chunk_bytes: int | str | None = None,
+        scratch_dir: PathLike | None = None,
+        progress: Progress | None = None,
+        cancel: threading.Event | None = None,
+        verify: bool = True,
+    ) -> None:
+        self.threads = default_threads() if threads is None else min(positive(threads, "threads"), _MOST_THREADS)
+        chunk_bytes = DEFAULT_CHUNK_BYTES if chunk_bytes is None else size_in_bytes(chunk_bytes, "chunk_bytes")
+        self.chunk_bytes = min(chunk_bytes, _LARGEST_CHUNK)
+        self.scratch_dir = None if scratch_dir is None else os.fspath(scratch_dir)
+        self._progress = progress
+        self._cancel = cancel
+        self._verify = verify
+        self._done = self._total = 0
+
+    def expect(self, total: int) -> None:
+        """Announce how many bytes all the runs will deliver."""
+        self._total = total
+        self.advance(0)
+
+    def advance(self, count: int) -> None:
+        self._done += count
+        if self._progress:
+            self._progress(self._done, self._total)
+        if self._cancel is not None and self._cancel.is_set():
+            raise CancelledError("cancelled")
+
+    def read_pass(self) -> ReadPass:
+        return ReadPass(self.chunk_bytes, self.threads, self.scratch_dir, self._cancel, self._verify)
+
+    def run(self, tensors: Iterable[Tensor], consumer: Consumer) -> None:
+        read_pass = self.read_pass()
+        try:
+            _Run(self, read_pass, tensors, consumer).finish()
+        finally:
+            read_pass.close()
+
+
+def default_threads() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MOST_DEFAULT_THREADS)
+
+
+class _Run:
+    def __init__(self, pipeline: Pipeline, read_pass: ReadPass, tensors: Iterable[Tensor], consumer: Consumer) -> None:
+        self._pipeline = pipeline
+        self._read_pass = read_pass
+        self._units = units(tensors, consumer, read_pass)
+        self._dispatch = threading.Lock()
+        # Held by the latest unit until it has committed.
+        self._latest_turn = threading.Lock()
+        self._committing: Tensor | None = None
+        self._error: BaseException | None = None
+
+    def finish(self) -> None:
+        work = Work()
+        if self._pipeline.threads == 1:
+            while self._do_unit(work):
+                pass
+        # The first unit is often the only one, and then needs no threads.
+        elif self._do_unit(work):
+            del work
+            self._run_workers()
+        if self._error:
+            raise self._error
+
+    def _run_workers(self) -> None:
+        workers = []
+        try:
+            for _ in range(self._pipeline.threads):
+                done = threading.Event()
+                worker = threading.Thread(target=self._work, args=(done,), name="weightcast")
+                worker.start()
+                workers.append((worker, done))
+            # Not `join`: once Ctrl-C has interrupted that, Python takes the thread for finished.
+            for _, done in workers:
+                done.wait()
+        finally:
+            self._read_pass.stopped = True
+            for worker, _ in workers:
+                worker.join()
+
+    def _work(self, done: threading.Event) -> None:
+        try:
+            work = Work()
+            while self._do_unit(work):
+                pass
+        except BaseException as error:
+            self._fail(error)
+        finally:
+            done.set()
+
+    def _do_unit(self, work: Work) -> bool:
+        """Return whether there is more to do."""
+        turn = threading.Lock()
+        with turn:
+            with self._dispatch:
+                unit, more = next(self._units, ([], False))
+                earlier, self._latest_turn = self._latest_turn, turn
+            failure = self._produce(unit, work)
+            with earlier:
+                if not self._read_pass.stopped:
+                    self._commit(unit, work, failure)
+        return more and not self._read_pass.stopped
+
+    def _fail(self, error: BaseException) -> None:
+        self._error = self._error or error
+        self._read_pass.stopped = True
+
+    def _produce(self, unit: list[Piece], work: Work) -> BaseException | None:
+        try:
+            for tensor, cursor, start, length, total, consumer in unit:
+                work.defer(self._note, tensor)
+                out = work.borrow(length)
+                cursor.fill(out, start, work)
+                if consumer is None:
+                    continue
+                if start == 0:
+                    work.defer(consumer.begin, tensor)
+                frame_bytes = consumer.frame_bytes(tensor) or length or 1
+                for offset in range(0, length, frame_bytes):
+                    frame = out[offset : offset + frame_bytes]
+                    work.defer(consumer.write, tensor, frame, consumer.prepare(tensor, frame, work))
+                if start + length == total:
+                    work.defer(consumer.end, tensor)
+        except BaseException as error:
+            return error
+        return None
+
+    def _commit(self, unit: list[Piece], work: Work, failure: BaseException | None) -> None:
+        try:
+            work.commit()
+            if failure:
+                raise failure
+            self._committing = None
+            if unit:
+                self._pipeline.advance(sum(piece.length for piece in unit if piece.consumer is not None))
+        except BaseException as error:
+            self._fail(_naming(error, self._committing))
+
+    def _note(self, tensor: Tensor) -> None:
+        self._committing = tensor
+
+
+def _naming(error: BaseException, tensor: Tensor | None) -> BaseException:
+    if isinstance(error, Error) and not isinstance(error, CancelledError) and tensor is not None and tensor.name:
+        error.at(tensor=tensor.name)
+    return error

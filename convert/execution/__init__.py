@@ -1,0 +1,1 @@
+"""Carrying out a plan: writing each file, publishing them together, and reporting."""

@@ -1,0 +1,1 @@
+"""Checkpoints whose weights mean nothing without their scales."""

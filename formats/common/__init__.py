@@ -1,0 +1,1 @@
+"""Errors, limits and wording, which every other folder uses."""

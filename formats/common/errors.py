@@ -1,0 +1,133 @@
+"""Every expected failure: a cause, the place where it was found, and a remedy."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+from weightcast.formats.common.wording import printable, quoted
+
+
+class Error(Exception):
+    """The base of everything that weightcast refuses."""
+
+    default_remedy = ""
+
+    def __init__(
+        self, cause: str, remedy: str | None = None, *, path: str | None = None, tensor: str | None = None
+    ) -> None:
+        Exception.__init__(self, cause)
+        self.cause = cause
+        self.remedy = self.default_remedy if remedy is None else remedy
+        self.path = path
+        self.tensor = tensor
+
+    def at(self, *, path: str | None = None, tensor: str | None = None) -> Self:
+        """Add what an outer caller knows of the place. The innermost knowledge wins."""
+        self.path = path if self.path is None else self.path
+        self.tensor = tensor if self.tensor is None else self.tensor
+        return self
+
+    def to_dict(self) -> dict[str, str | None]:
+        facts = {name: getattr(self, name) for name in ("cause", "remedy", "path", "tensor")}
+        return {"type": type(self).__name__, "message": str(self), **facts}
+
+    def __str__(self) -> str:
+        place = "" if self.path is None else f"{self.path}: "
+        place += "" if self.tensor is None else f"tensor {quoted(self.tensor)}: "
+        return "\n".join(printable(line) for line in (place + self.cause, self.remedy) if line)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.cause,), self.__dict__
+
+
+class DamagedError(Error):
+    """The input is cut short, fails a checksum or breaks its format's rules."""
+
+    default_remedy = "The file is damaged. Download or copy it again, or save it anew."
+
+
+class UnsupportedError(Error):
+    """The input may be sound, but weightcast or the target format can't handle it."""
+
+
+class UnknownFormatError(UnsupportedError):
+    """The input is in no built-in format, though a plug-in may know it."""
+
+
+class CastOverflowError(Error, OverflowError):
+    """A value is too large for the target dtype."""
+
+
+class DestinationExistsError(Error, FileExistsError):
+    default_remedy = "Pass --overwrite to replace it, or choose another name."
+
+
+class MissingTensorError(Error, KeyError):
+    default_remedy = "`weightcast inspect --all` lists the names."
+
+
+class OptionError(Error, ValueError):
+    """An argument is wrong, whatever the input holds."""
+
+
+class CancelledError(Error):
+    """The caller's `cancel` event was set."""
+
+
+class FileAccessError(Error, OSError):
+    """The system refused to read or write. `errno` is the system's."""
+
+
+class MissingFileError(FileAccessError, FileNotFoundError):
+    pass
+
+
+_NO_ROOM = "Free some space, or write to another disk."
+_NO_PERMISSION = "Check the permissions of the file and its folder."
+_SYSTEM_REMEDIES: dict[int | None, str] = {
+    errno.ENOENT: "Check the path.",
+    errno.ENOTDIR: "Check the path.",
+    errno.EACCES: _NO_PERMISSION,
+    errno.EPERM: _NO_PERMISSION,
+    errno.EROFS: "Write to another disk.",
+    errno.ENOSPC: _NO_ROOM,
+    errno.EDQUOT: _NO_ROOM,
+    errno.EFBIG: "Raise the limit on file size, or write to another disk.",
+}
+
+
+def destination_exists(path: str) -> DestinationExistsError:
+    return DestinationExistsError("the destination exists", path=path)
+
+
+def closed_error(path: str) -> OptionError:
+    return OptionError("the checkpoint is closed", "Read it inside its `with` block.", path=path)
+
+
+def access_error(error: OSError, action: str, path: str) -> FileAccessError:
+    kind = MissingFileError if error.errno == errno.ENOENT else FileAccessError
+    remedy = _SYSTEM_REMEDIES.get(error.errno, "Check the path and the disk, then try again.")
+    wrapped = kind(f"can't {action}: {error.strerror or error}", remedy, path=path)
+    wrapped.errno = error.errno
+    return wrapped
+
+
+@contextmanager
+def accessing(action: str, path: str) -> Iterator[None]:
+    """Turn the system's errors into ours."""
+    try:
+        yield
+    except Error:
+        raise
+    except OSError as error:
+        raise access_error(error, action, path) from error
+
+
+@contextmanager
+def located(*, path: str | None = None, tensor: str | None = None) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        error.at(path=path, tensor=tensor)
+        raise

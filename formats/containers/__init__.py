@@ -1,0 +1,1 @@
+"""Archives that can hold the files of several formats."""

@@ -1,0 +1,176 @@
+"""The zip container, read from its central directory.
+
+A record's data lies behind a local header of unknown length, which is read only when the data is. `zipfile` won't do:
+it gives no data offsets, takes no byte source, and can't tell a truncated file from another kind.
+"""
+
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from weightcast.formats.common import limits
+from weightcast.formats.common.errors import DamagedError, UnsupportedError
+from weightcast.formats.common.wording import quoted
+from weightcast.formats.core.decompress import DEFLATE_RATIO, DeflateCursor, ensure_plausible
+from weightcast.formats.core.storage import Storage
+from weightcast.formats.io.byte_source import ByteSource, trailing_bytes
+from weightcast.formats.io.checksums import Checksum
+
+LOCAL_MAGIC = b"PK\x03\x04"
+CENTRAL_MAGIC = b"PK\x01\x02"
+END_MAGIC = b"PK\x05\x06"
+END64_MAGIC = b"PK\x06\x06"
+LOCATOR_MAGIC = b"PK\x06\x07"
+ZIP64_TAG = 1
+IN_ZIP64 = 0xFFFFFFFF
+
+# Each has only the fields that we read.
+_LOCAL = struct.Struct("<4s22xHH")
+_CENTRAL = struct.Struct("<4s4xHH4xIIIHHH8xI")
+_END = struct.Struct("<12xIIH")
+_LOCATOR = struct.Struct("<4s4xQ4x")
+_END64 = struct.Struct("<4s36xQQ")
+
+_ENCRYPTED_FLAG = 1
+_STORED, _DEFLATED = 0, 8
+_TAIL_BYTES = 0xFFFF + _END.size + _LOCATOR.size
+
+
+class NoDirectoryError(DamagedError):
+    """The zip's end is missing."""
+
+
+class Record(NamedTuple):
+    header: int
+    name: str
+    raw_name: bytes
+    flags: int
+    method: int
+    crc: int
+    stored_size: int
+    size: int
+
+
+class Archive:
+    def __init__(self, source: ByteSource, start: int = 0, size: int | None = None) -> None:
+        """The zip may be a part of the file."""
+        self.source = source
+        self._start = start
+        self._size = source.size if size is None else size
+        directory_start, directory_size = self._find_directory()
+        limits.INDEX_BYTES.enforce(directory_size)
+        self.records: dict[str, Record] = {}
+        for record in _parse_directory(source.read(start + directory_start, directory_size)):
+            if self.records.setdefault(record.name, record) is not record:
+                raise DamagedError(f"the zip has the duplicate record {quoted(record.name)}")
+        self._ends: dict[int, int] = {}
+        end = directory_start
+        for record in sorted(self.records.values(), reverse=True):
+            self._ends[record.header] = end
+            self._ensure_room(record, record.header + _LOCAL.size)
+            end = record.header
+
+    def storage(self, record: Record, *, has_crc: bool) -> Storage:
+        if record.flags & _ENCRYPTED_FLAG or record.method not in (_STORED, _DEFLATED):
+            fault = "encrypted" if record.flags & _ENCRYPTED_FLAG else f"compressed by method {record.method}"
+            raise UnsupportedError(
+                f"the zip record {quoted(record.name)} is {fault}", "Unzip the file, and zip it again with `zip -0 -r`."
+            )
+        if record.method == _DEFLATED:
+            ensure_plausible(record.size, record.stored_size, DEFLATE_RATIO)
+        elif record.size != record.stored_size:
+            raise DamagedError(f"the zip record {quoted(record.name)} has two different sizes")
+        return Storage(
+            self.source,
+            _DataFinder(self, record),
+            record.size,
+            checks=(Checksum("crc32", record.crc),) if has_crc else (),
+            decoder=DeflateCursor if record.method == _DEFLATED else None,
+            stored_size=record.stored_size,
+            label=record.name,
+        )
+
+    def data_offset(self, record: Record) -> int:
+        header = self.source.read(self._start + record.header, _LOCAL.size + len(record.raw_name))
+        magic, name_length, extra_length = _LOCAL.unpack_from(header)
+        if magic != LOCAL_MAGIC or header[_LOCAL.size :] != record.raw_name:
+            raise DamagedError(f"the zip record {quoted(record.name)} is not where the directory says")
+        offset: int = record.header + _LOCAL.size + name_length + extra_length
+        self._ensure_room(record, offset)
+        return self._start + offset
+
+    def _ensure_room(self, record: Record, data_offset: int) -> None:
+        if data_offset + record.stored_size > self._ends[record.header]:
+            raise DamagedError(f"the zip record {quoted(record.name)} overlaps another or is out of range")
+
+    def _find_directory(self) -> tuple[int, int]:
+        tail_start = max(0, self._size - _TAIL_BYTES)
+        tail = self.source.read(self._start + tail_start, self._size - tail_start)
+        position = len(tail) - _END.size + len(END_MAGIC)
+        # Tensor data or a comment may hold the magic too. The true end record is the one that follows a directory.
+        while position > 0 and (position := tail.rfind(END_MAGIC, 0, position)) >= 0:
+            size, start, comment_length = _END.unpack_from(tail, position)
+            directory_end = tail_start + position
+            if position >= _LOCATOR.size and tail.startswith(LOCATOR_MAGIC, position - _LOCATOR.size):
+                directory_end = _LOCATOR.unpack_from(tail, position - _LOCATOR.size)[1]
+                if directory_end + _END64.size > self._size:
+                    continue
+                magic, size, start = _END64.unpack(self.source.read(self._start + directory_end, _END64.size))
+                if magic != END64_MAGIC:
+                    continue
+            if start + size == directory_end:
+                end = tail_start + position + _END.size + comment_length
+                if end < self._size:
+                    raise trailing_bytes(self.source, self._start + end)
+                return start, size
+        raise NoDirectoryError("the zip has no valid central directory")
+
+
+@dataclass(slots=True)
+class _DataFinder:
+    """A fraction of the size of a `partial`, and there is one for each tensor."""
+
+    archive: Archive
+    record: Record
+
+    def __call__(self) -> int:
+        return self.archive.data_offset(self.record)
+
+
+def first_record(head: bytes) -> tuple[str, int] | None:
+    """The name and data offset of the first record, for a zip whose directory is lost."""
+    if len(head) < _LOCAL.size:
+        return None
+    _, name_length, extra_length = _LOCAL.unpack_from(head)
+    name = head[_LOCAL.size : _LOCAL.size + name_length].decode(errors="replace")
+    return name, _LOCAL.size + name_length + extra_length
+
+
+def _parse_directory(data: bytes) -> Iterator[Record]:
+    position = 0
+    while position < len(data):
+        if position + _CENTRAL.size > len(data) or not data.startswith(CENTRAL_MAGIC, position):
+            raise DamagedError("the zip's central directory is malformed")
+        fields = _CENTRAL.unpack_from(data, position)
+        _, flags, method, crc, stored_size, size, name_length, extra_length, comment_length, header = fields
+        extra_start = position + _CENTRAL.size + name_length
+        raw_name = data[position + _CENTRAL.size : extra_start]
+        if IN_ZIP64 in (size, stored_size, header):
+            wide = _zip64_numbers(data[extra_start : extra_start + extra_length])
+            size, stored_size, header = (next(wide, n) if n == IN_ZIP64 else n for n in (size, stored_size, header))
+        position = extra_start + extra_length + comment_length
+        # Some Windows tools separate folders with backslashes.
+        name = raw_name.decode(errors="surrogateescape").replace("\\", "/")
+        if not name.endswith("/"):
+            yield Record(header, name, raw_name, flags, method, crc, stored_size, size)
+
+
+def _zip64_numbers(extra: bytes) -> Iterator[int]:
+    position = 0
+    while position + 4 <= len(extra):
+        tag, length = struct.unpack_from("<HH", extra, position)
+        position += 4 + length
+        if tag == ZIP64_TAG:
+            body = extra[position - length : position]
+            yield from struct.unpack_from(f"<{len(body) // 8}Q", body)

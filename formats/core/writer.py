@@ -1,0 +1,111 @@
+"""The bases of whatever takes tensors' bytes from the pipeline: any Consumer, and the Writers among them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+from weightcast.formats.common import limits
+from weightcast.formats.common.errors import UnsupportedError
+from weightcast.formats.core.cursor import Work
+from weightcast.formats.core.tensor import Tensor
+from weightcast.formats.dtypes.dtype import DType
+
+
+class Sink(Protocol):
+    """Takes bytes in order. It can't seek, and is done with `data` when `write` returns."""
+
+    @property
+    def size(self) -> int: ...
+
+    def write(self, data: bytes | memoryview, /) -> None: ...
+
+
+class Compression(NamedTuple):
+    name: str
+    level: int | None = None
+
+
+class Consumer:
+    """Gets `begin`, any number of `write`s and `end` for each tensor in turn, never two calls at once."""
+
+    def frame_bytes(self, tensor: Tensor) -> int | None:
+        """The exact size of every piece but the last, for a consumer that needs one."""
+        return None
+
+    def prepare(self, tensor: Tensor, data: memoryview, work: Work) -> Any:
+        """Work that any thread may do on any piece at any time, such as compressing. `write` gets the result.
+
+        `work.borrow(size)` lends a buffer that lasts until then.
+        """
+        return None
+
+    def begin(self, tensor: Tensor) -> None:
+        pass
+
+    def write(self, tensor: Tensor, data: memoryview, prepared: Any) -> None:
+        """`data` is dense, row-major and little-endian, and is overwritten after the call."""
+
+    def end(self, tensor: Tensor) -> None:
+        pass
+
+
+class Writer(Consumer):
+    """Lays out one file. It is called as `check` for each tensor, `arrange`, `start`, as a Consumer, then `finish`."""
+
+    format: ClassVar[str]
+    # The first is the one for files in a model folder.
+    suffixes: ClassVar[tuple[str, ...]] = ()
+    dtypes: ClassVar[frozenset[DType]] = frozenset(DType)
+    compressions: ClassVar[tuple[str, ...]] = ()
+    # If so, a tensor with `tied_to` goes to `arrange` but brings no bytes.
+    holds_ties: ClassVar[bool] = False
+    # If not, tensors may arrive that `arrange` never saw, and `create` need not spool them.
+    index_first: ClassVar[bool] = True
+
+    sink: Sink
+
+    def __init__(self, metadata: Mapping[str, Any], compression: Compression | None = None) -> None:
+        self.compression = compression
+        self.metadata = {key: value for key, value in metadata.items() if self.holds_metadata(key, value)}
+
+    def holds_metadata(self, key: str, value: object) -> bool:
+        return False
+
+    def holds_attribute(self, key: str, value: object) -> bool:
+        """As `holds_metadata`, for an attribute of one tensor."""
+        return False
+
+    def check(self, tensor: Tensor) -> None:
+        """Refuse a tensor that the format can't hold."""
+        if tensor.dtype not in self.dtypes:
+            raise UnsupportedError(
+                f"{self.format} has no {tensor.dtype} dtype", "Write another format, or leave it out with --exclude."
+            )
+        if not is_unicode(tensor.name):
+            raise self.bad_name("is not valid Unicode")
+        if len(tensor.name) > limits.NAME_LENGTH.most:
+            raise self.bad_name(f"is longer than {limits.NAME_LENGTH.most:,} characters")
+
+    def bad_name(self, fault: str) -> UnsupportedError:
+        return UnsupportedError(f"{self.format} can't hold a name that {fault}", "Change the name with --rename.")
+
+    def arrange(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Learn of every tensor before any byte is written, and choose their order."""
+        return tensors
+
+    def expected_size(self, tensors: Sequence[Tensor]) -> int | None:
+        """The least that the arranged tensors' file will take, or None if that can't be known."""
+        return sum(tensor.nbytes for tensor in tensors if tensor.tied_to is None)
+
+    def start(self, sink: Sink) -> None:
+        self.sink = sink
+
+    def write(self, tensor: Tensor, data: memoryview, prepared: Any) -> None:
+        self.sink.write(data)
+
+    def finish(self) -> None:
+        pass
+
+
+def is_unicode(text: object) -> bool:
+    """False for text with lone surrogates, which JSON and pickle admit but UTF-8 does not."""
+    return isinstance(text, str) and (text.isascii() or not any("\ud800" <= char <= "\udfff" for char in text))

@@ -1,0 +1,38 @@
+"""Any tensor's bytes as numbers that numpy can compute with, exactly and without importing ml_dtypes."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from weightcast.formats.dtypes.converter import DTypeConverter
+from weightcast.formats.dtypes.dtype import CASTABLE, DType
+
+_F4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+
+
+def has_numbers(dtype: DType | None) -> bool:
+    """No standard says how 6-bit values are packed."""
+    return dtype is not None and dtype.bits != 6
+
+
+def as_numbers(data: memoryview, dtype: DType, converter: DTypeConverter) -> NDArray[Any]:
+    """Small floats become F32, C32 becomes C64, and BOOL becomes U8. An odd count of F4 values gains a zero."""
+    if dtype is DType.C32:
+        return as_numbers(data, DType.F16, converter).view(np.complex64)
+    if dtype in CASTABLE and dtype.bits < 32:
+        wide = np.empty(len(data) // dtype.itemsize, np.float32)
+        converter._cast_into(wide.view(np.uint8).data, data, dtype, DType.F32)
+        return wide
+    if dtype in (DType.F4, DType.F8_E8M0):
+        return _byte_table(dtype)[np.frombuffer(data, np.uint8)].reshape(-1)
+    return np.frombuffer(data, np.uint8 if dtype is DType.BOOL else dtype.to_numpy())
+
+
+@cache
+def _byte_table(dtype: DType) -> NDArray[np.float32]:
+    if dtype is DType.F8_E8M0:
+        return np.array([2.0 ** (code - 127) for code in range(255)] + [np.nan], np.float32)
+    nibbles = [sign * magnitude for sign in (1.0, -1.0) for magnitude in _F4_MAGNITUDES]
+    return np.array([(nibbles[code & 0xF], nibbles[code >> 4]) for code in range(256)], np.float32)

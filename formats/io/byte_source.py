@@ -1,0 +1,104 @@
+"""Byte sources: all that a Reader knows of where its bytes are kept."""
+
+from abc import ABC, abstractmethod
+
+from weightcast.formats.common.errors import DamagedError, UnsupportedError
+from weightcast.formats.common.wording import counted, quoted
+from weightcast.formats.io.strides import Axis, offsets
+
+CUT_SHORT_REMEDY = "A download or save was probably cut short. Fetch or save the file again."
+CHANGED = "the file changed while it was being read", "Wait until whatever writes it has finished, then try again."
+
+
+class ByteSource(ABC):
+    """A fixed run of bytes that any number of threads may read at once."""
+
+    path: str
+    size: int
+    # False where each read has a high fixed cost, as over a network.
+    reads_are_cheap = True
+
+    @abstractmethod
+    def read_into(self, out: memoryview, offset: int) -> None:
+        """Fill all of `out`, or raise."""
+
+    def read(self, offset: int, size: int) -> bytes:
+        self.require(offset, size)
+        buffer = bytearray(size)
+        self.read_into(memoryview(buffer), offset)
+        return bytes(buffer)
+
+    def read_strided(self, out: memoryview, offset: int, axes: list[Axis], run_bytes: int) -> None:
+        for source_offset, out_offset in offsets(axes):
+            self.read_into(out[out_offset : out_offset + run_bytes], offset + source_offset)
+
+    def read_ahead(self, start: int, stop: int) -> None:  # noqa: B027
+        """A hint that this range is being read in order."""
+
+    def require(self, offset: int, size: int) -> None:
+        """Check a range that the file declares, before anything is allocated for it."""
+        if offset < 0 or size < 0:
+            raise DamagedError("the index points before the start of the file", path=self.path)
+        if offset + size > self.size:
+            raise truncated(self, offset + size - self.size)
+
+    def mapped(self) -> memoryview | None:
+        """All the bytes, read-only and with no copy, where that is possible. They outlive `close`."""
+        return None
+
+    def sibling(self, name: str) -> "ByteSource":
+        """Open a file of the same folder. It is closed with this one."""
+        raise UnsupportedError(f"{quoted(name)} is needed, but this source has no folder", path=self.path)
+
+    def ensure_unchanged(self) -> None:  # noqa: B027
+        """Raise if this source or a sibling has been written to since it was opened."""
+
+    def close(self) -> None:  # noqa: B027
+        pass
+
+
+class MemorySource(ByteSource):
+    def __init__(self, data: bytes | bytearray | memoryview, path: str) -> None:
+        self._data = memoryview(data).toreadonly()
+        self.path = path
+        self.size = len(self._data)
+
+    def read_into(self, out: memoryview, offset: int) -> None:
+        self.require(offset, len(out))
+        out[:] = self._data[offset : offset + len(out)]
+
+    def mapped(self) -> memoryview:
+        return self._data
+
+
+def truncated(source: ByteSource, missing: int | None, *, exactly: bool = False) -> DamagedError:
+    amount = "its end is" if missing is None else f"{counted(missing, 'byte')} {'is' if missing == 1 else 'are'}"
+    bound = "" if exactly or missing is None else "at least "
+    return DamagedError(
+        f"the file is truncated: it has {counted(source.size, 'byte')}, and {bound}{amount} missing",
+        CUT_SHORT_REMEDY,
+        path=source.path,
+    )
+
+
+def trailing_bytes(source: ByteSource, end: int) -> DamagedError:
+    return DamagedError(
+        f"the file has {counted(source.size - end, 'trailing byte')} after the end of the checkpoint",
+        f"Download it again. If the extra bytes are known to be harmless, cut it with `truncate -s {end}`.",
+        path=source.path,
+    )
+
+
+def changed(source: ByteSource) -> DamagedError:
+    return DamagedError(*CHANGED, path=source.path)
+
+
+def checked_sibling_name(name: str) -> str:
+    """A name from an index must not lead out of the index's folder."""
+    parts = name.replace("\\", "/").split("/")
+    if not name.isprintable() or "" in parts or ".." in parts:
+        raise DamagedError(
+            f"the index names the file {quoted(name)}, which is not inside its folder",
+            "Put the file beside the index, and name it there by a plain relative path.",
+        )
+    return name

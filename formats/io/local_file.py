@@ -1,0 +1,177 @@
+"""Local files as byte sources.
+
+Data is read with pread into reused buffers. A mapping would count toward resident memory and would turn a file that
+shrinks into SIGBUS, so only `read_tensor` uses one.
+"""
+
+import mmap
+import os
+import stat
+import threading
+import weakref
+from collections.abc import Callable
+from typing import TypeVar
+
+from weightcast.formats import native
+from weightcast.formats.common.errors import Error, UnsupportedError, access_error, accessing, closed_error
+from weightcast.formats.io.byte_source import ByteSource, changed, checked_sibling_name
+from weightcast.formats.io.strides import Axis
+
+# Further siblings are opened for each read, so that a folder of any size fits the limit on open files.
+_MOST_OPEN_SIBLINGS = 32
+# O_NONBLOCK keeps a named pipe from hanging the open.
+_READ_FLAGS = os.O_RDONLY | os.O_NONBLOCK
+
+_Result = TypeVar("_Result")
+
+
+def _version(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+class DescriptorSource(ByteSource):
+    """Reads from an open file, which it owns."""
+
+    def __init__(self, descriptor: int, path: str, size: int) -> None:
+        self.path = path
+        self.size = size
+        self._descriptor = descriptor
+        self._closed = False
+        self._release = weakref.finalize(self, os.close, descriptor)
+
+    def read_into(self, out: memoryview, offset: int) -> None:
+        while out:
+            count = self._call(os.preadv, (out,), offset)
+            if count == len(out):
+                return
+            if not count:
+                raise changed(self)
+            out, offset = out[count:], offset + count
+
+    def read(self, offset: int, size: int) -> bytes:
+        self.require(offset, size)
+        data = self._call(os.pread, size, offset)
+        return data if len(data) == size else super().read(offset, size)
+
+    def read_strided(self, out: memoryview, offset: int, axes: list[Axis], run_bytes: int) -> None:
+        if not native.enabled():
+            super().read_strided(out, offset, axes, run_bytes)
+        elif not self._call(lambda descriptor: native.kernels.read_strided(out, descriptor, offset, axes, run_bytes)):
+            raise changed(self)
+
+    def close(self) -> None:
+        self._closed = True
+        self._release()
+
+    def _call(self, function: Callable[..., _Result], *arguments: object) -> _Result:
+        """Call a function whose first argument is the descriptor."""
+        self._ensure_open()
+        try:
+            return self._call_unguarded(function, *arguments)
+        except Error:
+            raise
+        except OSError as error:
+            raise access_error(error, "read", self.path) from error
+        finally:
+            # If another thread closed the file meanwhile, its number may have come to mean another file.
+            self._ensure_open()
+
+    def _call_unguarded(self, function: Callable[..., _Result], *arguments: object) -> _Result:
+        return function(self._descriptor, *arguments)
+
+    def _ensure_open(self) -> None:
+        if self._closed:
+            raise closed_error(self.path)
+
+
+class FileSource(DescriptorSource):
+    def __init__(self, path: str, siblings: "_Siblings | None" = None) -> None:
+        with accessing("open", path):
+            descriptor = os.open(path, _READ_FLAGS)
+            status = os.fstat(descriptor)
+        super().__init__(descriptor, path, status.st_size)
+        if not stat.S_ISREG(status.st_mode):
+            self._release()
+            raise UnsupportedError(
+                "this is not a regular file",
+                "A checkpoint is read out of order, so save what comes from a pipe or a device to a file first.",
+                path=path,
+            )
+        self._absolute_path = os.path.join(os.getcwd(), path) if not os.path.isabs(path) else path
+        self._version = _version(status)
+        self._mapping: memoryview | None = None
+        self._is_head = siblings is None
+        self._siblings = siblings or _Siblings()
+        if len(self._siblings.members) >= _MOST_OPEN_SIBLINGS:
+            self._release()
+
+    def mapped(self) -> memoryview | None:
+        with self._siblings.lock:
+            if self._call(os.fstat).st_size < self.size:
+                raise changed(self)
+            if self._mapping is None and self.size:
+                self._mapping = memoryview(self._call(mmap.mmap, self.size, mmap.MAP_SHARED, mmap.PROT_READ))
+            return self._mapping
+
+    def sibling(self, name: str) -> "FileSource":
+        path = os.path.join(os.path.dirname(self._absolute_path), checked_sibling_name(name))
+        with self._siblings.lock:
+            self._ensure_open()
+            if path not in self._siblings.members:
+                self._siblings.members[path] = FileSource(path, self._siblings)
+            return self._siblings.members[path]
+
+    def ensure_unchanged(self) -> None:
+        if _version(self._call(os.fstat)) != self._version:
+            raise changed(self)
+        for sibling in self._dependants():
+            sibling.ensure_unchanged()
+
+    def close(self) -> None:
+        super().close()
+        self._mapping = None
+        for sibling in self._dependants():
+            sibling.close()
+
+    def _dependants(self) -> list["FileSource"]:
+        return list(self._siblings.members.values()) if self._is_head else []
+
+    def _call_unguarded(self, function: Callable[..., _Result], *arguments: object) -> _Result:
+        if self._release.alive:
+            return function(self._descriptor, *arguments)
+        descriptor = os.open(self._absolute_path, _READ_FLAGS)
+        try:
+            if _version(os.fstat(descriptor)) != self._version:
+                raise changed(self)
+            return function(descriptor, *arguments)
+        finally:
+            os.close(descriptor)
+
+
+class _Siblings:
+    """The files that were opened through one first file."""
+
+    def __init__(self) -> None:
+        self.members: dict[str, FileSource] = {}
+        self.lock = threading.Lock()
+
+
+class ScratchFile(DescriptorSource):
+    """A growing file with no name, which the system removes however the process ends."""
+
+    def __init__(self, folder: str | None) -> None:
+        import tempfile
+
+        folder = folder or tempfile.gettempdir()
+        with accessing("make a scratch file", folder), tempfile.TemporaryFile(dir=folder) as file:
+            super().__init__(os.dup(file.fileno()), folder, 0)
+
+    def write(self, data: bytes | memoryview) -> None:
+        with accessing("write scratch data (--scratch-dir picks the folder)", self.path):
+            write_all(self._descriptor, data)
+        self.size += len(data)
+
+
+def write_all(descriptor: int, data: bytes | bytearray | memoryview) -> None:
+    while (count := os.write(descriptor, data)) < len(data):
+        data = memoryview(data)[count:]

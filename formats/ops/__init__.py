@@ -1,0 +1,1 @@
+"""Values that are computed from other values, such as casts and joins."""

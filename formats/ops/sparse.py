@@ -1,0 +1,149 @@
+"""Sparse tensors, made dense in bounded memory.
+
+Entries may come in any order, so this is an external sort: blocks of entries are sorted by their dense position and
+written to scratch as runs. A piece of the output then takes its slice of each run.
+"""
+
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from weightcast.formats.common import limits
+from weightcast.formats.common.errors import DamagedError
+from weightcast.formats.core.cursor import Cursor, Work, pieces
+from weightcast.formats.core.read_pass import ReadPass
+from weightcast.formats.core.storage import Storage
+from weightcast.formats.core.tensor import Tensor
+from weightcast.formats.core.values import Values
+from weightcast.formats.dtypes.dtype import DType
+from weightcast.formats.io.strides import dense_strides
+from weightcast.formats.ops.elements import Elements
+from weightcast.formats.ops.sparse_patterns import Pattern, Positions, any_falls
+
+_RUN_ENTRIES = 1 << 18
+# Only every so-manyth position of a run stays in memory, to tell which part of it to read.
+_FENCE_ENTRIES = 512
+_PIECE_CHUNKS = 8
+_FREE_BYTES = 1 << 16
+
+
+class Sparse(Values):
+    def __init__(self, pattern: Pattern, values: Tensor, *, duplicates_add_up: bool) -> None:
+        if values.size != pattern.entries * prod(pattern.block):
+            raise DamagedError(f"it has {values.size:,} sparse values for {pattern.entries:,} entries")
+        parts = (values, *pattern.parts)
+        # Sorting takes scratch space for every entry, even if the parts are mere expansions of one.
+        stored = sum(storage.size for part in parts for storage in part._values.storages())
+        limits.SPARSE_EXPANSION.enforce(sum(part.nbytes for part in parts) // max(stored, _FREE_BYTES))
+        self._pattern = pattern
+        self._values = values
+        self._dtype = values._readable_dtype()
+        self._duplicates_add_up = duplicates_add_up
+
+    def storages(self) -> Sequence[Storage]:
+        return [storage for part in (self._values, *self._pattern.parts) for storage in part._values.storages()]
+
+    def validate(self, read_pass: ReadPass) -> None:
+        self._sorted_runs(read_pass)
+
+    def open(self, read_pass: ReadPass, in_order: bool) -> Cursor:
+        limits.EXPANDED_BYTES.enforce(self._dtype.nbytes(prod(self._pattern.shape)))
+        step = min(read_pass.chunk_bytes * _PIECE_CHUNKS, read_pass.band_bytes)
+        return _DensifyingCursor(self._sorted_runs(read_pass), self._dtype, self._duplicates_add_up, step)
+
+    def _sorted_runs(self, read_pass: ReadPass) -> list["_Run"]:
+        values = Elements(self._values, read_pass)
+        work = Work()
+        runs = []
+        done = 0
+        for positions in self._element_positions(read_pass, work):
+            read_pass.ensure_running()
+            runs.append(_Run(read_pass, positions, values.read(done, done + len(positions), work)))
+            work.commit()
+            done += len(positions)
+        if not self._duplicates_add_up:
+            _ensure_unique(runs, read_pass)
+        return runs
+
+    def _element_positions(self, read_pass: ReadPass, work: Work) -> Iterator[Positions]:
+        """An entry may stand for a dense block, whose elements each get a position."""
+        block = self._pattern.block
+        block_size = prod(block)
+        strides = self._pattern.block_strides
+        for corners in self._pattern.positions(read_pass, work, max(1, _RUN_ENTRIES // max(1, block_size))):
+            if block_size == 1:
+                yield corners
+                continue
+            for start, length in pieces(len(corners) * block_size, _RUN_ENTRIES) if block_size else ():
+                entry, within = np.divmod(np.arange(start, start + length), block_size)
+                positions = corners[entry]
+                for count, packed_stride, stride in zip(block, dense_strides(block), strides, strict=True):
+                    positions += within // packed_stride % count * stride
+                yield positions
+
+
+class _Run:
+    def __init__(self, read_pass: ReadPass, positions: Positions, values: NDArray[Any]) -> None:
+        if any_falls(positions):
+            # Stable, because duplicates add up in the file's order.
+            order = np.argsort(positions, kind="stable")
+            positions, values = positions[order], values[order]
+        self.fences = positions[::_FENCE_ENTRIES].copy()
+        self.first, self.last = int(positions[0]), int(positions[-1])
+        self._count = len(positions)
+        self._dtype = values.dtype
+        self._scratch = read_pass.scratch
+        self._offset = self._scratch.size
+        self._scratch.write(positions.view(np.uint8).data)
+        self._scratch.write(values.view(np.uint8).data)
+
+    def between(self, start: int, stop: int) -> tuple[Positions, NDArray[Any]]:
+        low, high = np.searchsorted(self.fences, (start, stop)).tolist()
+        low, high = max(low - 1, 0) * _FENCE_ENTRIES, min(high * _FENCE_ENTRIES, self._count)
+        positions = np.frombuffer(self._scratch.read(self._offset + 8 * low, 8 * (high - low)), np.int64)
+        first, last = np.searchsorted(positions, (start, stop)).tolist()
+        size = self._dtype.itemsize
+        values = self._scratch.read(self._offset + 8 * self._count + size * (low + first), size * (last - first))
+        return positions[first:last], np.frombuffer(values, self._dtype)
+
+
+def _entries_between(runs: list[_Run], start: int, stop: int) -> Iterator[tuple[Positions, NDArray[Any]]]:
+    return (run.between(start, stop) for run in runs if run.first < stop and run.last >= start)
+
+
+def _ensure_unique(runs: list[_Run], read_pass: ReadPass) -> None:
+    if not runs:
+        return
+    fences = np.sort(np.concatenate([run.fences for run in runs]))
+    # Equal fences are duplicates already, and many of them would make a window of unbounded size.
+    duplicated = bool((fences[1:] == fences[:-1]).any())
+    bounds = [*fences[:: _RUN_ENTRIES // _FENCE_ENTRIES].tolist(), max(run.last for run in runs) + 1]
+    while not duplicated and len(bounds) > 1:
+        read_pass.ensure_running()
+        stop = bounds.pop()
+        window = np.sort(np.concatenate([found for found, _ in _entries_between(runs, bounds[-1], stop)]))
+        duplicated = bool((window[1:] == window[:-1]).any())
+    if duplicated:
+        raise DamagedError("its sparse coordinates name one element twice")
+
+
+class _DensifyingCursor(Cursor):
+    def __init__(self, runs: list[_Run], dtype: DType, duplicates_add_up: bool, step: int) -> None:
+        self._runs = runs
+        self._dtype = dtype.to_numpy()
+        self._duplicates_add_up = duplicates_add_up
+        self.step = step
+
+    def fill(self, out: memoryview, start: int, work: Work) -> None:
+        np.frombuffer(out, np.uint8)[:] = 0
+        dense = np.frombuffer(out, self._dtype)
+        first = start // dense.itemsize
+        for positions, values in _entries_between(self._runs, first, first + len(dense)):
+            if self._duplicates_add_up:
+                with np.errstate(all="ignore"):
+                    np.add.at(dense, positions - first, values)
+            else:
+                dense[positions - first] = values

@@ -1,0 +1,54 @@
+"""The persistent ids by which a pickle refers to storages."""
+
+from typing import NamedTuple
+
+from weightcast.formats.common.errors import DamagedError, UnsupportedError
+from weightcast.formats.common.wording import quoted
+from weightcast.formats.core.tensor import checked_counts
+from weightcast.formats.dtypes.dtype import DType
+from weightcast.formats.pytorch.type_names import QUANTISED_CLASSES, STORAGE_CLASSES
+from weightcast.formats.pytorch.unpickler import Name, Persistent
+
+_CLASSES = {
+    **{name: (dtype, 1) for dtype, name in STORAGE_CLASSES.items()},
+    **QUANTISED_CLASSES,
+    "UntypedStorage": (DType.U8, 1),
+    "_UntypedStorage": (DType.U8, 1),
+}
+
+
+class StorageId(NamedTuple):
+    key: str
+    dtype: DType
+    codes_per_element: int
+    # All in bytes. Old files may select a window of the storage.
+    size: int
+    window_start: int
+    window_size: int
+
+
+def is_storage(persistent: Persistent) -> bool:
+    fields = persistent.id
+    return isinstance(fields, tuple) and len(fields) in (5, 6) and fields[0] == "storage"
+
+
+def parse_storage_id(node: object) -> StorageId:
+    if not isinstance(node, Persistent) or not isinstance(node.id, tuple) or not is_storage(node):
+        raise DamagedError("it refers to no storage")
+    _, kind, key, _, count, *window = node.id
+    kind = kind.text if isinstance(kind, Name) else kind
+    known = _CLASSES.get(kind.rpartition(".")[2]) if isinstance(kind, str) else None
+    if known is None:
+        raise UnsupportedError(f"the storage type {quoted(kind)} is unknown", "A newer weightcast may know it.")
+    dtype, codes = known
+    if not isinstance(key, str):
+        key = str(checked_counts([key], "storage key")[0])
+    start, length = 0, count
+    if window and window[0] is not None:
+        if not isinstance(window[0], tuple) or len(window[0]) != 3:
+            raise DamagedError("its storage view is malformed")
+        _, start, length = window[0]
+    checked_counts((count, start, length), "storage's sizes")
+    if start + length > count:
+        raise DamagedError("its storage view is out of range")
+    return StorageId(key, dtype, codes, count * dtype.itemsize, start * dtype.itemsize, length * dtype.itemsize)

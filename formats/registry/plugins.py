@@ -1,0 +1,77 @@
+"""Readers and Writers of other packages, found through entry points. One that is broken spoils only itself."""
+
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from inspect import isabstract
+from typing import Any, NamedTuple
+
+from weightcast.formats.common.errors import Error, UnsupportedError
+from weightcast.formats.common.wording import quoted
+from weightcast.formats.core.reader import Index, Reader
+from weightcast.formats.core.writer import Writer
+from weightcast.formats.io.byte_source import ByteSource
+
+READER_GROUP = "weightcast.readers"
+WRITER_GROUP = "weightcast.writers"
+
+
+class Plugin(NamedTuple):
+    group: str
+    name: str
+    package: str
+    # The class, or None and what went wrong.
+    kind: Any
+    fault: str | None
+
+
+@cache
+def discover(group: str) -> tuple[Plugin, ...]:
+    return tuple(_load(entry) for entry in sorted(entry_points(group=group), key=lambda entry: entry.name))
+
+
+def _load(entry: EntryPoint) -> Plugin:
+    base = Reader if entry.group == READER_GROUP else Writer
+    package = entry.dist.name if entry.dist else entry.module
+    try:
+        kind = entry.load()
+        if not isinstance(kind, type) or not issubclass(kind, base) or isabstract(kind):
+            raise TypeError(f"{entry.value} is not a complete subclass of weightcast.formats.{base.__name__}")
+        if issubclass(kind, Writer) and not (isinstance(kind.format, str) and isinstance(kind.suffixes, tuple)):
+            raise TypeError("a Writer's `format` must be text and its `suffixes` a tuple")
+    except (Exception, SystemExit) as error:
+        return Plugin(entry.group, entry.name, package, None, f"{type(error).__name__}: {error}")
+    return Plugin(entry.group, entry.name, package, kind, None)
+
+
+def writers() -> list[type[Writer]]:
+    return [plugin.kind for plugin in discover(WRITER_GROUP) if plugin.kind]
+
+
+def describe_faults(group: str) -> str:
+    """A sentence for each broken plug-in, to end a remedy with."""
+    return "".join(_broken(plugin, plugin.fault) for plugin in discover(group) if plugin.fault)
+
+
+def _broken(plugin: Plugin, fault: str) -> str:
+    return f" The plug-in {quoted(plugin.name)} of {plugin.package} is broken: {fault}."
+
+
+def parse(source: ByteSource, head: bytes, refusal: Error) -> Index:
+    """Offer a file that no built-in Reader takes to the plug-ins. If none wants it either, raise `refusal`."""
+    refusal.remedy += describe_faults(READER_GROUP)
+    for plugin in discover(READER_GROUP):
+        try:
+            reader: Reader | None = plugin.kind and plugin.kind()
+            if reader is None or not reader.recognises(head):
+                continue
+        except Exception as error:
+            refusal.remedy += _broken(plugin, f"{type(error).__name__}: {error}")
+            continue
+        try:
+            return reader.parse(source)
+        except Error:
+            raise
+        except Exception as error:
+            cause = f"the plug-in {quoted(plugin.name)} failed on it: {type(error).__name__}: {error}"
+            raise UnsupportedError(cause, f"Check the file, or report this to {plugin.package}.") from error
+    raise refusal

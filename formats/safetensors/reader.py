@@ -1,0 +1,75 @@
+"""Reads a safetensors header, and checks that its tensors cover the rest of the file exactly."""
+
+from math import prod
+
+from weightcast.formats.common import limits
+from weightcast.formats.common.errors import DamagedError, Error, UnsupportedError
+from weightcast.formats.common.strict_json import parse_object
+from weightcast.formats.common.wording import quoted
+from weightcast.formats.core.reader import Index, Reader
+from weightcast.formats.core.storage import Storage
+from weightcast.formats.core.tensor import Tensor, checked_counts, checked_shape
+from weightcast.formats.dtypes.dtype import DType
+from weightcast.formats.io.byte_source import ByteSource, trailing_bytes, truncated
+from weightcast.formats.safetensors.constants import DTYPES, LENGTH_BYTES, METADATA_KEY
+
+
+class SafetensorsReader(Reader):
+    def recognises(self, head: bytes) -> bool:
+        length_is_text = all(byte in b"\t\n\r" or 0x20 <= byte < 0x7F for byte in head[4:LENGTH_BYTES])
+        return not length_is_text and head[LENGTH_BYTES:].lstrip().startswith(b"{")
+
+    def parse(self, source: ByteSource) -> Index:
+        length = int.from_bytes(source.read(0, LENGTH_BYTES), "little")
+        limits.INDEX_BYTES.enforce(length)
+        try:
+            header = parse_object(source.read(LENGTH_BYTES, length).decode(), "the header")
+        except UnicodeDecodeError:
+            raise DamagedError("the header is not UTF-8 text") from None
+        metadata = header.pop(METADATA_KEY, None)
+        if metadata is None:
+            metadata = {}
+        if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
+            raise DamagedError(f"{METADATA_KEY} must map text to text")
+        limits.TENSORS.enforce(len(header))
+        tensors, ranges = [], []
+        for name, entry in header.items():
+            try:
+                dtype, shape, start, stop = _parse_entry(entry)
+                storage = Storage(source, LENGTH_BYTES + length + start, stop - start)
+                tensors.append(Tensor.contiguous(name, dtype, shape, storage))
+            except Error as error:
+                raise error.at(tensor=name) from None
+            ranges.append((start, stop, name))
+        end = LENGTH_BYTES + length + _covered_bytes(ranges)
+        if end > source.size:
+            raise truncated(source, end - source.size, exactly=True)
+        if end < source.size:
+            raise trailing_bytes(source, end)
+        return Index("safetensors", tensors, metadata)
+
+
+def _parse_entry(entry: object) -> tuple[DType, tuple[int, ...], int, int]:
+    if not isinstance(entry, dict) or not isinstance(entry.get("dtype"), str):
+        raise DamagedError("its header entry must have dtype, shape and data_offsets")
+    dtype = DTYPES.get(entry["dtype"])
+    if dtype is None:
+        raise UnsupportedError(f"its dtype {quoted(entry['dtype'])} is unknown", "A newer weightcast may know it.")
+    shape = checked_shape(entry.get("shape"))
+    offsets = checked_counts(entry.get("data_offsets"), "data_offsets")
+    if len(offsets) != 2 or offsets[0] > offsets[1]:
+        raise DamagedError("its data_offsets must be a start and a later end")
+    if prod(shape) * dtype.bits % 8:
+        raise DamagedError(f"its {dtype} values don't fill whole bytes")
+    return dtype, shape, offsets[0], offsets[1]
+
+
+def _covered_bytes(ranges: list[tuple[int, int, str]]) -> int:
+    end, previous = 0, ""
+    for start, stop, name in sorted(ranges):
+        if start < end:
+            raise DamagedError(f"its data_offsets overlap those of {quoted(previous)}", tensor=name)
+        if start > end:
+            raise DamagedError(f"its data_offsets are out of range: they leave a gap of {start - end:,}", tensor=name)
+        end, previous = stop, name
+    return end

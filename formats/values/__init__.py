@@ -1,1 +1,0 @@
-"""Value sources. Behind every descriptor is one, which yields its dense, row-major, little-endian bytes."""

@@ -1,0 +1,44 @@
+"""zTensor's names for element types, and the other constants that its readers and writers share."""
+
+import struct
+
+from weightcast.formats.dtypes.dtype import DType
+
+MAGIC_2 = b"\x89ZT2\r\n\x1a\n"
+MAGIC_1 = b"ZTEN1000"
+MAGIC_0 = b"ZTEN0001"
+# The manifest's offset, length and XXH3, the version, a reserved word and the magic.
+FOOTER_2 = struct.Struct("<QQQII8s")
+ALIGNMENT_2 = 4096
+ALIGNMENT_1 = 64
+LONGEST_NAME = 1024
+
+# A file attribute of ours: each tied group's names, in order. A shared blob alone may be mere equal bytes.
+TIES = "weightcast.ties"
+
+NUMERIC = {name: DType(name) for name in "f64 f32 f16 bf16 i64 i32 i16 i8 u64 u32 u16 u8".split()}  # noqa: SIM905
+
+# Each logical `type`, with the `dtype` that carries it.
+LOGICAL = {
+    "bool": (DType.BOOL, "u8"),
+    "f8_e4m3fn": (DType.F8_E4M3, "u8"),
+    "f8_e5m2": (DType.F8_E5M2, "u8"),
+    "f8_e4m3fnuz": (DType.F8_E4M3FNUZ, "u8"),
+    "f8_e5m2fnuz": (DType.F8_E5M2FNUZ, "u8"),
+    "f8_e8m0": (DType.F8_E8M0, "u8"),
+    "f4_e2m1": (DType.F4, "u8"),
+    "complex64": (DType.C64, "f32"),
+    "complex128": (DType.C128, "f64"),
+}
+
+# Every `dtype` of generations 0.1 to 1.2.
+GENERATION_1_DTYPES = {
+    **NUMERIC,
+    **{dtype.numpy_name: dtype for dtype in NUMERIC.values()},
+    **{name: DType(name) for name in ("bool", "f8_e4m3", "f8_e5m2", "complex64", "complex128")},
+}
+
+
+def is_valid_name(name: object) -> bool:
+    """Generation 2's rule for the names of objects, parts and attributes."""
+    return isinstance(name, str) and "\0" not in name and 0 < len(name.encode(errors="replace")) <= LONGEST_NAME

@@ -1,0 +1,154 @@
+"""Reads generations 0.1 to 1.2. Their manifests differ in spelling, and all are read as 1.2's would be."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+from weightcast.formats.common import limits
+from weightcast.formats.common.errors import DamagedError, Error, UnsupportedError
+from weightcast.formats.common.wording import quoted
+from weightcast.formats.core.decompress import ZSTD_RATIO, ZstdCursor, ensure_plausible
+from weightcast.formats.core.reader import Index, Reader
+from weightcast.formats.core.storage import Storage
+from weightcast.formats.core.tensor import DENSE, Tensor, checked_shape
+from weightcast.formats.dtypes.dtype import DType
+from weightcast.formats.io.byte_source import ByteSource
+from weightcast.formats.ops.stored_bits import from_big_endian
+from weightcast.formats.ztensor import cbor
+from weightcast.formats.ztensor.constants import GENERATION_1_DTYPES, LOGICAL, MAGIC_0, MAGIC_1, TIES
+from weightcast.formats.ztensor.footers import explain_lost_footer
+from weightcast.formats.ztensor.layouts import Part, build_tensor, with_ties
+from weightcast.formats.ztensor.schema import Blobs, optional, parse_digest, required, text_keyed
+
+_WORD = 8
+
+
+class Generation1Reader(Reader):
+    def recognises(self, head: bytes) -> bool:
+        return head.startswith((MAGIC_0, MAGIC_1))
+
+    def parse(self, source: ByteSource) -> Index:
+        source.require(_WORD, _WORD + 1)
+        magic = source.read(0, _WORD)
+        closed = magic == MAGIC_1 and source.read(source.size - _WORD, _WORD) == MAGIC_1
+        end = source.size - (2 * _WORD if closed else _WORD)
+        length = int.from_bytes(source.read(end, _WORD), "little")
+        if not 0 < length <= end - _WORD:
+            raise explain_lost_footer(source, magic)
+        limits.INDEX_BYTES.enforce(length)
+        try:
+            manifest = cbor.decode(source.read(end - length, length), deterministic=False)
+            generation, objects, metadata = _contents(manifest, magic, closed)
+        except DamagedError:
+            # Without a closing magic, any bytes at which the file was cut can pass for a footer.
+            if closed:
+                raise
+            raise explain_lost_footer(source, magic) from None
+        parser = _ObjectParser(source, end - length)
+        tensors = []
+        for name, entry in objects:
+            try:
+                limits.NAME_LENGTH.enforce(len(name))
+                tensors.append(parser.tensor(name, entry))
+            except Error as error:
+                raise error.at(tensor=name) from None
+            limits.TENSORS.enforce(len(tensors))
+        parser.blobs.ensure_apart()
+        tensors = with_ties(tensors, _recorded_ties(metadata.pop(TIES, None)))
+        return Index(f"ztensor-{generation}", tensors, metadata)
+
+
+def _contents(manifest: object, magic: bytes, closed: bool) -> tuple[str, list[tuple[str, object]], dict[str, Any]]:
+    if magic == MAGIC_0:
+        if not isinstance(manifest, list):
+            raise DamagedError("the manifest is not an array")
+        return "0.1", list(_upgrade_0_1(manifest)), {}
+    version = optional(manifest, "version", str) or "1"
+    if version.partition(".")[0] != "1":
+        raise UnsupportedError(f"zTensor version {quoted(version)} is unknown", "A newer weightcast may know it.")
+    objects = text_keyed(required(manifest, "objects" if closed else "tensors", dict), "an object")
+    generation = "1.0" if not closed else "1.2" if version.startswith("1.2") else "1.1"
+    return generation, list(objects.items()), text_keyed(optional(manifest, "attributes", dict), "an attribute")
+
+
+def _upgrade_0_1(entries: list[Any]) -> Iterator[tuple[str, object]]:
+    for entry in entries:
+        name = required(entry, "name", str)
+        data = {key: entry.pop(key, None) for key in ("offset", "encoding", "data_endianness")}
+        data |= {"length": entry.pop("size", None), "digest": entry.pop("checksum", None)}
+        layout = optional(entry, "layout", str) or DENSE
+        # Its sparse layouts never had a defined form, and must not pass for 1.0's.
+        upgraded = {"format": layout if layout == DENSE else f"{layout} (0.1)", "components": {"data": data}}
+        upgraded |= {key: entry.pop(key, None) for key in ("dtype", "shape")}
+        extras = {key: value for key, value in entry.items() if isinstance(key, str) and key not in ("name", "layout")}
+        yield name, upgraded | {"attributes": extras}
+
+
+def _recorded_ties(record: object) -> object:
+    """1.1 admits only text as a file attribute, so these generations keep the record as JSON."""
+    if not isinstance(record, str):
+        return None
+    import json
+
+    try:
+        return json.loads(record)
+    except (ValueError, RecursionError):
+        return None
+
+
+class _ObjectParser:
+    def __init__(self, source: ByteSource, end: int) -> None:
+        self._source = source
+        self._storages: dict[tuple[object, ...], Storage] = {}
+        self.blobs = Blobs(1, _WORD, end)
+
+    def tensor(self, name: str, entry: object) -> Tensor:
+        shape, layout = checked_shape(required(entry, "shape", list)), required(entry, "format", str)
+        components = text_keyed(required(entry, "components", dict), "a component")
+        parts = {}
+        for role, component in components.items():
+            # Before 1.1 only the values have a dtype, which the tensor holds.
+            fallback = optional(entry, "dtype", str) if role in ("data", "values") else "u64"
+            dtype, unknown = _element_type(optional(component, "dtype", str) or fallback, component)
+            size = dtype.nbytes(prod(shape)) if dtype and layout == DENSE else None
+            parts[role] = self._part(name, component, dtype, unknown, size)
+        attributes = text_keyed(optional(entry, "attributes", dict), "an attribute")
+        tensor = build_tensor(name, shape, layout, parts, attributes)
+        byte_order = optional(components.get("data", {}), "data_endianness", str) or "little"
+        if byte_order not in ("little", "big"):
+            raise DamagedError(f"its byte order {quoted(byte_order)} is unknown")
+        if byte_order == "big" and tensor.dtype and "data" in parts and parts["data"].storage.decoder is None:
+            return replace(tensor, _values=from_big_endian(tensor._values, tensor.dtype))
+        return tensor
+
+    def _part(self, owner: str, entry: object, dtype: DType | None, unknown: str | None, size: int | None) -> Part:
+        offset, length = required(entry, "offset", int), required(entry, "length", int)
+        self.blobs.add(offset, length, owner)
+        checks = parse_digest(optional(entry, "digest", str), strict=False)
+        stored = self._storages.setdefault(
+            (offset, length, checks), Storage(self._source, offset, length, checks=checks)
+        )
+        encoding = optional(entry, "encoding", str) or "raw"
+        if encoding != "zstd":
+            return Part(dtype, stored, unknown if encoding == "raw" else f"encoding {quoted(encoding)}")
+        declared = optional(entry, "uncompressed_length", int)
+        if declared is not None:
+            size = declared
+        elif size is None:
+            size = ZstdCursor.measure(stored)
+        ensure_plausible(size, length, ZSTD_RATIO)
+        decoded = Storage(self._source, offset, size, decoder=ZstdCursor, stored_size=length, envelope=stored)
+        return Part(dtype, self._storages.setdefault((stored, size), decoded), unknown)
+
+
+def _element_type(stored: str | None, component: object) -> tuple[DType | None, str | None]:
+    if stored is None:
+        raise DamagedError("the manifest lacks 'dtype'")
+    if stored not in GENERATION_1_DTYPES:
+        return None, f"dtype {quoted(stored)}"
+    logical = optional(component, "type", str)
+    if logical is None:
+        return GENERATION_1_DTYPES[stored], None
+    # Falling back to the carrier, as 1.2 permits, would pass off codes as values.
+    return (LOGICAL[logical][0], None) if logical in LOGICAL else (None, f"type {quoted(logical)}")
