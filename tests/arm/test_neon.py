@@ -34,7 +34,8 @@ def test_casts_give_the_portable_bytes(arm, source, target):
         converter = DTypeConverter(policy, kernel="portable")
         counts = converter._cast_into(out, memoryview(values.tobytes()), DType(source), DType(target))
         result = arm(values.tobytes(), "cast", kernel, [*FLOATS].index(source), [*FLOATS].index(target), kernel)
-        assert (result.stdout == out, result.stderr.decode().split()) == (True, [name, *map(str, counts)])
+        assert result.stdout == out
+        assert result.stderr.decode().split() == [name, *map(str, counts)]
 
 
 @pytest.mark.parametrize("size", [1, 2, 4, 8])

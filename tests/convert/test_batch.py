@@ -44,11 +44,9 @@ def statuses(jobs, **options):
 def test_one_bad_checkpoint_fails_only_its_job_and_every_job_is_logged(jobs, tmp_path):
     flip_bit(jobs.parent / "runs/b.pt", 5000)
     result = run("batch", jobs, "--log", "logs/run.jsonl", cwd=tmp_path)
-    assert (result.returncode, "3 jobs: 2 converted, 1 failed" in result.stdout, "CRC-32" in result.stdout) == (
-        1,
-        True,
-        True,
-    )
+    assert result.returncode == 1
+    assert "3 jobs: 2 converted, 1 failed" in result.stdout
+    assert "b.pt: tensor 'w': CRC-32 checksum mismatch" in result.stdout
     assert listing(jobs.parent / "release") == ["a.safetensors", "c.safetensors"]
     assert contents(jobs.parent / "release/c.safetensors") == described(
         {"w": normal(5000, seed=2, dtype=np.float32).astype("f2")}
@@ -56,12 +54,10 @@ def test_one_bad_checkpoint_fails_only_its_job_and_every_job_is_logged(jobs, tmp
     good, bad, _ = sorted(
         map(json.loads, (tmp_path / "logs/run.jsonl").read_text().splitlines()), key=lambda each: each["source"]
     )
-    assert (good["status"], good["source_bytes"], good["overflowed"], bad["error_type"]) == (
-        "converted",
-        20000,
-        0,
-        "DamagedError",
-    )
+    assert good["status"] == "converted"
+    assert good["source_bytes"] == 20000
+    assert good["overflowed"] == 0
+    assert bad["error_type"] == "DamagedError"
 
 
 def test_running_again_redoes_just_what_changed(jobs):
@@ -89,10 +85,8 @@ def test_a_file_that_we_did_not_write_is_replaced_only_with_overwrite(jobs):
     theirs = (release / "c.safetensors").read_bytes()
     (release / "b.safetensors").write_bytes(theirs)
     assert statuses(jobs) == ["failed", "failed", "skipped"]
-    assert ((release / "a.safetensors").read_text(), (release / "b.safetensors").read_bytes()) == (
-        "there before",
-        theirs,
-    )
+    assert (release / "a.safetensors").read_text() == "there before"
+    assert (release / "b.safetensors").read_bytes() == theirs
     jobs.write_text(JOBS + "overwrite = true\n")
     assert statuses(jobs) == ["converted", "converted", "skipped"]
 
@@ -125,14 +119,12 @@ def test_a_dead_worker_fails_only_its_job(jobs, monkeypatch):
 
     monkeypatch.setattr(processes.Processes, "_take", take_and_kill_the_first)
     report = weightcast.batch(jobs, workers=1)
-    assert ([job.status for job in report.jobs], "SIGKILL" in report.jobs[0].error) == (
-        ["failed", "converted", "converted"],
-        True,
-    )
+    assert [job.status for job in report.jobs] == ["failed", "converted", "converted"]
+    assert "SIGKILL" in report.jobs[0].error
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_a_signal_stops_the_workers_and_leaves_no_litter(jobs, number):
+def test_a_signal_stops_the_workers_and_leaves_no_staged_output(jobs, number):
     pt.save(jobs.parent / "runs/a.pt", {"w": pt.view(pt.Storage(normal(1)), 0, (50_000_000,), (0,))})
     jobs.write_text(JOBS.replace(".safetensors", "") + "chunk_bytes = 64\n")
     release = jobs.parent / "release"
@@ -142,7 +134,8 @@ def test_a_signal_stops_the_workers_and_leaves_no_litter(jobs, number):
         process.send_signal(number)
         # The workers share this pipe, so it ends when the last of them has.
         assert "Traceback" not in process.communicate(timeout=8)[1]
-    assert (process.returncode in (128 + number, -number), os.listdir(release)) == (True, [])
+    assert process.returncode == (-number if number == signal.SIGKILL else 128 + number)
+    assert os.listdir(release) == []
 
 
 @pytest.mark.parametrize(
@@ -192,4 +185,5 @@ def test_edits_to_our_output_are_never_lost_and_edits_to_the_source_are_carried(
     flip_bit(shutil.copy(tmp_path / "out.zt", tmp_path / "tuned"), 5000)
     (tmp_path / "tuned").replace(tmp_path / "out.zt")
     folder, file = weightcast.batch(jobs, state=tmp_path / "state").jobs
-    assert ("holds 'README.md'" in folder.error, "did not write" in file.error) == (True, True)
+    assert "holds 'README.md'" in folder.error
+    assert "did not write" in file.error

@@ -42,40 +42,53 @@ def test_each_option_is_a_keyword_of_its_function(name):
 
 
 @pytest.mark.parametrize(
-    "arguments",
+    ("arguments", "key", "value", "summary"),
     [
-        ("convert", MODEL, "o.zt", "--keep", "typo"),
-        ("inspect", MODEL, "--stats"),
-        ("verify", MODEL),
-        ("diff", MODEL, MODEL),
-        ("doctor",),
+        (("convert", MODEL, "o.zt", "--overwrite"), "format", "ztensor", "(pytorch) to o.zt (ztensor)"),
+        (("inspect", MODEL, "--stats"), "format", "pytorch", "10 tensors, 7,280 values"),
+        (("verify", MODEL), "tensor_count", 10, "10 tensors, structure OK"),
+        (("diff", MODEL, MODEL), "equal", True, "Equal: 10 tensors compared"),
+        (("doctor",), "version", weightcast.__version__, f"weightcast {weightcast.__version__} on Python"),
     ],
-    ids=lambda arguments: arguments[0],
+    ids=["convert", "inspect", "verify", "diff", "doctor"],
 )
-def test_json_is_one_document_and_text_is_too(tmp_path, arguments):
+def test_a_command_prints_one_json_document_or_a_summary(tmp_path, arguments, key, value, summary):
     result = run(*arguments, "--json", cwd=tmp_path)
-    assert (result.returncode, type(json.loads(result.stdout))) == (0, dict)
-    assert ("typo" in result.stderr) == ("typo" in arguments)
-    (tmp_path / "o.zt").unlink(missing_ok=True)
+    assert result.returncode == 0
+    assert json.loads(result.stdout)[key] == value
+    assert result.stderr == ""
     shown = run(*arguments, cwd=tmp_path)
-    assert (shown.returncode, shown.stdout[0].isalpha() or shown.stdout[0] == "/") == (0, True)
+    assert shown.returncode == 0
+    assert summary in shown.stdout.splitlines()[0]
+
+
+def test_a_warning_goes_to_standard_error_and_into_the_json(tmp_path):
+    result = run("convert", MODEL, tmp_path / "o.zt", "--keep", "typo", "--json")
+    assert result.returncode == 0
+    assert result.stderr == "warning: --keep 'typo' matches no tensor.\n"
+    assert json.loads(result.stdout)["warnings"] == ["--keep 'typo' matches no tensor."]
 
 
 @pytest.mark.parametrize(
-    ("arguments", "status"),
+    ("arguments", "status", "kind", "cause"),
     [
-        (("convert", "absent.pt", "o.zt"), 1),
-        (("convert", MODEL, "absent/o.zt"), 1),
-        (("convert", MODEL, "o.safetensor"), 2),
-        (("convert", MODEL, "o.zt", "--dtype", "f17"), 2),
-        (("convert", MODEL, "https://example.org/o.zt"), 2),
-        (("verify", "."), 1),
+        (("convert", "absent.pt", "o.zt"), 1, "MissingFileError", "absent.pt: can't open"),
+        (("convert", MODEL, "absent/o.zt"), 1, "MissingFileError", "absent: can't write into this folder"),
+        (("convert", MODEL, "o.safetensor"), 2, "OptionError", "suffix names no format"),
+        (("convert", MODEL, "o.zt", "--dtype", "f17"), 2, "OptionError", "unknown dtype 'f17'"),
+        (("convert", MODEL, "https://127.0.0.1/o.zt"), 2, "OptionError", "can't write to 'https://'"),
+        (("verify", "."), 1, "UnsupportedError", "the folder has no weights"),
     ],
 )
-def test_a_failure_is_a_cause_and_a_remedy(tmp_path, arguments, status):
+def test_a_failure_is_a_cause_and_a_remedy(tmp_path, arguments, status, kind, cause):
     result = run(*arguments, "--json", cwd=tmp_path)
-    assert (result.returncode, len(result.stderr.splitlines()), os.listdir(tmp_path)) == (status, 2, [])
-    assert json.loads(result.stdout)["error"]["remedy"] in result.stderr
+    error = json.loads(result.stdout)["error"]
+    cause_line, remedy_line = result.stderr.splitlines()
+    assert result.returncode == status
+    assert error["type"] == kind
+    assert cause in cause_line
+    assert remedy_line == f"  {error['remedy']}"
+    assert os.listdir(tmp_path) == []
 
 
 def test_text_from_a_file_cannot_steer_the_terminal(tmp_path):
@@ -84,7 +97,9 @@ def test_text_from_a_file_cannot_steer_the_terminal(tmp_path):
     for arguments in (["inspect", source, "--stats"], ["convert", source, tmp_path / "o.zt", "--dtype", "f16"]):
         result = run(*arguments)
         shown = result.stdout + result.stderr
-        assert (r"a\x1b[2J\nb\u202e[bold]" in shown, "\x1b" in shown, "\u202e" in shown) == (True, False, False)
+        assert r"a\x1b[2J\nb\u202e[bold]" in shown
+        assert "\x1b" not in shown
+        assert "\u202e" not in shown
     assert json.loads(run("inspect", source, "--json").stdout)["tensors"][0]["name"] == name
 
 
@@ -96,9 +111,12 @@ def test_thousands_of_tensors_fold_into_a_screen_of_80_columns(tmp_path):
     ]
     source = save_safetensors(tmp_path / "in", dict.fromkeys(names, normal(2, 3)))
     lines = on_terminal("inspect", source).splitlines()
-    assert (len(lines) < 15, max(map(len, lines[2:])) <= 80) == (True, True)
+    assert len(lines) < 15
+    assert max(map(len, lines[2:])) <= 80
     assert "model.language_model.layers.{0-39}.mlp.experts.{0-63}.gate_up_projection.weight" in lines
-    assert len(run("inspect", source, "--stats").stdout.splitlines()) < 25
+    with_statistics = run("inspect", source, "--stats")
+    assert with_statistics.returncode == 0
+    assert len(with_statistics.stdout.splitlines()) < 25
     assert {line.split()[0] for line in run("inspect", source, "--unfold").stdout.splitlines() if line} > set(names)
 
 
@@ -122,17 +140,26 @@ def test_statistics_agree_with_numpy(tmp_path):
         for each in weightcast.inspect(save_safetensors(tmp_path / "in", arrays), stats=True).tensors
     }
     finite, found = wide[3:].astype(np.float64), stats["wide"]
-    assert (found.min, found.max, found.nan, found.inf, found.zero) == (finite.min(), 1e5, 1, 2, 1)
+    assert found.min == finite.min()
+    assert found.max == 1e5
+    assert found.nan == 1
+    assert found.inf == 2
+    assert found.zero == 1
     assert found.mean == pytest.approx(finite.mean(), rel=1e-12)
-    assert (found.overflow["F16"], found.flush["F16"]) == (1, 1)
+    assert found.overflow["F16"] == 1
+    assert found.flush["F16"] == 1
     assert found.overflow["F8_E4M3"] == np.count_nonzero(abs(wide) > 464)
-    assert (stats["ids"].max, stats["ids"].zero, stats["none"].mean) == (2**62 + 1, 1, None)
+    assert stats["ids"].max == 2**62 + 1
+    assert stats["ids"].zero == 1
+    assert stats["none"].mean is None
     assert stats["small"].min == float(arrays["small"].min())
 
 
 def test_doctor_says_how_to_get_the_fast_kernel_back():
     report = json.loads(run("doctor", "--json", env={"WEIGHTCAST_KERNEL": "portable"}).stdout)
-    assert (report["kernel"], len(report["advice"]), "ztensor-1.2" in report["writes"]) == ("portable", 1, True)
+    assert report["kernel"] == "portable"
+    assert report["advice"] == ["WEIGHTCAST_KERNEL=portable is set. Unset it for full speed."]
+    assert "ztensor-1.2" in report["writes"]
 
 
 @pytest.mark.parametrize(

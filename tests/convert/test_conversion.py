@@ -56,7 +56,9 @@ def test_the_keep_that_an_overflow_prints_is_exactly_what_is_needed(tmp_path):
         "^=x.",
     ]
     refusal = run(*arguments)
-    assert (refusal.returncode, listing(tmp_path)) == (1, ["in.pt"])
+    assert refusal.returncode == 1
+    assert "would overflow F16" in refusal.stderr
+    assert listing(tmp_path) == ["in.pt"]
     assert run(*arguments, *shlex.split(refusal.stderr.partition("Add ")[2].partition(" to leave")[0])).returncode == 0
     assert dtypes(tmp_path / "out.zt") == {"x.it's[0]*": "F32", "x.it's0": "F16", "x.tied": "F32", "x.second": "F32"}
 
@@ -66,7 +68,10 @@ def test_overflows_and_flushes_are_counted_for_each_tensor(tmp_path, out, policy
     source = save_safetensors(tmp_path / "in", {"a": np.float32([-1e6, 1e-9, 0, 1e-9] * 50), "b": normal(1)})
     report = weightcast.convert(source, out, dtype="f16", on_overflow=policy, chunk_bytes=20, threads=3)
     assert [(each.overflowed, each.flushed) for each in report.tensors] == [(50, 100), (0, 0)]
-    assert (contents(out)["a"][2], len(report.warnings)) == (np.float16([large, 0, 0, 0] * 50).tobytes(), 2)
+    assert contents(out)["a"][2] == np.float16([large, 0, 0, 0] * 50).tobytes()
+    overflow_warning, flush_warning = report.warnings
+    assert overflow_warning.startswith("50 values")
+    assert flush_warning.startswith("100 ")
 
 
 @pytest.mark.parametrize(
@@ -121,46 +126,52 @@ def test_patterns_see_names_before_renaming(tmp_path, out):
     assert "Every name begins with 'module.'" in weightcast.convert(source, out, dry_run=True).notes[0]
     options = {"include": "MODULE.h.*", "exclude": "*.b", "keep": "module.h.0.*", "strip_prefix": "module."}
     report = weightcast.convert(source, out, dtype="f16", rename=[r"h\.(\d)=layer\1"], **options)
-    assert (dtypes(out), report.left_out) == ({"layer0.w": "F32", "layer1.w": "F16"}, ("module.h.1.b", "module.x"))
-    with pytest.raises(weightcast.UnsupportedError, match="collide"):
+    assert dtypes(out) == {"layer0.w": "F32", "layer1.w": "F16"}
+    assert report.left_out == ("module.h.1.b", "module.x")
+    with pytest.raises(weightcast.UnsupportedError, match=r"'module\.h\.n\.w': two tensors collide"):
         weightcast.convert(source, out, rename=r"\d=n", overwrite=True)
-    with pytest.raises(weightcast.UnsupportedError, match="no tensors"):
+    with pytest.raises(weightcast.UnsupportedError, match="no tensors to convert"):
         weightcast.convert(source, out, exclude="*", overwrite=True)
 
 
 @pytest.mark.parametrize(
-    ("name", "suffix"),
-    [("__metadata__", "safetensors"), ("\ud800", "pt"), ("", "zt"), ("a\0", "zt")],
+    ("name", "suffix", "cause"),
+    [
+        ("__metadata__", "safetensors", "reserved for its metadata"),
+        ("\ud800", "pt", "not valid Unicode"),
+        ("", "zt", "is empty"),
+        ("a\0", "zt", "NUL"),
+    ],
     ids=range(4),
 )
-def test_a_name_that_the_target_cannot_hold_is_refused(tmp_path, name, suffix):
-    with pytest.raises(weightcast.UnsupportedError, match="--rename"):
+def test_a_name_that_the_target_cannot_hold_is_refused(tmp_path, name, suffix, cause):
+    with pytest.raises(weightcast.UnsupportedError, match=f"(?s)can't hold a name .*{cause}.*--rename"):
         weightcast.convert(pt.save(tmp_path / "in.pt", {name: pt.tensor(normal(1))}), tmp_path / f"out.{suffix}")
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("options", "cause"),
     [
-        {"dtype": "int8"},
-        {"cast": "no-equals"},
-        {"rename": "(=x"},
-        {"rename": r"a=\9"},
-        {"threads": 0},
-        {"chunk_bytes": "many"},
-        {"on_overflow": "wrap"},
-        {"compress": "zstd"},
-        {"level": 3},
-        {"to": "gguf"},
-        {"tied": "last"},
-        {"key": "a", "all": True},
-        {"max_shard_size": "1GB"},
-        {"metadata": {"epoch": 3}},
-        {"variant": "fp16"},
+        ({"dtype": "int8"}, "I8 values can't be cast"),
+        ({"cast": "no-equals"}, "--cast must be written as GLOB=DTYPE"),
+        ({"rename": "(=x"}, "--rename .* is not valid: .*unterminated subpattern"),
+        ({"rename": r"a=\9"}, "--rename .* is not valid: invalid group reference 9"),
+        ({"threads": 0}, "threads must be a whole number of at least 1"),
+        ({"chunk_bytes": "many"}, "chunk_bytes is not a size: 'many'"),
+        ({"on_overflow": "wrap"}, "unknown overflow policy 'wrap'"),
+        ({"compress": "zstd"}, "safetensors has no compression 'zstd'"),
+        ({"level": 3}, "--level goes with --compress zstd"),
+        ({"to": "abacus"}, "there is no format 'abacus'"),
+        ({"tied": "last"}, "unknown tie policy 'last'"),
+        ({"key": "a", "all": True}, "--key and --all contradict"),
+        ({"max_shard_size": "1GB"}, "shards need a folder"),
+        ({"metadata": {"epoch": 3}}, "safetensors can't hold the metadata 'epoch'"),
+        ({"variant": "fp16"}, "--variant chooses among the weights of a folder"),
     ],
-    ids=str,
+    ids=lambda value: str(value) if isinstance(value, dict) else "",
 )
-def test_wrong_options_are_refused(tmp_path, out, options):
-    with pytest.raises(weightcast.OptionError):
+def test_wrong_options_are_refused(tmp_path, out, options, cause):
+    with pytest.raises(weightcast.OptionError, match=cause):
         weightcast.convert(save_safetensors(tmp_path / "in", {"w": normal(1)}), out, **options)
 
 
@@ -169,7 +180,8 @@ def test_a_dry_run_plans_the_same_and_writes_nothing(tmp_path, out):
     plan = weightcast.convert(source, out, dtype="f16", dry_run=True)
     assert listing(tmp_path) == ["in"]
     report = weightcast.convert(source, out, dtype="f16")
-    assert (plan.tensors, plan.output_bytes) == (report.tensors, out.stat().st_size)
+    assert plan.tensors == report.tensors
+    assert plan.output_bytes == out.stat().st_size
     assert json.loads(json.dumps(report.to_dict()))["tensors"][0]["dtype"] == "F16"
 
 
@@ -197,5 +209,5 @@ def test_verify_catches_a_byte_that_goes_wrong_on_its_way_to_the_disk(tmp_path, 
 
 
 def test_a_name_too_long_to_read_back_is_not_written(tmp_path):
-    with pytest.raises(weightcast.UnsupportedError, match="--rename"):
+    with pytest.raises(weightcast.UnsupportedError, match=r"(?s)longer than 4,096 characters.*--rename"):
         weightcast.convert(save_safetensors(tmp_path / "in", {"a" * 5000: normal(1)}), tmp_path / "out.pt")

@@ -34,7 +34,9 @@ def test_one_changed_element_of_a_strided_tensor_is_caught_and_located(tmp_path,
     a = pt.save(tmp_path / "a.pt", {"w": pt.view(pt.Storage(stored.reshape(-1)), 0, (300, 200), (1, 300))})
     report = weightcast.diff(a, save_safetensors(tmp_path / "b", {"w": changed}), chunk_bytes=chunk_bytes)
     [tensor] = report.tensors
-    assert (report.equal, tensor.failing, tensor.max_abs_index) == (False, 1, divmod(position, 200))
+    assert report.equal is False
+    assert tensor.failing == 1
+    assert tensor.max_abs_index == divmod(position, 200)
 
 
 @given(
@@ -50,20 +52,20 @@ def test_tolerances_and_errors_agree_with_numpy(compare, types, atol, rtol, chun
     with np.errstate(all="ignore"):
         ratios = np.nan_to_num(abs(a - b) / abs(a), posinf=np.inf)
     assert found.failing == np.count_nonzero(~np.isclose(b, a, atol=atol, rtol=rtol))
-    assert (found.max_abs_error, found.max_abs_index) == (abs(a - b).max(), divmod(abs(a - b).argmax(), 7))
-    assert (found.max_rel_error, found.max_rel_index) == (ratios.max(), divmod(ratios.argmax(), 7))
+    assert found.max_abs_error == abs(a - b).max()
+    assert found.max_abs_index == divmod(abs(a - b).argmax(), 7)
+    assert found.max_rel_error == ratios.max()
+    assert found.max_rel_index == divmod(ratios.argmax(), 7)
 
 
 def test_nan_equals_only_nan_and_infinity_only_itself(compare):
     a = np.float32([np.nan, np.inf, -0.0, np.nan, 1, np.inf, np.inf])
     b = np.float16([-np.nan, np.inf, 0.0, 1, np.nan, -np.inf, 65504])
     report = compare(a, b, atol=1e9, rtol=1e9)
-    assert (report.tensors[0].failing, report.tensors[0].max_abs_error, report.tensors[0].max_abs_index) == (
-        4,
-        math.inf,
-        (3,),
-    )
-    assert json.dumps(report.to_dict(), allow_nan=False)
+    assert report.tensors[0].failing == 4
+    assert report.tensors[0].max_abs_error == math.inf
+    assert report.tensors[0].max_abs_index == (3,)
+    assert json.loads(json.dumps(report.to_dict(), allow_nan=False))["tensors"][0]["max_abs_error"] == "inf"
 
 
 @pytest.mark.parametrize(
@@ -79,7 +81,8 @@ def test_nan_equals_only_nan_and_infinity_only_itself(compare):
 )
 def test_integers_compare_exactly_at_any_size(compare, a, b, error):
     report = compare(a, b)
-    assert (report.tensors[0].max_abs_error, report.equal) == (error, error == 0)
+    assert report.tensors[0].max_abs_error == error
+    assert report.equal == (error == 0)
 
 
 def test_integers_get_no_tolerance(compare):
@@ -102,11 +105,9 @@ def test_names_shapes_and_order(compare):
         "retyped": np.float16([2]),
     }
     report = compare(a, b)
-    assert (report.missing, report.extra, [each.name for each in report.shape_changes]) == (
-        ("gone",),
-        ("new",),
-        ["flat"],
-    )
+    assert report.missing == ("gone",)
+    assert report.extra == ("new",)
+    assert [each.name for each in report.shape_changes] == ["flat"]
     assert [(each.name, each.failing) for each in report.tensors] == [("gross", 1), ("slight", 1), ("retyped", 0)]
     assert compare(a, b, include="retyped", ignore_extra=True).equal
     assert compare({"module.w": normal(2), "x": normal(1)}, normal(2), exclude="x", strip_prefix="module.").equal
@@ -136,8 +137,8 @@ def test_a_name_beats_a_dtype_which_beats_the_options_and_the_defaults(tmp_path,
         ('[dtype.f16]\nrtol = "1e-3"', r"rtol in \[dtype.'f16'\] must be a number"),
         ("[dtype.f17]\nrtol = 1", r"\[dtype.f17\] names no dtype"),
         ('[name."a*"]\natol = -1', r"atol in \[name.'a\*'\] must be finite"),
-        ("[defaults]\natol = true", "must be a number"),
-        ("\natol = = 1", "line 2"),
+        ("[defaults]\natol = true", r"atol in \[defaults\] must be a number"),
+        ("\natol = = 1", "not valid TOML.*line 2"),
     ],
 )
 def test_mistakes_in_the_file_name_their_place(tmp_path, compare, text, place):
@@ -148,10 +149,11 @@ def test_mistakes_in_the_file_name_their_place(tmp_path, compare, text, place):
 
 def test_the_exit_status_tells_equal_from_different_from_unreadable(tmp_path):
     weightcast.convert(GOLDEN / "model.pt", out := tmp_path / "out.zt", dtype="bf16")
-    assert [run("diff", GOLDEN / "model.pt", out, *options).returncode for options in (["--rtol", "0.004"], [])] == [
-        0,
-        1,
-    ]
+    assert run("diff", GOLDEN / "model.pt", out, "--rtol", "0.004").returncode == 0
+    different = run("diff", GOLDEN / "model.pt", out)
+    assert different.returncode == 1
+    assert "Different: 10 tensors compared; 9 with other values." in different.stdout
     flip_bit(out, 4096)
     result = run("diff", GOLDEN / "model.pt", out)
-    assert (result.returncode, "out.zt: tensor 'embed.weight': XXH3" in result.stderr) == (2, True)
+    assert result.returncode == 2
+    assert "out.zt: tensor 'embed.weight': XXH3" in result.stderr

@@ -35,7 +35,8 @@ def test_the_examples_run(tmp_path, page):
     environment = os.environ | {"PATH": os.pathsep.join((os.path.dirname(sys.executable), os.environ["PATH"]))}
     for command in (["sh", "-ec", scripts["sh"]], [sys.executable, "-c", scripts["python"]]):
         result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False)
-        assert (result.returncode, result.stderr) == (0, "")
+        assert result.returncode == 0
+        assert result.stderr == ""
 
 
 def test_every_option_is_documented():

@@ -9,6 +9,7 @@ import weightcast
 from support import contents, described, listing, normal, run
 from support import torch_files as pt
 from support.plain_files import save_safetensors, save_sharded
+from weightcast import DamagedError, UnsupportedError
 
 ARRAYS = {f"layers.{n}.weight": normal(10, 10, seed=n) for n in range(5)}
 HALVES = [dict(list(ARRAYS.items())[:2]), dict(list(ARRAYS.items())[2:])]
@@ -105,7 +106,7 @@ def test_a_pipeline_converts_as_a_tree_and_a_variant_can_be_picked(tmp_path):
         "float32",
     ]
     for options, cause in [({"variant": "ema"}, "variants are 'fp16'"), ({}, "2 components")]:
-        with pytest.raises(weightcast.UnsupportedError, match=cause):
+        with pytest.raises(UnsupportedError, match=cause):
             weightcast.convert(tmp_path / "pipe", tmp_path / "out.zt", **options)
 
 
@@ -116,7 +117,8 @@ def test_a_hub_cache_snapshot_is_copied_by_content(tmp_path, model):
         path.rename(tmp_path / "blobs" / str(number))
         (snapshot / path.name).symlink_to(f"../../blobs/{number}")
     weightcast.convert(snapshot / "pytorch_model.bin.index.json", out := tmp_path / "out")
-    assert (contents(out), any(path.is_symlink() for path in out.iterdir())) == (described(ARRAYS), False)
+    assert contents(out) == described(ARRAYS)
+    assert not any(path.is_symlink() for path in out.iterdir())
 
 
 def edit_index(model, change):
@@ -129,23 +131,23 @@ SECOND = "pytorch_model-00002-of-00002.bin"
 
 
 @pytest.mark.parametrize(
-    ("damage", "cause"),
+    ("damage", "kind", "cause"),
     [
-        (lambda model: (model / SECOND).unlink(), f"missing: '{SECOND}'"),
-        (lambda model: os.truncate(model / SECOND, 900), f"{SECOND}: the file is truncated"),
-        (lambda model: (model / "pytorch_model.bin.index.json").unlink(), "no index"),
-        (lambda model: edit_index(model, {"ghost": SECOND}), "places 'ghost' here"),
-        (lambda model: edit_index(model, {"layers.4.weight": None}), "holds 'layers.4.weight'"),
-        (lambda model: edit_index(model, {"x": "../other.bin"}), "not inside its folder"),
-        (lambda model: edit_index(model, {"x": "/etc/hostname"}), "not inside its folder"),
-        (lambda model: edit_index(model, {"x": "pytorch_model.bin.index.json"}), "named as a shard"),
-        (lambda model: (model / "config.json").write_text("{"), "config.json: the config is not valid JSON"),
+        (lambda model: (model / SECOND).unlink(), DamagedError, f"missing: '{SECOND}'"),
+        (lambda model: os.truncate(model / SECOND, 900), DamagedError, f"{SECOND}: the file is truncated"),
+        (lambda model: (model / "pytorch_model.bin.index.json").unlink(), DamagedError, "the shard .* but no index"),
+        (lambda model: edit_index(model, {"ghost": SECOND}), DamagedError, "places 'ghost' here"),
+        (lambda model: edit_index(model, {"layers.4.weight": None}), DamagedError, "holds 'layers.4.weight'"),
+        (lambda model: edit_index(model, {"x": "../other.bin"}), DamagedError, "not inside its folder"),
+        (lambda model: edit_index(model, {"x": str(model.parent / "x.bin")}), DamagedError, "not inside its folder"),
+        (lambda model: edit_index(model, {"x": "pytorch_model.bin.index.json"}), UnsupportedError, "named as a shard"),
+        (lambda model: (model / "config.json").write_text("{"), DamagedError, "config.json: .* not valid JSON"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_broken_folder_is_refused_before_any_writing(tmp_path, model, damage, cause):
+def test_a_broken_folder_is_refused_before_any_writing(tmp_path, model, damage, kind, cause):
     damage(model)
-    with pytest.raises(weightcast.Error, match=cause):
+    with pytest.raises(kind, match=cause):
         weightcast.convert(model, tmp_path / "out", progress=pytest.fail)
     assert os.listdir(tmp_path) == [model.name]
 
@@ -158,7 +160,7 @@ def test_overwrite_never_deletes_what_we_would_not_have_written(tmp_path, model,
     weightcast.convert(model, out := tmp_path / "out")
     (out / foreign).parent.mkdir(exist_ok=True)
     (out / foreign).write_text("mine")
-    with pytest.raises(weightcast.DestinationExistsError, match=foreign):
+    with pytest.raises(weightcast.DestinationExistsError, match=f"would not write.*'{foreign}'"):
         weightcast.convert(model, out, overwrite=True)
     assert (out / foreign).read_text() == "mine"
 
@@ -166,7 +168,7 @@ def test_overwrite_never_deletes_what_we_would_not_have_written(tmp_path, model,
 @pytest.mark.parametrize("destination", ["modèle", "modèle/bf16", "modèle/merged.safetensors", ".", "alias/bf16"])
 def test_a_destination_that_is_holds_or_lies_inside_the_source_is_refused(tmp_path, model, destination):
     (tmp_path / "alias").symlink_to(model)
-    with pytest.raises(weightcast.UnsupportedError, match="destination is the source"):
+    with pytest.raises(UnsupportedError, match="destination is the source"):
         weightcast.convert(model, tmp_path / destination, overwrite=True)
 
 
@@ -200,7 +202,7 @@ def test_an_adapter_and_files_that_only_sound_like_weights_are_carried(tmp_path,
 def test_a_component_is_never_dropped_and_diff_renames_within_it(tmp_path, model):
     (model / "2_Dense").mkdir()
     save_safetensors(model / "2_Dense/model.safetensors", {"layers.9.weight": normal(2)})
-    with pytest.raises(weightcast.UnsupportedError, match="2_Dense"):
+    with pytest.raises(UnsupportedError, match=r"only a part of its folder.*'2_Dense/model\.safetensors'"):
         weightcast.convert(model / "pytorch_model.bin.index.json", tmp_path / "out")
     weightcast.convert(model, tmp_path / "out", strip_prefix="layers.")
     assert weightcast.diff(model, tmp_path / "out", strip_prefix="layers.").equal

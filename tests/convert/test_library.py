@@ -27,20 +27,26 @@ def path(tmp_path):
 def test_a_checkpoint_is_a_collection_of_descriptors(path):
     with weightcast.open(path) as reader:
         tensor = reader.fetch("t")
-        assert (tensor.name, tensor.dtype, tensor.shape, tensor.strides, tensor.nbytes) == (
-            "t",
-            "F32",
-            (30, 20),
-            (1, 30),
-            2400,
-        )
-        assert (len(reader), reader.names, reader.path) == (4, ["w", "t", "ids", "huge"], str(path))
-        assert (list(reader)[1], "t" in reader, tensor in reader, "x" in reader) == (tensor, True, True, False)
-        with pytest.raises(TypeError):
+        assert tensor.name == "t"
+        assert tensor.dtype == "F32"
+        assert tensor.shape == (30, 20)
+        assert tensor.strides == (1, 30)
+        assert tensor.nbytes == 2400
+        assert len(reader) == 4
+        assert reader.names == ["w", "t", "ids", "huge"]
+        assert reader.path == str(path)
+        assert list(reader)[1] == tensor
+        assert "t" in reader
+        assert tensor in reader
+        assert "x" not in reader
+        with pytest.raises(TypeError, match="does not support item assignment"):
             reader.tensors["x"] = tensor
-        with pytest.raises(KeyError, match=r"in\.pt: tensor 'x'"):
+        with pytest.raises(
+            weightcast.MissingTensorError, match=r"in\.pt: tensor 'x': there is no such tensor"
+        ) as caught:
             reader.fetch("x")
-    with pytest.raises(weightcast.Error, match="closed"):
+        assert isinstance(caught.value, KeyError)
+    with pytest.raises(weightcast.OptionError, match="the checkpoint is closed"):
         reader.read_tensor("w")
 
 
@@ -49,7 +55,8 @@ def test_arrays_are_read_only_views_that_outlive_the_reader(path):
         whole, transposed = reader["w"], reader.read_tensor("t")
     del reader
     assert np.shares_memory(whole, transposed)
-    assert (whole.flags.writeable, whole.flags.c_contiguous) == (False, True)
+    assert whole.flags.writeable is False
+    assert whole.flags.c_contiguous is True
     assert described({"w": whole, "t": transposed}) == described({"w": W, "t": W.T})
 
 
@@ -79,13 +86,15 @@ def test_write_tensor_copes_with_outputs_that_take_little_or_keep_what_they_get(
 def test_write_tensor_takes_any_converter_and_leaves_overflow_to_it(path):
     class Doubling:
         def convert(self, data, source, target):
-            assert (source, target, len(data) <= 100) == ("F32", "F64", True)
+            assert source == "F32"
+            assert target == "F64"
+            assert len(data) <= 100
             return (np.frombuffer(data, np.float32) * 2.0).astype(np.float64).tobytes()
 
     with weightcast.open(path) as reader:
         reader.write_tensor("t", output := io.BytesIO(), "f64", Doubling(), 100)
         assert output.getvalue() == (W.T * 2.0).astype(np.float64).tobytes()
-        with pytest.raises(weightcast.CastOverflowError, match="'huge'"):
+        with pytest.raises(weightcast.CastOverflowError, match="'huge': 1 value would overflow F16"):
             reader.write_tensor("huge", io.BytesIO(), "f16")
         reader.write_tensor("huge", output := io.BytesIO(), "f16", weightcast.DTypeConverter("saturate"))
         assert output.getvalue() == np.float16(65504).tobytes()
@@ -94,13 +103,13 @@ def test_write_tensor_takes_any_converter_and_leaves_overflow_to_it(path):
 def test_write_tensor_refuses_misuse_before_it_writes(path):
     with weightcast.open(path) as reader, weightcast.open(path) as other:
         misuses = [
-            (other.fetch("w"), {}),
-            ("w", {"chunk_bytes": 0}),
-            ("w", {"target_dtype": "i32"}),
-            ("ids", {"target_dtype": "f32"}),
+            (other.fetch("w"), {}, "belongs to another reader"),
+            ("w", {"chunk_bytes": 0}, "chunk_bytes must be a whole number of at least 1"),
+            ("w", {"target_dtype": "i32"}, "I32 values can't be cast"),
+            ("ids", {"target_dtype": "f32"}, "I64 values can't be cast"),
         ]
-        for tensor, options in misuses:
-            with pytest.raises(ValueError, match=r"another reader|at least 1|can't be cast"):
+        for tensor, options, cause in misuses:
+            with pytest.raises(weightcast.OptionError, match=cause):
                 reader.write_tensor(tensor, None, **options)
 
 
@@ -141,12 +150,17 @@ def test_create_keeps_no_array_and_publishes_only_at_the_end(tmp_path, suffix):
         array[:] = 0
         remains = weakref.ref(array)
         del array
-        assert (remains(), out.exists()) == (None, False)
-        for name, refused in (("w", W), ("text", np.array(["a"])), ("ragged", [[1], []])):
-            with pytest.raises(weightcast.Error, match=f"'{name}'"):
+        assert remains() is None
+        assert not out.exists()
+        for name, refused, kind, cause in (
+            ("w", W, weightcast.OptionError, "added already"),
+            ("text", np.array(["a"]), weightcast.UnsupportedError, "no checkpoint format holds arrays of <U1"),
+            ("ragged", [[1], []], weightcast.OptionError, "not an array"),
+        ):
+            with pytest.raises(kind, match=f"'{name}': .*{cause}"):
                 writer.add_tensor(name, refused)
     assert contents(out) == described({"w": W})
-    with pytest.raises(weightcast.OptionError, match="closed"):
+    with pytest.raises(weightcast.OptionError, match="the writer has been closed"):
         writer.add_tensor("late", W)
 
 

@@ -86,11 +86,16 @@ def test_comfyui_files(tmp_path, extras):
 def test_a_plain_cast_of_weights_or_scales_is_refused_but_a_change_of_format_is_exact(tmp_path):
     arrays = {"x.weight": WEIGHT, "x.weight_scale_inv": normal(3, 3), "norm": normal(2)}
     source = folder(tmp_path, [{name: array} for name, array in arrays.items()], BLOCK)
-    for options in ({}, {"keep": "x.weight"}, {"keep": "*scale*"}, {"exclude": "*scale*"}):
-        with pytest.raises(weightcast.UnsupportedError, match="--dequantize"):
+    for options, refused in (
+        ({}, "x.weight"),
+        ({"keep": "x.weight"}, "x.weight_scale_inv"),
+        ({"keep": "*scale*"}, "x.weight"),
+        ({"exclude": "*scale*"}, "x.weight"),
+    ):
+        with pytest.raises(weightcast.UnsupportedError, match=f"(?s)'{refused}': .*plain cast.*--dequantize"):
             weightcast.convert(source, tmp_path / "out", dtype="f16", **options)
-    for shard in (1, 2):
-        with pytest.raises(weightcast.UnsupportedError, match="another shard"):
+    for shard, absent in ((1, "scale"), (2, "FP8 weight")):
+        with pytest.raises(weightcast.UnsupportedError, match=f"(?s)its {absent} is not here.*another shard"):
             weightcast.convert(source / f"model-0000{shard}-of-00003.safetensors", tmp_path / "out.zt", dtype="f16")
     assert "mean nothing alone" in weightcast.convert(source, tmp_path / "out.zt", exclude="*scale*").warnings[0]
     weightcast.convert(source, tmp_path / "out", to="ztensor")
@@ -100,7 +105,9 @@ def test_a_plain_cast_of_weights_or_scales_is_refused_but_a_change_of_format_is_
 
 def test_scales_that_do_not_fit_are_refused(tmp_path):
     source = folder(tmp_path, [{"x.weight": WEIGHT}, {"x.weight_scale_inv": normal(2, 2)}], BLOCK)
-    with pytest.raises(weightcast.DamagedError, match="doesn't fit"):
+    with pytest.raises(
+        weightcast.DamagedError, match=r"'x\.weight': its scale has the shape \[2, 2\], which doesn't fit"
+    ):
         weightcast.convert(source, tmp_path / "out", dequantize=True)
 
 
@@ -115,7 +122,7 @@ def test_scales_that_do_not_fit_are_refused(tmp_path):
 def test_packed_checkpoints_can_change_format_but_not_dtype(tmp_path, name, config, method):
     source = folder(tmp_path, [{name: np.arange(4)}, {"x.scales": normal(2)}], config)
     for options in ({"dtype": "bf16"}, {"dequantize": True}):
-        with pytest.raises(weightcast.UnsupportedError, match=method):
+        with pytest.raises(weightcast.UnsupportedError, match=f"quantised with .*{method}"):
             weightcast.convert(source, tmp_path / "out", **options)
     weightcast.convert(source, tmp_path / "out")
     assert contents(tmp_path / "out") == contents(source)
@@ -133,7 +140,5 @@ def test_an_assumed_block_size_is_stated_and_a_learnt_scale_is_kept(tmp_path):
         "attention.k_scale": normal(8),
     }
     report = weightcast.convert(save_safetensors(tmp_path / "in", arrays), tmp_path / "out.zt", dequantize=True)
-    assert ("128 by 128" in report.warnings[0], list(contents(tmp_path / "out.zt"))) == (
-        True,
-        ["x.weight", "attention.k_scale"],
-    )
+    assert "128 by 128" in report.warnings[0]
+    assert list(contents(tmp_path / "out.zt")) == ["x.weight", "attention.k_scale"]

@@ -73,8 +73,65 @@ def test_samples_match_their_expected_values(path):
 )
 def test_bad_samples_are_refused_with_cause_and_remedy(tmp_path, file, cause):
     result = run("convert", SAMPLES / "made" / "bad" / file, tmp_path / "out.safetensors")
-    assert (result.returncode, cause in result.stderr, len(result.stderr.splitlines())) == (1, True, 2)
+    assert result.returncode == 1
+    assert cause in result.stderr
+    assert len(result.stderr.splitlines()) == 2
     assert listing(tmp_path) == []
+
+
+# The corpus says only at which stage a file must fail. These are the causes that it must fail for.
+DAMAGED = {
+    r"attribute-key-.*": "name .* of an attribute",
+    r"(object-)?attributes-not-a-map": "'attributes' must be a map",
+    r"blob-array-with-three-elements|schema-blob-arity": "blob must be an offset and a length",
+    r"(blob|manifest)-misaligned": "4,100 is not a multiple of 4096",
+    r"blob-offset-zero|(blob|manifest)-out-of-bounds": "bytes at offset .* are out of range",
+    r"(shard-)?blob-partial-overlap": "'a' and 'b' overlap",
+    r"bool-invalid-byte": "BOOL values are neither 0 nor 1",
+    r"cbor-(depth|duplicate-key|indefinite)": "not valid CBOR",
+    r"cbor-(non-shortest|tag|trailing-bytes|unsorted-keys)": "not in the deterministic CBOR form",
+    r"csr-index-out-of-cols": "sparse index 5 is out of range",
+    r"csr-indptr-count": "2 sparse pointers",
+    r"csr-indptr-not-zero-based": "pointers must rise from 0",
+    r"csr-missing-part": "needs .*'indptr'",
+    r"csr-row-not-increasing": "don't strictly ascend",
+    r"csr-signed-indices": "must all be u32 or all be u64",
+    r"csr-values-size": "2 sparse values for 3 entries",
+    r"data-shard-nonzero-offset": "the footer .* manifest .*length",
+    r"dense-extra-part": "needs .*'data'.*'extra'",
+    r"dense-(f4-)?size-mismatch": r"values need \d+ bytes",
+    r"f4-(nonzero-odd-nibble|packed-odd-count)": "unused half of its last F4 byte",
+    r"file-too-small": "only 10 bytes",
+    r"footer-magic": "no footer",
+    r"(manifest-hash|verify-digest)-mismatch": "XXH3 checksum mismatch",
+    r"name-(empty|nul|too-long)": "name .* of an object",
+    r".*encoding-without-decoded-length": "encoding and decoded_length",
+    r"schema-digest-uppercase-hex": "digest .* is malformed",
+    r"schema-ltype-dtype-mismatch": "must have the dtype u8",
+    r"schema-missing-objects": "lacks 'objects'",
+    r"schema-unknown-dtype": "its dtype 'f4' is",
+    r"shape-product-overflow": "fit 63 bits",
+    r"shard-name-.*": "shard name .* is not allowed",
+    r"shard-ref-not-in-table": "shard 'base' is not declared",
+    r"shard-table-key-not-text": "shard .*not text",
+}
+UNSUPPORTED = {
+    r".*encoding-refused": "can't interpret its encoding",
+    r"header-magic": "the format is unknown",
+    r"manifest-too-large": "size of the index .* over the limit",
+    r"shape-rank-65": "dimensions is 65",
+    r"version-unsupported": "generation 3",
+}
+
+
+def expected_refusal(path):
+    [(kind, cause)] = [
+        (kind, cause)
+        for kind, causes in ((weightcast.DamagedError, DAMAGED), (weightcast.UnsupportedError, UNSUPPORTED))
+        for stems, cause in causes.items()
+        if re.fullmatch(stems, path.stem)
+    ]
+    return pytest.raises(kind, match=cause)
 
 
 @needs_samples
@@ -82,13 +139,13 @@ def test_bad_samples_are_refused_with_cause_and_remedy(tmp_path, file, cause):
 def test_the_conformance_corpus(file, outcome):
     path = CASES.parent / file
     if outcome == "fails at open":
-        with pytest.raises(weightcast.Error):
+        with expected_refusal(path):
             weightcast.open(path)
         return
     weightcast.open(path).close()
     action = weightcast.verify if "verify" in outcome else contents if "read" in outcome else None
     if action and re.search("fails|refused", outcome):
-        with pytest.raises(weightcast.UnsupportedError if "refused" in outcome else weightcast.DamagedError):
+        with expected_refusal(path):
             action(path)
     elif action:
         assert action(path)

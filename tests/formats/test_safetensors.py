@@ -4,6 +4,7 @@ import pytest
 import weightcast
 from support import GOLDEN, contents, described
 from support.plain_files import load_safetensors, raw_safetensors, save_safetensors
+from weightcast import DamagedError, UnsupportedError
 
 
 def entry(start, stop, shape=None, dtype="U8"):
@@ -30,33 +31,33 @@ def test_our_file_is_the_reference_writers_byte_for_byte(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("header", "size", "cause"),
+    ("header", "size", "kind", "cause"),
     [
-        ({"a": entry(0, 4), "b": entry(2, 6)}, 6, "'b'.*overlap those of 'a'"),
-        ({"a": entry(2, 6)}, 6, "out of range"),
-        ({"a": entry(0, 1 << 50)}, 6, "truncated.* 1,125,899,906,842,618 bytes are missing"),
-        ({"a": entry(0, 4)}, 6, "2 trailing bytes"),
-        ({"a": entry(0, 4, [3])}, 4, "need 3 bytes"),
-        ({"a": entry(0, 4, [True, 4])}, 4, "shape"),
-        ({"a": entry(0, 0, [0, 1 << 62, 1 << 62])}, 0, "more elements"),
-        ({"a": entry(0, 1, [1] * 65)}, 1, "dimensions is 65"),
-        ({"a": entry(0, 1, dtype="Q4")}, 1, "'Q4' is unknown"),
-        ({"a": entry(0, 2, [3], "F4")}, 2, "whole bytes"),
-        ({"__metadata__": {"epoch": 1}}, 0, "text to text"),
-        (b'{"a":{},"a":{}}', 0, "duplicate key 'a'"),
-        (b'{"a":' + b"[" * 100_000, 0, "nested too deeply"),
-        (b'{"\xff":1}', 0, "UTF-8"),
+        ({"a": entry(0, 4), "b": entry(2, 6)}, 6, DamagedError, "'b'.*overlap those of 'a'"),
+        ({"a": entry(2, 6)}, 6, DamagedError, "leave a gap of 2"),
+        ({"a": entry(0, 1 << 50)}, 6, DamagedError, "truncated.* 1,125,899,906,842,618 bytes are missing"),
+        ({"a": entry(0, 4)}, 6, DamagedError, "2 trailing bytes"),
+        ({"a": entry(0, 4, [3])}, 4, DamagedError, "need 3 bytes"),
+        ({"a": entry(0, 4, [True, 4])}, 4, DamagedError, "shape must be whole numbers"),
+        ({"a": entry(0, 0, [0, 1 << 62, 1 << 62])}, 0, DamagedError, "more elements"),
+        ({"a": entry(0, 1, [1] * 65)}, 1, UnsupportedError, "dimensions is 65"),
+        ({"a": entry(0, 1, dtype="Q4")}, 1, UnsupportedError, "'Q4' is unknown"),
+        ({"a": entry(0, 2, [3], "F4")}, 2, DamagedError, "whole bytes"),
+        ({"__metadata__": {"epoch": 1}}, 0, DamagedError, "text to text"),
+        (b'{"a":{},"a":{}}', 0, DamagedError, "duplicate key 'a'"),
+        (b'{"a":' + b"[" * 100_000, 0, DamagedError, "nested too deeply"),
+        (b'{"\xff":1}', 0, DamagedError, "not UTF-8"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_header_is_refused_with_its_cause(tmp_path, header, size, cause):
-    with pytest.raises(weightcast.Error, match=cause):
+def test_a_bad_header_is_refused_with_its_cause(tmp_path, header, size, kind, cause):
+    with pytest.raises(kind, match=cause):
         weightcast.open(raw_safetensors(tmp_path / "in", header, bytes(size)))
 
 
 def test_a_huge_declared_header_is_refused_unread(tmp_path):
     (tmp_path / "in").write_bytes(b"\xff" * 8 + b"{}")
-    with pytest.raises(weightcast.UnsupportedError, match="size of the index"):
+    with pytest.raises(UnsupportedError, match="size of the index"):
         weightcast.open(tmp_path / "in")
 
 

@@ -75,4 +75,5 @@ def test_each_cell_is_exact_or_refused(tmp_path, dtype):
             else:
                 with pytest.raises(weightcast.UnsupportedError, match=f"'w': {to} has no {dtype} dtype"):
                     weightcast.convert(source, output, **options)
-                assert (progress, output.exists()) == ([], False)
+                assert progress == []
+                assert not output.exists()

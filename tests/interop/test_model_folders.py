@@ -46,7 +46,8 @@ def test_logits_are_those_of_loading_the_source_as_bf16(tmp_path, hub_folder, na
     assert result.returncode == 0, result.stderr
     assert "model.safetensors.index.json" in listing(tmp_path / "out")
     found = logits(name, tmp_path / "out")
-    assert (found.dtype, torch.equal(found, logits(name, source, dtype=torch.bfloat16))) == (torch.bfloat16, True)
+    assert found.dtype == torch.bfloat16
+    assert torch.equal(found, logits(name, source, dtype=torch.bfloat16))
 
 
 @pytest.mark.parametrize("options", [{"to": "pytorch", "max_shard_size": "100MB"}, {"tied": "first"}], ids=str)

@@ -1,6 +1,7 @@
 """The examples of docs/plug-ins.md, installed as packages."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -34,21 +35,25 @@ def env(tmp_path_factory):
         subprocess.run(
             [sys.executable, "-m", "pip", "install", "--target", site, folder], check=True, capture_output=True
         )
-    return {"PYTHONPATH": str(site)}
+    return {"PYTHONPATH": os.pathsep.join(filter(None, (str(site), os.environ.get("PYTHONPATH"))))}
 
 
 def test_the_example_writer_converts_beside_a_broken_one(tmp_path, env):
     assert run("convert", GOLDEN / "model.pt", tmp_path / "out.npz", env=env).returncode == 0
     assert described(dict(np.load(tmp_path / "out.npz"))) == contents(GOLDEN / "model.pt")
     refusal = run("convert", GOLDEN / "model.pt", tmp_path / "half.npz", "--dtype", "bf16", env=env)
-    assert (refusal.returncode, "npz has no BF16" in refusal.stderr) == (1, True)
+    assert refusal.returncode == 1
+    assert "npz has no BF16" in refusal.stderr
 
 
 def test_the_example_reader_is_checked_like_any_other(tmp_path, env):
     data = np.float32([1, 2]).tobytes()
-    for crc, status in ((zlib.crc32(data), 0), (7, 1)):
-        (tmp_path / "in").write_bytes(b"VEC1" + crc.to_bytes(4, "little") + data)
-        assert run("convert", tmp_path / "in", tmp_path / "out.zt", "--overwrite", env=env).returncode == status
+    for name, crc in (("sound", zlib.crc32(data)), ("damaged", 7)):
+        (tmp_path / name).write_bytes(b"VEC1" + crc.to_bytes(4, "little") + data)
+    assert run("convert", tmp_path / "sound", tmp_path / "out.zt", env=env).returncode == 0
+    refusal = run("convert", tmp_path / "damaged", tmp_path / "out.zt", "--overwrite", env=env)
+    assert refusal.returncode == 1
+    assert "CRC-32 checksum mismatch" in refusal.stderr
     assert contents(tmp_path / "out.zt") == {"vector": ("F32", (2,), data)}
 
 

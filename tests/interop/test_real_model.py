@@ -48,7 +48,8 @@ def test_one_flipped_bit(distilgpt2, tmp_path):
     source = shutil.copy(distilgpt2, tmp_path / "in.pt")
     flip_bit(source, 100_000_000)
     result = run("convert", source, tmp_path / "out.safetensors", "--dtype", "bf16")
-    assert (result.returncode, listing(tmp_path)) == (1, ["in.pt"])
+    assert result.returncode == 1
+    assert listing(tmp_path) == ["in.pt"]
     assert "tensor 'transformer.wte.weight': CRC-32 checksum mismatch" in result.stderr
     assert "lm_head.weight" in result.stderr
 
@@ -82,10 +83,8 @@ def test_it_installs_outside_the_checkout_and_converts(distilgpt2, expected, clo
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
     subprocess.run([tmp_path / "env/bin/pip", "install", "--quiet", requirement], check=True, capture_output=True)
     [package] = tmp_path.glob("env/lib/*/site-packages/weightcast")
-    assert (bool(list(package.rglob("_kernels*.so"))), (package / "py.typed").exists()) == (
-        "without" not in origin,
-        True,
-    )
+    assert bool(list(package.rglob("_kernels*.so"))) == ("without" not in origin)
+    assert (package / "py.typed").exists()
     command = [tmp_path / "env/bin/weightcast", "convert", distilgpt2, "out.safetensors", "--dtype", "bf16"]
     subprocess.run(command, cwd=tmp_path, check=True)
     assert torch_described(load_file(tmp_path / "out.safetensors")) == expected

@@ -138,8 +138,11 @@ def test_packed_f4_and_every_other_dtype_round_trip(tmp_path, suffix, load):
     data = torch.randint(2, (3, 32), dtype=torch.uint8)
     torch.save({str(kind): data.clone().view(kind) for kind in (*kinds, torch.float4_e2m1fn_x2)}, tmp_path / "in.pt")
     weightcast.convert(tmp_path / "in.pt", tmp_path / f"out.{suffix}")
-    for name, tensor in load(tmp_path / f"out.{suffix}").items():
-        assert (str(tensor.dtype), torch.equal(tensor.view(torch.uint8), data)) == (name, True)
+    loaded = load(tmp_path / f"out.{suffix}")
+    assert len(loaded) == len(kinds) + 1
+    for name, tensor in loaded.items():
+        assert str(tensor.dtype) == name
+        assert torch.equal(tensor.view(torch.uint8), data)
 
 
 def test_past_4_gib_in_both_directions(tmp_path):
@@ -148,7 +151,8 @@ def test_past_4_gib_in_both_directions(tmp_path):
     assert peak_mib("convert", tmp_path / "in.pt", tmp_path / "out.pt", "--no-fsync") < 64
     (tmp_path / "in.pt").unlink()
     loaded = torch.load(tmp_path / "out.pt", weights_only=True, mmap=True)
-    assert (torch.equal(loaded["huge"], huge), torch.equal(loaded["after"], huge[-3:])) == (True, True)
+    assert torch.equal(loaded["huge"], huge)
+    assert torch.equal(loaded["after"], huge[-3:])
     assert zipfile.ZipFile(tmp_path / "out.pt").testzip() is None
     assert hashes(tmp_path / "out.pt")["after"][2] == sha256(np.asarray(huge[-3:]))
     (tmp_path / "out.pt").unlink()

@@ -80,7 +80,9 @@ def test_the_current_release_reads_every_dtype_and_shape(tmp_path, compress):
         found, expected = (
             {t.name: (t.dtype, t.logical, t.shape, t.tobytes()) for t in each.values()} for each in (ours, theirs)
         )
-        assert (found, ours.attributes, tuple(ours.verify(deep=True))) == (expected, {"k": [1.5]}, (len(expected), 0))
+        assert found == expected
+        assert ours.attributes == {"k": [1.5]}
+        assert tuple(ours.verify(deep=True)) == (len(expected), 0)
 
 
 def test_a_program_for_1_1_behaves_the_same_after_changing_its_import(tmp_path):

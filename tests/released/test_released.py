@@ -56,4 +56,6 @@ def test_the_released_example_reader_works_and_is_checked(tmp_path, with_plug_in
     (tmp_path / "damaged").write_bytes(b"VEC1" + bytes(4) + data)
     assert run("convert", tmp_path / "sound", tmp_path / "out.zt", env=with_plug_ins).returncode == 0
     assert contents(tmp_path / "out.zt") == {"vector": ("F32", (2,), data)}
-    assert "CRC-32" in run("convert", tmp_path / "damaged", tmp_path / "other.zt", env=with_plug_ins).stderr
+    refusal = run("convert", tmp_path / "damaged", tmp_path / "other.zt", env=with_plug_ins)
+    assert refusal.returncode == 1
+    assert "CRC-32 checksum mismatch" in refusal.stderr

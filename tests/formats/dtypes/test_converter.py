@@ -40,7 +40,8 @@ def test_every_kernel_matches_ml_dtypes_and_counts_what_is_lost(source, target):
         expected, *counts = reference(source, target, policy)
         out = memoryview(bytearray(len(expected)))
         found = DTypeConverter(policy, kernel=kernel)._cast_into(out, memoryview(data), DType(source), DType(target))
-        assert (out == expected, list(found)) == (True, counts), (policy, kernel)
+        assert out == expected, (policy, kernel)
+        assert list(found) == counts, (policy, kernel)
 
 
 @pytest.mark.parametrize("target", ["F16", "BF16"])
@@ -83,7 +84,7 @@ def test_the_environment_turns_the_c_kernels_off(monkeypatch):
     monkeypatch.setenv("WEIGHTCAST_KERNEL", "portable")
     assert DTypeConverter.default().kernel == "portable"
     monkeypatch.setenv("WEIGHTCAST_KERNEL", "abacus")
-    with pytest.raises(weightcast.OptionError, match="abacus"):
+    with pytest.raises(weightcast.OptionError, match="no kernel 'abacus'"):
         DTypeConverter.default()
 
 
@@ -91,7 +92,7 @@ def test_overflow_is_refused_by_default_but_infinity_is_kept_where_it_exists():
     converter = DTypeConverter.default()
     assert converter.convert(np.float32([np.inf, 65519]).tobytes(), "f32", "f16") == bytes.fromhex("007cff7b")
     for value, target in ((65520, "f16"), (np.inf, "f8_e4m3")):
-        with pytest.raises(weightcast.CastOverflowError):
+        with pytest.raises(weightcast.CastOverflowError, match=f"1 value would overflow {target.upper()}"):
             converter.convert(np.float32(value).tobytes(), "f32", target)
 
 
@@ -100,10 +101,16 @@ def test_the_same_type_is_copied_with_its_nan_payloads():
 
 
 @pytest.mark.parametrize(
-    "arguments", [(b"abc", "f32", "f16"), (b"abcd", "i32", "f16"), (b"a", "e8m0", "f16"), (b"", "x", "f16")]
+    ("arguments", "cause"),
+    [
+        ((b"abc", "f32", "f16"), "3 bytes are not a whole number of F32 values"),
+        ((b"abcd", "i32", "f16"), "I32 values can't be cast"),
+        ((b"a", "e8m0", "f16"), "F8_E8M0 values can't be cast"),
+        ((b"", "x", "f16"), "unknown dtype 'x'"),
+    ],
 )
-def test_bad_arguments_are_refused(arguments):
-    with pytest.raises(weightcast.OptionError):
+def test_bad_arguments_are_refused(arguments, cause):
+    with pytest.raises(weightcast.OptionError, match=cause):
         DTypeConverter.default().convert(*arguments)
 
 

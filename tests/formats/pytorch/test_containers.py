@@ -28,7 +28,7 @@ def test_big_endian_storages_are_swapped_by_component(tmp_path):
 
 
 @pytest.mark.parametrize("folder", ["", "model/", "outer/modèle/", "model\\"])
-def test_a_rezipped_archive_with_desktop_litter(tmp_path, folder):
+def test_a_rezipped_archive_with_files_that_a_desktop_adds(tmp_path, folder):
     members = {folder + name: data for name, data in reversed(pt.records(pt.tensors(ARRAYS)).items())}
     litter = {
         "__MACOSX/model/._data.pkl": b"x",
@@ -54,7 +54,8 @@ def test_a_file_saved_with_crc_off_is_reported_as_unchecked(tmp_path, monkeypatc
     monkeypatch.setattr(zipfile, "crc32", lambda *_: 0)
     path = pt.save(tmp_path / "in.pt", pt.tensors(ARRAYS))
     report = weightcast.verify(path)
-    assert (report.checked_bytes, report.unchecked_bytes) == (0, sum(array.nbytes for array in ARRAYS.values()))
+    assert report.checked_bytes == 0
+    assert report.unchecked_bytes == sum(array.nbytes for array in ARRAYS.values())
     assert contents(path) == described(ARRAYS)
 
 
@@ -70,11 +71,11 @@ def test_a_flipped_bit_in_the_pickle_is_caught(tmp_path):
 def test_a_truncated_file_says_how_much_is_missing(tmp_path, save, missing):
     path = save(tmp_path / "in.pt", pt.tensors(ARRAYS))
     path.write_bytes(path.read_bytes()[:-missing])
-    with pytest.raises(weightcast.DamagedError, match="truncated") as caught:
+    with pytest.raises(weightcast.DamagedError, match=r"truncated.* bytes are missing") as caught:
         weightcast.open(path)
-    if stated := re.search(r"([\d,]+) bytes are missing", str(caught.value)):
-        assert missing - 250 <= int(stated[1].replace(",", "")) <= missing
-    assert stated or (save, missing) == (pt.save, 300)
+    stated = int(re.search(r"([\d,]+) bytes are missing", str(caught.value))[1].replace(",", ""))
+    # A zip that has lost its directory can only give a lower bound.
+    assert missing - (250 if save is pt.save else 0) <= stated <= missing
 
 
 @pytest.mark.parametrize("save", [pt.save, pt.save_legacy])
@@ -103,7 +104,10 @@ def test_the_old_tar_format_is_explained(tmp_path, tar_format):
 
 @pytest.mark.parametrize(
     ("change", "cause"),
-    [({"data/0": b"short"}, "has 5 bytes, and should have 4,800"), ({"byteorder": b"middle"}, "byte order")],
+    [
+        ({"data/0": b"short"}, "has 5 bytes, and should have 4,800"),
+        ({"byteorder": b"middle"}, "byte order 'middle' is unknown"),
+    ],
 )
 def test_records_that_contradict_the_pickle_are_refused(tmp_path, change, cause):
     with pytest.raises(weightcast.DamagedError, match=cause):
@@ -115,7 +119,7 @@ def test_a_duplicate_record_is_refused(tmp_path):
     path = pt.save(tmp_path / "in.pt", pt.tensors(ARRAYS))
     with zipfile.ZipFile(path, "a") as archive:
         archive.writestr("archive/data/0", bytes(4800))
-    with pytest.raises(weightcast.DamagedError, match="duplicate record"):
+    with pytest.raises(weightcast.DamagedError, match="duplicate record 'archive/data/0'"):
         weightcast.open(path)
 
 
@@ -129,11 +133,14 @@ def patch_directory(path, name, field_offset, value):
 def test_overlapping_records_are_refused(tmp_path):
     path = pt.save(tmp_path / "in.pt", pt.tensors(ARRAYS))
     patch_directory(path, b"archive/data/1", 42, 1000)
-    with pytest.raises(weightcast.DamagedError, match="overlaps"):
+    with pytest.raises(weightcast.DamagedError, match="'archive/data/0' overlaps another"):
         weightcast.open(path)
 
 
-@pytest.mark.parametrize(("declared", "cause"), [(1 << 30, "can't hold"), (1004, "only 1,000 of"), (996, "more than")])
+@pytest.mark.parametrize(
+    ("declared", "cause"),
+    [(1 << 30, "can't hold the 1,073,741,824"), (1004, "only 1,000 of 1,004"), (996, "more than the 996 bytes")],
+)
 def test_deflated_data_must_be_as_long_as_declared(tmp_path, declared, cause):
     members = pt.records({"w": pt.view(pt.Storage(np.zeros(declared, np.uint8)[:1004]), 0, (4,), (1,))})
     path = pt.write_zip(tmp_path / "in.pt", members | {"data/0": bytes(1000)}, compression=zipfile.ZIP_DEFLATED)
@@ -147,7 +154,7 @@ def test_legacy_storage_views_select_their_window(tmp_path):
     window = pt.Storage(base.data, window=(base, 4, 5))
     path = pt.save_legacy(tmp_path / "in.pt", {"w": pt.view(window, 1, (2,), (2,))})
     assert contents(path) == described({"w": np.float32([5, 7])})
-    with pytest.raises(weightcast.DamagedError, match="out of range"):
+    with pytest.raises(weightcast.DamagedError, match="out of range: they need 40 of 36 bytes"):
         weightcast.open(pt.save_legacy(path, {"w": pt.view(window, 1, (5,), (1,))}))
 
 
@@ -178,5 +185,5 @@ def test_torchscript_attributes_and_frozen_constants(tmp_path):
 def test_a_pickle_that_inflates_beyond_reason_is_refused_unread(tmp_path):
     with zipfile.ZipFile(tmp_path / "in.pt", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("archive/data.pkl", b"]" * 40_000_000)
-    with pytest.raises(weightcast.UnsupportedError, match="deflated size"):
+    with pytest.raises(weightcast.UnsupportedError, match=r"deflated size is \d+, over the limit of 100"):
         weightcast.open(tmp_path / "in.pt")

@@ -109,7 +109,8 @@ def test_cycles_end_even_when_everything_refers_to_everything(tmp_path):
     root = {"first": objects[0], "last": objects[-1]}
     root["self"] = root
     found = names(tmp_path, root)
-    assert (len(found), {"first.w", "last.w"} <= set(found)) == (60, True)
+    assert len(found) == 60
+    assert {"first.w", "last.w"} <= set(found)
 
 
 def test_shared_objects_without_tensors_cost_nothing(tmp_path):
@@ -123,20 +124,26 @@ def test_fan_out_to_a_tensor_is_limited(tmp_path):
     laughs = [pt.tensor(W)]
     for _ in range(60):
         laughs = [laughs, laughs]
-    with pytest.raises(weightcast.UnsupportedError, match="over the limit"):
+    with pytest.raises(weightcast.UnsupportedError, match=r"fan-out .* over the limit of 200,000"):
         names(tmp_path, laughs)
 
 
 def test_nesting_is_limited(tmp_path):
-    with pytest.raises(weightcast.UnsupportedError, match="nesting"):
+    with pytest.raises(weightcast.UnsupportedError, match="nesting is 1,001, over the limit"):
         weightcast.open(raw(tmp_path, b"\x80\x02)" + b"\x85" * 200_000 + b"."))
 
 
 @pytest.mark.parametrize(
-    "declaration", [b"\x8e" + (1 << 60).to_bytes(8, "little"), b"X\xff\xff\xff\xff", b"r\xff\xff\xff\xff"]
+    ("declaration", "cause"),
+    [
+        (b"\x8e" + (1 << 60).to_bytes(8, "little"), "ends before it is complete"),
+        (b"X\xff\xff\xff\xff", "ends before it is complete"),
+        (b"r\xff\xff\xff\xff", "malformed at byte 2"),
+    ],
+    ids=["bytes", "text", "memo"],
 )
-def test_a_pickle_that_declares_more_than_it_holds_is_refused(tmp_path, declaration):
-    with pytest.raises(weightcast.DamagedError):
+def test_a_pickle_that_declares_more_than_it_holds_is_refused(tmp_path, declaration, cause):
+    with pytest.raises(weightcast.DamagedError, match=cause):
         weightcast.open(raw(tmp_path, b"\x80\x04" + declaration + b"some padding."))
 
 
@@ -151,10 +158,10 @@ def test_a_pickle_that_declares_more_than_it_holds_is_refused(tmp_path, declarat
     ],
 )
 def test_a_pickle_that_names_a_callable_never_calls_or_imports_it(tmp_path, template):
-    witness = tmp_path / "witness"
-    report = weightcast.inspect(raw(tmp_path, template % bytes(witness)))
+    side_effect = tmp_path / "side_effect"
+    report = weightcast.inspect(raw(tmp_path, template % bytes(side_effect)))
     assert {"os.mkdir", "builtins.open"} & set(report.classes)
-    assert not witness.exists()
+    assert not side_effect.exists()
     assert "this" not in sys.modules
 
 
@@ -188,7 +195,8 @@ def test_the_weights_of_a_training_checkpoint_are_taken_by_default(tmp_path):
     with pytest.raises(weightcast.MissingTensorError, match="'module', 'model', 'ema'"):
         names(tmp_path, root, key="em")
     report = weightcast.convert(tmp_path / "in.pt", tmp_path / "out.zt")
-    assert (report.key, report.left_out) == ("model", ("module.m", "ema.inner.e"))
+    assert report.key == "model"
+    assert report.left_out == ("module.m", "ema.inner.e")
     assert "'epoch'" in report.notes[-1]
 
 
@@ -199,7 +207,7 @@ def test_any_object_can_be_a_key_and_none_hides_another(tmp_path, protocol):
     path = pt.save(tmp_path / "in.pt", {"d": table, "o": pt.Object("m.Bank", state=table)}, protocol=protocol)
     keys = ["7", "é", "raw", "0.1.2", "4", "5"]
     assert list(contents(path)) == [f"{owner}.{key}" for owner in "do" for key in keys]
-    with pytest.raises(weightcast.UnsupportedError, match="collide"):
+    with pytest.raises(weightcast.UnsupportedError, match="'1': two tensors collide"):
         names(tmp_path, pt.Object("m.Bank", state={1: w, "1": pt.tensor(W)}))
 
 

@@ -46,7 +46,7 @@ def test_older_digests_cover_the_stored_bytes(tmp_path, generation, encoding, al
 
 
 @pytest.mark.parametrize(
-    ("data", "cause"), [(DATA[:-4], "only 1,196 of"), (DATA + b"x", "more than")], ids=["short", "long"]
+    ("data", "cause"), [(DATA[:-4], "only 1,196 of"), (DATA + b"x", "more than the 1,200")], ids=["short", "long"]
 )
 def test_an_older_zstd_stream_must_decode_to_its_exact_size(tmp_path, data, cause):
     with pytest.raises(weightcast.DamagedError, match=cause):
@@ -84,7 +84,7 @@ def test_raw_tensors_are_read_with_no_copy(file):
 @pytest.mark.parametrize("file", sorted(GOLDEN.glob("generation-*.zt")), ids=lambda path: path.name)
 def test_truncation_is_recognised_in_every_generation(tmp_path, file):
     (tmp_path / "in.zt").write_bytes(file.read_bytes()[:-50])
-    with pytest.raises(weightcast.DamagedError, match="truncated"):
+    with pytest.raises(weightcast.DamagedError, match=r"truncated.*no footer"):
         weightcast.open(tmp_path / "in.zt")
 
 
@@ -98,39 +98,42 @@ def test_seekable_frames_need_not_hold_whole_elements(tmp_path, chunk_bytes):
 
 
 @pytest.mark.parametrize(
-    "stored",
-    [zstandard.compress(DATA), seekable([zstandard.compress(bytes(1 << 24))], [len(DATA)])],
+    ("stored", "cause"),
+    [
+        (zstandard.compress(DATA), "table of compressed frames is missing"),
+        (seekable([zstandard.compress(bytes(1 << 24))], [len(DATA)]), "doesn't hold the 1,200 bytes declared"),
+    ],
     ids=["plain", "bomb"],
 )
-def test_bad_seekable_data_is_refused(tmp_path, stored):
+def test_bad_seekable_data_is_refused(tmp_path, stored, cause):
     file = Generation2()
     part = file.part("f32", stored, encoding="zt.zstd-seekable/1", decoded_length=len(DATA))
-    with pytest.raises(weightcast.DamagedError, match="frames"):
+    with pytest.raises(weightcast.DamagedError, match=cause):
         contents(file.save(tmp_path / "in.zt", {"w": dense(W.shape, part)}))
 
 
 @pytest.mark.parametrize(
-    "value",
+    ("value", "cause"),
     [
-        "1805",
-        "9f01ff",
-        "c24101",
-        "a2616201616101",
-        "a2616101616101",
-        "fa3fc00000",
-        "f7",
-        "81" * 31 + "01",
-        "a2616101190100 01",
+        ("1805", "not in the deterministic CBOR form"),
+        ("9f01ff", "not valid CBOR.*indefinite length"),
+        ("c24101", "not in the deterministic CBOR form"),
+        ("a2616201616101", "not in the deterministic CBOR form"),
+        ("a2616101616101", "not valid CBOR.*Duplicate map key"),
+        ("fa3fc00000", "not in the deterministic CBOR form"),
+        ("f7", "not in the deterministic CBOR form"),
+        ("81" * 31 + "01", "not valid CBOR.*nesting depth"),
+        ("a2616101190100 01", "not in the deterministic CBOR form"),
     ],
     ids=["long", "indefinite", "tag", "unsorted", "duplicate", "wide", "undefined", "deep", "length-first"],
 )
-def test_each_rule_of_deterministic_cbor_is_enforced(tmp_path, value):
+def test_each_rule_of_deterministic_cbor_is_enforced(tmp_path, value, cause):
     def with_attribute(encoded):
         manifest = cbor2.dumps({"objects": {}, "attributes": {"a": 0}}, canonical=True)[:-1] + bytes.fromhex(encoded)
         return Generation2().save(tmp_path / "in.zt", manifest=manifest)
 
     assert weightcast.open(with_attribute("a219010001616101")).metadata == {"a": {256: 1, "a": 1}}
-    with pytest.raises(weightcast.DamagedError, match="CBOR"):
+    with pytest.raises(weightcast.DamagedError, match=cause):
         weightcast.open(with_attribute(value))
 
 
@@ -139,7 +142,10 @@ def test_a_packed_layout_is_listed_refused_by_name_and_can_be_excluded(tmp_path)
     packed = {"shape": [32], "layout": "gguf.q8_0/1", "parts": {"data": file.part("u8", bytes(34))}}
     path = file.save(tmp_path / "in.zt", {"q": packed, "w": dense(W.shape, file.part("f32", DATA))})
     listed = weightcast.inspect(path, hash=True).tensors[0]
-    assert (listed.name, listed.dtype, listed.layout, listed.sha256) == ("q", None, "gguf.q8_0/1", None)
+    assert listed.name == "q"
+    assert listed.dtype is None
+    assert listed.layout == "gguf.q8_0/1"
+    assert listed.sha256 is None
     with pytest.raises(weightcast.UnsupportedError, match=r"(?s)'q'.*gguf\.q8_0/1.*--exclude"):
         weightcast.convert(path, tmp_path / "out.pt")
     weightcast.convert(path, tmp_path / "out.pt", exclude="q")
@@ -165,7 +171,7 @@ def test_shards_are_siblings_checked_by_their_digest(tmp_path):
     root = Generation2().save(tmp_path / "m.zt", {"w": dense(W.shape, part)}, shards=table)
     assert contents(root) == described({"w": W})
     flip_bit(sibling, 4100)
-    with pytest.raises(weightcast.DamagedError, match="XXH3"):
+    with pytest.raises(weightcast.DamagedError, match="XXH3 checksum mismatch"):
         contents(root)
 
 
@@ -181,5 +187,5 @@ def test_generation_2_refuses_a_coordinate_that_comes_twice_however_far_apart(tm
     order = np.random.default_rng(0).permutation(100)
     assert contents(with_coordinates(order)) == described({"w": W.reshape(-1)[:100][np.argsort(order)]})
     order[99] = order[1]
-    with pytest.raises(weightcast.DamagedError, match="twice"):
+    with pytest.raises(weightcast.DamagedError, match="name one element twice"):
         weightcast.verify(with_coordinates(order))

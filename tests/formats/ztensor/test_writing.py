@@ -18,10 +18,8 @@ def test_blobs_are_aligned_digested_and_shared_by_ties(tmp_path):
     parts = {name: entry["parts"]["data"] for name, entry in manifest["objects"].items()}
     for part in parts.values():
         offset, length = part["blob"]
-        assert (offset % 4096, part["digest"]) == (
-            0,
-            f"xxh3:{xxhash.xxh3_64_hexdigest(data[offset : offset + length])}",
-        )
+        assert offset % 4096 == 0
+        assert part["digest"] == f"xxh3:{xxhash.xxh3_64_hexdigest(data[offset : offset + length])}"
     assert parts["head.weight"] == parts["embed.weight"]
     assert manifest["attributes"] == {"weightcast.ties": [["embed.weight", "head.weight"]]}
 
@@ -47,7 +45,8 @@ def test_attributes_survive_where_they_can_and_are_reported_where_not(tmp_path):
         with weightcast.open(tmp_path / f"{to}.zt") as checkpoint:
             assert checkpoint.metadata == checkpoint.fetch("w").attributes == attributes
     metadata, tensor = weightcast.convert(source, tmp_path / "out.safetensors").warnings
-    assert ("'raw', 'nested', 'number'" in metadata, "'w'" in tensor) == (True, True)
+    assert "'raw', 'nested', 'number'" in metadata
+    assert "'w'" in tensor
     assert weightcast.open(tmp_path / "out.safetensors").metadata == {"format": "pt", "text": "a"}
 
 
@@ -109,7 +108,8 @@ def test_planes_follow_their_specification(tmp_path):
         offset, length = entry["parts"]["data"]["blob"]
         decoded[name] = planes_by_the_specification(path.read_bytes()[offset : offset + length])
         assert decoded[name][0] == arrays[name].tobytes()
-    assert (decoded["weights"][1], decoded["F32"][1]) == ([True, False], [True] * 4)
+    assert decoded["weights"][1] == [True, False]
+    assert decoded["F32"][1] == [True] * 4
     assert contents(path, 64) == described(arrays)
     flip_bit(path, 4096 + 100)
     with pytest.raises(weightcast.DamagedError, match="frames fails its XXH3"):
@@ -129,7 +129,7 @@ def test_planes_follow_their_specification(tmp_path):
 def test_a_malformed_planes_frame_is_refused_though_its_checksum_holds(tmp_path, body):
     file, frame = Generation2(), struct.pack("<Q", xxhash.xxh3_64_intdigest(body)) + body
     part = file.part("u8", seekable([frame], [4]), encoding="weightcast.planes/1", decoded_length=4)
-    with pytest.raises(weightcast.DamagedError, match="malformed"):
+    with pytest.raises(weightcast.DamagedError, match="one of its compressed frames is malformed"):
         contents(file.save(tmp_path / "in.zt", {"w": dense([4], part)}))
 
 
