@@ -105,7 +105,8 @@ def test_every_command_takes_urls_and_the_bytes_are_those_of_a_local_run(tmp_pat
 
 def test_inspect_fetches_only_the_index(big, relay):
     assert len(weightcast.inspect(big).tensors) == len(BIG)
-    assert (len(relay.requests) < 10, sum(size for _, _, size in relay.requests) < 100_000) == (True, True)
+    assert len(relay.requests) < 10
+    assert sum(size for _, _, size in relay.requests) < 100_000
 
 
 @pytest.mark.parametrize("count", [4, 2000])
@@ -151,7 +152,9 @@ def test_a_failed_upload_publishes_nothing_and_shows_no_credentials(tmp_path, bi
     (tmp_path / "jobs.toml").write_text(f'[[job]]\nsource = "{big}"\ndestination = "{bucket / "out.zt"}"')
     result = run("batch", tmp_path / "jobs.toml", "--log", tmp_path / "log")
     everything = result.stdout + result.stderr + (tmp_path / "log").read_text()
-    assert (result.returncode, bucket.names(), "can't write" in everything) == (1, ["big.pt"], True)
+    assert result.returncode == 1
+    assert bucket.names() == ["big.pt"]
+    assert "can't write" in everything
     assert not any(secret in everything for secret in (*CREDENTIALS.values(), "Signature"))
 
 
@@ -173,10 +176,8 @@ def test_a_folder_goes_up_with_its_index_last_and_needs_an_empty_prefix(tmp_path
     with pytest.raises(weightcast.DestinationExistsError, match="empty prefix"):
         weightcast.convert(tmp_path / "in", bucket / "up", overwrite=True)
     weightcast.convert(bucket / "up", tmp_path / "down")
-    assert (listing(tmp_path / "down"), contents(tmp_path / "down")) == (
-        ["model.safetensors", "vocab.txt"],
-        contents(tmp_path / "in"),
-    )
+    assert listing(tmp_path / "down") == ["model.safetensors", "vocab.txt"]
+    assert contents(tmp_path / "down") == contents(tmp_path / "in")
 
 
 def test_1_5_gb_from_s3_to_s3_within_256_mib(tmp_path, bucket):
@@ -221,6 +222,7 @@ def test_a_batch_on_a_cluster_survives_a_worker_killed_mid_job(tmp_path, bucket)
         wait_until(lambda: client.run(converting, workers=[victim])[victim])
         workers[0].kill()
         report = json.loads(batch.communicate(timeout=300)[0])
-    assert (batch.returncode, report["converted"]) == (0, 4)
+    assert batch.returncode == 0
+    assert report["converted"] == 4
     assert all(bucket.get(f"out/{n}.zt") == (tmp_path / f"local/{n}.zt").read_bytes() for n in range(4))
     assert weightcast.batch(tmp_path / "cluster.toml").skipped == 4
