@@ -53,6 +53,8 @@ def convert(
     """Convert a checkpoint or a model folder. If this raises, the destination is as it was."""
     started = time.perf_counter()
     target = place_at(destination, writing=True)
+    if not dry_run:
+        target.recover()
     recipe = Recipe(
         target,
         dtype=dtype,

@@ -97,6 +97,13 @@ class Place(ABC):
 
     # A place that can only be read has none of these, and `place_at` never gives it for writing.
 
+    def recover(self) -> None:  # noqa: B027
+        """Undo or finish a replacement of this place that an earlier run left half done.
+
+        A real run calls this before anything that could refuse it. A dry run never does, so the checks below judge
+        the place as it would be after recovery.
+        """
+
     def check_file_destination(self, size: int, *, overwrite: bool) -> None:
         """Raise what staging and publishing a file of this size would, as far as can be told without writing."""
         raise NotImplementedError

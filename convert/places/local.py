@@ -1,19 +1,17 @@
 """Paths of the local file system."""
 
-import errno
 import os
-import stat
 from collections.abc import Iterator
 
 from weightcast.formats.common.errors import (
-    FileAccessError,
     OptionError,
     accessing,
     destination_exists,
 )
-from weightcast.formats.common.wording import byte_size
 from weightcast.formats.io.local_file import FileSource
+from weightcast.places import recovery
 from weightcast.places.base import Guard, Place, StagedFile, StagedFolder
+from weightcast.places.local_checks import ensure_creatable, ensure_room
 
 # Version control's and the Hub client's own bookkeeping, which is no part of a model.
 _PRIVATE_FOLDERS = (".git", ".cache")
@@ -29,7 +27,7 @@ class LocalPlace(Place):
         return os.path.isdir(self.path)
 
     def is_marked_as_folder(self) -> bool:
-        return super().is_marked_as_folder() or self.is_folder()
+        return super().is_marked_as_folder() or self.is_folder() or recovery.awaits_restoring(self.path)
 
     def versions(self) -> dict[str, str]:
         paths = {name: os.path.join(self.path, name) for name in self.files()} if self.is_folder() else {"": self.path}
@@ -60,20 +58,30 @@ class LocalPlace(Place):
         own = os.path.join(os.path.realpath(self.path), "")
         return any(os.path.join(candidate, "").startswith(own) for candidate in candidates)
 
+    def recover(self) -> None:
+        recovery.recover(self.path)
+
     def check_file_destination(self, size: int, *, overwrite: bool) -> None:
         if os.path.lexists(self.path):
             if os.path.exists(self.path) and not os.path.isfile(self.path):
                 raise OptionError("the destination is not a regular file", "Name a file to write.", path=self.path)
             if not overwrite:
                 raise destination_exists(self.path)
-        _ensure_room(self.split()[0].path, size)
+        ensure_room(self.split()[0].path, size)
+        with accessing("write", self.path):
+            ensure_creatable(self.path)
 
     def check_folder_destination(self, size: int, guard: Guard, *, overwrite: bool) -> None:
-        from weightcast.places.local_folder import ensure_replaceable, recover
+        from weightcast.places.local_folder import ensure_replaceable
 
-        recover(self.path)
+        real_path = os.path.realpath(self.path)
+        if recovery.awaits_restoring(self.path):
+            with accessing("restore", self.path):
+                ensure_creatable(recovery.backup_path(self.path))
         ensure_replaceable(self.path, guard, overwrite=overwrite)
-        _ensure_room(os.path.dirname(os.path.realpath(self.path)), size)
+        ensure_room(os.path.dirname(real_path), size)
+        with accessing("write", self.path):
+            ensure_creatable(real_path)
 
     def stage_file(self, *, overwrite: bool, fsync: bool) -> StagedFile:
         from weightcast.places.local_file import LocalStagedFile
@@ -83,6 +91,7 @@ class LocalPlace(Place):
     def stage_folder(self, guard: Guard, *, overwrite: bool, fsync: bool) -> StagedFolder:
         from weightcast.places.local_folder import LocalStagedFolder
 
+        self.recover()
         return LocalStagedFolder(self.path, guard, overwrite=overwrite, fsync=fsync)
 
     def scratch_dir(self) -> str:
@@ -102,20 +111,3 @@ def _walk(folder: str, prefix: str, ancestors: frozenset[tuple[int, int]]) -> It
             yield prefix + entry.name
         elif entry.name not in _PRIVATE_FOLDERS:
             yield from _walk(entry.path, f"{prefix}{entry.name}/", ancestors | {identity})
-
-
-def _ensure_room(folder: str, size: int) -> None:
-    with accessing("write into this folder", folder):
-        if not stat.S_ISDIR(os.stat(folder).st_mode):
-            raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
-        disk = os.statvfs(folder)
-    free = disk.f_bavail * disk.f_frsize
-    # Some network and FUSE file systems report no size at all.
-    if disk.f_blocks and size > free:
-        error = FileAccessError(
-            f"not enough disk space: the output needs {byte_size(size)}, and {byte_size(free)} is free",
-            "Free some space, or write to another disk.",
-            path=folder,
-        )
-        error.errno = errno.ENOSPC
-        raise error

@@ -10,8 +10,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 
 from weightcast.formats.common.errors import DestinationExistsError, OptionError, accessing, destination_exists
-from weightcast.places import hidden_names
+from weightcast.places import hidden_names, recovery
 from weightcast.places.base import Guard, StagedFile, StagedFolder
+from weightcast.places.local_checks import ensure_writable
 from weightcast.places.local_file import LocalStagedFile, sync_folder
 
 _AT_FDCWD = -100
@@ -19,11 +20,13 @@ _RENAME_EXCHANGE = 2
 
 
 def ensure_replaceable(path: str, guard: Guard, *, overwrite: bool) -> None:
-    if os.path.lexists(path.rstrip("/")) and not os.path.isdir(path):
+    """Raise unless a new folder may take this path. A backup that awaits restoring is judged as if it were back."""
+    real_path = os.path.realpath(path)
+    existing = recovery.backup_path(path) if recovery.awaits_restoring(path) else real_path
+    if os.path.lexists(path.rstrip("/")) and not os.path.isdir(existing):
         raise DestinationExistsError(
             "the destination exists and is not a folder", "Remove it, or choose another name.", path=path
         )
-    real_path = os.path.realpath(path)
     if real_path == os.getcwd() or os.path.ismount(real_path):
         raise OptionError(
             "the working folder or a mount point can't be replaced as a whole",
@@ -31,10 +34,16 @@ def ensure_replaceable(path: str, guard: Guard, *, overwrite: bool) -> None:
             path=path,
         )
     with accessing("list", path):
-        if os.path.isdir(real_path) and os.listdir(real_path):
-            if not overwrite:
-                raise destination_exists(path)
-            guard.ensure_replaceable(sorted(_contents(real_path, "")))
+        if not (os.path.isdir(existing) and os.listdir(existing)):
+            return
+        if not overwrite:
+            raise destination_exists(path)
+        files = sorted(_contents(existing, ""))
+        guard.ensure_replaceable(files)
+    # Old files that cannot be deleted would stay on the disk for ever, under a hidden name.
+    with accessing("write", path):
+        for folder in {os.path.dirname(file) for file in files} | {""}:
+            ensure_writable(os.path.join(existing, folder))
 
 
 def _contents(folder: str, prefix: str) -> Iterator[str]:
@@ -46,22 +55,6 @@ def _contents(folder: str, prefix: str) -> Iterator[str]:
             yield from _contents(entry.path, f"{prefix}{entry.name}/")
         else:
             yield prefix + entry.name
-
-
-def _aside(path: str) -> str:
-    parent, name = os.path.split(path)
-    return os.path.join(parent, hidden_names.hidden_name(name, "previous"))
-
-
-def recover(path: str) -> None:
-    """Finish or undo a replacement that died between its two renames."""
-    path = os.path.realpath(path)
-    if os.path.isdir(_aside(path)):
-        with accessing("restore", path):
-            if os.path.exists(path):
-                hidden_names.remove(_aside(path))
-            else:
-                os.rename(_aside(path), path)
 
 
 class LocalStagedFolder(StagedFolder):
@@ -109,10 +102,10 @@ class LocalStagedFolder(StagedFolder):
 
     def _replace_in_two_steps(self) -> None:
         try:
-            os.rename(self._path, _aside(self._path))
+            os.rename(self._path, recovery.backup_path(self._path))
             os.rename(self._hidden_path, self._path)
         finally:
-            recover(self._path)
+            recovery.recover(self._path)
 
 
 def _exchange(first: str, second: str) -> bool:

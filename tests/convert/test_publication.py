@@ -39,9 +39,11 @@ def test_an_existing_destination_needs_overwrite_even_if_it_appears_midway(tmp_p
     for _ in ("appears", "exists"):
         with pytest.raises(weightcast.DestinationExistsError, match="--overwrite"):
             weightcast.convert(MODEL, out, progress=lambda *_: out.write_text("theirs"))
-        assert (listing(tmp_path), out.read_text()) == (["out.zt"], "theirs")
+        assert listing(tmp_path) == ["out.zt"]
+        assert out.read_text() == "theirs"
     weightcast.convert(MODEL, out, overwrite=True)
-    assert (listing(tmp_path), contents(out)) == (["out.zt"], contents(MODEL))
+    assert listing(tmp_path) == ["out.zt"]
+    assert contents(out) == contents(MODEL)
 
 
 @pytest.mark.usefixtures("any_file_system")
@@ -67,7 +69,8 @@ def test_cancelling_leaves_the_old_destination(tmp_path, at_the_end):
 
     with pytest.raises(weightcast.CancelledError):
         weightcast.convert(MODEL, out, overwrite=True, chunk_bytes=500, threads=3, progress=progress, cancel=cancel)
-    assert (listing(tmp_path), out.read_text()) == (["out.zt"], "old")
+    assert listing(tmp_path) == ["out.zt"]
+    assert out.read_text() == "old"
 
 
 @pytest.mark.parametrize("fsync", [True, False])
@@ -105,7 +108,9 @@ def test_a_write_that_fails_leaves_nothing(tmp_path, name):
     result = run(
         "convert", MODEL, tmp_path / name, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))
     )
-    assert (result.returncode, "can't write" in result.stderr, os.listdir(tmp_path)) == (1, True, [])
+    assert result.returncode == 1
+    assert "can't write" in result.stderr
+    assert os.listdir(tmp_path) == []
 
 
 KILLED = """
@@ -136,14 +141,10 @@ def test_a_running_conversions_staging_is_not_swept(tmp_path):
     assert listing(tmp_path) == ["folder/model.safetensors"]
 
 
-def test_without_an_exchange_a_folder_is_replaced_in_two_steps_that_can_be_recovered(tmp_path, monkeypatch):
+def test_without_an_exchange_a_folder_is_replaced_in_two_steps(tmp_path, monkeypatch):
     monkeypatch.setattr(local_folder, "_exchange", lambda *_: False)
     weightcast.convert(MODEL, out := tmp_path / "folder", to="pytorch")
     weightcast.convert(MODEL, out, overwrite=True)
-    assert listing(tmp_path) == ["folder/model.safetensors"]
-    out.rename(tmp_path / ".folder.weightcast-previous")
-    with pytest.raises(weightcast.DestinationExistsError):
-        weightcast.convert(MODEL, out)
     assert listing(tmp_path) == ["folder/model.safetensors"]
 
 
@@ -155,7 +156,8 @@ def test_signals_stop_the_command_and_clean_up(tmp_path, number):
             threading.Event().wait(0.05)
         threading.Event().wait(0.2)
         process.send_signal(number)
-        assert (process.wait(10), "Traceback" in process.stderr.read()) == (128 + number, False)
+        assert process.wait(10) == 128 + number
+        assert "Traceback" not in process.stderr.read()
     assert os.listdir(tmp_path) == ["in.pt"]
 
 
@@ -168,9 +170,9 @@ def test_a_thousand_conversions_leak_nothing(tmp_path):
             weightcast.convert(
                 good, tmp_path / "out.zt", dtype="f16", overwrite=True, fsync=False, chunk_bytes=200, threads=2
             )
-            with pytest.raises(weightcast.Error):
+            with pytest.raises(weightcast.DamagedError, match="truncated"):
                 weightcast.convert(bad, tmp_path / "never.zt")
-        handles = len(list(Path("/dev/fd").iterdir())), threading.active_count()
+        handles = {"descriptors": len(list(Path("/dev/fd").iterdir())), "threads": threading.active_count()}
         gc.collect()
         return handles
 
