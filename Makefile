@@ -13,7 +13,7 @@ GOLDEN_ENVIRONMENTS := $(GOLDEN_LIBRARIES:%=.venv-only-%/installed)
 # The S3 server for tests: one on the PATH, or else conda-forge's.
 SEAWEEDFS := $(or $(shell command -v weed),.venv-seaweedfs/bin/weed)
 
-.PHONY: demo test interop lint bench golden fuzz sanitize neon clean
+.PHONY: demo test coverage interop lint bench golden fuzz sanitize neon clean
 
 demo: .venv/installed
 	mkdir -p build/demo
@@ -22,6 +22,15 @@ demo: .venv/installed
 
 test: .venv/installed
 	$(DEV)/pytest
+
+# The leak test is left out, because it would count the memory that coverage keeps for each thread.
+coverage: .venv/installed
+	$(DEV)/python -m pip install --quiet --group coverage
+	rm -rf build/coverage
+	$(DEV)/coverage run -m pytest -k 'not leak_nothing'
+	$(DEV)/coverage combine --quiet
+	$(DEV)/coverage html --quiet
+	$(DEV)/coverage report
 
 interop: .venv-references/installed $(GOLDEN_ENVIRONMENTS) $(SEAWEEDFS)
 	$(REFERENCES)/pytest tests/interop
