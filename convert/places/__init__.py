@@ -18,11 +18,12 @@ def is_url(path: str) -> bool:
 
 
 def place_at(path: PathLike | Place, *, writing: bool = False) -> Place:
+    """The place that a path or URL names. Remote libraries are imported only when a URL needs them."""
     if isinstance(path, Place):
         return path
     text = os.fsdecode(path)
     if not text or "\0" in text:
-        raise OptionError("a path must not be empty or hold NUL")
+        raise OptionError("a path must not be empty or contain a NUL character")
     match = _SCHEME.match(text)
     if match is None:
         return LocalPlace(text)

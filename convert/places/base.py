@@ -1,4 +1,18 @@
-"""What the rest of weightcast may ask of a place, and of output that is not yet published."""
+"""The contract that every place keeps.
+
+A place is the address of a file or a folder, which need not exist. Its attributes, `child` and `split` do no I/O.
+
+Output goes through three steps:
+
+1. A check predicts whether the destination would accept it. Checks change nothing, so a dry run can use them.
+2. Staging gives a file or a folder to write to, while the destination stays as it was.
+3. Publishing puts the whole output at the destination. Output that is not published is discarded.
+
+Object storage cannot publish several objects at once. There the files of a staged folder appear one by one, so callers
+add the file that makes a model loadable last.
+
+tests/convert/places/test_conformance.py holds every place to this contract.
+"""
 
 from abc import ABC, abstractmethod
 from types import TracebackType
@@ -8,23 +22,25 @@ from weightcast.formats.io.byte_source import ByteSource
 
 
 class Guard(Protocol):
-    """Judges the files of an existing folder that a conversion is about to replace."""
+    """Decides whether the files of an existing folder may be replaced. They are given as relative paths."""
 
     def ensure_replaceable(self, existing: list[str]) -> None:
-        """Raise if any of them must not be deleted."""
+        """Raise if any of the files must not be deleted."""
 
     def holds_model(self, existing: list[str]) -> bool:
-        """Whether a loader would find a model among them."""
+        """Whether a loader would find a model among the files."""
 
 
 class Staged(ABC):
-    """Output that nobody can see yet. Leaving its `with` block discards whatever was not published."""
+    """Output that is not yet at its destination. Leaving its `with` block discards it, unless it was published."""
 
     @abstractmethod
-    def publish(self) -> None: ...
+    def publish(self) -> None:
+        """Put the output at its destination, or raise and leave the destination as it was."""
 
     @abstractmethod
-    def discard(self) -> None: ...
+    def discard(self) -> None:
+        """Release whatever staging holds. It is safe to call this twice, and after `publish`."""
 
     def __enter__(self) -> Self:
         return self
@@ -36,37 +52,45 @@ class Staged(ABC):
 
 
 class StagedFile(Staged):
-    """A Sink."""
+    """A file that is written in order, from start to end. It serves as a Writer's `Sink`."""
 
+    # The number of bytes written so far.
     size = 0
 
     @abstractmethod
-    def write(self, data: bytes | memoryview, /) -> None: ...
+    def write(self, data: bytes | memoryview, /) -> None:
+        """Append the bytes. The caller may reuse the buffer as soon as this returns."""
 
     def expect(self, least: int, most: int) -> None:
-        """Learn the least that will be written, and roughly the most."""
+        """Take a hint of the file's size: a lower bound, and a rough upper one."""
 
     def reread(self) -> ByteSource:
-        """What has been written, as the place holds it. Only where the Place `can_reread`."""
+        """Open what has been written so far. This works only if the place's `can_reread` is true."""
         raise NotImplementedError
 
 
 class StagedFolder(Staged):
+    """A folder that is filled one file at a time."""
+
     @abstractmethod
     def stage_file(self, name: str) -> StagedFile:
-        """Publishing that file only adds it to this folder. Add a model's entry file last."""
+        """Begin the file with this relative path. Publishing that file only adds it to this folder."""
 
 
 class Place(ABC):
+    """The address of a file or a folder: a local path, a key in a bucket, or a path in a model on the Hub."""
+
+    # The path or URL, as messages show it.
     path: str
     # Whether staged output can be read before it is published.
     can_reread = False
 
     @abstractmethod
-    def is_folder(self) -> bool: ...
+    def is_folder(self) -> bool:
+        """Whether a folder exists here."""
 
     def is_marked_as_folder(self) -> bool:
-        """Whether a destination is a folder whatever its suffix."""
+        """Whether output to this place must be a folder, even if the name has a file's suffix."""
         return self.path.endswith("/")
 
     @abstractmethod
@@ -75,27 +99,33 @@ class Place(ABC):
 
     @abstractmethod
     def versions(self) -> dict[str, str]:
-        """Text that changes when a file does: for each file below, or under "" for this one. Empty if absent."""
+        """A text for each file that changes whenever the file does.
+
+        A folder gives one for each relative path, a file gives its own under "", and a missing place gives none.
+        The Hub versions a model as a whole, so every path in a model gives the commit under "".
+        """
 
     @abstractmethod
-    def child(self, name: str) -> "Place": ...
+    def child(self, name: str) -> "Place":
+        """The place at this relative path."""
 
     @abstractmethod
     def split(self) -> tuple["Place", str]:
         """The folder that holds this place, and its name there."""
 
     @abstractmethod
-    def open(self) -> ByteSource: ...
+    def open(self) -> ByteSource:
+        """Open this file for reading. The caller closes it."""
 
     def holds(self, other: "Place") -> bool:
         """Whether `other` is this place or lies inside it."""
         return f"{other.path.rstrip('/')}/".startswith(f"{self.path.rstrip('/')}/")
 
     def scratch_dir(self) -> str | None:
-        """A local folder with as much room as this place, if there is one."""
+        """A local folder on the same disk as this place, or None if the place is remote."""
         return None
 
-    # A place that can only be read has none of these, and `place_at` never gives it for writing.
+    # The rest concerns writing. A read-only place implements none of it, and `place_at` refuses it as a destination.
 
     def recover(self) -> None:  # noqa: B027
         """Undo or finish a replacement of this place that an earlier run left half done.
@@ -105,14 +135,17 @@ class Place(ABC):
         """
 
     def check_file_destination(self, size: int, *, overwrite: bool) -> None:
-        """Raise what staging and publishing a file of this size would, as far as can be told without writing."""
+        """Raise the error that writing a file of this size would raise, as far as that shows without writing."""
         raise NotImplementedError
 
     def check_folder_destination(self, size: int, guard: Guard, *, overwrite: bool) -> None:
+        """Raise the error that writing a folder of this size would raise, as far as that shows without writing."""
         raise NotImplementedError
 
     def stage_file(self, *, overwrite: bool, fsync: bool) -> StagedFile:
+        """Begin a file that will be published at this place."""
         raise NotImplementedError
 
     def stage_folder(self, guard: Guard, *, overwrite: bool, fsync: bool) -> StagedFolder:
+        """Begin a folder that will be published at this place."""
         raise NotImplementedError

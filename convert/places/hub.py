@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Self
 from urllib.parse import unquote
 
 from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_url
@@ -20,31 +22,51 @@ _TIMEOUT_SECONDS = 30
 
 @contextmanager
 def _requesting(action: str, path: str) -> Iterator[None]:
+    """Turn the client's errors into ours. They are not chained, since their text may hold credentials."""
     try:
         yield
     except Error:
         raise
     except (RepositoryNotFoundError, RevisionNotFoundError, EntryNotFoundError):
         remedy = "Check the name and revision. For a private or gated model, set HF_TOKEN."
-        raise MissingFileError(f"can't {action}: the Hub has none, or won't show it", remedy, path=path) from None
-    # The client lets its HTTP library's errors through, and that library has changed between releases.
+        cause = f"can't {action}: it does not exist on the Hub, or you have no access to it"
+        raise MissingFileError(cause, remedy, path=path) from None
+    # The client raises the errors of its HTTP library, and different releases of it use different libraries.
     except Exception as error:
         remedy = "Check the name, the network and HF_TOKEN, then try again."
         raise FileAccessError(f"can't {action}: {redacted(error)}", remedy, path=path) from None
 
 
+@dataclass(frozen=True)
 class _Snapshot:
-    def __init__(self, url: str, model: str, revision: str | None) -> None:
-        self.url = url
-        self.model = model
-        self.cache = RangeCache()
+    """The files of one commit of a model, shared by all the places inside that model."""
+
+    url: str
+    model: str
+    commit: str
+    # Mirrors of the Hub may list a file without its size.
+    sizes: dict[str, int | None]
+    cache: RangeCache = field(default_factory=RangeCache)
+
+    @classmethod
+    def fetch(cls, url: str, model: str, revision: str | None) -> Self:
         with _requesting("open the model", url):
             info = HfApi().model_info(model, revision=revision, files_metadata=True, timeout=_TIMEOUT_SECONDS)
-        self.commit = info.sha or ""
-        self.sizes = {file.rfilename: file.size for file in info.siblings or ()}
+        return cls(url, model, info.sha or "", {file.rfilename: file.size for file in info.siblings or ()})
+
+    def url_of(self, file: str) -> str:
+        return hf_hub_url(self.model, file, revision=self.commit)
+
+    def fetch_size(self, file: str) -> int:
+        """Ask the Hub only if the listing gave no size, and remember the answer."""
+        if self.sizes[file] is None:
+            self.sizes[file] = get_hf_file_metadata(self.url_of(file), timeout=_TIMEOUT_SECONDS).size
+        return self.sizes[file] or 0
 
 
 class HubPlace(Place):
+    """A model on the Hub, or a file or folder inside one. It can only be read."""
+
     def __init__(self, snapshot: _Snapshot, file: str) -> None:
         self._snapshot = snapshot
         self._file = file.strip("/")
@@ -57,7 +79,7 @@ class HubPlace(Place):
             raise OptionError("a Hub path must have the form hf://owner/model[@revision][/file]")
         root = url[: match.start("file")].rstrip("/") if match["file"] is not None else url
         revision = match["revision"] and unquote(match["revision"])
-        return cls(_Snapshot(root, match["model"], revision), match["file"] or "")
+        return cls(_Snapshot.fetch(root, match["model"], revision), match["file"] or "")
 
     def is_folder(self) -> bool:
         return not self._file or bool(self.files())
@@ -80,16 +102,14 @@ class HubPlace(Place):
         snapshot = self._snapshot
         if self._file not in snapshot.sizes:
             raise MissingFileError("can't open: the model has no such file", "Check the path.", path=self.path)
-        url = hf_hub_url(snapshot.model, self._file, revision=snapshot.commit)
-        size = snapshot.sizes[self._file]
-        # Mirrors of the Hub may list files without their sizes.
-        if size is None:
-            with _requesting("open", self.path):
-                size = snapshot.sizes[self._file] = get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS).size
-        return _HubSource(self, size or 0, snapshot.cache, url)
+        with _requesting("open", self.path):
+            size = snapshot.fetch_size(self._file)
+        return _HubSource(self, size, snapshot.cache, snapshot.url_of(self._file))
 
 
 class _HubSource(RangedSource):
+    """One file of one commit, read by HTTP range requests."""
+
     def __init__(self, place: HubPlace, size: int, cache: RangeCache, url: str) -> None:
         super().__init__(place, size, cache)
         self._url = url

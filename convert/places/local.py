@@ -1,4 +1,4 @@
-"""Paths of the local file system."""
+"""Places in the local file system. The modules that write are imported on first use, to keep start-up short."""
 
 import os
 from collections.abc import Iterator
@@ -13,11 +13,13 @@ from weightcast.places import recovery
 from weightcast.places.base import Guard, Place, StagedFile, StagedFolder
 from weightcast.places.local_checks import ensure_creatable, ensure_room
 
-# Version control's and the Hub client's own bookkeeping, which is no part of a model.
+# Git and the Hub's client keep their records in these folders. They are not part of a model, and are never listed.
 _PRIVATE_FOLDERS = (".git", ".cache")
 
 
 class LocalPlace(Place):
+    """A path in the local file system."""
+
     can_reread = True
 
     def __init__(self, path: str) -> None:
@@ -52,7 +54,7 @@ class LocalPlace(Place):
     def holds(self, other: Place) -> bool:
         if not isinstance(other, LocalPlace):
             return False
-        # A link counts both where it lies and where it leads.
+        # If `other` is a symbolic link, both the link itself and its target count.
         folder, name = other.split()
         candidates = (os.path.realpath(other.path), os.path.normpath(os.path.join(os.path.realpath(folder.path), name)))
         own = os.path.join(os.path.realpath(self.path), "")
@@ -101,7 +103,7 @@ class LocalPlace(Place):
 def _walk(folder: str, prefix: str, ancestors: frozenset[tuple[int, int]]) -> Iterator[str]:
     status = os.stat(folder)
     identity = status.st_dev, status.st_ino
-    # A link may lead back to a folder that holds it.
+    # A symbolic link may point to a folder above it, and following that link would never end.
     if identity in ancestors:
         return
     with os.scandir(folder) as listing:

@@ -1,7 +1,8 @@
 """A local file that appears whole or not at all.
 
-On Linux it is written with no name, so that not even SIGKILL leaves anything behind; elsewhere under a hidden one.
-It is published by a link, which fails if the name has been taken meanwhile, or by a rename if it may replace.
+On Linux the file has no name while it is written, so that not even SIGKILL leaves anything behind. Elsewhere it has a
+hidden name. It is published by a hard link, which fails if another file has taken the name meanwhile. If it may
+overwrite that file, it is then renamed over it.
 """
 
 import errno
@@ -17,14 +18,16 @@ from weightcast.places.base import StagedFile
 
 # Smaller writes are collected, since a system call for each would cost more than the copy.
 _BUFFER_BYTES = 128 << 10
-# When the file is to be synced, the disk starts on it in steps of this size rather than at the end.
+# If the file will be synced, writing to the disk starts after each step of this size, so the final sync is short.
 _WRITEBACK_BYTES = 16 << 20
-# The umask decides the rest, as for any new file.
+# The system applies the umask to this mode, as it does for any new file.
 _MODE = 0o666
 _OWN_DESCRIPTORS = "/proc/self/fd"
 
 
 class LocalStagedFile(StagedFile):
+    """A file being written in its destination's folder. Messages name it by `shown_path`, if that is given."""
+
     def __init__(self, path: str, *, overwrite: bool, fsync: bool, shown_path: str | None = None) -> None:
         self._path = shown_path or path
         self._overwrite = overwrite
@@ -38,12 +41,12 @@ class LocalStagedFile(StagedFile):
             descriptor = _open_unnamed(self._folder)
             self._is_unnamed = descriptor is not None
             if descriptor is None:
-                hidden_names.sweep(self._folder, self._name)
+                hidden_names.remove_abandoned(self._folder, self._name)
                 descriptor = os.open(self._hidden_path, os.O_RDWR | os.O_CREAT | os.O_EXCL, _MODE)
         self._descriptor = descriptor
         self._cleanup.callback(os.close, self._descriptor)
         self._cleanup.callback(hidden_names.remove, self._hidden_path)
-        hidden_names.claim(self._descriptor)
+        hidden_names.mark_in_use(self._descriptor)
 
     def expect(self, least: int, most: int) -> None:
         if least > _BUFFER_BYTES and native.enabled():
@@ -69,7 +72,7 @@ class LocalStagedFile(StagedFile):
     def reread(self) -> ByteSource:
         with accessing("write", self._path):
             self._complete()
-            # What has been synced is then read from the disk itself.
+            # Dropping the synced pages from the cache makes the reader see what the disk really holds.
             if hasattr(os, "posix_fadvise") and self._fsync:
                 os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
             return DescriptorSource(os.dup(self._descriptor), self._path, self.size)
@@ -84,7 +87,7 @@ class LocalStagedFile(StagedFile):
                 if not self._overwrite:
                     raise destination_exists(self._path) from None
                 if self._is_unnamed:
-                    hidden_names.sweep(self._folder, self._name)
+                    hidden_names.remove_abandoned(self._folder, self._name)
                     self._link(self._hidden_path)
                 os.replace(self._hidden_path, destination)
             self.discard()
@@ -101,6 +104,7 @@ class LocalStagedFile(StagedFile):
 
     def _complete(self) -> None:
         self._flush()
+        # `expect` may have reserved more room than was used.
         if os.fstat(self._descriptor).st_size != self.size:
             os.ftruncate(self._descriptor, self.size)
         if self._fsync:
@@ -108,19 +112,22 @@ class LocalStagedFile(StagedFile):
 
     def _link(self, destination: str) -> None:
         if self._is_unnamed:
-            # Python follows the link only when it is given a folder's descriptor, which an absolute path ignores.
+            # The entry in /proc is a symbolic link, which `os.link` follows only if it is given `src_dir_fd`.
+            # Any descriptor will do, because the path is absolute.
             os.link(f"{_OWN_DESCRIPTORS}/{self._descriptor}", destination, src_dir_fd=self._descriptor)
             return
         try:
             os.link(self._hidden_path, destination)
         except OSError:
-            # The file system may have no hard links. This leaves a moment in which another writer could be replaced.
+            # The file system may have no hard links. A rename works there, but would replace a file that another
+            # process creates between this test and the rename.
             if os.path.lexists(destination):
                 raise FileExistsError from None
             os.rename(self._hidden_path, destination)
 
 
 def _open_unnamed(folder: str) -> int | None:
+    """Create a file with no name on the folder's disk, or return None where the system cannot."""
     if hasattr(os, "O_TMPFILE") and os.path.isdir(_OWN_DESCRIPTORS):
         with suppress(OSError):
             return os.open(folder, os.O_TMPFILE | os.O_RDWR, _MODE)
@@ -135,6 +142,6 @@ def sync_folder(path: str) -> None:
         finally:
             os.close(descriptor)
     except OSError as error:
-        # Some file systems can't sync a folder, and a drop box can't be opened.
+        # Some file systems cannot sync a folder, and a folder with write but no read permission cannot be opened.
         if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):
             raise

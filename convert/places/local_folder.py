@@ -1,7 +1,7 @@
 """A local folder that appears whole or not at all.
 
-It is built under a hidden name and renamed. An old folder is replaced by an atomic exchange where the system has one;
-otherwise it is first renamed aside, and the next run puts it back if we die between the two renames.
+It is built under a hidden name and then renamed. An existing folder is replaced by an atomic exchange where the system
+has one. Otherwise it takes two renames, and `recovery` repairs a run that dies between them.
 """
 
 import os
@@ -47,7 +47,7 @@ def ensure_replaceable(path: str, guard: Guard, *, overwrite: bool) -> None:
 
 
 def _contents(folder: str, prefix: str) -> Iterator[str]:
-    """All that deleting the folder would lose: hidden files and links too."""
+    """Every file that deleting the folder would delete, including hidden files and symbolic links."""
     with os.scandir(folder) as listing:
         entries = list(listing)
     for entry in entries:
@@ -58,6 +58,8 @@ def _contents(folder: str, prefix: str) -> Iterator[str]:
 
 
 class LocalStagedFolder(StagedFolder):
+    """A folder being filled under a hidden name beside its destination."""
+
     def __init__(self, path: str, guard: Guard, *, overwrite: bool, fsync: bool) -> None:
         self._shown_path = path
         self._path = os.path.realpath(path)
@@ -67,13 +69,13 @@ class LocalStagedFolder(StagedFolder):
         self._parent, name = os.path.split(self._path)
         self._hidden_path = os.path.join(self._parent, hidden_names.hidden_name(name))
         self._cleanup = ExitStack()
-        hidden_names.sweep(self._parent, name)
+        hidden_names.remove_abandoned(self._parent, name)
         with accessing("write", path):
             os.mkdir(self._hidden_path)
             descriptor = os.open(self._hidden_path, os.O_RDONLY)
         self._cleanup.callback(os.close, descriptor)
         self._cleanup.callback(hidden_names.remove, self._hidden_path)
-        hidden_names.claim(descriptor)
+        hidden_names.mark_in_use(descriptor)
 
     def stage_file(self, name: str) -> StagedFile:
         path, shown_path = os.path.join(self._hidden_path, name), os.path.join(self._shown_path, name)
@@ -82,7 +84,7 @@ class LocalStagedFolder(StagedFolder):
         return LocalStagedFile(path, overwrite=False, fsync=self._fsync, shown_path=shown_path)
 
     def publish(self) -> None:
-        # Again, for whatever has been put there while we worked.
+        # The destination is checked again, because files may have been put there during the conversion.
         ensure_replaceable(self._shown_path, self._guard, overwrite=self._overwrite)
         with accessing("write", self._shown_path):
             if self._fsync:
@@ -109,6 +111,7 @@ class LocalStagedFolder(StagedFolder):
 
 
 def _exchange(first: str, second: str) -> bool:
+    """Swap two paths in one step, and return whether the system could."""
     import ctypes
 
     rename = getattr(ctypes.CDLL(None), "renameat2", None)

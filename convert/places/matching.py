@@ -1,4 +1,8 @@
-"""A destination that is compared with instead of written. Output is deterministic, so this tells our own work."""
+"""A destination that compares the output with what is already there, and writes nothing.
+
+A batch uses it to recognise the output of an attempt that died before it could record its success. Output is
+deterministic, so equal bytes prove that the job is done.
+"""
 
 from weightcast.formats.common.errors import destination_exists
 from weightcast.formats.io.byte_source import ByteSource
@@ -6,7 +10,7 @@ from weightcast.places.base import Guard, Place, StagedFile, StagedFolder
 
 
 class MatchingPlace(Place):
-    """Publishing here succeeds just if the place already holds exactly what would have been written."""
+    """Wraps a place. Publishing succeeds only if that place already holds exactly what would have been written."""
 
     def __init__(self, inner: Place) -> None:
         self._inner = inner
@@ -33,6 +37,9 @@ class MatchingPlace(Place):
     def open(self) -> ByteSource:
         return self._inner.open()
 
+    def holds(self, other: Place) -> bool:
+        return self._inner.holds(other)
+
     def scratch_dir(self) -> str | None:
         return self._inner.scratch_dir()
 
@@ -46,10 +53,12 @@ class MatchingPlace(Place):
         return _MatchingFile(self.open())
 
     def stage_folder(self, guard: Guard, *, overwrite: bool, fsync: bool) -> StagedFolder:
-        return _MatchingFolder(self)
+        return _MatchingFolder(self._inner, self.files())
 
 
 class _MatchingFile(StagedFile):
+    """Compares each write with the next bytes of an existing file."""
+
     def __init__(self, existing: ByteSource) -> None:
         self._existing = existing
 
@@ -69,9 +78,11 @@ class _MatchingFile(StagedFile):
 
 
 class _MatchingFolder(StagedFolder):
-    def __init__(self, place: MatchingPlace) -> None:
+    """Expects each file of an existing folder to be staged once, and no other file."""
+
+    def __init__(self, place: Place, files: list[str]) -> None:
         self._place = place
-        self._unmatched = set(place.files())
+        self._unmatched = set(files)
 
     def stage_file(self, name: str) -> StagedFile:
         if name not in self._unmatched:

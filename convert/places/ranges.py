@@ -1,29 +1,29 @@
 """A remote file as a byte source, through ranged requests with read-ahead.
 
-A cursor says how far it will read, and that range is fetched ahead in parallel parts. Other reads, such as those of an
-index, fetch little at first and more as they turn out to be many. A bounded cache holds what has been fetched.
+A cursor says how far it will read, and that range is fetched ahead in parallel parts. Any other read, such as that of
+an index, fetches a small window around its bytes. The window grows when many such reads miss the cache, so that a file
+of many small tensors needs few requests. The cache is bounded, and drops what was used least recently.
 """
 
 import threading
 from abc import abstractmethod
-from typing import TYPE_CHECKING
 
 from weightcast.formats.common.errors import closed_error
 from weightcast.formats.io.byte_source import ByteSource, changed, checked_sibling_name
-
-if TYPE_CHECKING:
-    from weightcast.places.base import Place
+from weightcast.places.base import Place
 
 _PART_BYTES = 8 << 20
 _AHEAD_BYTES = 3 * _PART_BYTES
 _CACHE_BYTES = 6 * _PART_BYTES
 _MOST_EXTENTS = 256
 _SMALLEST_FETCH, _LARGEST_SMALL_FETCH = 4 << 10, 512 << 10
-# An index takes fewer small reads than this.
-_FREE_MISSES = 8
+# Reading an index misses the cache fewer times than this, so `inspect` fetches little more than the index.
+_MISSES_BEFORE_GROWTH = 8
 
 
 class _Extent:
+    """A range of a remote file. The first thread that needs its bytes fetches them, and the others wait."""
+
     def __init__(self, source: "RangedSource", start: int, stop: int) -> None:
         self.source = source
         self.start = start
@@ -31,7 +31,7 @@ class _Extent:
         self._lock = threading.Lock()
         self._data: memoryview | None = None
 
-    def data(self) -> memoryview:
+    def fetch_once(self) -> memoryview:
         with self._lock:
             if self._data is None:
                 data = self.source.fetch(self.start, self.stop)
@@ -42,45 +42,50 @@ class _Extent:
 
     def prefetch(self) -> None:
         try:
-            self.data()
+            self.fetch_once()
         except Exception:
-            # Whoever needs these bytes will ask again, and is the one to hear of it.
+            # The thread that needs these bytes will fetch them again, and will get the error if it persists.
             return
 
 
 class RangeCache:
-    """Shared by the files of one folder, so that memory doesn't grow with the number of shards."""
+    """The fetched ranges of all the files of a bucket or model, so that memory doesn't grow with their number."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
-        # The least recently used comes first.
-        self.extents: list[_Extent] = []
+        self._lock = threading.Lock()
+        # The extent that was used least recently comes first.
+        self._extents: list[_Extent] = []
 
-    def find(self, source: "RangedSource", offset: int, start: int, stop: int) -> tuple[_Extent, bool]:
-        """The extent that holds a byte, and whether it is new. A new one lies between `start` and `stop`."""
-        with self.lock:
-            own = [extent for extent in self.extents if extent.source is source]
+    def find_or_add(self, source: "RangedSource", offset: int, start: int, stop: int) -> tuple[_Extent, bool]:
+        """The extent that holds the byte at `offset`, and whether this call added it.
+
+        A new extent lies between `start` and `stop`, overlaps no other, and has not been fetched yet.
+        """
+        with self._lock:
+            own = [extent for extent in self._extents if extent.source is source]
             for extent in own:
                 if extent.start <= offset < extent.stop:
-                    self.extents.remove(extent)
-                    self.extents.append(extent)
+                    self._extents.remove(extent)
+                    self._extents.append(extent)
                     return extent, False
             start = max([start, *(extent.stop for extent in own if extent.stop <= offset)])
             stop = min([stop, source.size, *(extent.start for extent in own if extent.start > offset)])
-            self.extents.append(_Extent(source, start, stop))
-            while len(self.extents) > _MOST_EXTENTS or sum(e.stop - e.start for e in self.extents) > _CACHE_BYTES:
-                del self.extents[0]
-            return self.extents[-1], True
+            self._extents.append(_Extent(source, start, stop))
+            while len(self._extents) > _MOST_EXTENTS or sum(e.stop - e.start for e in self._extents) > _CACHE_BYTES:
+                del self._extents[0]
+            return self._extents[-1], True
 
     def forget(self, source: "RangedSource") -> None:
-        with self.lock:
-            self.extents = [extent for extent in self.extents if extent.source is not source]
+        with self._lock:
+            self._extents = [extent for extent in self._extents if extent.source is not source]
 
 
 class RangedSource(ByteSource):
+    """A remote file with caching and read-ahead. A subclass supplies `fetch`."""
+
     reads_are_cheap = False
 
-    def __init__(self, place: "Place", size: int, cache: RangeCache) -> None:
+    def __init__(self, place: Place, size: int, cache: RangeCache) -> None:
         self.path = place.path
         self.size = size
         self._place = place
@@ -93,14 +98,14 @@ class RangedSource(ByteSource):
 
     @abstractmethod
     def fetch(self, start: int, stop: int) -> memoryview:
-        """One request, retried as needed, for the version of the file that was opened."""
+        """Request these bytes from the version of the file that was opened, retrying after transient errors."""
 
     def read_ahead(self, start: int, stop: int) -> None:
         if stop - start <= _LARGEST_SMALL_FETCH:
             return
         horizon = min(stop, start + _AHEAD_BYTES)
         while start < horizon:
-            extent, is_new = self._cache.find(self, start, start, min(start + _PART_BYTES, stop))
+            extent, is_new = self._cache.find_or_add(self, start, start, min(start + _PART_BYTES, stop))
             if is_new:
                 fetcher = threading.Thread(target=extent.prefetch, name="weightcast-fetch")
                 with self._lock:
@@ -113,14 +118,15 @@ class RangedSource(ByteSource):
             raise closed_error(self.path)
         self.require(offset, len(out))
         while out:
-            extent, is_new = self._cache.find(self, offset, *self._widen(offset, len(out)))
+            extent, is_new = self._cache.find_or_add(self, offset, *self._widen(offset, len(out)))
             self._misses += is_new
-            piece = extent.data()[offset - extent.start :][: len(out)]
+            piece = extent.fetch_once()[offset - extent.start :][: len(out)]
             out[: len(piece)] = piece
             out, offset = out[len(piece) :], offset + len(piece)
 
     def _widen(self, offset: int, size: int) -> tuple[int, int]:
-        window = min(_SMALLEST_FETCH << min(max(0, self._misses - _FREE_MISSES), 16), _LARGEST_SMALL_FETCH)
+        """The range to fetch for a read that misses the cache: the read, rounded outwards to whole windows."""
+        window = min(_SMALLEST_FETCH << min(max(0, self._misses - _MISSES_BEFORE_GROWTH), 16), _LARGEST_SMALL_FETCH)
         stop = offset + min(size, _PART_BYTES)
         return offset - offset % window, stop + -stop % window
 

@@ -1,4 +1,4 @@
-"""A remote service's complaint, cut down to what is safe to print or log."""
+"""Removes credentials from the errors of remote services, so that they are safe to print or log."""
 
 import os
 import re
@@ -9,7 +9,10 @@ _LONGEST_TEXT = 300
 
 
 def redacted(error: BaseException) -> str:
-    """Signed URLs carry credentials in their query, and S3 repeats the signed request in its answer."""
+    """The error's first line and S3 error code, without query strings, response bodies or secrets from the environment.
+
+    A signed URL carries credentials in its query, and S3 repeats the signed request in the body of its response.
+    """
     text = str(error)
     code = re.search(r"<Code>(\w+)</Code>", text)
     text = re.sub(r"\?\S+|(?<=://)[^/\s]*@", "", re.split(r"[<\n{]", text, maxsplit=1)[0]).rstrip(": ")
