@@ -101,7 +101,8 @@ class RangedSource(ByteSource):
         """Request these bytes from the version of the file that was opened, retrying after transient errors."""
 
     def read_ahead(self, start: int, stop: int) -> None:
-        if stop - start <= _LARGEST_SMALL_FETCH:
+        stop = min(stop, self.size)
+        if self._closed or stop - start <= _LARGEST_SMALL_FETCH:
             return
         horizon = min(stop, start + _AHEAD_BYTES)
         while start < horizon:
@@ -114,8 +115,7 @@ class RangedSource(ByteSource):
             start = extent.stop
 
     def read_into(self, out: memoryview, offset: int) -> None:
-        if self._closed:
-            raise closed_error(self.path)
+        self._ensure_open()
         self.require(offset, len(out))
         while out:
             extent, is_new = self._cache.find_or_add(self, offset, *self._widen(offset, len(out)))
@@ -132,6 +132,7 @@ class RangedSource(ByteSource):
 
     def sibling(self, name: str) -> ByteSource:
         with self._lock:
+            self._ensure_open()
             if name not in self._siblings:
                 self._siblings[name] = self._place.split()[0].child(checked_sibling_name(name)).open()
             return self._siblings[name]
@@ -143,3 +144,7 @@ class RangedSource(ByteSource):
         self._cache.forget(self)
         for sibling in self._siblings.values():
             sibling.close()
+
+    def _ensure_open(self) -> None:
+        if self._closed:
+            raise closed_error(self.path)

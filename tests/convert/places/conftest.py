@@ -1,0 +1,24 @@
+import pytest
+
+from support.places import HubSite, LocalSite, ObjectSite
+
+
+@pytest.fixture
+def local(tmp_path):
+    (tmp_path / "site").mkdir()
+    return LocalSite(tmp_path / "site")
+
+
+@pytest.fixture
+def objects(monkeypatch):
+    # With small parts, a few megabytes are enough for a multipart upload.
+    monkeypatch.setattr("weightcast.places.uploads._PART_BYTES", 1 << 20)
+    return ObjectSite()
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with HubSite() as site:
+        site.point_client_here(monkeypatch)
+        yield site
+        site.shutdown()
