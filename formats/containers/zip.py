@@ -1,7 +1,8 @@
-"""The zip container, read from its central directory.
+"""Reads a zip archive through its central directory.
 
-A record's data lies behind a local header of unknown length, which is read only when the data is. `zipfile` won't do:
-it gives no data offsets, takes no byte source, and can't tell a truncated file from another kind.
+A record's data follows a local header whose length the directory does not give. That header is read only when the data
+is needed. `zipfile` is not used because it gives no data offsets, can't read from a ByteSource, and can't tell a
+truncated zip from a file of another kind.
 """
 
 import struct
@@ -25,7 +26,7 @@ LOCATOR_MAGIC = b"PK\x06\x07"
 ZIP64_TAG = 1
 IN_ZIP64 = 0xFFFFFFFF
 
-# Each has only the fields that we read.
+# These layouts skip the fields that are never used.
 _LOCAL = struct.Struct("<4s22xHH")
 _CENTRAL = struct.Struct("<4s4xHH4xIIIHHH8xI")
 _END = struct.Struct("<12xIIH")
@@ -38,10 +39,12 @@ _TAIL_BYTES = 0xFFFF + _END.size + _LOCATOR.size
 
 
 class NoDirectoryError(DamagedError):
-    """The zip's end is missing."""
+    """The central directory at the end of the zip is missing, usually because the file is truncated."""
 
 
 class Record(NamedTuple):
+    """One member of a zip, as the central directory describes it. `header` is the offset of its local header."""
+
     header: int
     name: str
     raw_name: bytes
@@ -53,8 +56,10 @@ class Record(NamedTuple):
 
 
 class Archive:
+    """A zip whose directory has been read and checked. It gives each record's data as a Storage."""
+
     def __init__(self, source: ByteSource, start: int = 0, size: int | None = None) -> None:
-        """The zip may be a part of the file."""
+        """`start` and `size` locate a zip that is embedded in a larger file."""
         self.source = source
         self._start = start
         self._size = source.size if size is None else size
@@ -80,7 +85,7 @@ class Archive:
         if record.method == _DEFLATED:
             ensure_plausible(record.size, record.stored_size, DEFLATE_RATIO)
         elif record.size != record.stored_size:
-            raise DamagedError(f"the zip record {quoted(record.name)} has two different sizes")
+            raise DamagedError(f"the zip record {quoted(record.name)} is not compressed, but its two sizes differ")
         return Storage(
             self.source,
             _DataFinder(self, record),
@@ -108,7 +113,7 @@ class Archive:
         tail_start = max(0, self._size - _TAIL_BYTES)
         tail = self.source.read(self._start + tail_start, self._size - tail_start)
         position = len(tail) - _END.size + len(END_MAGIC)
-        # Tensor data or a comment may hold the magic too. The true end record is the one that follows a directory.
+        # Tensor data or a comment can also contain the magic. The real end record directly follows the directory.
         while position > 0 and (position := tail.rfind(END_MAGIC, 0, position)) >= 0:
             size, start, comment_length = _END.unpack_from(tail, position)
             directory_end = tail_start + position
@@ -129,7 +134,7 @@ class Archive:
 
 @dataclass(slots=True)
 class _DataFinder:
-    """A fraction of the size of a `partial`, and there is one for each tensor."""
+    """Finds a record's data offset when called. Each tensor has one, and it takes less memory than a `partial`."""
 
     archive: Archive
     record: Record
@@ -139,7 +144,7 @@ class _DataFinder:
 
 
 def first_record(head: bytes) -> tuple[str, int] | None:
-    """The name and data offset of the first record, for a zip whose directory is lost."""
+    """Return the name and data offset of the first record. This works even if the directory is missing."""
     if len(head) < _LOCAL.size:
         return None
     _, name_length, extra_length = _LOCAL.unpack_from(head)

@@ -1,4 +1,4 @@
-"""Any tensor's bytes as numbers that numpy can compute with, exactly and without importing ml_dtypes."""
+"""Turns a tensor's bytes into numbers that numpy can compute with. It is exact, and does not import ml_dtypes."""
 
 from functools import cache
 from typing import Any
@@ -13,12 +13,12 @@ _F4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
 def has_numbers(dtype: DType | None) -> bool:
-    """No standard says how 6-bit values are packed."""
+    """Whether `as_numbers` can decode this dtype. It can't decode 6-bit types, whose packing has no standard."""
     return dtype is not None and dtype.bits != 6
 
 
 def as_numbers(data: memoryview, dtype: DType, converter: DTypeConverter) -> NDArray[Any]:
-    """Small floats become F32, C32 becomes C64, and BOOL becomes U8. An odd count of F4 values gains a zero."""
+    """Small floats become F32, C32 becomes C64, and BOOL becomes U8. F4 gives two values for every byte."""
     if dtype is DType.C32:
         return as_numbers(data, DType.F16, converter).view(np.complex64)
     if dtype in CASTABLE and dtype.bits < 32:

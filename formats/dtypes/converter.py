@@ -1,4 +1,4 @@
-"""Casts between float types: one rounding to nearest even, with a policy for what doesn't fit."""
+"""Casts between float types. Each value is rounded once, to nearest even, and a policy says how to treat overflow."""
 
 import os
 from typing import Protocol, Self
@@ -14,13 +14,18 @@ _TYPE_CODES = {dtype: code for code, dtype in enumerate(CASTABLE)}
 
 
 class Converter(Protocol):
-    """What `write_tensor` needs of a converter."""
+    """The interface of any object that is passed to `write_tensor` as its converter."""
 
     def convert(self, data: bytes, source: DType, target: DType, /) -> bytes: ...
 
 
 class DTypeConverter:
-    """Casts little-endian values. It holds no state, so threads may share one."""
+    """Casts little-endian values between float types. It never changes, so threads may share one.
+
+    `on_overflow` says what happens to a value that the target type can't hold: "error" raises CastOverflowError,
+    "saturate" gives the largest finite value, and "ieee" gives infinity, or NaN if the type has no infinity.
+    `kernel` is one of `kernels()`. It defaults to $WEIGHTCAST_KERNEL, or else to the fastest.
+    """
 
     def __init__(self, on_overflow: str = "error", *, kernel: str | None = None) -> None:
         if on_overflow not in OVERFLOW_POLICIES:
@@ -49,6 +54,7 @@ class DTypeConverter:
         return (*(native.kernels.cast_kernels() if native.BUILT else ()), native.PORTABLE)
 
     def convert(self, data: bytes | bytearray | memoryview, source: str, target: str) -> bytes:
+        """Cast the values in `data` from the dtype `source` to the dtype `target`, and return their bytes."""
         values = _flat_bytes(data)
         source, target = DType(source), DType(target)
         count, spare = divmod(len(values), source.itemsize)

@@ -1,4 +1,4 @@
-"""The dtype table. Each format keeps its own spellings beside its Reader."""
+"""The table of element types. Each format's own names for them are kept in that format's folder."""
 
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, Self
@@ -14,7 +14,7 @@ class DType(StrEnum):
     """An element type. Prints as safetensors spells it; `DType("torch.bfloat16")` parses any usual spelling."""
 
     bits: int
-    # Sub-byte values travel as whole bytes, so theirs is 1.
+    # This is 1 for types narrower than a byte, because their data is handled in whole bytes.
     itemsize: int
     numpy_name: str
     _aliases: tuple[str, ...]
@@ -65,7 +65,7 @@ class DType(StrEnum):
 
     @property
     def component_size(self) -> int:
-        """The bytes of one number, of which a complex value has two."""
+        """The size in bytes of one real number. A complex value consists of two."""
         return self.itemsize // 2 if self in COMPLEX else self.itemsize
 
     @property
@@ -78,7 +78,7 @@ class DType(StrEnum):
     def to_numpy(self) -> "np.dtype[Any]":
         import numpy as np
 
-        # ml_dtypes is slow to import, so the types that numpy has by itself do without it.
+        # ml_dtypes is slow to import, so it is loaded only for the types that numpy lacks.
         if hasattr(np, self.numpy_name):
             return np.dtype(self.numpy_name)
         import ml_dtypes
@@ -87,7 +87,7 @@ class DType(StrEnum):
         return np.dtype(scalar_type)
 
 
-# In the order of `enum float_type` in native/kernels.h.
+# The order must match `enum float_type` in native/kernels.h.
 CASTABLE = (
     DType.F64,
     DType.F32,

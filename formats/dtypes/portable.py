@@ -1,11 +1,14 @@
-"""The portable cast, which is the authority for the C kernels. numpy and ml_dtypes round; we settle the rest."""
+"""The portable cast, whose results the C kernels must match.
+
+numpy and ml_dtypes do the rounding. This module then applies the overflow policy and gives every NaN the same payload.
+"""
 
 import ml_dtypes
 import numpy as np
 
 from weightcast.formats.dtypes.dtype import DType
 
-# Keeps the temporaries small, whatever the chunk size.
+# Casting this many values at a time keeps temporary arrays small, whatever the chunk size.
 _BLOCK = 1 << 16
 
 

@@ -1,4 +1,4 @@
-"""Byte sources: all that a Reader knows of where its bytes are kept."""
+"""The interface through which a Reader gets its bytes, whether they are in a file, in memory or in remote storage."""
 
 from abc import ABC, abstractmethod
 
@@ -11,11 +11,11 @@ CHANGED = "the file changed while it was being read", "Wait until whatever write
 
 
 class ByteSource(ABC):
-    """A fixed run of bytes that any number of threads may read at once."""
+    """A sequence of bytes with a fixed size, which any number of threads may read at once."""
 
     path: str
     size: int
-    # False where each read has a high fixed cost, as over a network.
+    # This is False if each read has a high fixed cost, as it does over a network.
     reads_are_cheap = True
 
     @abstractmethod
@@ -33,7 +33,7 @@ class ByteSource(ABC):
             self.read_into(out[out_offset : out_offset + run_bytes], offset + source_offset)
 
     def read_ahead(self, start: int, stop: int) -> None:  # noqa: B027
-        """A hint that this range is being read in order."""
+        """Hint that this range is about to be read in order, so that a remote source can fetch it early."""
 
     def require(self, offset: int, size: int) -> None:
         """Check a range that the file declares, before anything is allocated for it."""
@@ -43,11 +43,11 @@ class ByteSource(ABC):
             raise truncated(self, offset + size - self.size)
 
     def mapped(self) -> memoryview | None:
-        """All the bytes, read-only and with no copy, where that is possible. They outlive `close`."""
+        """Return a read-only view of all the bytes, or None if that needs a copy. It stays valid after `close`."""
         return None
 
     def sibling(self, name: str) -> "ByteSource":
-        """Open a file of the same folder. It is closed with this one."""
+        """Open another file in the same folder. Closing this source closes that one too."""
         raise UnsupportedError(f"{quoted(name)} is needed, but this source has no folder", path=self.path)
 
     def ensure_unchanged(self) -> None:  # noqa: B027
@@ -58,6 +58,8 @@ class ByteSource(ABC):
 
 
 class MemorySource(ByteSource):
+    """A ByteSource over bytes that are already in memory. `path` is used only in messages."""
+
     def __init__(self, data: bytes | bytearray | memoryview, path: str) -> None:
         self._data = memoryview(data).toreadonly()
         self.path = path
@@ -94,7 +96,7 @@ def changed(source: ByteSource) -> DamagedError:
 
 
 def checked_sibling_name(name: str) -> str:
-    """A name from an index must not lead out of the index's folder."""
+    """Return a file name that an index gives, or raise if it would lead out of the index's folder."""
     parts = name.replace("\\", "/").split("/")
     if not name.isprintable() or "" in parts or ".." in parts:
         raise DamagedError(

@@ -1,7 +1,8 @@
 """Checks on a storage's bytes, fed piece by piece.
 
-A check has a part that any thread may do on any piece, `measure`, and one that must be done in order, `absorb`.
-CRC-32 does nearly all its work in the first, because CRCs can be combined; hashes do all theirs in the second.
+A check takes each piece in two steps. `measure` may run on any thread and in any order, and `absorb` must run in the
+order of the pieces. CRC-32 does nearly all its work in `measure`, because the CRCs of pieces can be combined. The other
+algorithms do all their work in `absorb`.
 """
 
 from abc import ABC, abstractmethod
@@ -14,11 +15,15 @@ from weightcast.formats.common.errors import DamagedError
 
 
 class RunningCheck(ABC):
+    """The state of one check while a storage is being read."""
+
     def measure(self, piece: memoryview) -> int:
+        """Do the work on a piece that needs no order. The result is passed to `absorb`."""
         return 0
 
     @abstractmethod
-    def absorb(self, piece: memoryview, measured: int) -> None: ...
+    def absorb(self, piece: memoryview, measured: int) -> None:
+        """Take the next piece, with what `measure` returned for it."""
 
     @abstractmethod
     def finish(self) -> None:
@@ -26,10 +31,14 @@ class RunningCheck(ABC):
 
 
 class Check(Protocol):
+    """A condition that a storage's bytes must meet, such as a checksum. Each read starts a new RunningCheck."""
+
     def start(self) -> RunningCheck: ...
 
 
 class Checksum(NamedTuple):
+    """The checksum that a file records for some bytes. `algorithm` is "crc32", "crc32c", "xxh3" or "sha256"."""
+
     algorithm: str
     expected: int
 
@@ -42,7 +51,9 @@ class Checksum(NamedTuple):
         running.finish()
 
 
-class _Sum(RunningCheck):
+class _RunningChecksum(RunningCheck):
+    """Computes `value` from the pieces, and compares it with the recorded checksum at the end."""
+
     label: str
     digits: int
     value = 0
@@ -56,7 +67,9 @@ class _Sum(RunningCheck):
             raise DamagedError(f"{self.label} checksum mismatch: found {found}, expected {expected}")
 
 
-class _Crc32(_Sum):
+class _Crc32(_RunningChecksum):
+    """The CRC-32 of zip records."""
+
     label, digits = "CRC-32", 8
 
     def measure(self, piece: memoryview) -> int:
@@ -66,7 +79,9 @@ class _Crc32(_Sum):
         self.value = zlib_ng.crc32_combine(self.value, measured, len(piece)) if self.value else measured
 
 
-class _Crc32c(_Sum):
+class _Crc32c(_RunningChecksum):
+    """The CRC-32C of zTensor's older generations."""
+
     label, digits = "CRC-32C", 8
 
     def absorb(self, piece: memoryview, measured: int) -> None:
@@ -75,7 +90,9 @@ class _Crc32c(_Sum):
         self.value = google_crc32c.extend(self.value, piece)
 
 
-class _Hash(_Sum):
+class _Hash(_RunningChecksum):
+    """A checksum whose library offers `update` and `digest`, as hashlib does."""
+
     def __init__(self, checksum: Checksum) -> None:
         super().__init__(checksum)
         self._state = self._new_state()
@@ -92,6 +109,8 @@ class _Hash(_Sum):
 
 
 class _Xxh3(_Hash):
+    """The 64-bit XXH3 of zTensor generation 2."""
+
     label, digits = "XXH3", 16
 
     def _new_state(self) -> Any:
@@ -101,6 +120,8 @@ class _Xxh3(_Hash):
 
 
 class _Sha256(_Hash):
+    """SHA-256, which any zTensor generation may use."""
+
     label, digits = "SHA-256", 64
 
     def _new_state(self) -> Any:

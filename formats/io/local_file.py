@@ -17,9 +17,10 @@ from weightcast.formats.common.errors import Error, UnsupportedError, access_err
 from weightcast.formats.io.byte_source import ByteSource, changed, checked_sibling_name
 from weightcast.formats.io.strides import Axis
 
-# Further siblings are opened for each read, so that a folder of any size fits the limit on open files.
+# Only this many siblings stay open. The others are reopened for each read, so that a folder with any number of shards
+# stays within the system's limit on open files.
 _MOST_OPEN_SIBLINGS = 32
-# O_NONBLOCK keeps a named pipe from hanging the open.
+# Without O_NONBLOCK, opening a named pipe would wait for a writer.
 _READ_FLAGS = os.O_RDONLY | os.O_NONBLOCK
 
 _Result = TypeVar("_Result")
@@ -30,7 +31,7 @@ def _version(status: os.stat_result) -> tuple[int, ...]:
 
 
 class DescriptorSource(ByteSource):
-    """Reads from an open file, which it owns."""
+    """A ByteSource over an open file descriptor, which it owns and closes."""
 
     def __init__(self, descriptor: int, path: str, size: int) -> None:
         self.path = path
@@ -73,7 +74,7 @@ class DescriptorSource(ByteSource):
         except OSError as error:
             raise access_error(error, "read", self.path) from error
         finally:
-            # If another thread closed the file meanwhile, its number may have come to mean another file.
+            # If another thread closed the file meanwhile, the descriptor may now belong to a different file.
             self._ensure_open()
 
     def _call_unguarded(self, function: Callable[..., _Result], *arguments: object) -> _Result:
@@ -85,6 +86,8 @@ class DescriptorSource(ByteSource):
 
 
 class FileSource(DescriptorSource):
+    """A regular local file, opened by its path. It can tell whether the file has changed since it was opened."""
+
     def __init__(self, path: str, siblings: "_Siblings | None" = None) -> None:
         with accessing("open", path):
             descriptor = os.open(path, _READ_FLAGS)
@@ -100,7 +103,7 @@ class FileSource(DescriptorSource):
         self._absolute_path = os.path.join(os.getcwd(), path) if not os.path.isabs(path) else path
         self._version = _version(status)
         self._mapping: memoryview | None = None
-        self._is_head = siblings is None
+        self._owns_siblings = siblings is None
         self._siblings = siblings or _Siblings()
         if len(self._siblings.members) >= _MOST_OPEN_SIBLINGS:
             self._release()
@@ -124,17 +127,17 @@ class FileSource(DescriptorSource):
     def ensure_unchanged(self) -> None:
         if _version(self._call(os.fstat)) != self._version:
             raise changed(self)
-        for sibling in self._dependants():
+        for sibling in self._owned_siblings():
             sibling.ensure_unchanged()
 
     def close(self) -> None:
         super().close()
         self._mapping = None
-        for sibling in self._dependants():
+        for sibling in self._owned_siblings():
             sibling.close()
 
-    def _dependants(self) -> list["FileSource"]:
-        return list(self._siblings.members.values()) if self._is_head else []
+    def _owned_siblings(self) -> list["FileSource"]:
+        return list(self._siblings.members.values()) if self._owns_siblings else []
 
     def _call_unguarded(self, function: Callable[..., _Result], *arguments: object) -> _Result:
         if self._release.alive:
@@ -149,7 +152,7 @@ class FileSource(DescriptorSource):
 
 
 class _Siblings:
-    """The files that were opened through one first file."""
+    """The files that were opened with `sibling`, such as an index's shards. The first file closes them all."""
 
     def __init__(self) -> None:
         self.members: dict[str, FileSource] = {}
@@ -157,7 +160,7 @@ class _Siblings:
 
 
 class ScratchFile(DescriptorSource):
-    """A growing file with no name, which the system removes however the process ends."""
+    """A temporary file that can be appended to. It has no name, so the system removes it however the process ends."""
 
     def __init__(self, folder: str | None) -> None:
         import tempfile

@@ -10,7 +10,7 @@ from weightcast.formats import native
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-# How many items, the step between them in the input, and that in the output. Steps are in bytes.
+# An axis is a number of items, their stride in the input, and their stride in the output. Strides are in bytes.
 Axis = tuple[int, int, int]
 
 
@@ -18,7 +18,7 @@ def dense_strides(shape: Sequence[int], item_size: int = 1) -> tuple[int, ...]:
     return _dense_strides(tuple(shape), item_size)
 
 
-# A model has many tensors but few shapes.
+# Caching pays because a model has many tensors but few distinct shapes.
 @lru_cache(maxsize=256)
 def _dense_strides(shape: tuple[int, ...], item_size: int) -> tuple[int, ...]:
     strides = []
@@ -33,7 +33,7 @@ def dot(index: Sequence[int], strides: Sequence[int]) -> int:
 
 
 def row_major_boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[int, list[int], list[int]]]:
-    """Cut a range of row-major elements into boxes, at most two an axis.
+    """Cut a range of row-major elements into rectangular boxes. There are at most two boxes for each axis.
 
     Yields the first element of each box, that element's index, and the box's shape.
     """
@@ -50,7 +50,7 @@ def row_major_boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tup
 
 
 def offsets(axes: Sequence[Axis]) -> Iterator[tuple[int, int]]:
-    """Each item's offset in the input and in the output."""
+    """Yield each item's offset in the input and in the output."""
     for index in product(*(range(count) for count, _, _ in axes)):
         yield dot(index, [axis[1] for axis in axes]), dot(index, [axis[2] for axis in axes])
 
@@ -60,7 +60,8 @@ def copy_strided(out: memoryview, data: memoryview, axes: Sequence[Axis], item_s
     if not native.enabled():
         _as_array(out, ordered, 2, item_size)[...] = _as_array(data, ordered, 1, item_size)
         return
-    # The kernel works on the last two axes: the one that is densest in the input, then that of the output.
+    # The kernel copies the last two axes together. It is fastest if they are the axis with the smallest input stride,
+    # followed by the axis with the smallest output stride.
     if len(ordered) > 2:
         densest = min(ordered[:-1], key=lambda axis: axis[1])
         ordered.remove(densest)

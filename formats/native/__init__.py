@@ -1,4 +1,4 @@
-"""The C kernels. They are optional: every caller also has a portable way to the same bytes."""
+"""The C kernels. They are optional: every caller has a portable fallback that gives the same bytes."""
 
 import os
 

@@ -9,7 +9,7 @@ def cast(
 def scale_blocks(
     values: memoryview, scales: memoryview, columns: int, height: int, width: int, row: int, column: int, /
 ) -> None:
-    """Multiplies F32 rows in place. `row` and `column` say how far into its first block the first value lies."""
+    """Multiplies F32 rows in place. `row` and `column` are the position of the first value within its block."""
 
 def split_planes(out: memoryview, data: memoryview, width: int, rotate: bool, /) -> None: ...
 def join_planes(out: memoryview, planes: tuple[bytes | memoryview, ...], rotate: bool, /) -> None: ...
@@ -20,7 +20,7 @@ def read_strided(
     """Returns False if the file ends too soon."""
 
 def reserve(descriptor: int, size: int, /) -> None:
-    """A hint: allocates the file's blocks where the system can."""
+    """Allocates the file's blocks in advance, if the system supports that."""
 
 def start_writeback(descriptor: int, offset: int, size: int, /) -> None:
-    """A hint: starts writing a range to disk, without waiting for it."""
+    """Starts writing a range to disk without waiting for it, if the system supports that."""

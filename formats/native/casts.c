@@ -1,8 +1,8 @@
 /* Casts between float types.
  *
- * A block is widened to F32 and then narrowed, so eight types need two routines each rather than one a pair. The
- * loops have no branches, and the compiler vectorises them once for each instruction set. A block in which nothing
- * overflows, flushes or is NaN takes a quicker way to F16 and BF16.
+ * A block of values is widened to F32 and then narrowed to the target. Each type therefore needs two routines, and no
+ * routine is needed for each pair of types. The loops have no branches, so the compiler vectorises them for each
+ * instruction set. Casts to F16 and BF16 have a fast path for blocks in which nothing overflows, flushes or is NaN.
  */
 #include <string.h>
 
@@ -22,7 +22,7 @@
 
 struct format {
     int bits, mantissa, bias;
-    int32_t max, inf, nan; /* codes; inf is 0 where the type has none */
+    int32_t max, inf, nan; /* These are bit patterns. inf is 0 if the type has no infinity. */
 };
 
 static const struct format FORMATS[FLOAT_TYPES] = {
@@ -34,7 +34,7 @@ static const struct format FORMATS[FLOAT_TYPES] = {
     [E5M2FNUZ] = {8, 2, 16, 0x7F, 0, 0x80},
 };
 
-/* The CPU's own F16 conversions, for a multiple of HALF_LANES values. */
+/* The CPU's own F16 conversions. `count` must be a multiple of HALF_LANES. */
 #define HALF_LANES 8
 struct half_unit {
     void (*widen)(loose_u32 *out, const uint8_t *in, size_t count);
@@ -46,7 +46,7 @@ INLINE double as_f64(uint64_t bits) { double value; memcpy(&value, &bits, 8); re
 INLINE uint32_t f32_bits(float value) { uint32_t bits; memcpy(&bits, &value, 4); return bits; }
 INLINE uint64_t f64_bits(double value) { uint64_t bits; memcpy(&bits, &value, 8); return bits; }
 
-/* Given a chain of `?:`, GCC threads it into branches and then can't vectorise. */
+/* Selects without a branch. GCC turns a chain of `?:` into branches, and then can't vectorise the loop. */
 INLINE int32_t pick(int32_t condition, int32_t yes, int32_t no) { return (yes & -condition) | (no & (condition - 1)); }
 INLINE int lacks_negative_zero(struct format format) { return format.nan == 0x80; }
 INLINE uint32_t plain_nan(uint32_t bits) { return (int32_t)(bits & ~F32_SIGN) > F32_INF ? (bits & F32_SIGN) | F32_NAN : bits; }
@@ -71,7 +71,8 @@ INLINE void widen_bf16(loose_u32 *restrict out, const loose_u16 *restrict in, si
     for (size_t i = 0; i < count; i++) out[i] = (uint32_t)in[i] << 16;
 }
 
-/* Rounding to odd keeps the one fact that a second, coarser rounding needs: whether anything was cut off. */
+/* Rounds to odd: the last bit is set if any bits were lost. Rounding that result to a narrower type then gives the
+ * same value as rounding the F64 directly. */
 INLINE void f64_to_odd_f32(loose_u32 *restrict out, const loose_u64 *restrict in, size_t count) {
     for (size_t i = 0; i < count; i++) {
         double exact = __builtin_fabs(as_f64(in[i]));
@@ -107,7 +108,8 @@ INLINE void store_f64(loose_u64 *restrict out, const loose_u32 *restrict in, siz
 INLINE void narrow(struct format format, struct cast *cast, uint8_t *restrict out, const loose_u32 *restrict in, size_t count) {
     const int shift = 23 - format.mantissa;
     const int32_t smallest_normal = (128 - format.bias) << 23;
-    /* Adding this leaves a sum whose last bit is worth the target's smallest subnormal. */
+    /* After this is added to a value, the last bit of the sum is worth the target's smallest subnormal. The addition
+     * therefore does the rounding for subnormal results. */
     const uint32_t aligner = (uint32_t)(smallest_normal + (shift << 23));
     const int32_t too_large = cast->saturate ? format.max : format.inf ? format.inf : format.nan;
     uint32_t overflowed = 0, flushed = 0;
@@ -130,7 +132,8 @@ INLINE void narrow(struct format format, struct cast *cast, uint8_t *restrict ou
     cast->flushed += flushed;
 }
 
-/* The least non-zero and the greatest magnitude of a block, with the sign shifted out. */
+/* The range of a block's magnitudes, as F32 bits shifted left to drop the sign. `below_least` is one less than the
+ * least non-zero magnitude. Subtracting one makes zero wrap around, so zeros are ignored. */
 struct extent {
     uint32_t below_least, greatest;
 };
@@ -147,6 +150,7 @@ INLINE int lies_between(struct extent extent, uint32_t last_to_flush, uint32_t f
     return extent.below_least >= last_to_flush << 1 && extent.greatest < first_to_overflow << 1;
 }
 
+/* The fast paths return 0 if the block has a value that they can't handle. The caller then casts it with `narrow`. */
 INLINE int quickly_to_bf16(loose_u16 *restrict out, const loose_u32 *restrict in, size_t count) {
     struct extent extent = NO_EXTENT;
     for (size_t i = 0; i < count; i++) {

@@ -1,18 +1,18 @@
-/* The kernels know nothing of Python, so that tests can also build them for another CPU. */
+/* The kernels do not depend on Python, so that tests can also build them for another CPU. */
 #ifndef WEIGHTCAST_KERNELS_H
 #define WEIGHTCAST_KERNELS_H
 
 #include <stddef.h>
 #include <stdint.h>
 
-/* Tensor data may lie at any address. */
+/* Tensor data may be unaligned, so it is accessed through these types. */
 typedef uint16_t __attribute__((aligned(1), may_alias)) loose_u16;
 typedef uint32_t __attribute__((aligned(1), may_alias)) loose_u32;
 typedef uint64_t __attribute__((aligned(1), may_alias)) loose_u64;
 
 #define INLINE static inline __attribute__((always_inline))
 
-/* In the order of CASTABLE in dtypes/dtype.py. */
+/* The order must match CASTABLE in dtypes/dtype.py. */
 enum float_type { F64, F32, F16, BF16, E4M3, E5M2, E4M3FNUZ, E5M2FNUZ, FLOAT_TYPES };
 
 INLINE size_t float_size(int type) { return type == F64 ? 8 : type == F32 ? 4 : type <= BF16 ? 2 : 1; }
@@ -38,17 +38,18 @@ struct axis {
 
 void copy_strided(uint8_t *out, const uint8_t *in, const struct axis *axes, int rank, size_t item_size);
 
-/* As copy_strided, from a file. Returns 0, an errno value, or -1 at the end of the file. */
+/* Like copy_strided, but reads from a file. Returns 0 on success, an errno value, or -1 if the file ends too soon. */
 int read_strided(uint8_t *out, int descriptor, int64_t offset, const struct axis *axes, int rank, size_t item_size);
 
-/* A matrix, the size of its blocks, and how far into its first block it starts. */
+/* The size of a matrix, the size of its blocks, and the position of its first value within a block. */
 struct blocks {
     int64_t rows, columns, height, width, first_row, first_column;
 };
 
 void scale_blocks(uint8_t *values, const uint8_t *scales, struct blocks blocks);
 
-/* `count` words of `width` bytes (2, 4 or 8), each rotated left by one bit if `rotate`, to and from byte planes. */
+/* split_planes divides `count` words of `width` bytes (2, 4 or 8) into one plane for each byte position. If `rotate`
+ * is set, it first rotates each word left by one bit. join_planes does the reverse. */
 void split_planes(uint8_t *planes, const uint8_t *words, size_t count, int width, int rotate);
 void join_planes(uint8_t *words, const uint8_t *const *planes, size_t count, int width, int rotate);
 

@@ -1,4 +1,4 @@
-/* The Python face of the kernels: checks every size, then runs one with the GIL released. */
+/* The Python bindings of the kernels. Each checks every size, and then runs its kernel with the GIL released. */
 #define Py_LIMITED_API 0x030B0000
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -30,7 +30,7 @@ static PyObject *py_cast_kernels(PyObject *module, PyObject *unused) {
     return names;
 }
 
-/* Another library in the process may have turned on flush-to-zero. */
+/* Kernels run in the default floating-point environment, because another library may have turned on flush-to-zero. */
 static void enter_default_floats(fenv_t *callers) {
     fegetenv(callers);
     fesetenv(FE_DFL_ENV);
@@ -136,7 +136,7 @@ static int add_span(int64_t *span, int64_t count, int64_t stride) {
     return count > 0 && stride >= 0 && !__builtin_mul_overflow(count - 1, stride, &reach) && !__builtin_add_overflow(*span, reach, span);
 }
 
-/* Returns the rank, or -1 with an exception set unless every item lies within both sides. */
+/* Returns the number of axes. If an item would lie outside either buffer, sets an exception and returns -1. */
 static int parse_axes(PyObject *list, struct axis *axes, int64_t item_size, int64_t in_size, int64_t out_size) {
     Py_ssize_t rank = PyList_Size(list);
     int64_t in_span = item_size, out_span = item_size;
@@ -192,7 +192,7 @@ static PyObject *py_read_strided(PyObject *module, PyObject *arguments) {
     return rank < 0 ? NULL : PyBool_FromLong(failure == 0);
 }
 
-/* Not posix_fallocate: where a file system can't reserve space, that writes the whole file. */
+/* posix_fallocate is not used, because it writes the whole file if the file system can't reserve space. */
 static PyObject *py_reserve(PyObject *module, PyObject *arguments) {
     int descriptor;
     long long size;

@@ -1,6 +1,7 @@
 /* Strided copies, from memory and from a file. The caller has checked every bound.
  *
- * The last two axes form a plane. Where that plane is a transposition it is copied in square tiles, one vector a row.
+ * The last two axes form a plane. If the copy transposes that plane, it is done in square tiles, and each row of a
+ * tile is one vector.
  */
 #define _FILE_OFFSET_BITS 64
 #define _XOPEN_SOURCE 700
@@ -39,7 +40,7 @@ INLINE vector zip_high(vector a, vector b, size_t size) {
 #endif
 
 #ifdef HAS_VECTORS
-/* Zipping the upper half of the rows with the lower half, log2(side) times, transposes a square. */
+/* Transposes a square by interleaving the upper half of its rows with the lower half, log2(side) times. */
 INLINE void transpose_tile(uint8_t *out, int64_t out_stride, const uint8_t *in, int64_t in_stride, size_t size) {
     const int side = (int)(VECTOR_BYTES / size);
     vector rows[VECTOR_BYTES], zipped[VECTOR_BYTES];

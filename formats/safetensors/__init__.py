@@ -1,1 +1,1 @@
-"""safetensors: a length, a JSON header, then the tensors' bytes with no gaps. It has no checksums and no ties."""
+"""A safetensors file holds a length, a JSON header, then tensor data with no gaps. It has no checksums or ties."""

@@ -15,6 +15,8 @@ from weightcast.formats.safetensors.constants import DTYPES, LENGTH_BYTES, METAD
 
 
 class SafetensorsReader(Reader):
+    """The Reader for safetensors. The format has no magic number, so it is recognised by its JSON header."""
+
     def recognises(self, head: bytes) -> bool:
         length_is_text = all(byte in b"\t\n\r" or 0x20 <= byte < 0x7F for byte in head[4:LENGTH_BYTES])
         return not length_is_text and head[LENGTH_BYTES:].lstrip().startswith(b"{")
@@ -58,18 +60,21 @@ def _parse_entry(entry: object) -> tuple[DType, tuple[int, ...], int, int]:
     shape = checked_shape(entry.get("shape"))
     offsets = checked_counts(entry.get("data_offsets"), "data_offsets")
     if len(offsets) != 2 or offsets[0] > offsets[1]:
-        raise DamagedError("its data_offsets must be a start and a later end")
+        raise DamagedError("its data_offsets must be a start and an end, in that order")
     if prod(shape) * dtype.bits % 8:
         raise DamagedError(f"its {dtype} values don't fill whole bytes")
     return dtype, shape, offsets[0], offsets[1]
 
 
 def _covered_bytes(ranges: list[tuple[int, int, str]]) -> int:
+    """Check that the ranges follow one another with no gap or overlap, and return where the last one ends."""
     end, previous = 0, ""
     for start, stop, name in sorted(ranges):
         if start < end:
             raise DamagedError(f"its data_offsets overlap those of {quoted(previous)}", tensor=name)
         if start > end:
-            raise DamagedError(f"its data_offsets are out of range: they leave a gap of {start - end:,}", tensor=name)
+            raise DamagedError(
+                f"its data_offsets are out of range: they leave a gap of {start - end:,} bytes", tensor=name
+            )
         end, previous = stop, name
     return end

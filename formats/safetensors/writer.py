@@ -15,13 +15,15 @@ _RANKS: dict[DType | None, int] = {dtype: rank for rank, dtype in enumerate(DTYP
 
 
 class SafetensorsWriter(Writer):
+    """The Writer for safetensors. The header comes first, so `arrange` works out every offset in advance."""
+
     format = "safetensors"
     suffixes = (".safetensors", ".sft")
     dtypes = frozenset(DTYPES.values())
 
     def __init__(self, metadata: Mapping[str, Any], compression: Compression | None = None) -> None:
         super().__init__(metadata, compression)
-        # transformers 4 refuses metadata without it.
+        # transformers 4 refuses a file whose metadata has no "format" key.
         self.metadata.setdefault("format", "pt")
 
     def holds_metadata(self, key: str, value: object) -> bool:

@@ -1,1 +1,1 @@
-"""zTensor: a magic, aligned blobs, a CBOR manifest and a footer, in five generations."""
+"""The five generations of zTensor. A file holds a magic number, aligned blobs, a CBOR manifest and a footer."""

@@ -1,4 +1,8 @@
-"""CBOR for manifests. Tags stay inert, and generation 2's deterministic form is checked by encoding again."""
+"""Encodes and decodes the CBOR of manifests.
+
+Tags are never evaluated. Generation 2 requires a deterministic form, which is checked by encoding the decoded value
+again and comparing the bytes.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -10,12 +14,15 @@ from weightcast.formats.core.writer import is_unicode
 
 DETERMINISTIC_DEPTH = 32
 _LENIENT_DEPTH = 128
-# What a map becomes when it is a key: cbor2's own class, or from Python 3.15 the built-in one.
+# A map that is used as a key decodes to this type. It is cbor2's own class, or from Python 3.15 a built-in one.
 _FROZEN_MAP: Any = type(cbor2.loads(b"\xa0", immutable=True))
 
 
 class _InertTags(Mapping[int, Callable[[Any, bool], object]]):
-    """Answers for every tag, or cbor2 would compile patterns and parse mail on a file's say-so."""
+    """A table of decoders that leaves every tag as plain data.
+
+    cbor2's own decoders would compile regular expressions and parse MIME messages from an untrusted file.
+    """
 
     def __getitem__(self, tag: int) -> Callable[[Any, bool], object]:
         return lambda value, immutable: cbor2.CBORTag(tag, value)
@@ -44,12 +51,12 @@ def decode(data: bytes, *, deterministic: bool) -> object:
 
 
 def encode(value: object) -> bytes:
-    """The deterministic form of a plain value."""
+    """Encode a value that `is_plain` accepts in the deterministic form."""
     return cbor2.dumps(value, canonical=True, encoders={dict: _encode_map, _FROZEN_MAP: _encode_map})
 
 
 def _encode_map(encoder: cbor2.CBOREncoder, mapping: Mapping[object, object]) -> None:
-    """cbor2 puts shorter keys first, which is the order of their bytes only among keys of one type."""
+    """Sort keys by their encoded bytes. cbor2 sorts by length first, which differs for keys of mixed types."""
     encoder.encode_length(5, len(mapping))
     for key, value in sorted(((encoder.encode_to_bytes(key), value) for key, value in mapping.items()), key=_first):
         encoder.write(key)
@@ -61,7 +68,7 @@ def _first(pair: tuple[bytes, object]) -> bytes:
 
 
 def is_plain(value: object, depth: int) -> bool:
-    """Whether it needs no tag, and has nothing deeper than `depth`."""
+    """Whether the value can be encoded without CBOR tags and is nested at most `depth` levels deep."""
     level = [value]
     for _ in range(depth + 1):
         below: list[object] = []

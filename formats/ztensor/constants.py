@@ -7,18 +7,19 @@ from weightcast.formats.dtypes.dtype import DType
 MAGIC_2 = b"\x89ZT2\r\n\x1a\n"
 MAGIC_1 = b"ZTEN1000"
 MAGIC_0 = b"ZTEN0001"
-# The manifest's offset, length and XXH3, the version, a reserved word and the magic.
+# The footer holds the manifest's offset, length and XXH3, then the version, a reserved word and the magic.
 FOOTER_2 = struct.Struct("<QQQII8s")
 ALIGNMENT_2 = 4096
 ALIGNMENT_1 = 64
 LONGEST_NAME = 1024
 
-# A file attribute of ours: each tied group's names, in order. A shared blob alone may be mere equal bytes.
+# weightcast lists each group of tied names in this file attribute, in source order. A shared blob does not prove a
+# tie, because zTensor's own writer merges any tensors that have equal bytes.
 TIES = "weightcast.ties"
 
 NUMERIC = {name: DType(name) for name in "f64 f32 f16 bf16 i64 i32 i16 i8 u64 u32 u16 u8".split()}  # noqa: SIM905
 
-# Each logical `type`, with the `dtype` that carries it.
+# Maps each logical `type` of a manifest to our dtype and to the manifest `dtype` in which it is stored.
 LOGICAL = {
     "bool": (DType.BOOL, "u8"),
     "f8_e4m3fn": (DType.F8_E4M3, "u8"),
@@ -40,5 +41,5 @@ GENERATION_1_DTYPES = {
 
 
 def is_valid_name(name: object) -> bool:
-    """Generation 2's rule for the names of objects, parts and attributes."""
+    """Whether generation 2 allows this as the name of an object, a part or an attribute."""
     return isinstance(name, str) and "\0" not in name and 0 < len(name.encode(errors="replace")) <= LONGEST_NAME

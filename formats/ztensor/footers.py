@@ -1,4 +1,4 @@
-"""Why a file has no footer at its end."""
+"""Explains a missing footer: either the file is truncated, or extra bytes follow the real footer."""
 
 from weightcast.formats.common.errors import DamagedError
 from weightcast.formats.io.byte_source import CUT_SHORT_REMEDY, ByteSource, trailing_bytes
@@ -13,6 +13,6 @@ def explain_lost_footer(source: ByteSource, magic: bytes) -> DamagedError:
         return trailing_bytes(source, start + position + len(magic))
     return DamagedError(
         f"the file is truncated or its end is damaged: there is no footer after its {source.size:,} bytes, "
-        "and only the footer could tell how many are missing",
+        "so the number of missing bytes is unknown",
         CUT_SHORT_REMEDY,
     )

@@ -1,4 +1,4 @@
-"""Encodings made of independent frames and a seek table, which threads can therefore encode and decode side by side."""
+"""The base of encodings that consist of independent frames and a seek table. Threads handle frames in parallel."""
 
 import struct
 from abc import ABC, abstractmethod
@@ -26,15 +26,17 @@ _MOST_FRAMES = 1 << 22
 
 
 class FrameEncoder(ABC):
+    """Compresses a tensor one frame at a time. `encoding` is the encoding's name in the manifest."""
+
     encoding: ClassVar[str]
 
     @abstractmethod
     def encode(self, data: memoryview, dtype: DType, work: Work) -> Sequence[bytes | memoryview]:
-        """One frame, in parts. Any thread may call this."""
+        """Encode one frame, and return pieces to be written in order. Any thread may call this."""
 
 
 def seek_table(frames: Sequence[tuple[int, int]]) -> bytes:
-    """From each frame's stored and decoded size."""
+    """Build the table that ends a blob, from the stored size and the decoded size of each frame."""
     entries = b"".join(struct.pack("<II", *frame) for frame in frames)
     foot = _TABLE_FOOT.pack(len(frames), 0, _SEEKABLE_MAGIC)
     return _TABLE_HEAD.pack(_SKIPPABLE_MAGIC, len(entries) + len(foot)) + entries + foot
@@ -50,7 +52,8 @@ class FrameCursor(Cursor):
         self.step = max(1, read_pass.chunk_bytes // frame) * frame
 
     @abstractmethod
-    def _decode(self, out: memoryview, frame: memoryview, work: Work) -> None: ...
+    def _decode(self, out: memoryview, frame: memoryview, work: Work) -> None:
+        """Decode one frame so that it fills `out` exactly, or raise DamagedError."""
 
     def fill(self, out: memoryview, start: int, work: Work) -> None:
         while out:
@@ -70,6 +73,7 @@ class FrameCursor(Cursor):
 
 
 def _read_table(storage: Storage) -> tuple["array[int]", "array[int]"]:
+    """Check a blob's seek table, and return the stored sizes and the decoded sizes of its frames."""
     malformed = DamagedError("its table of compressed frames is missing or malformed")
     if storage.stored_size < _TABLE_HEAD.size + _TABLE_FOOT.size:
         raise malformed

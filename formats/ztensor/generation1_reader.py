@@ -1,4 +1,4 @@
-"""Reads generations 0.1 to 1.2. Their manifests differ in spelling, and all are read as 1.2's would be."""
+"""Reads generations 0.1 to 1.2. Older manifests use other field names, which are translated to those of 1.2."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -25,24 +25,26 @@ _WORD = 8
 
 
 class Generation1Reader(Reader):
+    """The Reader for zTensor generations 0.1, 1.0, 1.1 and 1.2."""
+
     def recognises(self, head: bytes) -> bool:
         return head.startswith((MAGIC_0, MAGIC_1))
 
     def parse(self, source: ByteSource) -> Index:
         source.require(_WORD, _WORD + 1)
         magic = source.read(0, _WORD)
-        closed = magic == MAGIC_1 and source.read(source.size - _WORD, _WORD) == MAGIC_1
-        end = source.size - (2 * _WORD if closed else _WORD)
+        has_end_magic = magic == MAGIC_1 and source.read(source.size - _WORD, _WORD) == MAGIC_1
+        end = source.size - (2 * _WORD if has_end_magic else _WORD)
         length = int.from_bytes(source.read(end, _WORD), "little")
         if not 0 < length <= end - _WORD:
             raise explain_lost_footer(source, magic)
         limits.INDEX_BYTES.enforce(length)
         try:
             manifest = cbor.decode(source.read(end - length, length), deterministic=False)
-            generation, objects, metadata = _contents(manifest, magic, closed)
+            generation, objects, metadata = _contents(manifest, magic, has_end_magic)
         except DamagedError:
-            # Without a closing magic, any bytes at which the file was cut can pass for a footer.
-            if closed:
+            # Without a closing magic, the last bytes of a truncated file can look like a manifest's length.
+            if has_end_magic:
                 raise
             raise explain_lost_footer(source, magic) from None
         parser = _ObjectParser(source, end - length)
@@ -59,7 +61,10 @@ class Generation1Reader(Reader):
         return Index(f"ztensor-{generation}", tensors, metadata)
 
 
-def _contents(manifest: object, magic: bytes, closed: bool) -> tuple[str, list[tuple[str, object]], dict[str, Any]]:
+def _contents(
+    manifest: object, magic: bytes, has_end_magic: bool
+) -> tuple[str, list[tuple[str, object]], dict[str, Any]]:
+    """Return the manifest's generation, its named objects and its file attributes."""
     if magic == MAGIC_0:
         if not isinstance(manifest, list):
             raise DamagedError("the manifest is not an array")
@@ -67,18 +72,19 @@ def _contents(manifest: object, magic: bytes, closed: bool) -> tuple[str, list[t
     version = optional(manifest, "version", str) or "1"
     if version.partition(".")[0] != "1":
         raise UnsupportedError(f"zTensor version {quoted(version)} is unknown", "A newer weightcast may know it.")
-    objects = text_keyed(required(manifest, "objects" if closed else "tensors", dict), "an object")
-    generation = "1.0" if not closed else "1.2" if version.startswith("1.2") else "1.1"
+    objects = text_keyed(required(manifest, "objects" if has_end_magic else "tensors", dict), "an object")
+    generation = "1.0" if not has_end_magic else "1.2" if version.startswith("1.2") else "1.1"
     return generation, list(objects.items()), text_keyed(optional(manifest, "attributes", dict), "an attribute")
 
 
 def _upgrade_0_1(entries: list[Any]) -> Iterator[tuple[str, object]]:
+    """Rewrite the entries of a 0.1 manifest as the named objects of a later one."""
     for entry in entries:
         name = required(entry, "name", str)
         data = {key: entry.pop(key, None) for key in ("offset", "encoding", "data_endianness")}
         data |= {"length": entry.pop("size", None), "digest": entry.pop("checksum", None)}
         layout = optional(entry, "layout", str) or DENSE
-        # Its sparse layouts never had a defined form, and must not pass for 1.0's.
+        # Generation 0.1 never defined its sparse layouts, so the suffix keeps them from being read as those of 1.0.
         upgraded = {"format": layout if layout == DENSE else f"{layout} (0.1)", "components": {"data": data}}
         upgraded |= {key: entry.pop(key, None) for key in ("dtype", "shape")}
         extras = {key: value for key, value in entry.items() if isinstance(key, str) and key not in ("name", "layout")}
@@ -86,7 +92,7 @@ def _upgrade_0_1(entries: list[Any]) -> Iterator[tuple[str, object]]:
 
 
 def _recorded_ties(record: object) -> object:
-    """1.1 admits only text as a file attribute, so these generations keep the record as JSON."""
+    """Decode the list of ties. It is stored as JSON text, because 1.1 allows only text in file attributes."""
     if not isinstance(record, str):
         return None
     import json
@@ -98,6 +104,8 @@ def _recorded_ties(record: object) -> object:
 
 
 class _ObjectParser:
+    """Turns a manifest's objects into tensors. Components that name the same bytes share one Storage."""
+
     def __init__(self, source: ByteSource, end: int) -> None:
         self._source = source
         self._storages: dict[tuple[object, ...], Storage] = {}
@@ -108,7 +116,7 @@ class _ObjectParser:
         components = text_keyed(required(entry, "components", dict), "a component")
         parts = {}
         for role, component in components.items():
-            # Before 1.1 only the values have a dtype, which the tensor holds.
+            # Before 1.1, components have no dtype. The values take the tensor's dtype, and indices are u64.
             fallback = optional(entry, "dtype", str) if role in ("data", "values") else "u64"
             dtype, unknown = _element_type(optional(component, "dtype", str) or fallback, component)
             size = dtype.nbytes(prod(shape)) if dtype and layout == DENSE else None
@@ -143,6 +151,7 @@ class _ObjectParser:
 
 
 def _element_type(stored: str | None, component: object) -> tuple[DType | None, str | None]:
+    """Return the dtype and None, or else None and a description of the type that is unknown."""
     if stored is None:
         raise DamagedError("the manifest lacks 'dtype'")
     if stored not in GENERATION_1_DTYPES:
@@ -150,5 +159,5 @@ def _element_type(stored: str | None, component: object) -> tuple[DType | None, 
     logical = optional(component, "type", str)
     if logical is None:
         return GENERATION_1_DTYPES[stored], None
-    # Falling back to the carrier, as 1.2 permits, would pass off codes as values.
+    # 1.2 allows reading an unknown type as its storage dtype, but that would present raw codes as values.
     return (LOGICAL[logical][0], None) if logical in LOGICAL else (None, f"type {quoted(logical)}")

@@ -15,6 +15,8 @@ from weightcast.formats.ztensor.writer import TYPE_FIELDS, BlobWriter, Generatio
 
 
 class _Generation1Writer(BlobWriter):
+    """What generations 1.1 and 1.2 share: a CRC-32C of each stored blob, and the form of the manifest."""
+
     suffixes = (".zt",)
     compressions = ("zstd",)
     magic = MAGIC_1
@@ -50,6 +52,8 @@ class _Generation1Writer(BlobWriter):
 
 
 class Generation11Writer(_Generation1Writer):
+    """The Writer for generation 1.1, whose metadata can only be text."""
+
     format = "ztensor-1.1"
     version = "1.1.0"
     # Its specification also lists FP8 and complex types, but no release of ztensor opens a file that has one.
@@ -60,6 +64,8 @@ class Generation11Writer(_Generation1Writer):
 
 
 class Generation12Writer(_Generation1Writer):
+    """The Writer for generation 1.2, which adds FP8 and complex types and records decompressed sizes."""
+
     format = "ztensor-1.2"
     version = "1.2.0"
     dtypes = Generation2Writer.dtypes - {DType.F8_E8M0, DType.F4}

@@ -1,4 +1,4 @@
-"""From an object's layout and parts to a descriptor, for every generation."""
+"""Builds a Tensor from an object's layout and parts. The readers of all generations use it."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -26,10 +26,12 @@ _PARTS = {
 
 
 class Part(NamedTuple):
-    # None for a type that we don't know.
+    """One blob of an object, such as its dense data or its sparse indices."""
+
+    # This is None if the type is unknown.
     dtype: DType | None
     storage: Storage
-    # What we can't interpret about it, such as "encoding 'x.z/1'".
+    # This names whatever weightcast can't interpret about the part, such as "encoding 'x.z/1'".
     unknown: str | None = None
 
     def flat(self, count: int | None = None) -> Tensor:
@@ -42,7 +44,9 @@ def build_tensor(
     name: str, shape: tuple[int, ...], layout: str, parts: Mapping[str, Part], attributes: Mapping[str, Any]
 ) -> Tensor:
     if layout in _PARTS and parts.keys() != _PARTS[layout]:
-        raise DamagedError(f"a {layout} object needs {listed(sorted(_PARTS[layout]))}, and has {listed([*parts])}")
+        raise DamagedError(
+            f"a {layout} object needs the parts {listed(sorted(_PARTS[layout]))}, but it has {listed([*parts])}"
+        )
     dtype = parts["data" if layout == DENSE else "values"].dtype if layout in _PARTS else None
     unknown = next((part.unknown for part in parts.values() if part.unknown), None)
     if layout not in _PARTS:
@@ -80,7 +84,10 @@ def _sparse(shape: tuple[int, ...], parts: Mapping[str, Part], *, strict: bool) 
 
 
 def with_ties(tensors: list[Tensor], groups: object) -> list[Tensor]:
-    """Let each recorded group share one value source and take its recorded order. A stale record is ignored."""
+    """Make the tensors of each recorded group share their values, and put them in the recorded order.
+
+    A group whose tensors are not stored in the same bytes is out of date, and is ignored.
+    """
     places = {tensor.name: place for place, tensor in enumerate(tensors)}
     tied = list(tensors)
     for group in groups if isinstance(groups, list) else ():

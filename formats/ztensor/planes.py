@@ -1,7 +1,7 @@
-"""`weightcast.planes/1`, which docs/planes.md specifies. Files in it must open for ever.
+"""The `weightcast.planes/1` encoding, which docs/planes.md specifies. Every later release must be able to read it.
 
 A float's exponent is predictable and its mantissa is noise. Rotating each word left by one bit puts the exponent in a
-byte of its own; each byte position then becomes a plane, which zstd codes if that makes it smaller.
+byte of its own; each byte position then becomes a plane, which zstd compresses if that makes it smaller.
 """
 
 import struct
@@ -18,18 +18,21 @@ from weightcast.formats.dtypes.dtype import CASTABLE, COMPLEX, DType
 from weightcast.formats.ztensor.frames import FrameCursor, FrameEncoder
 from weightcast.formats.ztensor.zstd_frames import decompress_exactly
 
-# The XXH3-64 of the rest of the frame, the word's width in bytes, and the rotation in bits.
+# A frame begins with the XXH3-64 of the rest of it, the width of a word in bytes, and the rotation in bits.
 _HEAD = struct.Struct("<QBB")
 _CHECKSUM_BYTES = 8
 _WIDTHS = (1, 2, 4, 8)
 
-# Planes have skewed bytes but few repeats. A tiny hash table makes zstd little more than its Huffman coder.
+# In a plane some byte values are common, but sequences seldom repeat. A tiny hash table keeps zstd from spending time
+# on the search for repeats, and leaves the work to its Huffman coder.
 _PARAMETERS = zstandard.ZstdCompressionParameters(
     strategy=zstandard.STRATEGY_FAST, window_log=17, hash_log=6, min_match=7, write_content_size=True
 )
 
 
 class PlanesEncoder(FrameEncoder, threading.local):
+    """Splits a frame into byte planes and compresses each one. Every thread gets its own compressor."""
+
     encoding = "weightcast.planes/1"
 
     def __init__(self) -> None:
@@ -53,6 +56,8 @@ class PlanesEncoder(FrameEncoder, threading.local):
 
 
 class PlanesCursor(FrameCursor):
+    """Reads a blob in the planes encoding, and checks the checksum of each frame."""
+
     def _decode(self, out: memoryview, frame: memoryview, work: Work) -> None:
         malformed = DamagedError("one of its compressed frames is malformed")
         if len(frame) < _HEAD.size:

@@ -35,6 +35,8 @@ _FORMAT = "ztensor"
 
 
 class Generation2Reader(Reader):
+    """The Reader for zTensor generation 2."""
+
     def recognises(self, head: bytes) -> bool:
         return head.startswith(MAGIC_2)
 
@@ -48,7 +50,7 @@ class Generation2Reader(Reader):
             raise UnsupportedError(f"zTensor generation {version} is unknown", "A newer weightcast may know it.")
         if not length:
             if offset or digest:
-                raise DamagedError("the footer places a manifest of no length")
+                raise DamagedError("the footer gives the manifest an offset or a checksum, but a length of zero")
             return Index(_FORMAT, [], notes=["This is a data shard. Its tensors are listed by its root file."])
         limits.INDEX_BYTES.enforce(length)
         parser = _ManifestParser(source)
@@ -62,6 +64,8 @@ class Generation2Reader(Reader):
 
 
 class _ManifestParser:
+    """Turns a decoded manifest into an Index. `blobs` has an entry for each shard, and None for the root file."""
+
     def __init__(self, source: ByteSource) -> None:
         self._source = source
         self._shards: dict[str, Shard] = {}
@@ -72,8 +76,8 @@ class _ManifestParser:
         for name, entry in text_keyed(optional(manifest, "shards", dict), "a shard").items():
             self._shards[name] = Shard(self._source, name, entry)
             self.blobs[name] = _blobs_of(self._shards[name])
-        metadata = _named(optional(manifest, "attributes", dict), "an attribute")
-        objects = _named(required(manifest, "objects", dict), "an object")
+        metadata = _with_valid_names(optional(manifest, "attributes", dict), "an attribute")
+        objects = _with_valid_names(required(manifest, "objects", dict), "an object")
         limits.TENSORS.enforce(len(objects))
         tensors = []
         for name, entry in objects.items():
@@ -91,11 +95,13 @@ class _ManifestParser:
     def _object(self, name: str, entry: object) -> Tensor:
         shape, layout = checked_shape(required(entry, "shape", list)), required(entry, "layout", str)
         odd_count = layout == DENSE and prod(shape) % 2 == 1
-        entries = _named(required(entry, "parts", dict), "a part")
+        entries = _with_valid_names(required(entry, "parts", dict), "a part")
         if not entries:
             raise DamagedError("it has no parts")
         parts = {role: self._part(name, part, odd_count) for role, part in entries.items()}
-        return build_tensor(name, shape, layout, parts, _named(optional(entry, "attributes", dict), "an attribute"))
+        return build_tensor(
+            name, shape, layout, parts, _with_valid_names(optional(entry, "attributes", dict), "an attribute")
+        )
 
     def _part(self, owner: str, entry: object, odd_count: bool) -> Part:
         dtype, unknown = _element_type(required(entry, "dtype", str), optional(entry, "type", str))
@@ -108,7 +114,7 @@ class _ManifestParser:
         self.blobs[shard].add(blob[0], blob[1], owner)
         encoding, size = optional(entry, "encoding", str), optional(entry, "decoded_length", int)
         if (encoding is None) != (size is None):
-            raise DamagedError("its encoding and decoded_length must come together")
+            raise DamagedError("it must have both encoding and decoded_length, or neither")
         digests = parse_digest(optional(entry, "digest", str), strict=True)
         checks: tuple[Check, ...] = digests
         if dtype is DType.BOOL or (dtype is DType.F4 and odd_count):
@@ -135,16 +141,17 @@ def _blobs_of(source: ByteSource) -> Blobs:
     return Blobs(ALIGNMENT_2, ALIGNMENT_2, source.size - FOOTER_2.size)
 
 
-def _named(mapping: dict[Any, Any] | None, subject: str) -> dict[str, Any]:
+def _with_valid_names(mapping: dict[Any, Any] | None, subject: str) -> dict[str, Any]:
     for name in mapping or ():
         if not is_valid_name(name):
-            raise DamagedError(f"the name {quoted(name)} of {subject} is not 1 to {LONGEST_NAME} bytes without NUL")
+            raise DamagedError(f"the name {quoted(name)} of {subject} must have 1 to {LONGEST_NAME} bytes and no NUL")
     return mapping or {}
 
 
 def _element_type(stored: str, logical: str | None) -> tuple[DType | None, str | None]:
+    """Return the dtype and None, or else None and a description of the type that is unknown."""
     if stored not in NUMERIC:
-        raise DamagedError(f"its dtype {quoted(stored)} is none of zTensor's")
+        raise DamagedError(f"its dtype {quoted(stored)} is not a zTensor dtype")
     if logical is None:
         return NUMERIC[stored], None
     if logical not in LOGICAL:

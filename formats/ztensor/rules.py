@@ -7,6 +7,8 @@ from weightcast.formats.io.checksums import RunningCheck
 
 
 class BoolRule(NamedTuple):
+    """The rule that every BOOL byte is 0 or 1."""
+
     name: str = "bool"
 
     def start(self) -> RunningCheck:
@@ -14,6 +16,8 @@ class BoolRule(NamedTuple):
 
 
 class SpareNibbleRule(NamedTuple):
+    """The rule that an odd number of F4 values leaves the upper half of the last byte zero."""
+
     name: str = "spare nibble"
 
     def start(self) -> RunningCheck:
@@ -21,11 +25,13 @@ class SpareNibbleRule(NamedTuple):
 
 
 def stray_bools(data: memoryview) -> int:
-    """How many bytes are neither 0 nor 1."""
+    """Count the bytes that are neither 0 nor 1."""
     return len(bytes(data).translate(None, b"\0\1"))
 
 
 class _BoolCheck(RunningCheck):
+    """Applies BoolRule to one storage as it is read."""
+
     _strays = 0
 
     def measure(self, piece: memoryview) -> int:
@@ -40,6 +46,8 @@ class _BoolCheck(RunningCheck):
 
 
 class _SpareNibbleCheck(RunningCheck):
+    """Applies SpareNibbleRule to one storage as it is read."""
+
     _last = 0
 
     def absorb(self, piece: memoryview, measured: int) -> None:

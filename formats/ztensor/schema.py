@@ -24,7 +24,7 @@ def required(mapping: object, key: str, kind: type[_Value]) -> _Value:
 
 def optional(mapping: object, key: str, kind: type[_Value]) -> _Value | None:
     if not isinstance(mapping, dict):
-        raise DamagedError(f"the manifest has {quoted(mapping)} where the map with {quoted(key)} should be")
+        raise DamagedError(f"the manifest should have a map with {quoted(key)}, but has {quoted(mapping)}")
     value = mapping.get(key)
     if value is None or (type(value) is kind and not (isinstance(value, int) and value < 0)):
         return value
@@ -33,12 +33,12 @@ def optional(mapping: object, key: str, kind: type[_Value]) -> _Value | None:
 
 def text_keyed(mapping: dict[Any, Any] | None, subject: str) -> dict[str, Any]:
     if mapping and not all(isinstance(key, str) for key in mapping):
-        raise DamagedError(f"the manifest has a name of {subject} that is not text")
+        raise DamagedError(f"the name of {subject} in the manifest is not text")
     return mapping or {}
 
 
 def parse_digest(digest: str | None, *, strict: bool) -> tuple[Checksum, ...]:
-    """Nothing for an algorithm that we don't know, which leaves the bytes counted as unchecked."""
+    """Return the digest as a check. An unknown algorithm gives no check, so its bytes are reported as unchecked."""
     if digest is None:
         return ()
     algorithm, _, number = digest.lower().partition(":")
@@ -50,7 +50,10 @@ def parse_digest(digest: str | None, *, strict: bool) -> tuple[Checksum, ...]:
 
 
 class Blobs:
-    """The ranges of one file, which must lie in its body and either coincide or stay apart."""
+    """Checks the byte ranges of one file's blobs.
+
+    Each must be aligned and lie between the magic and the footer. Two ranges must be identical or disjoint.
+    """
 
     def __init__(self, alignment: int, first: int, end: int) -> None:
         self._alignment = alignment

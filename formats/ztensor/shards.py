@@ -16,7 +16,7 @@ _NAME = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9._-]{0,63}")
 
 
 class Shard(ByteSource):
-    """Opened at its first read: a root file is valid, and can be listed, without its shards."""
+    """One shard file. It is opened only when it is first read, so a root file can be listed without its shards."""
 
     def __init__(self, root: ByteSource, name: str, entry: object) -> None:
         if not _NAME.fullmatch(name):

@@ -1,4 +1,4 @@
-"""Writes zTensor. Blobs go out as they come, and the manifest last, so nothing needs to be known ahead."""
+"""Writes zTensor. The manifest is written after the blobs, so the tensors need not be known in advance."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -32,12 +32,12 @@ TYPE_FIELDS: dict[DType | None, dict[str, str]] = {
     **{dtype: {"dtype": carrier, "type": name} for name, (dtype, carrier) in LOGICAL.items()},
 }
 
-# An object's attribute lies this deep in the manifest.
+# An object's attribute is already this many levels deep in the manifest, which counts toward the limit on nesting.
 _ATTRIBUTE_DEPTH = 4
 
 
 class BlobWriter(Writer, ABC):
-    """What the generations share: aligned blobs, compressed frames and ties."""
+    """The base of every zTensor Writer. It aligns blobs, compresses them in frames and records ties."""
 
     holds_ties = True
     index_first = False
@@ -57,13 +57,15 @@ class BlobWriter(Writer, ABC):
 
     @abstractmethod
     def finish_blob(self, tensor: Tensor, offset: int) -> dict[str, object]:
-        """Write what remains of the blob, and describe it."""
+        """Write whatever ends the tensor's blob, and return the blob's entry for the manifest."""
 
     @abstractmethod
-    def describe(self, tensor: Tensor, part: dict[str, object]) -> dict[str, object]: ...
+    def describe(self, tensor: Tensor, part: dict[str, object]) -> dict[str, object]:
+        """Return the tensor's entry for the manifest, given the entry of its blob."""
 
     @abstractmethod
-    def write_manifest(self, objects: dict[str, dict[str, object]], ties: list[list[str]]) -> None: ...
+    def write_manifest(self, objects: dict[str, dict[str, object]], ties: list[list[str]]) -> None:
+        """Write the manifest and the footer."""
 
     def holds_metadata(self, key: str, value: object) -> bool:
         return key != TIES and self.holds_attribute(key, value)
@@ -125,6 +127,8 @@ class BlobWriter(Writer, ABC):
 
 
 class Generation2Writer(BlobWriter):
+    """The Writer for generation 2. It records an XXH3 of each tensor's uncompressed bytes."""
+
     format = "ztensor"
     suffixes = (".zt",)
     dtypes = frozenset(dtype for dtype in TYPE_FIELDS if dtype)

@@ -1,4 +1,4 @@
-"""`zt.zstd-seekable/1`, generation 2's standard encoding. Its frames without the table are generation 1's."""
+"""`zt.zstd-seekable/1`, the standard encoding of generation 2. Generation 1 uses the same frames with no seek table."""
 
 import threading
 from collections.abc import Sequence
@@ -14,6 +14,8 @@ _DEFAULT_LEVEL = 3
 
 
 class ZstdFrameEncoder(FrameEncoder, threading.local):
+    """Compresses each frame with zstd. Every thread gets its own compressor."""
+
     encoding = "zt.zstd-seekable/1"
 
     def __init__(self, level: int | None) -> None:
@@ -24,13 +26,15 @@ class ZstdFrameEncoder(FrameEncoder, threading.local):
 
 
 class ZstdFrameCursor(FrameCursor):
+    """Reads a blob of zstd frames that has a seek table."""
+
     def _decode(self, out: memoryview, frame: memoryview, work: Work) -> None:
         out[:] = decompress_exactly(frame, len(out), work)
 
 
 def decompress_exactly(frame: memoryview, size: int, work: Work) -> bytes:
     try:
-        # zstandard would allocate whatever the frame's header claims.
+        # The size is checked first, because zstandard allocates as much as the frame's header declares.
         if zstandard.frame_content_size(frame) in (size, -1):
             data = work.tool(zstandard.ZstdDecompressor).decompress(frame, size, allow_extra_data=False)
             if len(data) == size:

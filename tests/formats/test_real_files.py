@@ -97,7 +97,7 @@ DAMAGED = {
     r"csr-row-not-increasing": "don't strictly ascend",
     r"csr-signed-indices": "must all be u32 or all be u64",
     r"csr-values-size": "2 sparse values for 3 entries",
-    r"data-shard-nonzero-offset": "the footer .* manifest .*length",
+    r"data-shard-nonzero-offset": "the manifest .* a length of zero",
     r"dense-extra-part": "needs .*'data'.*'extra'",
     r"dense-(f4-)?size-mismatch": r"values need \d+ bytes",
     r"f4-(nonzero-odd-nibble|packed-odd-count)": "unused half of its last F4 byte",
@@ -109,11 +109,11 @@ DAMAGED = {
     r"schema-digest-uppercase-hex": "digest .* is malformed",
     r"schema-ltype-dtype-mismatch": "must have the dtype u8",
     r"schema-missing-objects": "lacks 'objects'",
-    r"schema-unknown-dtype": "its dtype 'f4' is",
+    r"schema-unknown-dtype": "'f4' is not a zTensor dtype",
     r"shape-product-overflow": "fit 63 bits",
     r"shard-name-.*": "shard name .* is not allowed",
     r"shard-ref-not-in-table": "shard 'base' is not declared",
-    r"shard-table-key-not-text": "shard .*not text",
+    r"shard-table-key-not-text": "name of a shard .* is not text",
 }
 UNSUPPORTED = {
     r".*encoding-refused": "can't interpret its encoding",
