@@ -67,7 +67,7 @@ def test_cancelling_leaves_the_old_destination(tmp_path, at_the_end):
         if done >= (total if at_the_end else 1000):
             cancel.set()
 
-    with pytest.raises(weightcast.CancelledError):
+    with pytest.raises(weightcast.CancelledError, match="cancelled"):
         weightcast.convert(MODEL, out, overwrite=True, chunk_bytes=500, threads=3, progress=progress, cancel=cancel)
     assert listing(tmp_path) == ["out.zt"]
     assert out.read_text() == "old"
@@ -104,12 +104,14 @@ def test_an_output_that_cannot_fit_is_refused_before_writing(tmp_path, monkeypat
 
 
 @pytest.mark.parametrize("name", ["out.safetensors", "folder"])
-def test_a_write_that_fails_leaves_nothing(tmp_path, name):
+def test_a_write_that_fails_leaves_nothing(tmp_path, monkeypatch, name):
+    # Under `make coverage`, the limit on file size would also cut short the command's coverage data.
+    monkeypatch.delenv("COVERAGE_PROCESS_CONFIG", raising=False)
     result = run(
         "convert", MODEL, tmp_path / name, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))
     )
     assert result.returncode == 1
-    assert "can't write" in result.stderr
+    assert "can't write: File too large" in result.stderr
     assert os.listdir(tmp_path) == []
 
 

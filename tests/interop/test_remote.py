@@ -161,7 +161,7 @@ def test_a_failed_upload_publishes_nothing_and_shows_no_credentials(tmp_path, bi
 @pytest.mark.parametrize("arrays", [{"w": normal(9)}, BIG], ids=["one request", "multipart"])
 def test_an_object_that_appears_midway_is_not_replaced(tmp_path, bucket, arrays):
     source = save_safetensors(tmp_path / "in", arrays)
-    with pytest.raises(weightcast.DestinationExistsError):
+    with pytest.raises(weightcast.DestinationExistsError, match="the destination exists"):
         weightcast.convert(source, bucket / "out.zt", progress=lambda done, _: done or bucket.put("out.zt", b"theirs"))
     assert bucket.get("out.zt") == b"theirs"
     weightcast.convert(source, bucket / "out.zt", overwrite=True)
