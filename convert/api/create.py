@@ -8,8 +8,9 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from weightcast.common.arguments import PathLike
+from weightcast.engine.consumers import Copying
 from weightcast.engine.pipeline import Pipeline
-from weightcast.execution.write_file import Copying, write_shard
+from weightcast.execution.write_file import write_shard
 from weightcast.formats.common import limits
 from weightcast.formats.common.errors import OptionError, UnsupportedError, located
 from weightcast.formats.core.storage import Storage
@@ -94,7 +95,7 @@ class CheckpointWriter:
             return
         storage = Storage(self._spool, self._spool.size, tensor.nbytes)
         self._pipeline.run([tensor], Copying(self._spool))
-        self._spooled.append(replace(tensor, _values=Whole(storage)))
+        self._spooled.append(replace(tensor, values=Whole(storage)))
 
     def _ensure_open(self) -> None:
         if self._state != "open":

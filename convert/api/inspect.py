@@ -9,9 +9,9 @@ from weightcast.api.checkpoint import open as open_checkpoint
 from weightcast.common.arguments import PathLike, Patterns
 from weightcast.common.globs import unmatched_warnings
 from weightcast.common.reports import Report
+from weightcast.engine.consumers import Hashing
 from weightcast.engine.pipeline import Pipeline, Progress
 from weightcast.formats.common.errors import located
-from weightcast.formats.core.cursor import Work
 from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.core.writer import Consumer
 from weightcast.formats.dtypes.dtype import DType
@@ -90,17 +90,17 @@ def inspect(
         threads=threads, chunk_bytes=chunk_bytes, scratch_dir=scratch_dir, progress=progress, cancel=cancel
     )
     with open_checkpoint(source, key=key, all=all, variant=variant, include=include, exclude=exclude) as checkpoint:
-        examiner = _Examiner(hash, stats)
+        digests: dict[str, bytes] = {}
+        statistics: dict[str, Statistics] = {}
         if hash or stats:
-            readable = [tensor for tensor in checkpoint if tensor.tied_to is None and not tensor._values.refusal()]
-            pipeline.expect(sum(tensor.nbytes for tensor in readable))
             with located(path=checkpoint.path):
-                pipeline.run(readable, examiner)
+                digests, statistics = _examine(list(checkpoint), pipeline, hash, stats)
+            checkpoint._source.ensure_unchanged()
         selection = checkpoint._selection
         return InspectionReport(
             path=checkpoint.path,
             format=checkpoint.format,
-            tensors=tuple(examiner.describe(tensor) for tensor in checkpoint),
+            tensors=tuple(_describe(tensor, digests, statistics) for tensor in checkpoint),
             totals=_totals(list(checkpoint)),
             metadata=dict(checkpoint.metadata),
             classes=tuple(checkpoint._source.index.classes),
@@ -122,40 +122,29 @@ def _totals(tensors: list[Tensor]) -> tuple[DTypeTotal, ...]:
     return tuple(sorted(totals, key=lambda total: -total.nbytes))
 
 
-class _Examiner(Consumer):
-    def __init__(self, hashing: bool, measuring: bool) -> None:
-        self._hashing = hashing
-        self._hashes: dict[str, str] = {}
-        self._measurer: Consumer = Consumer()
-        self._statistics: dict[str, Statistics] = {}
-        if measuring:
-            from weightcast.engine.statistics import Measurer
+def _examine(
+    tensors: list[Tensor], pipeline: Pipeline, hashing: bool, measuring: bool
+) -> tuple[dict[str, bytes], dict[str, "Statistics"]]:
+    """Read the values once, and return each tensor's SHA-256 and statistics as far as they were asked for."""
+    consumer = Consumer()
+    digests: dict[str, bytes] = {}
+    statistics: dict[str, Statistics] = {}
+    if measuring:
+        from weightcast.engine.statistics import Measurer
 
-            self._measurer = Measurer(self._statistics)
-
-    def frame_bytes(self, tensor: Tensor) -> int | None:
-        return self._measurer.frame_bytes(tensor)
-
-    def prepare(self, tensor: Tensor, data: memoryview, work: Work) -> Any:
-        return self._measurer.prepare(tensor, data, work)
-
-    def begin(self, tensor: Tensor) -> None:
+        consumer = Measurer(statistics)
+    if hashing:
         import hashlib
 
-        self._hash = hashlib.sha256()
-        self._measurer.begin(tensor)
+        consumer = Hashing(hashlib.sha256, consumer)
+        digests = consumer.digests
+    readable = [tensor for tensor in tensors if tensor.tied_to is None and not tensor.values.refusal()]
+    pipeline.expect(sum(tensor.nbytes for tensor in readable))
+    pipeline.run(readable, consumer)
+    return digests, statistics
 
-    def write(self, tensor: Tensor, data: memoryview, prepared: Any) -> None:
-        if self._hashing:
-            self._hash.update(data)
-        self._measurer.write(tensor, data, prepared)
 
-    def end(self, tensor: Tensor) -> None:
-        if self._hashing:
-            self._hashes[tensor.name] = self._hash.hexdigest()
-        self._measurer.end(tensor)
-
-    def describe(self, tensor: Tensor) -> InspectedTensor:
-        described = tensor.dtype, tensor.shape, tensor.strides, tensor.nbytes, tensor.layout, tensor.tied_to
-        extras = self._hashes.get(tensor.owner), self._statistics.get(tensor.owner)
-        return InspectedTensor(tensor.name, *described, dict(tensor.attributes), *extras)
+def _describe(tensor: Tensor, digests: dict[str, bytes], statistics: dict[str, "Statistics"]) -> InspectedTensor:
+    described = tensor.dtype, tensor.shape, tensor.strides, tensor.nbytes, tensor.layout, tensor.tied_to
+    sha256 = digests[tensor.owner].hex() if tensor.owner in digests else None
+    return InspectedTensor(tensor.name, *described, dict(tensor.attributes), sha256, statistics.get(tensor.owner))

@@ -8,15 +8,15 @@ from numpy.typing import NDArray
 from weightcast.common.arguments import PathLike
 from weightcast.engine.pipeline import Pipeline
 from weightcast.formats.common.errors import UnsupportedError
-from weightcast.formats.core.tensor import Tensor
+from weightcast.formats.core.tensor import Tensor, readable_dtype
 from weightcast.formats.core.view import View
 from weightcast.formats.core.writer import Consumer
 from weightcast.formats.dtypes.dtype import DType
 
 
 def read_array(tensor: Tensor, scratch_dir: PathLike | None, verify: bool) -> NDArray[Any]:
-    dtype = tensor._readable_dtype()
-    view = tensor._values
+    dtype = readable_dtype(tensor)
+    view = tensor.values
     if isinstance(view, View) and view.storage.decoder is None and dtype.bits >= 8 and 0 not in tensor.shape:
         storage = view.storage
         mapping = storage.source.mapped()
@@ -26,7 +26,7 @@ def read_array(tensor: Tensor, scratch_dir: PathLike | None, verify: bool) -> ND
             # The stride of an axis of one element can be anything, and need not fit numpy's range.
             axes = zip(tensor.shape, tensor.strides, strict=True)
             strides = [stride * dtype.itemsize if count > 1 else 0 for count, stride in axes]
-            return np.ndarray(tensor.shape, dtype.to_numpy(), mapping, storage.offset + view.offset, strides)
+            return np.ndarray(tensor.shape, dtype.to_numpy(), mapping, storage.find_offset() + view.offset, strides)
     array = _copy(tensor, dtype, Pipeline(scratch_dir=scratch_dir, verify=verify))
     array.flags.writeable = False
     return array

@@ -1,7 +1,6 @@
 """`verify`: check a checkpoint's structure and every checksum that it stores."""
 
 import threading
-from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -15,6 +14,7 @@ from weightcast.formats.core.read_pass import ReadPass
 from weightcast.formats.core.storage import Storage
 from weightcast.formats.core.tensor import DENSE, Tensor
 from weightcast.formats.core.values import Values
+from weightcast.formats.core.view import View
 from weightcast.formats.core.writer import Consumer
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.io.byte_source import MemorySource
@@ -54,18 +54,18 @@ def verify(
         owners: dict[Storage, str] = {}
         for tensor in tensors:
             with located(tensor=tensor.name):
-                for storage in tensor._values.storages():
+                for storage in tensor.values.find_storages():
                     owners.setdefault(storage, tensor.name)
         checked, unchecked = checked_and_unchecked_bytes(owners)
         algorithms = tuple(sorted({storage.checksum for storage in owners if storage.checksum}))
         everything = dict.fromkeys(source.index.other_storages, "") | owners
-        checks = [Tensor.of_bytes(name, storage) for storage, name in everything.items() if _has_checks(storage)]
+        checks = [_check(name, storage) for storage, name in everything.items() if _has_checks(storage)]
         checks += [_validation(tensor) for tensor in tensors if tensor.layout != DENSE]
         pipeline.expect(sum(check.nbytes for check in checks))
         pipeline.run(checks, Consumer())
         source.ensure_unchanged()
         notes = list(source.index.notes)
-        if opaque := [tensor.name for tensor in tensors if tensor._values.refusal()]:
+        if opaque := [tensor.name for tensor in tensors if tensor.values.refusal()]:
             notes.append(f"weightcast can't interpret {counted(len(opaque), 'tensor')}: {listed(opaque)}.")
         return VerificationReport(
             source.place.path, source.index.format, len(tensors), checked, unchecked, algorithms, tuple(notes)
@@ -73,23 +73,31 @@ def verify(
 
 
 def _has_checks(storage: Storage) -> bool:
-    # Finding the offset checks the header before the data, where there is one.
-    return storage.offset >= 0 and (not storage.verified or storage.envelope is not None)
+    """An offset that is still to be found counts too, since finding it checks the header in front of the data."""
+    return not storage.verified or storage.envelope is not None or callable(storage.offset)
+
+
+def _check(name: str, storage: Storage) -> Tensor:
+    """With no checksum to verify, an empty view still has the header checked, and reads nothing else."""
+    if storage.verified and storage.envelope is None:
+        return Tensor(name, DType.U8, (0,), (1,), View(storage, 0, 0))
+    return Tensor.of_bytes(name, storage)
 
 
 def _validation(tensor: Tensor) -> Tensor:
-    return Tensor(tensor.name, DType.U8, (0,), (1,), _Validating(tensor._values))
+    return Tensor(tensor.name, DType.U8, (0,), (1,), _Validating(tensor.values))
 
 
+@dataclass(frozen=True, slots=True)
 class _Validating(Values):
-    """Has no bytes, but checks another source's rules when the pipeline opens it."""
+    """Has no bytes, but checks the rules of other values when the pipeline opens it."""
 
-    def __init__(self, inner: Values) -> None:
-        self._inner = inner
+    checked: Values
 
-    def open(self, read_pass: ReadPass, in_order: bool) -> Cursor:
-        self._inner.validate(read_pass)
+    @property
+    def size(self) -> int:
+        return 0
+
+    def _make_cursor(self, read_pass: ReadPass, in_order: bool, cut: int) -> Cursor:
+        self.checked.validate(read_pass)
         return RawCursor(MemorySource(b"", ""), 0, 0, 1)
-
-    def storages(self) -> Sequence[Storage]:
-        return ()

@@ -1,18 +1,16 @@
 """One tensor to a file object: the work behind `write_tensor`."""
 
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from weightcast.engine.pipeline import Pipeline
 from weightcast.formats.common.errors import OptionError
-from weightcast.formats.core.cursor import Work
-from weightcast.formats.core.tensor import Tensor
-from weightcast.formats.core.values import Values
+from weightcast.formats.core.tensor import Tensor, computed, readable_dtype
 from weightcast.formats.core.writer import Consumer
 from weightcast.formats.dtypes.converter import Converter, DTypeConverter, overflow_error
 from weightcast.formats.dtypes.dtype import DType, castable
-from weightcast.formats.ops.blockwise import Mapped
-from weightcast.formats.ops.cast import Cast
+from weightcast.formats.ops.blockwise import Blocks, Blockwise, Kernel
+from weightcast.formats.ops.cast import Losses, cast
 
 
 class BinaryOutput(Protocol):
@@ -22,20 +20,23 @@ class BinaryOutput(Protocol):
 def stream_tensor(
     tensor: Tensor, output: BinaryOutput, target_dtype: str | None, converter: Converter | None, pipeline: Pipeline
 ) -> int:
-    source = tensor._readable_dtype()
+    source = readable_dtype(tensor)
     target = source if target_dtype is None else DType(target_dtype)
     converter = DTypeConverter.default() if converter is None else converter
-    values = tensor._values
+    values = tensor.values
     if target is not source:
+        source, target = castable(source), castable(target)
         # A subclass may have its own `convert`, which must then be called.
         if type(converter) is DTypeConverter:
-            values = Cast(values, castable(source), castable(target), converter)
+            values = cast(values, source, target, converter)
         else:
-            values = _CustomCast(values, castable(source), castable(target), converter, pipeline.chunk_bytes)
-    result = replace(tensor, dtype=target, _values=values)
-    pipeline.run([result], _FileConsumer(output, max(target.itemsize, pipeline.chunk_bytes)))
-    if values is not tensor._values and isinstance(values, Cast) and values.is_refused:
-        raise overflow_error(values.overflowed, target)
+            kernel = _CustomCast(source, target, converter, max(1, pipeline.chunk_bytes // source.itemsize))
+            values = Blockwise((values,), (source.itemsize,), target.itemsize, kernel)
+    result = computed(tensor, values, target)
+    findings = pipeline.run([result], _FileConsumer(output, max(target.itemsize, pipeline.chunk_bytes)))
+    losses = findings.get(result.name, Losses)
+    if losses and losses.overflowed and type(converter) is DTypeConverter and converter.on_overflow == "error":
+        raise overflow_error(losses.overflowed, target)
     return result.nbytes
 
 
@@ -56,20 +57,22 @@ class _FileConsumer(Consumer):
             data = data[min(taken, len(piece)) :]
 
 
-class _CustomCast(Mapped):
-    def __init__(self, inner: Values, source: DType, target: DType, converter: Converter, chunk_bytes: int) -> None:
-        super().__init__(inner, source.itemsize, target.itemsize)
-        self._types = source, target
-        self._converter = converter
-        self._most_values = max(1, chunk_bytes // source.itemsize)
+@dataclass(frozen=True, slots=True)
+class _CustomCast(Kernel):
+    """Calls a program's own converter, with at most one chunk at a time."""
 
-    def apply(self, out: memoryview, data: memoryview, work: Work) -> None:
-        for first in range(0, len(data) // self.in_size, self._most_values):
-            last = first + self._most_values
-            room = out[first * self.out_size : last * self.out_size]
-            result = bytes(
-                self._converter.convert(bytes(data[first * self.in_size : last * self.in_size]), *self._types)
-            )
+    source: DType
+    target: DType
+    converter: Converter
+    most_values: int
+
+    def apply(self, out: memoryview, blocks: Blocks) -> None:
+        data, in_size, out_size = blocks.inputs[0], self.source.itemsize, self.target.itemsize
+        for first in range(0, len(data) // in_size, self.most_values):
+            last = first + self.most_values
+            room = out[first * out_size : last * out_size]
+            piece = bytes(data[first * in_size : last * in_size])
+            result = bytes(self.converter.convert(piece, self.source, self.target))
             if len(result) != len(room):
-                raise OptionError(f"the converter returned {len(result):,} bytes where {len(room):,} were due")
+                raise OptionError(f"the converter returned {len(result):,} bytes, and should return {len(room):,}")
             room[:] = result

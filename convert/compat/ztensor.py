@@ -53,7 +53,7 @@ class Reader:
 
     def metadata(self, name: str) -> TensorMetadata:
         tensor = self._checkpoint.fetch(name)
-        storages = tensor._values.storages()
+        storages = tensor.values.find_storages()
         size = sum(storage.stored_size for storage in storages)
         encoding = "zstd" if any(storage.decoder for storage in storages) else "raw"
         dtype = tensor.dtype.numpy_name if tensor.dtype else "unknown"

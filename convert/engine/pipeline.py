@@ -8,12 +8,15 @@ flight, a chunk stays in one core's cache, and the first fault in the data is th
 import os
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import closing
 
 from weightcast.common.arguments import PathLike, positive, size_in_bytes
 from weightcast.engine.units import Piece, units
 from weightcast.formats.common.errors import CancelledError, Error
 from weightcast.formats.core.cursor import Work
+from weightcast.formats.core.findings import Findings
 from weightcast.formats.core.read_pass import DEFAULT_CHUNK_BYTES, ReadPass
+from weightcast.formats.core.scratch import Scratch
 from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.core.writer import Consumer
 
@@ -26,7 +29,7 @@ _LARGEST_CHUNK = 1 << 30
 
 
 class Pipeline:
-    """The settings and the progress of one job, which may take several runs."""
+    """The settings and the progress of one command, which may take several runs."""
 
     def __init__(
         self,
@@ -59,15 +62,15 @@ class Pipeline:
         if self._cancel is not None and self._cancel.is_set():
             raise CancelledError("cancelled")
 
-    def read_pass(self) -> ReadPass:
-        return ReadPass(self.chunk_bytes, self.threads, self.scratch_dir, self._cancel, self._verify)
-
-    def run(self, tensors: Iterable[Tensor], consumer: Consumer) -> None:
-        read_pass = self.read_pass()
-        try:
-            _Run(self, read_pass, tensors, consumer).finish()
-        finally:
-            read_pass.close()
+    def run(self, tensors: Iterable[Tensor], consumer: Consumer, scratch: Scratch | None = None) -> Findings:
+        """Deliver the tensors' bytes to the consumer. Runs that are given one `scratch` spill a storage only once."""
+        if scratch is None:
+            with closing(Scratch(self.scratch_dir)) as own:
+                return self.run(tensors, consumer, own)
+        read_pass = ReadPass(self.chunk_bytes, self.threads, scratch, self._cancel, self._verify)
+        _Run(self, read_pass, tensors, consumer).finish()
+        read_pass.finish()
+        return read_pass.findings
 
 
 def default_threads() -> int:
@@ -76,12 +79,14 @@ def default_threads() -> int:
 
 
 class _Run:
+    """The workers of one run, and the order in which they commit."""
+
     def __init__(self, pipeline: Pipeline, read_pass: ReadPass, tensors: Iterable[Tensor], consumer: Consumer) -> None:
         self._pipeline = pipeline
         self._read_pass = read_pass
         self._units = units(tensors, consumer, read_pass)
         self._dispatch = threading.Lock()
-        # Held by the latest unit until it has committed.
+        # The latest unit holds this lock until it has committed.
         self._latest_turn = threading.Lock()
         self._committing: Tensor | None = None
         self._error: BaseException | None = None
@@ -106,7 +111,7 @@ class _Run:
                 worker = threading.Thread(target=self._work, args=(done,), name="weightcast")
                 worker.start()
                 workers.append((worker, done))
-            # Not `join`: once Ctrl-C has interrupted that, Python takes the thread for finished.
+            # `join` won't do here, because once Ctrl-C has interrupted it, Python takes the thread for finished.
             for _, done in workers:
                 done.wait()
         finally:

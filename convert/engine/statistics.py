@@ -13,12 +13,12 @@ from weightcast.formats.core.cursor import Work
 from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.core.writer import Consumer
 from weightcast.formats.dtypes.as_numpy import as_numbers, has_numbers
-from weightcast.formats.dtypes.converter import DTypeConverter
+from weightcast.formats.dtypes.converter import DTypeConverter, cast_into
 from weightcast.formats.dtypes.dtype import CASTABLE, DType
 
 NARROW_TYPES = (DType.F16, DType.F8_E4M3, DType.F8_E5M2)
 
-# Fixed, so that the mean's rounding doesn't depend on the chunk size.
+# Frames have a fixed size, so that the mean's rounding doesn't depend on the chunk size.
 _FRAME_BYTES = 512 << 10
 
 
@@ -46,6 +46,8 @@ class _Piece(NamedTuple):
 
 
 class Measurer(Consumer):
+    """Puts the statistics of each tensor that it is given into `results`."""
+
     def __init__(self, results: dict[str, Statistics]) -> None:
         self._results = results
         self._converter = DTypeConverter("ieee")
@@ -84,7 +86,7 @@ class Measurer(Consumer):
         return [
             lost
             for narrow in NARROW_TYPES
-            for lost in self._converter._cast_into(out[: size * narrow.itemsize], data, dtype, narrow)
+            for lost in cast_into(out[: size * narrow.itemsize], data, dtype, narrow, self._converter.kernel)
         ]
 
     def begin(self, tensor: Tensor) -> None:

@@ -1,30 +1,33 @@
 """Cuts tensors into pieces, and groups the pieces into the pipeline's units of about one chunk."""
 
 from collections.abc import Iterable, Iterator
+from math import lcm
 from typing import NamedTuple
 
 from weightcast.formats.core.cursor import Cursor, Work, pieces
 from weightcast.formats.core.read_pass import ReadPass
-from weightcast.formats.core.tensor import Tensor
+from weightcast.formats.core.tensor import Tensor, item_bytes
 from weightcast.formats.core.writer import Consumer
 
 _MOST_PIECES = 128
-# Of a chunk. A unit this full is closed, or a step just short of a chunk would always be doubled.
+# A unit is closed once it holds this fraction of a chunk. At 1, a step just short of a chunk would always be doubled.
 _FULL = 0.75
 
 
 class Piece(NamedTuple):
+    """A range of a cursor's bytes, which one worker fills at once."""
+
     tensor: Tensor
     cursor: Cursor
     start: int
     length: int
     total: int
-    # None for bytes that are read only to be checked.
+    # None for a preliminary read, whose bytes are only checked or measured.
     consumer: Consumer | None
 
 
 def units(tensors: Iterable[Tensor], consumer: Consumer, read_pass: ReadPass) -> Iterator[tuple[list[Piece], bool]]:
-    """Each unit, and whether more may follow. Cursors are opened only as their turn comes."""
+    """Yield each unit, and whether more may follow. Cursors are opened only as their turn comes."""
     unit: list[Piece] = []
     load = 0.0
     for tensor in tensors:
@@ -40,22 +43,23 @@ def units(tensors: Iterable[Tensor], consumer: Consumer, read_pass: ReadPass) ->
 def _cut(tensor: Tensor, consumer: Consumer, read_pass: ReadPass) -> Iterator[Piece]:
     cursor: Cursor
     try:
-        item_size = tensor._readable_dtype().itemsize
-        total, grain = tensor.nbytes, consumer.frame_bytes(tensor) or item_size
-        cursor = tensor._values.open(read_pass, in_order=True)
+        values, item_size = tensor.values, item_bytes(tensor)
+        total, cut = tensor.nbytes, consumer.frame_bytes(tensor) or lcm(item_size, values.grain)
+        if values.size != total:
+            raise AssertionError(f"The values of {tensor.name!r} have {values.size} bytes, and should have {total}.")
+        read_pass.begin_tensor(tensor.name)
+        cursor = values.open(read_pass, in_order=True, cut=cut)
     except BaseException as error:
-        cursor, total, grain = _Failing(error), 0, 1
-    if read_pass.owed:
-        owed, read_pass.owed = read_pass.owed, []
-        for check, size in owed:
-            for start, length in pieces(size, check.step):
-                yield Piece(tensor, check, start, length, size, None)
-    for start, length in pieces(total, max(grain, cursor.step - cursor.step % grain)):
+        cursor, total, cut = _Failing(error), 0, 1
+    for preliminary, size, preliminary_cut in read_pass.take_preliminary_reads():
+        for start, length in pieces(size, preliminary.step, preliminary_cut):
+            yield Piece(tensor, preliminary, start, length, size, None)
+    for start, length in pieces(total, cursor.step, cut):
         yield Piece(tensor, cursor, start, length, total, consumer)
 
 
 class _Failing(Cursor):
-    """Carries an error to its place in the order, behind the checksums that may explain it."""
+    """Raises an error from opening a tensor only in its turn, so that a failed checksum is reported first."""
 
     step = 1
 

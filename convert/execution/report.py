@@ -1,6 +1,6 @@
 """What `convert` returns, and how it words an overflow."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from weightcast.common.globs import PatternCount, shell_pattern
@@ -8,6 +8,7 @@ from weightcast.common.reports import Report
 from weightcast.formats.common.errors import CastOverflowError
 from weightcast.formats.common.wording import counted, listed
 from weightcast.formats.dtypes.dtype import DType
+from weightcast.formats.ops.cast import Losses
 from weightcast.planning.plan import Step
 
 _MOST_KEEPS_SHOWN = 30
@@ -29,9 +30,8 @@ class ConvertedTensor(Report):
     flushed: int
 
     @classmethod
-    def of(cls, step: Step, file: str | None) -> "ConvertedTensor":
-        source, output, cast = step
-        counts = (cast.overflowed, cast.flushed) if cast else (0, 0)
+    def of(cls, step: Step, file: str | None, counts: Losses) -> "ConvertedTensor":
+        source, output = step
         described = output.dtype, source.dtype, output.shape, output.nbytes, source.layout, output.tied_to
         return cls(output.name, source.name, *described, file, *counts)
 
@@ -81,8 +81,8 @@ def describe_cast_losses(tensors: Sequence[ConvertedTensor], on_overflow: str) -
     ]
 
 
-def refuse_overflow(steps: Sequence[Step]) -> None:
-    refused = [(step, step.cast.overflowed) for step in steps if step.cast and step.cast.is_refused]
+def refuse_overflow(losses: Mapping[Step, Losses]) -> None:
+    refused = [(step, each.overflowed) for step, each in losses.items() if each.overflowed]
     if not refused:
         return
     first, count = refused[0]

@@ -16,13 +16,15 @@ from weightcast.execution.report import (
 from weightcast.execution.write_file import bytes_to_write, copy_file, write_shard
 from weightcast.formats.common.errors import Error, OptionError, UnsupportedError, located
 from weightcast.formats.common.wording import counted, listed, quoted
+from weightcast.formats.core.scratch import Scratch
+from weightcast.formats.ops.cast import Losses
 from weightcast.models.config import CONFIG_NAME, Config
 from weightcast.models.discovery import Component
 from weightcast.models.open import Source
 from weightcast.places.base import StagedFile
 from weightcast.planning.files import Content, Copy, Layout, lay_out
 from weightcast.planning.options import Recipe
-from weightcast.planning.plan import Plan, Shard, make_plan
+from weightcast.planning.plan import Plan, Shard, Step, make_plan
 from weightcast.transforms.quantization.fp8 import Quantisation, may_need_config
 from weightcast.transforms.select import Selection
 
@@ -47,6 +49,7 @@ class Conversion:
             self._layout = lay_out(source, recipe, self._parts)
         else:
             self._layout = Layout({self._target.split()[1]: self._parts[0][2].shards[0]})
+        self._losses: dict[Step, Losses] = {}
         self._sizes = {name: _least_size(content) for name, content in self._layout.files.items()}
 
     def _ensure_apart(self) -> None:
@@ -96,6 +99,10 @@ class Conversion:
             self._target.check_file_destination(size, overwrite=overwrite)
 
     def write(self, pipeline: Pipeline, *, overwrite: bool, fsync: bool) -> None:
+        with closing(Scratch(pipeline.scratch_dir)) as self._scratch:
+            self._write_files(pipeline, overwrite, fsync)
+
+    def _write_files(self, pipeline: Pipeline, overwrite: bool, fsync: bool) -> None:
         files = self._layout.files
         pipeline.expect(sum(_work(content, self._recipe.verify) for content in files.values()))
         if self._is_folder:
@@ -124,15 +131,21 @@ class Conversion:
                 copy_file(file, staged, pipeline)
         else:
             try:
-                write_shard(content, staged, pipeline, verify=self._recipe.verify)
+                findings = write_shard(content, staged, pipeline, self._scratch, verify=self._recipe.verify)
             except Error as error:
                 self._name_as_in_source(content, error)
                 raise
+            for step in self._steps_of(content):
+                if losses := findings.get(step.output.owner, Losses):
+                    self._losses[step] = losses
         self._sizes[name] = staged.size
+
+    def _steps_of(self, shard: Shard) -> list[Step]:
+        return [step for _, _, plan in self._parts if any(shard is own for own in plan.shards) for step in plan.steps]
 
     def _name_as_in_source(self, shard: Shard, error: Error) -> None:
         """The pipeline knows only the new name, and only that of whichever tie it came to first."""
-        steps = [step for _, _, plan in self._parts if any(shard is own for own in plan.shards) for step in plan.steps]
+        steps = self._steps_of(shard)
         for failed in (step.source for step in steps if step.output.name == error.tensor):
             error.tensor = failed.owner
             if ties := [step.source.name for step in steps if step.source.tied_to == failed.owner]:
@@ -141,7 +154,8 @@ class Conversion:
 
     def _approve(self, pipeline: Pipeline) -> None:
         self._source.ensure_unchanged()
-        refuse_overflow(self._steps)
+        if self._recipe.casting.converter.on_overflow == "error":
+            refuse_overflow({step: self._losses[step] for step in self._steps if step in self._losses})
         pipeline.advance(0)
 
     def report(self, *, dry_run: bool, seconds: float) -> ConversionReport:
@@ -150,9 +164,12 @@ class Conversion:
         tensors: list[ConvertedTensor] = []
         for _, _, plan in self._parts:
             homes = {tensor.name: file_names[id(shard)] for shard in plan.shards for tensor in shard.tensors}
-            tensors += [ConvertedTensor.of(step, homes.get(step.output.name)) for step in plan.steps]
+            tensors += [
+                ConvertedTensor.of(step, homes.get(step.output.name), self._losses.get(step, Losses()))
+                for step in plan.steps
+            ]
         checked, unchecked = checked_and_unchecked_bytes(
-            storage for step in self._steps for storage in step.output._values.storages()
+            storage for step in self._steps for storage in step.output.values.find_storages()
         )
         patterns = (*selection.patterns, *recipe.casting.counts(), *recipe.renaming.counts())
         notes = [*selection.notes, *(note for _, _, plan in self._parts for note in plan.notes), *layout.notes]

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from contextlib import closing
-from typing import Any
 
+from weightcast.engine.consumers import Copying, Hashing
 from weightcast.engine.pipeline import Pipeline
 from weightcast.formats.common.errors import DamagedError, Error
-from weightcast.formats.core.cursor import Work
+from weightcast.formats.core.findings import Findings
+from weightcast.formats.core.scratch import Scratch
 from weightcast.formats.core.storage import Storage
 from weightcast.formats.core.tensor import Tensor
-from weightcast.formats.core.writer import Consumer, Sink
+from weightcast.formats.core.writer import Consumer
 from weightcast.formats.io.byte_source import ByteSource
 from weightcast.formats.registry import formats
 from weightcast.places.base import StagedFile
@@ -22,15 +23,20 @@ def bytes_to_write(shard: Shard) -> int:
     return sum(tensor.nbytes for tensor in shard.tensors if tensor.tied_to is None)
 
 
-def write_shard(shard: Shard, staged: StagedFile, pipeline: Pipeline, *, verify: bool = False) -> None:
+def write_shard(
+    shard: Shard, staged: StagedFile, pipeline: Pipeline, scratch: Scratch | None = None, *, verify: bool = False
+) -> Findings:
     staged.expect(shard.size or 0, shard.size or bytes_to_write(shard))
     shard.writer.start(staged)
-    witness = _Digesting(shard.writer) if verify else None
-    pipeline.run([tensor for tensor in shard.tensors if tensor.tied_to is None], witness or shard.writer)
+    hashing = _hashing(shard.writer) if verify else None
+    findings = pipeline.run(
+        [tensor for tensor in shard.tensors if tensor.tied_to is None], hashing or shard.writer, scratch
+    )
     shard.writer.finish()
-    if witness:
+    if hashing:
         with closing(staged.reread()) as written:
-            _prove(written, shard.tensors, witness.digests, pipeline)
+            _prove(written, shard.tensors, hashing.digests, pipeline)
+    return findings
 
 
 def copy_file(source: ByteSource, staged: StagedFile, pipeline: Pipeline) -> None:
@@ -39,45 +45,14 @@ def copy_file(source: ByteSource, staged: StagedFile, pipeline: Pipeline) -> Non
     source.ensure_unchanged()
 
 
-class Copying(Consumer):
-    def __init__(self, sink: Sink) -> None:
-        self._sink = sink
+def _hashing(consumer: Consumer) -> Hashing:
+    import xxhash
 
-    def write(self, tensor: Tensor, data: memoryview, prepared: Any) -> None:
-        self._sink.write(data)
-
-
-class _Digesting(Consumer):
-    """Hashes each tensor on its way to another consumer."""
-
-    def __init__(self, inner: Consumer) -> None:
-        import xxhash
-
-        self._inner = inner
-        self._state = xxhash.xxh3_128()
-        self.digests: dict[str, bytes] = {}
-
-    def frame_bytes(self, tensor: Tensor) -> int | None:
-        return self._inner.frame_bytes(tensor)
-
-    def prepare(self, tensor: Tensor, data: memoryview, work: Work) -> Any:
-        return self._inner.prepare(tensor, data, work)
-
-    def begin(self, tensor: Tensor) -> None:
-        self._state.reset()
-        self._inner.begin(tensor)
-
-    def write(self, tensor: Tensor, data: memoryview, prepared: Any) -> None:
-        self._state.update(data)
-        self._inner.write(tensor, data, prepared)
-
-    def end(self, tensor: Tensor) -> None:
-        self.digests[tensor.name] = self._state.digest()
-        self._inner.end(tensor)
+    return Hashing(xxhash.xxh3_128, consumer)
 
 
 def _prove(written: ByteSource, meant: Sequence[Tensor], digests: dict[str, bytes], pipeline: Pipeline) -> None:
-    rereading = _Digesting(Consumer())
+    rereading = _hashing(Consumer())
     try:
         found = formats.parse(written, as_shard=True).tensors
         pipeline.run(found, rereading)

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from weightcast.formats.common.errors import MissingFileError, OptionError, located
 from weightcast.formats.core.reader import Index
+from weightcast.formats.core.tensor import listed_as
 from weightcast.formats.io.byte_source import ByteSource
 from weightcast.formats.registry import formats
 from weightcast.models import file_names
@@ -87,7 +88,7 @@ def _merge(components: list[Component], indexes: list[Index]) -> Index:
     pairs = list(zip(components, indexes, strict=True))
     return Index(
         "+".join(sorted({index.format for index in indexes})),
-        [tensor._under(part.folder + tensor.name, None) for part, index in pairs for tensor in index.tensors],
+        [listed_as(tensor, part.folder + tensor.name) for part, index in pairs for tensor in index.tensors],
         {key: value for index in reversed(indexes) for key, value in index.metadata.items()},
         other_storages=[storage for index in indexes for storage in index.other_storages],
         other_values=[part.folder + name for part, index in pairs for name in index.other_values],

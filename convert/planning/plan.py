@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from weightcast.formats.common.errors import Error, OptionError
 from weightcast.formats.common.wording import byte_size, counted, listed, quoted
-from weightcast.formats.core.tensor import DENSE, Tensor
+from weightcast.formats.core.tensor import DENSE, Tensor, listed_as, readable_dtype
 from weightcast.formats.core.writer import Compression, Writer
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.io.strides import dense_strides
-from weightcast.formats.ops.cast import Cast
+from weightcast.formats.ops.cast import cast
 from weightcast.models.config import Config
 from weightcast.planning.options import Recipe
 from weightcast.transforms.quantization.fp8 import COMFY_METADATA, Quantisation
@@ -27,7 +27,6 @@ class Step(NamedTuple):
     # As selected, before renaming.
     source: Tensor
     output: Tensor
-    cast: Cast | None
 
 
 class Shard(NamedTuple):
@@ -73,11 +72,7 @@ def make_plan(
             raise error.at(tensor=tensor.name) from None
     names = [recipe.renaming.apply(step.source.name.removeprefix(prefix)) for step in steps]
     outputs = by_name(zip(names, (step.output for step in steps), strict=True), COLLISION_REMEDY)
-    casts = {name: step.cast for name, step in zip(names, steps, strict=True)}
-    # A tie that isn't written is never cast, and has the counts of the name that is.
-    plan.steps = [
-        Step(step.source, output, casts[output.owner]) for step, output in zip(steps, outputs.values(), strict=True)
-    ]
+    plan.steps = [Step(step.source, output) for step, output in zip(steps, outputs.values(), strict=True)]
     written = _settle_ties(recipe, list(outputs.values()), plan)
     if plan.dequantised:
         metadata = {key: value for key, value in metadata.items() if key != COMFY_METADATA}
@@ -96,7 +91,7 @@ def make_plan(
 
 
 def _step(recipe: Recipe, tensor: Tensor, quantisation: Quantisation, config: Config | None) -> Step:
-    dtype, values = tensor._readable_dtype(), tensor._values
+    dtype, values = readable_dtype(tensor), tensor.values
     fallback = dtype
     if recipe.dequantize and quantisation.has_scale(tensor.name):
         dtype, values = DType.F32, quantisation.dequantised(tensor.name, recipe.casting.converter)
@@ -104,14 +99,13 @@ def _step(recipe: Recipe, tensor: Tensor, quantisation: Quantisation, config: Co
     elif recipe.dequantize:
         quantisation.ensure_not_orphaned(tensor.name)
     target = recipe.casting.target(tensor.name, dtype) or fallback
-    cast = None
     if target is not dtype:
         quantisation.ensure_castable(tensor.name, dequantising=recipe.dequantize)
-        values = cast = Cast(values, dtype, target, recipe.casting.converter)
-    if values is tensor._values:
-        return Step(tensor, tensor, None)
+        values = cast(values, dtype, target, recipe.casting.converter)
+    if values is tensor.values:
+        return Step(tensor, tensor)
     output = Tensor(tensor.name, target, tensor.shape, dense_strides(tensor.shape), values, DENSE, tensor.attributes)
-    return Step(tensor, output, cast)
+    return Step(tensor, output)
 
 
 def _settle_ties(recipe: Recipe, outputs: list[Tensor], plan: Plan) -> list[Tensor]:
@@ -123,7 +117,7 @@ def _settle_ties(recipe: Recipe, outputs: list[Tensor], plan: Plan) -> list[Tens
         plan.notes.append(
             f"Wrote {counted(len(tied), 'tied tensor')} as a copy: {names}. --tied first would save {size}."
         )
-        return [tensor._under(tensor.name, None) for tensor in outputs]
+        return [listed_as(tensor, tensor.name) for tensor in outputs]
     plan.dropped_ties = {tensor.name: tensor.owner for tensor in tied}
     plan.notes.append(f"Left out {counted(len(tied), 'tied tensor')} ({size}), recorded in the metadata: {names}.")
     return [tensor for tensor in outputs if tensor.tied_to is None]

@@ -8,7 +8,7 @@ from weightcast.common.globs import Globs, PatternCount
 from weightcast.formats.common.errors import MissingTensorError, OptionError, UnsupportedError
 from weightcast.formats.common.wording import counted, listed, quoted
 from weightcast.formats.core.reader import Index
-from weightcast.formats.core.tensor import BARE_NAME, META, Tensor
+from weightcast.formats.core.tensor import BARE_NAME, META, Tensor, listed_as, readable_dtype
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def select(index: Index, key: str | None, everything: bool, include: Patterns, e
     tensors = by_name(chosen, "Take one part with --key, or rename one and save the checkpoint again.")
     for tensor in tensors.values():
         if tensor.layout == META:
-            tensor._readable_dtype()
+            readable_dtype(tensor)
     patterns = (*included.counts(), *excluded.counts())
     return Selection(tensors, candidates, key, (*outside, *filtered), patterns, tuple(notes))
 
@@ -66,8 +66,8 @@ def by_name(named: Iterable[tuple[str, Tensor]], collision_remedy: str) -> dict[
             raise UnsupportedError("two tensors collide on this name", collision_remedy, tensor=name)
         first = name
         if 0 not in tensor.shape:
-            first = first_names.setdefault((tensor._values.identity(), tensor.dtype, tensor.shape), name)
-        tensors[name] = tensor._under(name, None if first == name else first)
+            first = first_names.setdefault((tensor.values, tensor.dtype, tensor.shape), name)
+        tensors[name] = listed_as(tensor, name, None if first == name else first)
     return tensors
 
 

@@ -38,7 +38,8 @@ class Error(Exception):
         return "\n".join(printable(line) for line in (place + self.cause, self.remedy) if line)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.cause,), self.__dict__
+        # OSError keeps `errno` outside of `__dict__`.
+        return type(self), (self.cause,), self.__dict__ | ({"errno": self.errno} if isinstance(self, OSError) else {})
 
 
 class DamagedError(Error):

@@ -3,14 +3,26 @@
 import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 from weightcast.formats.io.byte_source import ByteSource
+
+# How often a worker that waits for another looks whether the pass has been stopped.
+POLL_SECONDS = 0.05
 
 _CACHE_LINE = 64
 _SMALLEST_ARENA = 1 << 20
 
 _Tool = TypeVar("_Tool")
+
+
+class RunningPass(Protocol):
+    """What a cursor needs to know of the pass that reads it."""
+
+    chunk_bytes: int
+
+    def ensure_running(self) -> None:
+        """Raise if the pass has been cancelled, or another worker has failed."""
 
 
 class Work:
@@ -23,7 +35,7 @@ class Work:
         self.deferred: list[tuple[Callable[..., object], tuple[object, ...]]] = []
 
     def borrow(self, size: int) -> memoryview:
-        """A buffer with arbitrary content that lasts until the commit."""
+        """Lend a buffer with arbitrary content, which lasts until the commit."""
         start = self._used
         self._used += size + -size % _CACHE_LINE
         if self._used > len(self._arena):
@@ -32,13 +44,13 @@ class Work:
         return self._arena[start : start + size]
 
     def tool(self, make: Callable[[], _Tool]) -> _Tool:
-        """An object that is costly to make and unfit to share, kept for as long as the worker runs."""
+        """Make an object that threads can't share, such as a compressor, and keep it for as long as the worker runs."""
         if make not in self._tools:
             self._tools[make] = make()
         return cast(_Tool, self._tools[make])
 
     def defer(self, step: Callable[..., object], *arguments: object) -> None:
-        """Run `step` after those of all earlier bytes, and never beside another."""
+        """Run `step` at the commit: after the steps for all earlier bytes, and never at the same time as another."""
         self.deferred.append((step, arguments))
 
     def commit(self) -> None:
@@ -56,7 +68,7 @@ class Cursor(ABC):
 
     @abstractmethod
     def fill(self, out: memoryview, start: int, work: Work) -> None:
-        """Fill `out` from byte `start`. Checks may still need `out`, so nobody changes it before the commit."""
+        """Fill `out` from byte `start` on. Nobody may change it before the commit, because checks may still need it."""
 
     def narrowed(self, out_size: int, apply: Callable[[memoryview, memoryview, Work], None]) -> "Cursor | None":
         """A cursor that also maps each element to a smaller one, where doing both at once is quicker."""
@@ -64,6 +76,8 @@ class Cursor(ABC):
 
 
 class RawCursor(Cursor):
+    """Reads a range of a file as it is."""
+
     def __init__(self, source: ByteSource, offset: int, size: int, step: int) -> None:
         self._source = source
         self._offset = offset
@@ -75,7 +89,11 @@ class RawCursor(Cursor):
         self._source.read_into(out, self._offset + start)
 
 
-def pieces(size: int, step: int) -> Iterator[tuple[int, int]]:
-    """Each piece's start and length. Empty data has one empty piece, so that it is checked like any other."""
+def pieces(size: int, step: int, cut: int = 1) -> Iterator[tuple[int, int]]:
+    """Yield the start and length of pieces of about `step` bytes, which begin at multiples of `cut`.
+
+    Empty data has one empty piece, so that it is checked like any other.
+    """
+    step = step - step % cut or cut
     for start in range(0, size or 1, step):
         yield start, min(step, size - start)

@@ -12,7 +12,7 @@ from zlib_ng import zlib_ng
 
 from weightcast.formats.common import limits
 from weightcast.formats.common.errors import DamagedError
-from weightcast.formats.core.cursor import Cursor, Work
+from weightcast.formats.core.cursor import POLL_SECONDS, Cursor, RunningPass, Work
 from weightcast.formats.core.read_pass import ReadPass
 from weightcast.formats.core.storage import Storage
 
@@ -21,7 +21,6 @@ DEFLATE_RATIO = 1032
 ZSTD_RATIO = 32768
 
 _READ_BYTES = 128 << 10
-_POLL_SECONDS = 0.05
 
 
 def ensure_plausible(size: int, stored_size: int, most_ratio: int) -> None:
@@ -36,7 +35,7 @@ class _StoredBytes(io.RawIOBase):
         self._position = 0
 
     def read(self, size: int = -1, /) -> bytes:
-        source, offset = self._storage.source, self._storage.offset
+        source, offset = self._storage.source, self._storage.find_offset()
         start, stop = offset + self._position, offset + self._storage.stored_size
         size = min(size, stop - start)
         self._position += size
@@ -45,7 +44,7 @@ class _StoredBytes(io.RawIOBase):
 
 
 class _StreamCursor(Cursor):
-    def __init__(self, storage: Storage, read_pass: ReadPass) -> None:
+    def __init__(self, storage: Storage, read_pass: RunningPass) -> None:
         self.step = read_pass.chunk_bytes
         self._read_pass = read_pass
         self._size = storage.size
@@ -54,21 +53,21 @@ class _StreamCursor(Cursor):
         self._turn = threading.Condition()
 
     @abstractmethod
-    def _decode_some(self, out: memoryview) -> int:
+    def decode_some(self, out: memoryview) -> int:
         """Return how many bytes were decoded, which is 0 only at the end of the stream."""
 
     def fill(self, out: memoryview, start: int, work: Work) -> None:
         with self._turn:
             # If the worker before us has failed, our turn never comes.
-            while not self._turn.wait_for(lambda: self._position == start, _POLL_SECONDS):
+            while not self._turn.wait_for(lambda: self._position == start, POLL_SECONDS):
                 self._read_pass.ensure_running()
             end = start + len(out)
             while out:
-                count = self._decode_some(out)
+                count = self.decode_some(out)
                 if not count:
                     raise DamagedError(f"its compressed data holds only {end - len(out):,} of {self._size:,} bytes")
                 out = out[count:]
-            if end == self._size and self._decode_some(work.borrow(1)):
+            if end == self._size and self.decode_some(work.borrow(1)):
                 raise DamagedError(f"its compressed data holds more than the {self._size:,} bytes declared")
             self._position = end
             self._turn.notify_all()
@@ -77,7 +76,7 @@ class _StreamCursor(Cursor):
 class DeflateCursor(_StreamCursor):
     _inflater: Any = None
 
-    def _decode_some(self, out: memoryview) -> int:
+    def decode_some(self, out: memoryview) -> int:
         inflater = self._inflater = self._inflater or zlib_ng.decompressobj(-zlib_ng.MAX_WBITS)
         while not inflater.eof:
             compressed = inflater.unconsumed_tail or self._stored.read(_READ_BYTES)
@@ -94,17 +93,7 @@ class DeflateCursor(_StreamCursor):
 class ZstdCursor(_StreamCursor):
     _reader: Any = None
 
-    @classmethod
-    def measure(cls, stored: Storage) -> int:
-        """Decode a stream only to learn its size, for a format that doesn't record it."""
-        cursor, buffer = cls(stored, ReadPass()), memoryview(bytearray(_READ_BYTES))
-        size = 0
-        while count := cursor._decode_some(buffer):
-            size += count
-            limits.DECODED_BYTES.enforce(size)
-        return size
-
-    def _decode_some(self, out: memoryview) -> int:
+    def decode_some(self, out: memoryview) -> int:
         import zstandard
 
         if self._reader is None:
@@ -114,3 +103,13 @@ class ZstdCursor(_StreamCursor):
             return int(self._reader.readinto(out))
         except zstandard.ZstdError as error:
             raise DamagedError(f"its zstd data is corrupt: {error}") from None
+
+
+def measure_zstd(stored: Storage) -> int:
+    """Decode a stream only to learn its size, for a format that doesn't record it."""
+    cursor, buffer = ZstdCursor(stored, ReadPass()), memoryview(bytearray(_READ_BYTES))
+    size = 0
+    while count := cursor.decode_some(buffer):
+        size += count
+        limits.DECODED_BYTES.enforce(size)
+    return size

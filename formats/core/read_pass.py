@@ -1,17 +1,19 @@
-"""The state of one pass over some tensors: which storages it has undertaken to check, and what it has spilled.
+"""The state of one pass over some tensors, which every node is given when it is opened.
 
-A storage is checked once. One that a tensor covers whole is checked as it streams by; any other is owed a pass of its
-own, which the pipeline runs ahead of that tensor. Only one thread at a time opens cursors.
+Each storage is checked once. A storage that a tensor covers whole is checked as it streams by. Any other gets a
+preliminary read of its own, which the pipeline runs ahead of that tensor. Only one thread at a time opens cursors, so
+nothing here needs a lock.
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 from weightcast.formats.common.errors import CancelledError
 from weightcast.formats.core.cursor import Cursor, RawCursor, Work, pieces
+from weightcast.formats.core.findings import Findings
+from weightcast.formats.core.scratch import Scratch
 from weightcast.formats.core.storage import CheckingCursor, Storage
 from weightcast.formats.io.byte_source import ByteSource
-from weightcast.formats.io.local_file import ScratchFile
 
 DEFAULT_CHUNK_BYTES = 1 << 20
 # Strided reads need far more than a chunk at a time to be efficient. All threads together get this many chunks.
@@ -19,79 +21,112 @@ _BAND_CHUNKS = 64
 
 
 class ReadPass:
+    """Opens storages for the nodes, and keeps track of the checks that it has begun."""
+
     def __init__(
         self,
         chunk_bytes: int = DEFAULT_CHUNK_BYTES,
         threads: int = 1,
-        scratch_dir: str | None = None,
+        scratch: Scratch | None = None,
         cancel: threading.Event | None = None,
         verify: bool = True,
     ) -> None:
         self.chunk_bytes = chunk_bytes
+        # The most that one worker should hold for a node that needs more than a chunk.
         self.band_bytes = chunk_bytes * max(1, _BAND_CHUNKS // max(2, threads))
+        self.scratch = scratch or Scratch()
+        self.findings = Findings()
         self.stopped = False
-        self.owed: list[tuple[Cursor, int]] = []
-        self._scratch_dir = scratch_dir
+        # The tensor whose nodes are being opened, under which their findings are recorded.
+        self.tensor_name = ""
         self._cancel = cancel
         self._verify = verify
-        self._undertaken: set[Storage] = set()
-        self._spilled: dict[Storage, int] = {}
-        self._scratch: ScratchFile | None = None
+        self._checking: set[Storage] = set()
+        self._reporting: set[int] = set()
+        self._preliminary: list[tuple[Cursor, int, int]] = []
+
+    def begin_tensor(self, name: str) -> None:
+        self.tensor_name = name
+        self._reporting.clear()
+
+    def claim_findings(self, node: object) -> bool:
+        """True only the first time for each tensor, so that a node that is read twice does not count twice."""
+        is_first = id(node) not in self._reporting
+        self._reporting.add(id(node))
+        return is_first
 
     def stream(self, storage: Storage) -> Cursor:
-        """For a caller that will read the whole storage once, in order."""
-        if storage in self._spilled:
-            return RawCursor(self.scratch, self._spilled[storage], storage.size, self.chunk_bytes)
+        """Open a storage for a caller that will read all of it once, in order."""
+        if storage in self.scratch.offsets:
+            return RawCursor(self.scratch.open_file(), self.scratch.offsets[storage], storage.size, self.chunk_bytes)
         if storage.envelope:
-            self._owe_check(storage.envelope)
+            self._check_first(storage.envelope)
+        offset = storage.find_offset()
         if storage.decoder:
             cursor = storage.decoder(storage, self)
         else:
-            cursor = RawCursor(storage.source, storage.offset, storage.size, self.chunk_bytes)
+            cursor = RawCursor(storage.source, offset, storage.size, self.chunk_bytes)
         if not self._needs_check(storage):
             return cursor
-        self._undertaken.add(storage)
+        self._checking.add(storage)
         return CheckingCursor(storage, cursor)
 
     def locate(self, storage: Storage, *, scattered: bool) -> tuple[ByteSource, int]:
-        """Where the decoded bytes can be read in any order; if `scattered`, also in many small reads."""
+        """Say where the decoded bytes can be read in any order, and if `scattered`, also in many small reads."""
         if storage.decoder is None and (storage.source.reads_are_cheap or not scattered):
-            self._owe_check(storage)
-            return storage.source, storage.offset
-        if storage not in self._spilled:
-            offset = self.scratch.size
-            for piece in self.read_now(self.stream(storage), storage.size):
-                self.scratch.write(piece)
-            self._spilled[storage] = offset
-        return self.scratch, self._spilled[storage]
+            self._check_first(storage)
+            return storage.source, storage.find_offset()
+        return self.spill(storage, lambda: self.stream(storage), storage.size)
 
-    def read_now(self, cursor: Cursor, size: int) -> Iterator[memoryview]:
+    def spill(self, key: Hashable, start: Callable[[], Cursor], size: int, cut: int = 1) -> tuple[ByteSource, int]:
+        """Copy a cursor's bytes to the scratch file, unless those of `key` are there already. Say where they lie."""
+        file = self.scratch.open_file()
+        if key not in self.scratch.offsets:
+            # Opening the cursor may itself spill something, so the offset is taken afterwards.
+            cursor = start()
+            offset = file.size
+            for piece in self.read_now(cursor, size, cut):
+                file.write(piece)
+            self.scratch.offsets[key] = offset
+        return file, self.scratch.offsets[key]
+
+    def read_first(self, cursor: Cursor, size: int, cut: int = 1) -> None:
+        """Have a cursor read through for what it does on the way, ahead of the tensor that is being opened."""
+        self._preliminary.append((cursor, size, cut))
+
+    def take_preliminary_reads(self) -> list[tuple[Cursor, int, int]]:
+        """Each cursor with its size and cut. The caller must read them all."""
+        reads = self._preliminary
+        if reads:
+            self._preliminary = []
+        return reads
+
+    def read_now(self, cursor: Cursor, size: int, cut: int = 1) -> Iterator[memoryview]:
         """Read on this thread. Each piece lasts until the next is asked for."""
+        # The cursor may wait for the result of a preliminary read, which nobody else would run meanwhile.
+        for preliminary in self.take_preliminary_reads():
+            for _ in self.read_now(*preliminary):
+                pass
         work = Work()
-        for start, length in pieces(size, cursor.step):
+        for start, length in pieces(size, cursor.step, cut):
             self.ensure_running()
             piece = work.borrow(length)
             cursor.fill(piece, start, work)
             work.commit()
             yield piece
 
-    @property
-    def scratch(self) -> ScratchFile:
-        if self._scratch is None:
-            self._scratch = ScratchFile(self._scratch_dir)
-        return self._scratch
-
     def ensure_running(self) -> None:
         if self.stopped or (self._cancel is not None and self._cancel.is_set()):
             raise CancelledError("cancelled")
 
-    def close(self) -> None:
-        if self._scratch is not None:
-            self._scratch.close()
+    def finish(self) -> None:
+        """Assert that every check that was begun has passed, since reports count those bytes as checked."""
+        if unfinished := sum(not storage.verified for storage in self._checking):
+            raise AssertionError(f"A node opened storages in order but did not read {unfinished} of them to the end.")
 
     def _needs_check(self, storage: Storage) -> bool:
-        return self._verify and not storage.verified and storage not in self._undertaken
+        return self._verify and not storage.verified and storage not in self._checking
 
-    def _owe_check(self, storage: Storage) -> None:
+    def _check_first(self, storage: Storage) -> None:
         if self._needs_check(storage):
-            self.owed.append((self.stream(storage), storage.size))
+            self.read_first(self.stream(storage), storage.size)

@@ -1,22 +1,20 @@
 """A storage is a range of a file with its encoding and its checks. Any number of tensors may view one."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from weightcast.formats.common.errors import Error
-from weightcast.formats.core.cursor import Cursor, Work
+from weightcast.formats.core.cursor import Cursor, RunningPass, Work
 from weightcast.formats.io.byte_source import ByteSource
 from weightcast.formats.io.checksums import Check, Checksum
 
-if TYPE_CHECKING:
-    from weightcast.formats.core.read_pass import ReadPass
-
 # Opens the decoded bytes of a storage, which are then asked for once, in order.
-Decoder = Callable[["Storage", "ReadPass"], Cursor]
+Decoder = Callable[["Storage", RunningPass], Cursor]
 
 
 class Storage:
-    __slots__ = ("_offset", "checks", "decoder", "envelope", "label", "size", "source", "stored_size", "verified")
+    """Where some bytes lie in a file, how to decode them, and how to check them."""
+
+    __slots__ = ("checks", "decoder", "envelope", "label", "offset", "size", "source", "stored_size", "verified")
 
     def __init__(
         self,
@@ -30,12 +28,15 @@ class Storage:
         envelope: "Storage | None" = None,
         label: str = "",
     ) -> None:
-        """`size` and `checks` are about the decoded bytes. An `envelope` carries checks on the stored ones.
+        """`size` and `checks` are about the decoded bytes.
 
-        `offset` may be a function, where finding it costs a read.
+        Some formats have a checksum of the stored bytes instead, or of a whole file. Then `envelope` is another storage
+        that encloses this one and carries that checksum.
+
+        Where it takes a read to find the offset, `offset` is a function, which `find_offset` replaces with its result.
         """
         self.source = source
-        self._offset = offset
+        self.offset = offset
         self.size = size
         self.stored_size = size if stored_size is None else stored_size
         self.checks = checks
@@ -44,11 +45,11 @@ class Storage:
         self.label = label
         self.verified = not checks and decoder is None
 
-    @property
-    def offset(self) -> int:
-        offset = self._offset
+    def find_offset(self) -> int:
+        """Where the stored bytes begin. The first call may read and check a header in front of them."""
+        offset = self.offset
         if not isinstance(offset, int):
-            offset = self._offset = offset()
+            offset = self.offset = offset()
         return offset
 
     @property
@@ -61,12 +62,13 @@ class Storage:
 
 
 class CheckingCursor(Cursor):
-    """Checks a storage while its bytes pass by, all of them and in order."""
+    """Checks a storage while its bytes pass by, which they must all do, once and in order."""
 
     def __init__(self, storage: Storage, inner: Cursor) -> None:
         self._storage = storage
         self._inner = inner
         self._running = [check.start() for check in storage.checks]
+        self._position = 0
         self.step = inner.step
 
     def fill(self, out: memoryview, start: int, work: Work) -> None:
@@ -76,13 +78,16 @@ class CheckingCursor(Cursor):
             raise error.at(path=self._storage.source.path) from None
         for check in self._running:
             work.defer(check.absorb, out, check.measure(out))
-        if start + len(out) == self._storage.size:
-            work.defer(self._finish)
+        work.defer(self._advance, start, len(out))
 
-    def _finish(self) -> None:
-        try:
-            for check in self._running:
-                check.finish()
-        except Error as error:
-            raise error.at(path=self._storage.source.path) from None
-        self._storage.verified = True
+    def _advance(self, start: int, length: int) -> None:
+        if start != self._position:
+            raise AssertionError(f"A node opened a storage in order, but went from byte {self._position} to {start}.")
+        self._position += length
+        if self._position == self._storage.size:
+            try:
+                for check in self._running:
+                    check.finish()
+            except Error as error:
+                raise error.at(path=self._storage.source.path) from None
+            self._storage.verified = True

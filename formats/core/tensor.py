@@ -1,4 +1,4 @@
-"""The descriptor: what a tensor is, and privately where its values come from. It holds none of them."""
+"""The descriptor, which says what a tensor is and where its values come from, but holds none of them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,6 +11,7 @@ from weightcast.formats.common.errors import DamagedError, UnsupportedError
 from weightcast.formats.core.storage import Storage
 from weightcast.formats.core.values import Values
 from weightcast.formats.core.view import Whole
+from weightcast.formats.dtypes.blocks import BlockType
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.io.strides import dense_strides
 
@@ -27,18 +28,26 @@ _LARGEST_COUNT = (1 << 63) - 1
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Tensor:
+    """The descriptor of a tensor: its name, type and shape. Its values are read through the checkpoint that has it."""
+
     name: str
-    # None where the values are packed in a way that we don't interpret.
+    # None where the values are stored in blocks, or packed in a way that we don't interpret.
     dtype: DType | None
     shape: tuple[int, ...]
     # In elements, as stored.
     strides: tuple[int, ...]
-    _values: Values = field(repr=False)
+    values: Values = field(repr=False)
     # How the source stores it. The values that we give are always dense.
     layout: str = DENSE
     attributes: Mapping[str, Any] = field(default_factory=lambda: NO_ATTRIBUTES)
     # An earlier name for the same view.
     tied_to: str | None = None
+    # Where this is set, `values` gives the blocks as they are stored, so the tensor can be copied without decoding it.
+    block_type: BlockType | None = field(default=None, repr=False)
+    # The source's tensors that a transform made this one from. It is empty for a tensor of the source itself.
+    origins: tuple["Tensor", ...] = field(default=(), repr=False)
+    # For values that a transform computed in F32: the type to write them in, unless the user asks for another.
+    rounds_to: DType | None = field(default=None, repr=False)
 
     @classmethod
     def contiguous(cls, name: str, dtype: DType, shape: tuple[int, ...], storage: Storage) -> "Tensor":
@@ -57,26 +66,72 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        """The size of the dense values; for a packed layout, that of its parts."""
-        if self.dtype is None:
-            return sum(storage.size for storage in self._values.storages())
-        return self.dtype.nbytes(prod(self.shape))
+        """The size of the dense values. For blocks or a packed layout, it is the size of what is stored."""
+        return self.values.size if self.dtype is None else self.dtype.nbytes(prod(self.shape))
 
     @property
     def owner(self) -> str:
-        """The first name of its values: the one that it is tied to, or its own."""
+        """The name under which its values are written: the one that it is tied to, or else its own."""
         return self.name if self.tied_to is None else self.tied_to
 
-    def _under(self, name: str, tied_to: str | None) -> "Tensor":
-        if name == self.name and tied_to == self.tied_to:
-            return self
-        return Tensor(name, self.dtype, self.shape, self.strides, self._values, self.layout, self.attributes, tied_to)
 
-    def _readable_dtype(self) -> DType:
-        refusal = self._values.refusal()
-        if refusal or self.dtype is None:
-            raise (refusal or UnsupportedError("its values have no known type")).at(tensor=self.name)
-        return self.dtype
+def origin_of(tensor: Tensor) -> Tensor:
+    """The source's tensor that patterns, reports and errors know this one by."""
+    return tensor.origins[0] if tensor.origins else tensor
+
+
+def listed_as(tensor: Tensor, name: str, tied_to: str | None = None) -> Tensor:
+    """The same tensor under the name that the source has for it. A transform uses `renamed` instead."""
+    if name == tensor.name and tied_to == tensor.tied_to:
+        return tensor
+    return _copy(tensor, name, tied_to, tensor.origins)
+
+
+def renamed(tensor: Tensor, name: str) -> Tensor:
+    """The same tensor under a new name, which remembers where it came from."""
+    return tensor if name == tensor.name else _copy(tensor, name, None, tensor.origins or (tensor,))
+
+
+def _copy(tensor: Tensor, name: str, tied_to: str | None, origins: tuple[Tensor, ...]) -> Tensor:
+    # `dataclasses.replace` takes three times as long, and a model may have a million tensors.
+    described = tensor.dtype, tensor.shape, tensor.strides, tensor.values, tensor.layout, tensor.attributes
+    return Tensor(name, *described, tied_to, tensor.block_type, origins, tensor.rounds_to)
+
+
+def computed(
+    tensor: Tensor,
+    values: Values,
+    kind: DType | BlockType,
+    *,
+    shape: tuple[int, ...] | None = None,
+    rounds_to: DType | None = None,
+) -> Tensor:
+    """A tensor of the same name and origins, with values that a transform has made from it."""
+    shape = tensor.shape if shape is None else shape
+    dtype, block_type = (None, kind) if isinstance(kind, BlockType) else (kind, None)
+    described = dtype, shape, dense_strides(shape), values, DENSE, tensor.attributes
+    return Tensor(tensor.name, *described, None, block_type, tensor.origins or (tensor,), rounds_to)
+
+
+def readable_dtype(tensor: Tensor) -> DType:
+    """The dtype of a tensor whose values can be had as numbers. Any other tensor is refused."""
+    refusal = tensor.values.refusal()
+    if refusal or tensor.dtype is None:
+        raise (refusal or _not_numbers(tensor)).at(tensor=tensor.name)
+    return tensor.dtype
+
+
+def _not_numbers(tensor: Tensor) -> UnsupportedError:
+    if tensor.block_type:
+        return UnsupportedError(f"its values are stored in {tensor.block_type} blocks", "Convert it with --dequantize.")
+    return UnsupportedError("its values have no known type")
+
+
+def item_bytes(tensor: Tensor) -> int:
+    """The size of one element or block of a tensor whose bytes can be had. Any other tensor is refused."""
+    if tensor.block_type and not tensor.values.refusal():
+        return tensor.block_type.nbytes
+    return readable_dtype(tensor).itemsize
 
 
 def ensure_size(storage: Storage, dtype: DType, count: int) -> None:
@@ -85,7 +140,7 @@ def ensure_size(storage: Storage, dtype: DType, count: int) -> None:
 
 
 def checked_counts(value: object, subject: str) -> tuple[int, ...]:
-    """A shape or strides from a file, which may be anything."""
+    """Check a shape or strides from a file, which may hold anything in their place."""
     if not isinstance(value, list | tuple):
         raise DamagedError(f"its {subject} must be a list of numbers")
     limits.RANK.enforce(len(value))

@@ -1,7 +1,26 @@
-"""The interface of a value source, and the source of a tensor that has no values to give."""
+"""Values: a description of how a tensor's bytes can be had. It holds none of them.
+
+Values form a tree. The leaves say where bytes are stored, and every other node computes its bytes from its `inputs`.
+Building the tree reads nothing. To get the bytes, the engine opens the root, which gives a cursor, and its workers ask
+that cursor to fill their buffers.
+
+Every node keeps this contract:
+
+- It is a frozen dataclass, so two nodes are equal exactly if they are built in the same way from the same storages.
+  Tensors with equal values, dtype and shape are tied.
+- It names every node that it reads in `inputs`. Storages and refusals are derived from those.
+- Its bytes don't depend on how they are cut into pieces, or on the number of threads.
+- If it opens an input `in_order`, it reads all of that input once, from start to end. A pass ends by asserting this for
+  every storage that has a checksum.
+- It never changes a buffer that an input has filled, because a checksum may not have seen those bytes yet.
+- It keeps no results. What it learns while computing, such as a count of overflows, it reports as a `Finding`.
+
+In return, a node's cursor is only ever asked for whole grains.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from weightcast.formats.common.errors import Error
 from weightcast.formats.core.cursor import Cursor
@@ -10,40 +29,75 @@ from weightcast.formats.core.storage import Storage
 
 
 class Values(ABC):
+    """One node of the tree that gives a tensor's dense, row-major, little-endian bytes."""
+
     __slots__ = ()
 
+    @property
     @abstractmethod
-    def open(self, read_pass: ReadPass, in_order: bool) -> Cursor:
-        """`in_order` promises that every byte will be asked for once, in order. Pieces hold whole elements."""
+    def size(self) -> int:
+        """The number of bytes that this node gives."""
+
+    @property
+    def inputs(self) -> Sequence["Values"]:
+        return ()
+
+    @property
+    def grain(self) -> int:
+        """The bytes that can only be made together, such as one element, block or row."""
+        return 1
+
+    def open(self, read_pass: ReadPass, in_order: bool, cut: int) -> Cursor:
+        """Start reading. Only one thread at a time may call this.
+
+        `in_order` promises that every byte will be asked for once, in order. `cut` promises that each piece begins at
+        a multiple of that many bytes, and ends at one or at the end.
+        """
+        grain = self.grain
+        if cut % grain == 0:
+            return self._make_cursor(read_pass, in_order, cut)
+        from weightcast.formats.core.whole_grains import WholeGrainsCursor
+
+        return WholeGrainsCursor(self._make_cursor(read_pass, in_order, grain), grain, self.size, read_pass, in_order)
 
     @abstractmethod
-    def storages(self) -> Sequence[Storage]: ...
+    def _make_cursor(self, read_pass: ReadPass, in_order: bool, cut: int) -> Cursor:
+        """As `open`, but `cut` is a multiple of the grain."""
 
-    def identity(self) -> Hashable:
-        """Equal for two sources that are the same view of the same storage."""
-        return self
+    def find_storages(self) -> Sequence[Storage]:
+        """Every storage below this node. A format that spreads its index among its data may have to read for this."""
+        return [storage for node in self.inputs for storage in node.find_storages()]
 
-    def validate(self, read_pass: ReadPass) -> None:  # noqa: B027
+    def validate(self, read_pass: ReadPass) -> None:
         """Check the rules that checksums don't cover, without producing the values."""
+        for node in self.inputs:
+            node.validate(read_pass)
 
     def refusal(self) -> Error | None:
         """Why the values can't be had, if they can't."""
+        for node in self.inputs:
+            if refusal := node.refusal():
+                return refusal
         return None
 
 
+@dataclass(frozen=True, slots=True)
 class Unreadable(Values):
     """Stands behind a tensor that can be listed but not converted."""
 
-    def __init__(self, error: Error, storages: Sequence[Storage] = ()) -> None:
-        self._error = error
-        self._storages = storages
+    error: Error
+    storages: tuple[Storage, ...] = ()
 
-    def open(self, read_pass: ReadPass, in_order: bool) -> Cursor:
+    @property
+    def size(self) -> int:
+        return sum(storage.size for storage in self.storages)
+
+    def _make_cursor(self, read_pass: ReadPass, in_order: bool, cut: int) -> Cursor:
         raise self.refusal()
 
-    def storages(self) -> Sequence[Storage]:
-        return self._storages
+    def find_storages(self) -> Sequence[Storage]:
+        return self.storages
 
     def refusal(self) -> Error:
-        # A new one each time, since callers add the place to it.
-        return type(self._error)(self._error.cause, self._error.remedy)
+        # Callers add the file and the tensor to an error, so each gets a new one.
+        return type(self.error)(self.error.cause, self.error.remedy)

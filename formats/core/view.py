@@ -1,66 +1,74 @@
-"""A strided view of one storage: the source behind nearly every tensor."""
+"""A strided view of one storage, which is the leaf behind nearly every tensor."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from math import prod
 
 from weightcast.formats.common import limits
 from weightcast.formats.common.errors import DamagedError
 from weightcast.formats.core.cursor import Cursor, RawCursor
-from weightcast.formats.core.gather import GatheringCursor
 from weightcast.formats.core.read_pass import ReadPass
 from weightcast.formats.core.storage import Storage
 from weightcast.formats.core.values import Values
 
+# The number of items and the stride in bytes of each axis.
+Axes = tuple[tuple[int, int], ...]
 
+
+@dataclass(frozen=True, slots=True)
 class View(Values):
-    __slots__ = ("_axes", "_item_size", "_size", "offset", "storage")
+    """Bytes of a storage from `offset` on. They lie together unless there are `axes`, along which items then lie."""
 
-    def __init__(
-        self, storage: Storage, item_size: int, shape: Sequence[int], strides: Sequence[int], offset: int, limit: int
-    ) -> None:
-        """`strides` count items. The view starts at byte `offset` of the storage and must end by byte `limit`."""
-        self.storage = storage
-        self._item_size = item_size
-        self._size = prod(shape) * item_size
-        self.offset = offset if self._size else 0
-        axes = _simplest_axes(shape, strides, item_size) if self._size else ()
-        end = self.offset + sum((count - 1) * stride for count, stride in axes) + min(item_size, self._size)
-        if end > min(limit, storage.size):
-            raise DamagedError(f"its offset and shape are out of range: they need {end:,} of {limit:,} bytes")
-        if self._size > storage.size:
-            limits.EXPANDED_BYTES.enforce(self._size)
-        # Empty for a contiguous view.
-        self._axes = () if len(axes) == 1 and axes[0][1] == item_size else axes
+    storage: Storage
+    offset: int
+    size: int = field()
+    axes: Axes = ()
+    # The size of an item, where there are axes.
+    grain: int = 1
 
-    def open(self, read_pass: ReadPass, in_order: bool) -> Cursor:
-        if in_order and not self._axes and self._size == self.storage.size:
+    def _make_cursor(self, read_pass: ReadPass, in_order: bool, cut: int) -> Cursor:
+        if in_order and not self.axes and self.size == self.storage.size:
             return read_pass.stream(self.storage)
-        source, offset = read_pass.locate(self.storage, scattered=bool(self._axes) or not in_order)
-        if self._axes:
-            return GatheringCursor(source, offset + self.offset, self._axes, self._item_size, read_pass)
-        return RawCursor(source, offset + self.offset, self._size, read_pass.chunk_bytes)
+        source, offset = read_pass.locate(self.storage, scattered=bool(self.axes) or not in_order)
+        if not self.axes:
+            return RawCursor(source, offset + self.offset, self.size, read_pass.chunk_bytes)
+        from weightcast.formats.core.gather import GatheringCursor
 
-    def storages(self) -> Sequence[Storage]:
+        return GatheringCursor(source, offset + self.offset, self.axes, self.grain, read_pass)
+
+    def find_storages(self) -> Sequence[Storage]:
         return (self.storage,)
-
-    def identity(self) -> Hashable:
-        return self.storage, self.offset, self._size, self._axes
 
 
 class Whole(View):
-    """All of a storage. Formats that merge equal bytes share storages by chance, so this alone makes no tie."""
+    """All of a storage. Some formats store equal bytes only once, which is no tie, so this equals only itself."""
 
     __slots__ = ()
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
 
     def __init__(self, storage: Storage) -> None:
-        self.storage, self.offset, self._size, self._item_size, self._axes = storage, 0, storage.size, 1, ()
-
-    def identity(self) -> Hashable:
-        return self
+        View.__init__(self, storage, 0, storage.size)
 
 
-def _simplest_axes(shape: Sequence[int], strides: Sequence[int], item_size: int) -> tuple[tuple[int, int], ...]:
-    """Counts and byte strides, without axes of one item, and with neighbours merged where they run on."""
+def strided_view(
+    storage: Storage, item_size: int, shape: Sequence[int], strides: Sequence[int], offset: int, limit: int
+) -> View:
+    """`strides` count items. The view starts at byte `offset` of the storage and must end by byte `limit`."""
+    size = prod(shape) * item_size
+    if not size:
+        return View(storage, 0, 0)
+    axes = simplest_axes(shape, strides, item_size)
+    end = offset + (reach(axes, item_size) if axes else size)
+    if end > min(limit, storage.size):
+        raise DamagedError(f"its offset and shape are out of range: they need {end:,} of {limit:,} bytes")
+    if size > storage.size:
+        limits.EXPANDED_BYTES.enforce(size)
+    return View(storage, offset, size, axes, item_size if axes else 1)
+
+
+def simplest_axes(shape: Sequence[int], strides: Sequence[int], item_size: int) -> Axes:
+    """Drop the axes of one item, and merge neighbours that continue each other. Contiguous items need no axes."""
     axes: list[tuple[int, int]] = []
     for count, stride in zip(shape, strides, strict=True):
         if count > 1:
@@ -68,4 +76,9 @@ def _simplest_axes(shape: Sequence[int], strides: Sequence[int], item_size: int)
             if axes and axes[-1][1] == count * stride:
                 count *= axes.pop()[0]
             axes.append((count, stride))
-    return tuple(axes)
+    return () if len(axes) == 1 and axes[0][1] == item_size else tuple(axes)
+
+
+def reach(axes: Axes, item_size: int) -> int:
+    """The bytes from the start of the first item to the end of the last."""
+    return sum((count - 1) * stride for count, stride in axes) + item_size

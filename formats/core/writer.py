@@ -7,6 +7,7 @@ from weightcast.formats.common import limits
 from weightcast.formats.common.errors import UnsupportedError
 from weightcast.formats.core.cursor import Work
 from weightcast.formats.core.tensor import Tensor
+from weightcast.formats.dtypes.blocks import BlockType
 from weightcast.formats.dtypes.dtype import DType
 
 
@@ -52,13 +53,14 @@ class Writer(Consumer):
     """Lays out one file. It is called as `check` for each tensor, `arrange`, `start`, as a Consumer, then `finish`."""
 
     format: ClassVar[str]
-    # The first is the one for files in a model folder.
+    # The suffixes that choose a plug-in's format. The first is the one for files in a model folder.
     suffixes: ClassVar[tuple[str, ...]] = ()
     dtypes: ClassVar[frozenset[DType]] = frozenset(DType)
+    block_types: ClassVar[frozenset[BlockType]] = frozenset()
     compressions: ClassVar[tuple[str, ...]] = ()
-    # If so, a tensor with `tied_to` goes to `arrange` but brings no bytes.
+    # If this is true, a tensor with `tied_to` goes to `arrange` but brings no bytes.
     holds_ties: ClassVar[bool] = False
-    # If not, tensors may arrive that `arrange` never saw, and `create` need not spool them.
+    # If this is false, tensors may arrive that `arrange` never saw, so `create` need not keep them in a scratch file.
     index_first: ClassVar[bool] = True
 
     sink: Sink
@@ -76,7 +78,9 @@ class Writer(Consumer):
 
     def check(self, tensor: Tensor) -> None:
         """Refuse a tensor that the format can't hold."""
-        if tensor.dtype not in self.dtypes:
+        if tensor.block_type and tensor.block_type not in self.block_types:
+            raise UnsupportedError(f"{self.format} can't hold {tensor.block_type} blocks", "Pass --dequantize.")
+        if not tensor.block_type and tensor.dtype not in self.dtypes:
             raise UnsupportedError(
                 f"{self.format} has no {tensor.dtype} dtype", "Write another format, or leave it out with --exclude."
             )
@@ -93,7 +97,7 @@ class Writer(Consumer):
         return tensors
 
     def expected_size(self, tensors: Sequence[Tensor]) -> int | None:
-        """The least that the arranged tensors' file will take, or None if that can't be known."""
+        """The least number of bytes that the file will take, or None if that can't be known."""
         return sum(tensor.nbytes for tensor in tensors if tensor.tied_to is None)
 
     def start(self, sink: Sink) -> None:

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from weightcast.formats.dtypes.converter import DTypeConverter
+from weightcast.formats.dtypes import e8m0
+from weightcast.formats.dtypes.converter import DTypeConverter, cast_into
 from weightcast.formats.dtypes.dtype import CASTABLE, DType
 
 _F4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
@@ -23,7 +24,7 @@ def as_numbers(data: memoryview, dtype: DType, converter: DTypeConverter) -> NDA
         return as_numbers(data, DType.F16, converter).view(np.complex64)
     if dtype in CASTABLE and dtype.bits < 32:
         wide = np.empty(len(data) // dtype.itemsize, np.float32)
-        converter._cast_into(wide.view(np.uint8).data, data, dtype, DType.F32)
+        cast_into(wide.view(np.uint8).data, data, dtype, DType.F32, converter.kernel)
         return wide
     if dtype in (DType.F4, DType.F8_E8M0):
         return _byte_table(dtype)[np.frombuffer(data, np.uint8)].reshape(-1)
@@ -33,6 +34,6 @@ def as_numbers(data: memoryview, dtype: DType, converter: DTypeConverter) -> NDA
 @cache
 def _byte_table(dtype: DType) -> NDArray[np.float32]:
     if dtype is DType.F8_E8M0:
-        return np.array([2.0 ** (code - 127) for code in range(255)] + [np.nan], np.float32)
+        return np.frombuffer(e8m0.decode(bytes(range(256))), np.float32)
     nibbles = [sign * magnitude for sign in (1.0, -1.0) for magnitude in _F4_MAGNITUDES]
     return np.array([(nibbles[code & 0xF], nibbles[code >> 4]) for code in range(256)], np.float32)

@@ -11,6 +11,7 @@ from weightcast.formats.dtypes.dtype import CASTABLE, DType, castable
 OVERFLOW_POLICIES = ("error", "saturate", "ieee")
 
 _TYPE_CODES = {dtype: code for code, dtype in enumerate(CASTABLE)}
+_C_KERNELS = native.kernels.cast_kernels() if native.BUILT else ()
 
 
 class Converter(Protocol):
@@ -41,7 +42,6 @@ class DTypeConverter:
             )
         self.on_overflow = on_overflow
         self.kernel = kernel
-        self._kernel_index = available.index(kernel)
 
     @classmethod
     def default(cls) -> Self:
@@ -51,7 +51,7 @@ class DTypeConverter:
     @staticmethod
     def kernels() -> tuple[str, ...]:
         """The kernels that can run here, fastest first. All give the same bytes."""
-        return (*(native.kernels.cast_kernels() if native.BUILT else ()), native.PORTABLE)
+        return (*_C_KERNELS, native.PORTABLE)
 
     def convert(self, data: bytes | bytearray | memoryview, source: str, target: str) -> bytes:
         """Cast the values in `data` from the dtype `source` to the dtype `target`, and return their bytes."""
@@ -66,19 +66,22 @@ class DTypeConverter:
         if source is target:
             return bytes(values)
         out = bytearray(count * target.itemsize)
-        overflowed, _ = self._cast_into(memoryview(out), values, castable(source), castable(target))
+        saturate = self.on_overflow == "saturate"
+        overflowed, _ = cast_into(memoryview(out), values, castable(source), castable(target), self.kernel, saturate)
         if overflowed and self.on_overflow == "error":
             raise overflow_error(overflowed, target)
         return bytes(out)
 
-    def _cast_into(self, out: memoryview, data: memoryview, source: DType, target: DType) -> tuple[int, int]:
-        """Return how many values overflowed and how many were flushed to zero. Refusing is left to the caller."""
-        saturate = self.on_overflow == "saturate"
-        if self.kernel == native.PORTABLE:
-            from weightcast.formats.dtypes import portable
 
-            return portable.cast(out, data, source, target, saturate)
-        return native.kernels.cast(self._kernel_index, out, data, _TYPE_CODES[source], _TYPE_CODES[target], saturate)
+def cast_into(
+    out: memoryview, data: memoryview, source: DType, target: DType, kernel: str, saturate: bool = False
+) -> tuple[int, int]:
+    """Return how many values overflowed and how many were flushed to zero. Refusing is left to the caller."""
+    if kernel == native.PORTABLE:
+        from weightcast.formats.dtypes import portable
+
+        return portable.cast(out, data, source, target, saturate)
+    return native.kernels.cast(_C_KERNELS.index(kernel), out, data, _TYPE_CODES[source], _TYPE_CODES[target], saturate)
 
 
 def overflow_error(count: int, target: DType) -> CastOverflowError:

@@ -9,6 +9,9 @@ from weightcast.formats.common.wording import quoted
 if TYPE_CHECKING:
     import numpy as np
 
+# The label of the dtype that each usual spelling stands for. The members below fill it.
+_SPELLINGS: dict[str, str] = {}
+
 
 class DType(StrEnum):
     """An element type. Prints as safetensors spells it; `DType("torch.bfloat16")` parses any usual spelling."""
@@ -17,7 +20,6 @@ class DType(StrEnum):
     # This is 1 for types narrower than a byte, because their data is handled in whole bytes.
     itemsize: int
     numpy_name: str
-    _aliases: tuple[str, ...]
 
     def __new__(cls, label: str, bits: int = 0, numpy_name: str = "", *aliases: str) -> Self:
         member = str.__new__(cls, label)
@@ -25,7 +27,7 @@ class DType(StrEnum):
         member.bits = bits
         member.itemsize = max(1, bits // 8)
         member.numpy_name = numpy_name
-        member._aliases = aliases
+        _SPELLINGS.update(dict.fromkeys((label.lower(), numpy_name, *aliases), label))
         return member
 
     F64 = "F64", 64, "float64", "fp64", "double"
@@ -57,10 +59,8 @@ class DType(StrEnum):
     def _missing_(cls, value: object) -> "DType":
         spelling = (value.__name__ if isinstance(value, type) else str(value)).strip().lower().replace("-", "_")
         library, _, name = spelling.rpartition(".")
-        if library in ("", "torch", "numpy", "np", "ml_dtypes", "jnp"):
-            for member in cls:
-                if name in (member.lower(), member.numpy_name, *member._aliases):
-                    return member
+        if library in ("", "torch", "numpy", "np", "ml_dtypes", "jnp") and name in _SPELLINGS:
+            return cls(_SPELLINGS[name])
         raise OptionError(f"unknown dtype {quoted(spelling)}", _CASTABLE_REMEDY)
 
     @property

@@ -7,9 +7,20 @@ def cast(
     """Returns how many values overflowed and how many were flushed to zero."""
 
 def scale_blocks(
-    values: memoryview, scales: memoryview, columns: int, height: int, width: int, row: int, column: int, /
-) -> None:
-    """Multiplies F32 rows in place. `row` and `column` are the position of the first value within its block."""
+    values: memoryview,
+    scales: memoryview,
+    columns: int,
+    height: int,
+    width: int,
+    row: int,
+    column: int,
+    saturate: bool,
+    /,
+) -> tuple[int, int]:
+    """Multiplies rows of FP8 values, widened to F32, in place. Returns how many overflowed and how many became zero.
+
+    `row` and `column` say how far into its first block the first value lies.
+    """
 
 def split_planes(out: memoryview, data: memoryview, width: int, rotate: bool, /) -> None: ...
 def join_planes(out: memoryview, planes: tuple[bytes | memoryview, ...], rotate: bool, /) -> None: ...

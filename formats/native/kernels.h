@@ -46,7 +46,13 @@ struct blocks {
     int64_t rows, columns, height, width, first_row, first_column;
 };
 
-void scale_blocks(uint8_t *values, const uint8_t *scales, struct blocks blocks);
+struct scaling {
+    int saturate;
+    uint64_t overflowed, flushed;
+};
+
+/* Multiplies FP8 values that have been widened to F32, and counts the products that overflow or vanish. */
+void scale_blocks(uint8_t *values, const uint8_t *scales, struct blocks blocks, struct scaling *scaling);
 
 /* split_planes divides `count` words of `width` bytes (2, 4 or 8) into one plane for each byte position. If `rotate`
  * is set, it first rotates each word left by one bit. join_planes does the reverse. */

@@ -76,20 +76,23 @@ static int blocks_fit(struct blocks *blocks, int64_t value_bytes, int64_t scale_
 static PyObject *py_scale_blocks(PyObject *module, PyObject *arguments) {
     Py_buffer values, scales;
     long long columns, height, width, row, column;
-    if (!PyArg_ParseTuple(arguments, "w*y*LLLLL", &values, &scales, &columns, &height, &width, &row, &column)) return NULL;
+    struct scaling scaling = {0};
+    if (!PyArg_ParseTuple(arguments, "w*y*LLLLLp", &values, &scales, &columns, &height, &width, &row, &column, &scaling.saturate))
+        return NULL;
     struct blocks blocks = {0, columns, height, width, row, column};
     int fits = blocks_fit(&blocks, values.len, scales.len);
     if (fits) {
         Py_BEGIN_ALLOW_THREADS
         fenv_t callers;
         enter_default_floats(&callers);
-        scale_blocks(values.buf, scales.buf, blocks);
+        scale_blocks(values.buf, scales.buf, blocks, &scaling);
         fesetenv(&callers);
         Py_END_ALLOW_THREADS
     }
     PyBuffer_Release(&values);
     PyBuffer_Release(&scales);
-    return fits ? Py_NewRef(Py_None) : refuse("the scales don't match the blocks");
+    if (!fits) return refuse("the scales don't match the blocks");
+    return Py_BuildValue("KK", (unsigned long long)scaling.overflowed, (unsigned long long)scaling.flushed);
 }
 
 static int is_word_width(Py_ssize_t width) { return width == 2 || width == 4 || width == 8; }

@@ -1,52 +1,174 @@
-"""Sources that compute each element from the same element of another source."""
+"""The node that computes each block of its bytes from the same block of each of its inputs.
 
-from abc import abstractmethod
-from collections.abc import Hashable, Sequence
+A block may be an element, a group that shares a scale, or a row. This module does the reading, cutting and reporting,
+so a new operation is only a `Kernel`.
+"""
 
-from weightcast.formats.common.errors import Error
-from weightcast.formats.core.cursor import Cursor, Work
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import gcd, lcm
+from typing import NamedTuple
+
+from weightcast.formats.core.cursor import Cursor, RawCursor, Work
+from weightcast.formats.core.findings import Finding
 from weightcast.formats.core.read_pass import ReadPass
-from weightcast.formats.core.storage import Storage
 from weightcast.formats.core.values import Values
 
+# The most input that a reader's smallest piece may need.
+_MOST_INPUT_BYTES = 16 << 20
 
-class Mapped(Values):
-    __slots__ = ("in_size", "inner", "out_size")
 
-    def __init__(self, inner: Values, in_size: int, out_size: int) -> None:
-        self.inner = inner
-        self.in_size = in_size
-        self.out_size = out_size
+class Table:
+    """An input of which a kernel may read any part at any time, such as a tensor's scales."""
+
+    def __init__(self, values: Values, read_pass: ReadPass) -> None:
+        self._size = values.size
+        self._cursor = values.open(read_pass, in_order=False, cut=1)
+        self._lock = threading.Lock()
+        self._all: memoryview | None = None
+
+    def read(self, start: int, size: int, work: Work) -> memoryview:
+        data = work.borrow(size)
+        self._cursor.fill(data, start, work)
+        return data.toreadonly()
+
+    def read_all(self, work: Work) -> memoryview:
+        """Read a small table once, and keep it for the tensor's other pieces."""
+        with self._lock:
+            if self._all is None:
+                data = memoryview(bytearray(self._size))
+                self._cursor.fill(data, 0, work)
+                self._all = data.toreadonly()
+            return self._all
+
+
+class Blocks(NamedTuple):
+    """What a kernel is given for one run of blocks."""
+
+    # The run's bytes in each input. They are read-only, and last until the commit.
+    inputs: Sequence[memoryview]
+    # The number of the run's first block.
+    first: int
+    tables: Sequence[Table]
+    work: Work
+
+
+class Kernel(ABC):
+    """The arithmetic of a `Blockwise` node. A subclass is a frozen dataclass, so that equal nodes compare equal."""
+
+    __slots__ = ()
 
     @abstractmethod
-    def apply(self, out: memoryview, data: memoryview, work: Work) -> None: ...
+    def apply(self, out: memoryview, blocks: Blocks) -> Finding | None:
+        """Fill all of `out`, which may be empty. Several threads call this at once."""
 
-    def open(self, read_pass: ReadPass, in_order: bool) -> Cursor:
-        inner = self.inner.open(read_pass, in_order)
-        fused = inner.narrowed(self.out_size, self.apply) if self.out_size < self.in_size else None
-        return fused or _MappingCursor(self, inner, read_pass)
+    @property
+    def reports(self) -> bool:
+        """Whether `apply` may return a finding."""
+        return False
 
-    def storages(self) -> Sequence[Storage]:
-        return self.inner.storages()
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether a block is one element, whose position does not matter. Then a transpose can be fused with this."""
+        return False
 
-    def identity(self) -> Hashable:
-        return type(self), self.inner.identity()
+    def before_narrowing(self) -> "Kernel":
+        """This kernel as it should run when its F32 results are then cast to a smaller type.
 
-    def validate(self, read_pass: ReadPass) -> None:
-        self.inner.validate(read_pass)
+        A kernel whose results can overflow F32 leaves them at the largest F32 and does not count them. The cast then
+        finds them too large, so each is counted once and follows the cast's policy.
+        """
+        return self
 
-    def refusal(self) -> Error | None:
-        return self.inner.refusal()
+
+@dataclass(frozen=True, slots=True)
+class Blockwise(Values):
+    """A block is `in_bytes[i]` bytes of each `streams[i]`, and becomes `out_bytes` bytes."""
+
+    streams: tuple[Values, ...]
+    in_bytes: tuple[int, ...]
+    out_bytes: int
+    kernel: Kernel
+    tables: tuple[Values, ...] = ()
+    # The size of the result, which need only be given where the last block is shorter than the others.
+    ragged_size: int | None = None
+
+    def __post_init__(self) -> None:
+        blocks = -(-self.size // self.out_bytes)
+        for stream, width in zip(self.streams, self.in_bytes, strict=True):
+            if -(-stream.size // width) != blocks:
+                raise AssertionError(f"An input of {stream.size} bytes does not hold {blocks} blocks of {width} bytes.")
+
+    @property
+    def size(self) -> int:
+        if self.ragged_size is not None:
+            return self.ragged_size
+        return self.streams[0].size // self.in_bytes[0] * self.out_bytes
+
+    @property
+    def inputs(self) -> Sequence[Values]:
+        return self.streams + self.tables
+
+    @property
+    def grain(self) -> int:
+        """As many blocks as make whole grains of every stream."""
+        blocks = 1
+        for stream, width in zip(self.streams, self.in_bytes, strict=True):
+            if (grain := stream.grain) > 1:
+                blocks = lcm(blocks, grain // gcd(grain, width))
+        return blocks * self.out_bytes
+
+    def _make_cursor(self, read_pass: ReadPass, in_order: bool, cut: int) -> Cursor:
+        if cut // self.out_bytes * sum(self.in_bytes) > _MOST_INPUT_BYTES and cut > (grain := self.grain):
+            # The reader's pieces would each need too much input at once, as 1 MiB of per-row scales does.
+            spilled = read_pass.spill(self, lambda: self.open(read_pass, True, grain), self.size, grain)
+            return RawCursor(*spilled, self.size, read_pass.chunk_bytes)
+        reports = self.kernel.reports and read_pass.claim_findings(self)
+        if reports and not in_order:
+            # Reads in any order may repeat or skip blocks, so the findings need a read of their own.
+            grain = self.grain
+            read_pass.read_first(self._start(read_pass, True, grain, True), self.size, grain)
+        return self._start(read_pass, in_order, cut, reports and in_order)
+
+    def _start(self, read_pass: ReadPass, in_order: bool, cut: int, reports: bool) -> Cursor:
+        cursor = _BlockwiseCursor(self, read_pass, in_order, cut // self.out_bytes, reports)
+        if self.out_bytes < self.in_bytes[0] and self.kernel.is_elementwise:
+            return cursor.fused_with_its_input() or cursor
+        return cursor
 
 
-class _MappingCursor(Cursor):
-    def __init__(self, mapped: Mapped, inner: Cursor, read_pass: ReadPass) -> None:
-        self._mapped = mapped
-        self._inner = inner
-        self.step = min(inner.step * mapped.out_size // mapped.in_size, max(inner.step, read_pass.band_bytes // 2))
+class _BlockwiseCursor(Cursor):
+    def __init__(self, node: Blockwise, read_pass: ReadPass, in_order: bool, cut_blocks: int, reports: bool) -> None:
+        self._node = node
+        self._findings = read_pass.findings if reports else None
+        self._tensor_name = read_pass.tensor_name
+        self._streams: list[tuple[Cursor, int, int]] = []
+        blocks = widest = 1
+        for stream, width in zip(node.streams, node.in_bytes, strict=True):
+            cursor = stream.open(read_pass, in_order, cut_blocks * width)
+            self._streams.append((cursor, width, stream.size))
+            blocks, widest = max(blocks, cursor.step // width), max(widest, cursor.step)
+        self._tables = [Table(table, read_pass) for table in node.tables] if node.tables else ()
+        # A result that is larger than its input should still fit the CPU's cache.
+        self.step = min(blocks * node.out_bytes, 2 * widest, max(widest, read_pass.band_bytes // 2))
 
     def fill(self, out: memoryview, start: int, work: Work) -> None:
-        mapped = self._mapped
-        data = work.borrow(len(out) // mapped.out_size * mapped.in_size)
-        self._inner.fill(data, start // mapped.out_size * mapped.in_size, work)
-        mapped.apply(out, data, work)
+        first, count = start // self._node.out_bytes, -(-len(out) // self._node.out_bytes)
+        inputs = []
+        for cursor, width, size in self._streams:
+            data = work.borrow(min(count * width, size - first * width))
+            cursor.fill(data, first * width, work)
+            inputs.append(data.toreadonly())
+        self._apply(out, Blocks(inputs, first, self._tables, work))
+
+    def fused_with_its_input(self) -> Cursor | None:
+        return self._streams[0][0].narrowed(
+            self._node.out_bytes, lambda out, data, work: self._apply(out, Blocks([data.toreadonly()], 0, (), work))
+        )
+
+    def _apply(self, out: memoryview, blocks: Blocks) -> None:
+        finding = self._node.kernel.apply(out, blocks)
+        if finding is not None and self._findings is not None:
+            blocks.work.defer(self._findings.add, self._tensor_name, finding)

@@ -1,37 +1,58 @@
-"""A source cast to another float type."""
+"""Values cast to another float type."""
 
-from weightcast.formats.core.cursor import Work
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple
+
 from weightcast.formats.core.values import Values
-from weightcast.formats.dtypes.converter import DTypeConverter
+from weightcast.formats.dtypes.converter import DTypeConverter, cast_into
 from weightcast.formats.dtypes.dtype import DType
-from weightcast.formats.ops.blockwise import Mapped
+from weightcast.formats.ops.blockwise import Blocks, Blockwise, Kernel
 
 
-class Cast(Mapped):
-    """Counts what it loses, and leaves refusing to its owner.
+class Losses(NamedTuple):
+    """The finding of arithmetic that some results did not fit.
 
-    A flipped bit often looks like an overflow, so the checksum must have its say first.
+    Nodes only count. Overflow is refused after the checksums have passed, because corrupt data can look like overflow.
     """
 
-    __slots__ = ("_converter", "_source", "_target", "flushed", "overflowed")
+    overflowed: int = 0
+    flushed: int = 0
 
-    def __init__(self, inner: Values, source: DType, target: DType, converter: DTypeConverter) -> None:
-        super().__init__(inner, source.itemsize, target.itemsize)
-        self._source = source
-        self._target = target
-        self._converter = converter
-        self.overflowed = 0
-        self.flushed = 0
+    def plus(self, later: "Losses") -> "Losses":
+        return Losses(self.overflowed + later.overflowed, self.flushed + later.flushed)
+
+
+def cast(values: Values, source: DType, target: DType, converter: DTypeConverter) -> Values:
+    """Round each value once. Both types are in CASTABLE."""
+    if source is target:
+        return values
+    if target.bits < source.bits and type(values) is Blockwise:
+        values = replace(values, kernel=values.kernel.before_narrowing())
+    kernel = _cast_kernel(source, target, converter.kernel, converter.on_overflow == "saturate")
+    return Blockwise((values,), (source.itemsize,), target.itemsize, kernel)
+
+
+@dataclass(frozen=True, slots=True)
+class _Cast(Kernel):
+    source: DType
+    target: DType
+    implementation: str
+    saturate: bool
 
     @property
-    def is_refused(self) -> bool:
-        return self.overflowed > 0 and self._converter.on_overflow == "error"
+    def reports(self) -> bool:
+        # F32 holds every value of the smaller types.
+        return self.target.bits < 32 or self.source is DType.F64
 
-    def apply(self, out: memoryview, data: memoryview, work: Work) -> None:
-        overflowed, flushed = self._converter._cast_into(out, data, self._source, self._target)
-        if overflowed or flushed:
-            work.defer(self._count, overflowed, flushed)
+    @property
+    def is_elementwise(self) -> bool:
+        return True
 
-    def _count(self, overflowed: int, flushed: int) -> None:
-        self.overflowed += overflowed
-        self.flushed += flushed
+    def apply(self, out: memoryview, blocks: Blocks) -> Losses | None:
+        counts = cast_into(out, blocks.inputs[0], self.source, self.target, self.implementation, self.saturate)
+        return Losses(*counts) if counts[0] or counts[1] else None
+
+
+# Many tensors share one kernel.
+_cast_kernel = cache(_Cast)

@@ -1,12 +1,13 @@
-"""A tensor stored as rectangular chunks, split on any axes.
+"""The node that joins rectangular parts, split on any axes, into one tensor.
 
-Where a row-major range of the whole meets a chunk, it meets it in a row-major range of that chunk. So reading the
-whole in order reads each chunk in order, and each can be checked as it streams by.
+Where a row-major range of the whole meets a part, it meets it in a row-major range of that part. So reading the whole
+in order reads each part in order, and each can be checked as it streams by.
 """
 
+from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import product
 from math import prod
 from typing import NamedTuple
@@ -14,49 +15,79 @@ from typing import NamedTuple
 from weightcast.formats.common.errors import DamagedError, UnsupportedError
 from weightcast.formats.core.cursor import Cursor, Work
 from weightcast.formats.core.read_pass import ReadPass
-from weightcast.formats.core.storage import Storage
 from weightcast.formats.core.values import Values
 from weightcast.formats.io.strides import copy_strided, dense_strides, dot, row_major_boxes
 
-# Proving that the chunks fit together takes 2 to this power steps for each.
+# Proving that the parts fit together takes 2 to this power steps for each.
 _MOST_SPLIT_AXES = 8
 
 
-class Chunk(NamedTuple):
+class Part(NamedTuple):
+    """A box of the whole tensor: the index of its first element, its shape, and its row-major values."""
+
     corner: tuple[int, ...]
     shape: tuple[int, ...]
-    # Each chunk has an index of its own, which is not read until its values are wanted.
-    load: Callable[[], Values]
+    values: Values
 
 
-class Joined(Values):
-    def __init__(self, shape: tuple[int, ...], item_size: int, chunks: Sequence[Chunk]) -> None:
-        if any(not len(chunk.corner) == len(chunk.shape) == len(shape) for chunk in chunks):
-            raise DamagedError("a chunk's rank differs from the tensor's")
-        self.shape = shape
-        self.item_size = item_size
-        self.chunks = [chunk for chunk in chunks if prod(chunk.shape)]
-        _ensure_tiling(shape, self.chunks)
+@dataclass(frozen=True, slots=True)
+class Concat(Values):
+    """Build one with `concat` or `end_to_end`, which check that the parts cover the whole exactly once."""
 
-    @cached_property
-    def _parts(self) -> list[Values]:
-        return [chunk.load() for chunk in self.chunks]
+    shape: tuple[int, ...]
+    item_size: int
+    # In the order of their corners. None of them is empty.
+    parts: tuple[Part, ...]
 
-    def open(self, read_pass: ReadPass, in_order: bool) -> Cursor:
-        cursors = [part.open(read_pass, in_order) for part in self._parts]
-        return cursors[0] if len(cursors) == 1 else _JoiningCursor(self, cursors, read_pass.chunk_bytes)
+    @property
+    def size(self) -> int:
+        return prod(self.shape) * self.item_size
 
-    def storages(self) -> Sequence[Storage]:
-        return [storage for part in self._parts for storage in part.storages()]
+    @property
+    def inputs(self) -> Sequence[Values]:
+        return [part.values for part in self.parts]
+
+    @property
+    def grain(self) -> int:
+        return self.item_size
+
+    def _make_cursor(self, read_pass: ReadPass, in_order: bool, cut: int) -> Cursor:
+        cursors = [part.values.open(read_pass, in_order, self.item_size) for part in self.parts]
+        is_split_by_rows = all(part.shape[1:] == self.shape[1:] for part in self.parts)
+        cursor = _RowsCursor(self, cursors) if is_split_by_rows else _BoxesCursor(self, cursors)
+        cursor.step = max((each.step for each in cursors), default=read_pass.chunk_bytes)
+        return cursor
 
 
-def _ensure_tiling(shape: tuple[int, ...], chunks: Sequence[Chunk]) -> None:
-    """Boxes cover a box exactly once each place just if their corners, counted with signs, cancel down to its own."""
-    split = [axis for axis, count in enumerate(shape) if any(c.corner[axis] or c.shape[axis] != count for c in chunks)]
+def concat(shape: tuple[int, ...], item_size: int, parts: Sequence[Part]) -> Values:
+    if any(not len(part.corner) == len(part.shape) == len(shape) for part in parts):
+        raise DamagedError("a chunk's rank differs from the tensor's")
+    filled = sorted((part for part in parts if prod(part.shape)), key=lambda part: part.corner)
+    if any(part.values.size != prod(part.shape) * item_size for part in filled):
+        raise DamagedError("a chunk's size does not match its shape")
+    _ensure_tiling(shape, filled)
+    return filled[0].values if len(filled) == 1 else Concat(shape, item_size, tuple(filled))
+
+
+def end_to_end(inputs: Iterable[Values], item_size: int) -> Values:
+    """One input after another, as when tensors are stacked or a flat buffer is split among ranks."""
+    parts, count = [], 0
+    for values in inputs:
+        parts.append(Part((count,), (values.size // item_size,), values))
+        count += values.size // item_size
+    return concat((count,), item_size, parts)
+
+
+def _ensure_tiling(shape: tuple[int, ...], parts: Sequence[Part]) -> None:
+    """Count the corners of all parts with alternating signs.
+
+    They cancel down to the corners of the whole if, and only if, the parts cover each element exactly once.
+    """
+    split = [axis for axis, count in enumerate(shape) if any(p.corner[axis] or p.shape[axis] != count for p in parts)]
     if len(split) > _MOST_SPLIT_AXES:
         raise UnsupportedError(f"it is split on more than {_MOST_SPLIT_AXES} axes", "Save it in fewer chunks.")
     corners: Counter[tuple[int, ...]] = Counter()
-    boxes = [(1, chunk.corner, chunk.shape) for chunk in chunks] + [(-1, (0,) * len(shape), shape)] * bool(prod(shape))
+    boxes = [(1, part.corner, part.shape) for part in parts] + [(-1, (0,) * len(shape), shape)] * bool(prod(shape))
     for sign, low, size in boxes:
         for far in product((0, 1), repeat=len(split)):
             corner = tuple(low[axis] + is_far * size[axis] for axis, is_far in zip(split, far, strict=True))
@@ -68,30 +99,45 @@ def _ensure_tiling(shape: tuple[int, ...], chunks: Sequence[Chunk]) -> None:
         )
 
 
-class _JoiningCursor(Cursor):
-    def __init__(self, joined: Joined, cursors: list[Cursor], chunk_bytes: int) -> None:
-        self._joined = joined
+class _RowsCursor(Cursor):
+    """Parts that are split only on the first axis follow one another, so each fills its share of `out` directly."""
+
+    def __init__(self, whole: Concat, cursors: list[Cursor]) -> None:
+        row_bytes = prod(whole.shape[1:]) * whole.item_size
+        self._starts = [*(part.corner[0] * row_bytes for part in whole.parts), whole.size]
         self._cursors = cursors
-        self._strides = dense_strides(joined.shape, joined.item_size)
-        self.step = max((cursor.step for cursor in cursors), default=chunk_bytes)
 
     def fill(self, out: memoryview, start: int, work: Work) -> None:
-        size = self._joined.item_size
-        for _, corner, shape in row_major_boxes(self._joined.shape, start // size, (start + len(out)) // size):
-            for chunk, cursor in zip(self._joined.chunks, self._cursors, strict=True):
-                if overlap := _overlap(corner, shape, chunk):
+        number = bisect_right(self._starts, start) - 1
+        while out:
+            length = min(len(out), self._starts[number + 1] - start)
+            self._cursors[number].fill(out[:length], start - self._starts[number], work)
+            out, start, number = out[length:], start + length, number + 1
+
+
+class _BoxesCursor(Cursor):
+    def __init__(self, whole: Concat, cursors: list[Cursor]) -> None:
+        self._whole = whole
+        self._cursors = cursors
+        self._strides = dense_strides(whole.shape, whole.item_size)
+
+    def fill(self, out: memoryview, start: int, work: Work) -> None:
+        size = self._whole.item_size
+        for _, corner, shape in row_major_boxes(self._whole.shape, start // size, (start + len(out)) // size):
+            for part, cursor in zip(self._whole.parts, self._cursors, strict=True):
+                if overlap := _overlap(corner, shape, part):
                     low, counts = overlap
-                    within = [position - origin for position, origin in zip(low, chunk.corner, strict=True)]
+                    within = [position - origin for position, origin in zip(low, part.corner, strict=True)]
                     data = work.borrow(prod(counts) * size)
-                    cursor.fill(data, dot(within, dense_strides(chunk.shape, size)), work)
+                    cursor.fill(data, dot(within, dense_strides(part.shape, size)), work)
                     axes = list(zip(counts, dense_strides(counts, size), self._strides, strict=True))
                     copy_strided(out[dot(low, self._strides) - start :], data, axes, size)
 
 
-def _overlap(corner: list[int], shape: list[int], chunk: Chunk) -> tuple[list[int], list[int]] | None:
+def _overlap(corner: list[int], shape: list[int], part: Part) -> tuple[list[int], list[int]] | None:
     lows, counts = [], []
-    for start, count, chunk_start, chunk_count in zip(corner, shape, chunk.corner, chunk.shape, strict=True):
-        low, high = max(start, chunk_start), min(start + count, chunk_start + chunk_count)
+    for start, count, part_start, part_count in zip(corner, shape, part.corner, part.shape, strict=True):
+        low, high = max(start, part_start), min(start + count, part_start + part_count)
         if high <= low:
             return None
         lows.append(low)

@@ -1,6 +1,6 @@
-"""A numpy array of any strides and byte order as a source."""
+"""A numpy array of any strides and byte order as values."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,23 +8,29 @@ from numpy.typing import NDArray
 
 from weightcast.formats.core.cursor import Cursor, Work
 from weightcast.formats.core.read_pass import ReadPass
-from weightcast.formats.core.storage import Storage
 from weightcast.formats.core.values import Values
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.io.strides import row_major_boxes
 
 
+@dataclass(frozen=True, slots=True, eq=False)
 class ArrayValues(Values):
-    def __init__(self, array: NDArray[Any], dtype: DType) -> None:
-        self._array = array
-        self._dtype = dtype
+    """The leaf behind an array that a program has passed. It equals only itself."""
 
-    def open(self, read_pass: ReadPass, in_order: bool) -> Cursor:
-        kind = _NibbleCursor if self._dtype is DType.F4 else _ArrayCursor
-        return kind(self._array, read_pass.chunk_bytes)
+    array: NDArray[Any]
+    dtype: DType
 
-    def storages(self) -> Sequence[Storage]:
-        return ()
+    @property
+    def size(self) -> int:
+        return self.dtype.nbytes(self.array.size)
+
+    @property
+    def grain(self) -> int:
+        return self.dtype.itemsize
+
+    def _make_cursor(self, read_pass: ReadPass, in_order: bool, cut: int) -> Cursor:
+        kind = _NibbleCursor if self.dtype is DType.F4 else _ArrayCursor
+        return kind(self.array, read_pass.chunk_bytes)
 
 
 class _ArrayCursor(Cursor):

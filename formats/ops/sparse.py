@@ -5,6 +5,7 @@ written to scratch as runs. A piece of the output then takes its slice of each r
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -15,8 +16,7 @@ from weightcast.formats.common import limits
 from weightcast.formats.common.errors import DamagedError
 from weightcast.formats.core.cursor import Cursor, Work, pieces
 from weightcast.formats.core.read_pass import ReadPass
-from weightcast.formats.core.storage import Storage
-from weightcast.formats.core.tensor import Tensor
+from weightcast.formats.core.tensor import Tensor, readable_dtype
 from weightcast.formats.core.values import Values
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.io.strides import dense_strides
@@ -24,38 +24,50 @@ from weightcast.formats.ops.elements import Elements
 from weightcast.formats.ops.sparse_patterns import Pattern, Positions, any_falls
 
 _RUN_ENTRIES = 1 << 18
-# Only every so-manyth position of a run stays in memory, to tell which part of it to read.
+# One position in this many, called a fence, stays in memory to tell which part of a run to read.
 _FENCE_ENTRIES = 512
 _PIECE_CHUNKS = 8
 _FREE_BYTES = 1 << 16
 
 
+@dataclass(frozen=True, slots=True)
 class Sparse(Values):
-    def __init__(self, pattern: Pattern, values: Tensor, *, duplicates_add_up: bool) -> None:
-        if values.size != pattern.entries * prod(pattern.block):
-            raise DamagedError(f"it has {values.size:,} sparse values for {pattern.entries:,} entries")
-        parts = (values, *pattern.parts)
-        # Sorting takes scratch space for every entry, even if the parts are mere expansions of one.
-        stored = sum(storage.size for part in parts for storage in part._values.storages())
-        limits.SPARSE_EXPANSION.enforce(sum(part.nbytes for part in parts) // max(stored, _FREE_BYTES))
-        self._pattern = pattern
-        self._values = values
-        self._dtype = values._readable_dtype()
-        self._duplicates_add_up = duplicates_add_up
+    """Zeros, except at the positions of `pattern`, which hold the elements of `entries`."""
 
-    def storages(self) -> Sequence[Storage]:
-        return [storage for part in (self._values, *self._pattern.parts) for storage in part._values.storages()]
+    pattern: Pattern
+    entries: Tensor
+    duplicates_add_up: bool
+
+    def __post_init__(self) -> None:
+        if self.entries.size != self.pattern.entries * prod(self.pattern.block):
+            raise DamagedError(f"it has {self.entries.size:,} sparse values for {self.pattern.entries:,} entries")
+        # Sorting takes scratch space for every entry, even if the parts are mere expansions of one.
+        stored = sum(storage.size for storage in self.find_storages())
+        limits.SPARSE_EXPANSION.enforce(sum(part.size for part in self.inputs) // max(stored, _FREE_BYTES))
+
+    @property
+    def size(self) -> int:
+        return readable_dtype(self.entries).nbytes(prod(self.pattern.shape))
+
+    @property
+    def inputs(self) -> Sequence[Values]:
+        return [part.values for part in (self.entries, *self.pattern.parts)]
+
+    @property
+    def grain(self) -> int:
+        return readable_dtype(self.entries).itemsize
 
     def validate(self, read_pass: ReadPass) -> None:
         self._sorted_runs(read_pass)
 
-    def open(self, read_pass: ReadPass, in_order: bool) -> Cursor:
-        limits.EXPANDED_BYTES.enforce(self._dtype.nbytes(prod(self._pattern.shape)))
+    def _make_cursor(self, read_pass: ReadPass, in_order: bool, cut: int) -> Cursor:
+        limits.EXPANDED_BYTES.enforce(self.size)
         step = min(read_pass.chunk_bytes * _PIECE_CHUNKS, read_pass.band_bytes)
-        return _DensifyingCursor(self._sorted_runs(read_pass), self._dtype, self._duplicates_add_up, step)
+        runs = self._sorted_runs(read_pass)
+        return _DensifyingCursor(runs, readable_dtype(self.entries), self.duplicates_add_up, step)
 
     def _sorted_runs(self, read_pass: ReadPass) -> list["_Run"]:
-        values = Elements(self._values, read_pass)
+        values = Elements(self.entries, read_pass)
         work = Work()
         runs = []
         done = 0
@@ -64,16 +76,16 @@ class Sparse(Values):
             runs.append(_Run(read_pass, positions, values.read(done, done + len(positions), work)))
             work.commit()
             done += len(positions)
-        if not self._duplicates_add_up:
+        if not self.duplicates_add_up:
             _ensure_unique(runs, read_pass)
         return runs
 
     def _element_positions(self, read_pass: ReadPass, work: Work) -> Iterator[Positions]:
         """An entry may stand for a dense block, whose elements each get a position."""
-        block = self._pattern.block
+        block = self.pattern.block
         block_size = prod(block)
-        strides = self._pattern.block_strides
-        for corners in self._pattern.positions(read_pass, work, max(1, _RUN_ENTRIES // max(1, block_size))):
+        strides = self.pattern.block_strides
+        for corners in self.pattern.positions(read_pass, work, max(1, _RUN_ENTRIES // max(1, block_size))):
             if block_size == 1:
                 yield corners
                 continue
@@ -95,7 +107,7 @@ class _Run:
         self.first, self.last = int(positions[0]), int(positions[-1])
         self._count = len(positions)
         self._dtype = values.dtype
-        self._scratch = read_pass.scratch
+        self._scratch = read_pass.scratch.open_file()
         self._offset = self._scratch.size
         self._scratch.write(positions.view(np.uint8).data)
         self._scratch.write(values.view(np.uint8).data)

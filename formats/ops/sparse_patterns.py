@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from weightcast.formats.common.errors import DamagedError
 from weightcast.formats.core.cursor import Work
 from weightcast.formats.core.read_pass import ReadPass
-from weightcast.formats.core.tensor import Tensor
+from weightcast.formats.core.tensor import Tensor, readable_dtype
 from weightcast.formats.io.strides import dense_strides
 from weightcast.formats.ops.elements import Elements
 
@@ -25,7 +25,7 @@ class Pattern(ABC):
     block_strides: tuple[int, ...]
 
     def __init__(self, shape: tuple[int, ...], *parts: Tensor) -> None:
-        if not all(part._readable_dtype().is_integer for part in parts):
+        if not all(readable_dtype(part).is_integer for part in parts):
             raise DamagedError("its sparse indices are not integers")
         self.shape = shape
         self.parts = parts

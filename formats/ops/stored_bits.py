@@ -1,49 +1,50 @@
-"""Sources whose stored bits need a fixed adjustment: another byte order, or a sign left to flip."""
+"""Values whose stored bits need a fixed adjustment: another byte order, or a sign that is still to be flipped."""
 
-from collections.abc import Hashable
+from dataclasses import dataclass
 
 from weightcast.formats.common.errors import UnsupportedError
-from weightcast.formats.core.cursor import Work
 from weightcast.formats.core.values import Values
 from weightcast.formats.dtypes.dtype import CASTABLE, COMPLEX, DType
-from weightcast.formats.ops.blockwise import Mapped
+from weightcast.formats.ops.blockwise import Blocks, Blockwise, Kernel
 
 
-def from_big_endian(inner: Values, dtype: DType) -> Values:
-    return _Swapped(inner, dtype) if dtype.itemsize > 1 else inner
+def from_big_endian(values: Values, dtype: DType) -> Values:
+    if dtype.itemsize == 1:
+        return values
+    return Blockwise((values,), (dtype.itemsize,), dtype.itemsize, _SwapBytes(dtype.component_size))
 
 
-class _Swapped(Mapped):
-    def __init__(self, inner: Values, dtype: DType) -> None:
-        super().__init__(inner, dtype.itemsize, dtype.itemsize)
-        self._word = f"u{dtype.component_size}"
+def sign_flipped(values: Values, dtype: DType, *, negate: bool, conjugate: bool) -> Values:
+    if not (dtype.is_integer or dtype in COMPLEX or dtype in CASTABLE[:4]):
+        raise UnsupportedError(f"{dtype} values can't be negated", "Save it again after `.resolve_neg()`.")
+    flips = (negate, negate != conjugate) if dtype in COMPLEX else (negate,)
+    return Blockwise((values,), (dtype.itemsize,), dtype.itemsize, _FlipSigns(dtype, flips))
 
-    def apply(self, out: memoryview, data: memoryview, work: Work) -> None:
+
+@dataclass(frozen=True, slots=True)
+class _SwapBytes(Kernel):
+    word_bytes: int
+
+    def apply(self, out: memoryview, blocks: Blocks) -> None:
         import numpy as np
 
-        np.frombuffer(out, "<" + self._word)[:] = np.frombuffer(data, ">" + self._word)
+        np.frombuffer(out, f"<u{self.word_bytes}")[:] = np.frombuffer(blocks.inputs[0], f">u{self.word_bytes}")
 
 
-class SignFlipped(Mapped):
-    def __init__(self, inner: Values, dtype: DType, *, negate: bool, conjugate: bool) -> None:
-        super().__init__(inner, dtype.itemsize, dtype.itemsize)
-        self._is_integer = dtype.is_integer
-        if not (self._is_integer or dtype in COMPLEX or dtype in CASTABLE[:4]):
-            raise UnsupportedError(f"{dtype} values can't be negated", "Save it again after `.resolve_neg()`.")
-        self._word = f"u{dtype.component_size}"
-        self._flips = (negate, negate != conjugate) if dtype in COMPLEX else (negate,)
+@dataclass(frozen=True, slots=True)
+class _FlipSigns(Kernel):
+    dtype: DType
+    # Whether to flip each component. A complex value has two.
+    flips: tuple[bool, ...]
 
-    def identity(self) -> Hashable:
-        return super().identity(), self._flips
-
-    def apply(self, out: memoryview, data: memoryview, work: Work) -> None:
+    def apply(self, out: memoryview, blocks: Blocks) -> None:
         import numpy as np
 
-        out[:] = data
-        words = np.frombuffer(out, self._word)
-        for component, flips in enumerate(self._flips):
-            lane = words[component :: len(self._flips)]
-            if flips and self._is_integer:
+        out[:] = blocks.inputs[0]
+        words = np.frombuffer(out, f"u{self.dtype.component_size}")
+        for component, flips in enumerate(self.flips):
+            lane = words[component :: len(self.flips)]
+            if flips and self.dtype.is_integer:
                 np.negative(lane, out=lane)
             elif flips:
                 lane ^= 1 << (8 * words.itemsize - 1)

@@ -6,7 +6,7 @@ from typing import Any
 from weightcast.formats.common.errors import DamagedError
 from weightcast.formats.core.storage import Storage
 from weightcast.formats.core.tensor import Tensor, checked_counts, checked_shape, ensure_size
-from weightcast.formats.core.view import View
+from weightcast.formats.core.view import strided_view
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.io.byte_source import MemorySource
 from weightcast.formats.io.strides import dense_strides
@@ -46,7 +46,7 @@ def array_tensor(call: Call, name: str) -> Tensor | None:
         if sorted(order) != list(range(len(shape))):
             raise DamagedError("its axis order doesn't match its shape")
         shape, strides = tuple(shape[axis] for axis in order), tuple(strides[axis] for axis in order)
-    view = View(storage, dtype.itemsize, shape, strides, 0, len(data))
+    view = strided_view(storage, dtype.itemsize, shape, strides, 0, len(data))
     big_endian = isinstance(dtype_node.state, tuple) and dtype_node.state[1:2] == (">",)
     return Tensor(name, dtype, shape, strides, from_big_endian(view, dtype) if big_endian else view)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import prod
 
 from weightcast.formats.common import limits
 from weightcast.formats.common.errors import DamagedError, UnsupportedError, located
@@ -9,12 +10,13 @@ from weightcast.formats.common.wording import quoted
 from weightcast.formats.containers.zip import Archive
 from weightcast.formats.core.reader import Index, Reader
 from weightcast.formats.core.storage import Storage
-from weightcast.formats.core.tensor import BARE_NAME, Tensor, checked_counts
+from weightcast.formats.core.tensor import BARE_NAME, Tensor, checked_counts, listed_as
 from weightcast.formats.core.values import Unreadable, Values
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.io.byte_source import ByteSource
 from weightcast.formats.io.strides import dense_strides
-from weightcast.formats.ops.concat import Chunk, Joined
+from weightcast.formats.ops.concat import Part, concat
+from weightcast.formats.ops.deferred import Deferred
 from weightcast.formats.pytorch import unpickler
 from weightcast.formats.pytorch.members import mapping_items, members
 from weightcast.formats.pytorch.rebuild import dtype_of, size_of
@@ -46,7 +48,7 @@ class DistributedReader(Reader):
                 if isinstance(description, Call) and description.name.endswith(".BytesStorageMetadata"):
                     item = _pickled_item(source, places.pop((name, None), None))
                     found = [
-                        each._under(f"{name}.{each.name}".removesuffix(f".{BARE_NAME}"), None) for each in item.tensors
+                        listed_as(each, f"{name}.{each.name}".removesuffix(f".{BARE_NAME}")) for each in item.tensors
                     ]
                     other_storages += item.other_storages
                 else:
@@ -113,8 +115,8 @@ def _tensor(source: ByteSource, name: str, description: object, places: _Places)
                 raise DamagedError(f"its chunk at {list(corner)} is stored in no file")
             # Taken out, so that no chunk can be named twice to multiply the work.
             stored = _StoredChunk(*_stored_range(source, places.pop((name, corner))), dtype, size)
-            chunks.append(Chunk(corner, size, stored.load))
-    return Tensor(name, dtype, shape, dense_strides(shape), Joined(shape, dtype.itemsize, chunks))
+            chunks.append(Part(corner, size, Deferred(dtype.nbytes(prod(size)), stored.load)))
+    return Tensor(name, dtype, shape, dense_strides(shape), concat(shape, dtype.itemsize, chunks))
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,7 +132,7 @@ class _StoredChunk:
             tensors = parse_archive(Archive(self.source, self.offset, self.length)).tensors
             if [(tensor.dtype, tensor.shape) for tensor in tensors] != [(self.dtype, self.shape)]:
                 raise DamagedError(f"the chunk at byte {self.offset:,} is not the tensor that the metadata describes")
-            return tensors[0]._values
+            return tensors[0].values
 
 
 def _stored_range(source: ByteSource, place: object) -> tuple[ByteSource, int, int]:

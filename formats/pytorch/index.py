@@ -7,7 +7,7 @@ from weightcast.formats.common.errors import DamagedError, Error
 from weightcast.formats.common.wording import byte_size, counted, listed, quoted
 from weightcast.formats.core.reader import Index
 from weightcast.formats.core.storage import Storage
-from weightcast.formats.core.tensor import Tensor
+from weightcast.formats.core.tensor import Tensor, listed_as
 from weightcast.formats.pytorch.arrays import array_tensor
 from weightcast.formats.pytorch.persistent_ids import StorageId
 from weightcast.formats.pytorch.rebuild import Rebuilder
@@ -63,7 +63,7 @@ def _rebuild(found: list[Found], rebuilder: Rebuilder) -> list[Tensor]:
                 built[id(call)] = array_tensor(call, name) or rebuilder.tensor(call, name)
             except Error as error:
                 raise error.at(tensor=name) from None
-        tensors.append(built[id(call)]._under(name, None))
+        tensors.append(listed_as(built[id(call)], name))
     return tensors
 
 

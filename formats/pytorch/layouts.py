@@ -7,11 +7,11 @@ from typing import Any
 from weightcast.formats.common.errors import DamagedError, UnsupportedError
 from weightcast.formats.common.wording import quoted
 from weightcast.formats.core.storage import Storage
-from weightcast.formats.core.tensor import Tensor, checked_counts
+from weightcast.formats.core.tensor import Tensor, checked_counts, readable_dtype
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.io.byte_source import MemorySource
 from weightcast.formats.io.strides import dense_strides
-from weightcast.formats.ops.affine import Affine
+from weightcast.formats.ops.affine import affine
 from weightcast.formats.ops.sparse import Sparse
 from weightcast.formats.ops.sparse_patterns import Compressed, Coordinates, Pattern
 from weightcast.formats.pytorch.persistent_ids import parse_storage_id
@@ -66,7 +66,7 @@ def quantised_tensor(rebuilder: Rebuilder, name: str, arguments: tuple[Any, ...]
         [axis] = checked_counts(quantiser[3:], "channel axis")
         if axis >= len(shape) or not scales.size == zero_points.size == shape[axis]:
             raise DamagedError("its scales don't match its channels")
-        if not all(part._readable_dtype().numpy_name.startswith(("float", "int")) for part in (scales, zero_points)):
+        if not all(readable_dtype(part).numpy_name.startswith(("float", "int")) for part in (scales, zero_points)):
             raise DamagedError("its scales are not real numbers")
     else:
         raise UnsupportedError(f"its quantiser {quoted(scheme)} is unknown", "Save it again after `.dequantize()`.")
@@ -79,8 +79,7 @@ def quantised_tensor(rebuilder: Rebuilder, name: str, arguments: tuple[Any, ...]
     codes = rebuilder.view("", arguments)
     if not storage_id.dtype.is_integer:
         raise DamagedError("its quantised codes are not integers")
-    working_type = "float64" if axis is not None and scales.dtype is DType.F64 else "float32"
-    values = Affine(codes, per_byte, shape, scales, zero_points, axis, working_type)
+    values = affine(codes, per_byte, shape, scales, zero_points, axis)
     return Tensor(name, DType.F32, shape, dense_strides(shape), values, f"quantised_{scheme}")
 
 

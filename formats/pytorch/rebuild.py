@@ -9,10 +9,10 @@ from weightcast.formats.common.wording import quoted
 from weightcast.formats.core.storage import Storage
 from weightcast.formats.core.tensor import DENSE, META, Tensor, checked_counts, checked_shape
 from weightcast.formats.core.values import Unreadable, Values
-from weightcast.formats.core.view import View
+from weightcast.formats.core.view import strided_view
 from weightcast.formats.dtypes.dtype import CASTABLE, COMPLEX, DType
 from weightcast.formats.io.strides import dense_strides
-from weightcast.formats.ops.stored_bits import SignFlipped, from_big_endian
+from weightcast.formats.ops.stored_bits import from_big_endian, sign_flipped
 from weightcast.formats.pytorch.persistent_ids import StorageId, parse_storage_id
 from weightcast.formats.pytorch.type_names import DTYPES, RAW_BITS
 from weightcast.formats.pytorch.unpickler import Call, Dict, Name
@@ -54,7 +54,7 @@ class Rebuilder:
             raise DamagedError("its offset or strides don't match its shape")
         storage = self._find_storage(storage_id)
         start = storage_id.window_start
-        values: Values = View(
+        values: Values = strided_view(
             storage, dtype.itemsize, shape, strides, start + offset * dtype.itemsize, start + storage_id.window_size
         )
         if self._big_endian:
@@ -62,7 +62,7 @@ class Rebuilder:
         if isinstance(flags, Dict):
             negate, conjugate = (bool(flags.by_text().get(flag)) for flag in ("neg", "conj"))
             if negate or (conjugate and dtype in COMPLEX):
-                values = SignFlipped(values, dtype, negate=negate, conjugate=conjugate)
+                values = sign_flipped(values, dtype, negate=negate, conjugate=conjugate)
         if dtype is DType.F4:
             shape = _unpacked_shape(shape)
             strides = dense_strides(shape)
@@ -126,7 +126,7 @@ def _subclass(rebuilder: Rebuilder, name: str, arguments: _Arguments) -> Tensor:
 def _from_device(rebuilder: Rebuilder, name: str, arguments: _Arguments) -> Tensor:
     """Some devices save a copy in a wider type than the tensor's own."""
     from weightcast.formats.dtypes.converter import DTypeConverter
-    from weightcast.formats.ops.cast import Cast
+    from weightcast.formats.ops.cast import cast
     from weightcast.formats.pytorch.arrays import array_tensor
 
     data, target = arguments[0], dtype_of(arguments[1])
@@ -135,7 +135,7 @@ def _from_device(rebuilder: Rebuilder, name: str, arguments: _Arguments) -> Tens
         return tensor
     if tensor.dtype is None or tensor.dtype not in CASTABLE or target not in CASTABLE:
         raise UnsupportedError(f"it is {target} but was saved as {tensor.dtype}", "Save it again after `.cpu()`.")
-    return replace(tensor, dtype=target, _values=Cast(tensor._values, tensor.dtype, target, DTypeConverter("ieee")))
+    return replace(tensor, dtype=target, values=cast(tensor.values, tensor.dtype, target, DTypeConverter("ieee")))
 
 
 def _meta(rebuilder: Rebuilder, name: str, arguments: _Arguments) -> Tensor:
@@ -153,7 +153,7 @@ def _nested(rebuilder: Rebuilder, name: str, arguments: _Arguments) -> Tensor:
         "it is a nested tensor, which has no single shape",
         "Save its `.unbind()` instead, or leave it out with --exclude.",
     )
-    storages = [storage for part in parts for storage in part._values.storages()]
+    storages = tuple(storage for part in parts for storage in part.values.find_storages())
     return Tensor(name, None, parts[0].shape, parts[0].strides, Unreadable(refusal, storages), "nested")
 
 

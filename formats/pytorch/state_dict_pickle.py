@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Iterable
 
-from weightcast.formats.core.tensor import Tensor
+from weightcast.formats.core.tensor import Tensor, readable_dtype
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.io.strides import dense_strides
 from weightcast.formats.pytorch.type_names import DTYPE_NAMES, STORAGE_CLASSES, UNTYPED_STORAGE
@@ -25,7 +25,7 @@ class _Pickler:
         self._memo: dict[str, int] = {}
 
     def tensor(self, tensor: Tensor, key: str) -> bytes:
-        dtype = tensor._readable_dtype()
+        dtype = readable_dtype(tensor)
         # torch counts pairs of F4 values.
         shape = (*tensor.shape[:-1], tensor.shape[-1] // 2) if dtype is DType.F4 else tensor.shape
         is_typed = dtype in STORAGE_CLASSES

@@ -51,15 +51,16 @@ class ZipWriter(Writer):
             )
 
     def arrange(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        owners = (tensor.name for tensor in tensors if tensor.tied_to is None)
-        self._keys = {name: str(key) for key, name in enumerate(owners)}
-        self._pickle = state_dict_pickle((tensor, self._keys[tensor.owner]) for tensor in tensors)
+        self._tensors = tensors
         return tensors
 
     def start(self, sink: Sink) -> None:
         super().start(sink)
         self._directory: list[bytes] = []
-        for name, data in (("data.pkl", self._pickle), ("byteorder", b"little"), ("version", b"3\n")):
+        owners = (tensor.name for tensor in self._tensors if tensor.tied_to is None)
+        self._keys = {name: str(key) for key, name in enumerate(owners)}
+        pickle = state_dict_pickle((tensor, self._keys[tensor.owner]) for tensor in self._tensors)
+        for name, data in (("data.pkl", pickle), ("byteorder", b"little"), ("version", b"3\n")):
             self._begin_record(name, len(data))
             sink.write(data)
             self._crc = zlib_ng.crc32(data)

@@ -23,7 +23,7 @@ _MAIN_PICKLE = "data.pkl"
 _CONSTANTS_PICKLE = "constants.pkl"
 _CHECKPOINT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".zt", ".tar", ".jit")
 # What desktops add to a folder that they show or zip.
-_LITTER = ("__MACOSX/", "/.DS_Store", "/._", "/Thumbs.db", "/desktop.ini")
+_DESKTOP_FILES = ("__MACOSX/", "/.DS_Store", "/._", "/Thumbs.db", "/desktop.ini")
 _SMALL_RECORD_BYTES = 256 << 10
 _SALVAGE_BYTES = 16 << 20
 # The least that a local header, a directory entry and the end record take, without names.
@@ -43,7 +43,7 @@ class ZipReader(Reader):
 
 
 def parse_archive(archive: Archive) -> Index:
-    names = [name for name in archive.records if not any(litter in name for litter in _LITTER)]
+    names = [name for name in archive.records if not any(ending in name for ending in _DESKTOP_FILES)]
     folder = _find_folder(names or list(archive.records))
     # With CRC computation turned off, torch writes 0 for every record.
     has_crc = archive.records[folder + _MAIN_PICKLE].crc != 0

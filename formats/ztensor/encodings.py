@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 
-from weightcast.formats.core.cursor import Cursor
-from weightcast.formats.core.read_pass import ReadPass
+from weightcast.formats.core.cursor import Cursor, RunningPass
 from weightcast.formats.core.storage import Decoder, Storage
 from weightcast.formats.ztensor.frames import FrameEncoder
 
 
-def _zstd_cursor(storage: Storage, read_pass: ReadPass) -> Cursor:
+def _zstd_cursor(storage: Storage, read_pass: RunningPass) -> Cursor:
     from weightcast.formats.ztensor.zstd_frames import ZstdFrameCursor
 
     return ZstdFrameCursor(storage, read_pass)
@@ -20,7 +19,7 @@ def _zstd_encoder(level: int | None) -> FrameEncoder:
     return ZstdFrameEncoder(level)
 
 
-def _planes_cursor(storage: Storage, read_pass: ReadPass) -> Cursor:
+def _planes_cursor(storage: Storage, read_pass: RunningPass) -> Cursor:
     from weightcast.formats.ztensor.planes import PlanesCursor
 
     return PlanesCursor(storage, read_pass)

@@ -9,8 +9,7 @@ from itertools import accumulate
 from typing import ClassVar
 
 from weightcast.formats.common.errors import DamagedError
-from weightcast.formats.core.cursor import Cursor, Work
-from weightcast.formats.core.read_pass import ReadPass
+from weightcast.formats.core.cursor import Cursor, RunningPass, Work
 from weightcast.formats.core.storage import Storage
 from weightcast.formats.dtypes.dtype import DType
 
@@ -43,10 +42,10 @@ def seek_table(frames: Sequence[tuple[int, int]]) -> bytes:
 
 
 class FrameCursor(Cursor):
-    def __init__(self, storage: Storage, read_pass: ReadPass) -> None:
+    def __init__(self, storage: Storage, read_pass: RunningPass) -> None:
         self._storage = storage
         stored, decoded = _read_table(storage)
-        self._stored_starts = array("Q", accumulate(stored, initial=storage.offset))
+        self._stored_starts = array("Q", accumulate(stored, initial=storage.find_offset()))
         self._starts = array("Q", accumulate(decoded, initial=0))
         frame = max(decoded, default=0) or 1
         self.step = max(1, read_pass.chunk_bytes // frame) * frame
@@ -77,7 +76,7 @@ def _read_table(storage: Storage) -> tuple["array[int]", "array[int]"]:
     malformed = DamagedError("its table of compressed frames is missing or malformed")
     if storage.stored_size < _TABLE_HEAD.size + _TABLE_FOOT.size:
         raise malformed
-    end = storage.offset + storage.stored_size
+    end = storage.find_offset() + storage.stored_size
     count, flags, magic = _TABLE_FOOT.unpack(storage.source.read(end - _TABLE_FOOT.size, _TABLE_FOOT.size))
     width = 3 if flags == _HAS_CHECKSUMS else 2
     size = _TABLE_HEAD.size + 4 * width * count + _TABLE_FOOT.size

@@ -8,7 +8,7 @@ from typing import Any
 from weightcast.formats.common import limits
 from weightcast.formats.common.errors import DamagedError, Error, UnsupportedError
 from weightcast.formats.common.wording import quoted
-from weightcast.formats.core.decompress import ZSTD_RATIO, ZstdCursor, ensure_plausible
+from weightcast.formats.core.decompress import ZSTD_RATIO, ZstdCursor, ensure_plausible, measure_zstd
 from weightcast.formats.core.reader import Index, Reader
 from weightcast.formats.core.storage import Storage
 from weightcast.formats.core.tensor import DENSE, Tensor, checked_shape
@@ -127,7 +127,7 @@ class _ObjectParser:
         if byte_order not in ("little", "big"):
             raise DamagedError(f"its byte order {quoted(byte_order)} is unknown")
         if byte_order == "big" and tensor.dtype and "data" in parts and parts["data"].storage.decoder is None:
-            return replace(tensor, _values=from_big_endian(tensor._values, tensor.dtype))
+            return replace(tensor, values=from_big_endian(tensor.values, tensor.dtype))
         return tensor
 
     def _part(self, owner: str, entry: object, dtype: DType | None, unknown: str | None, size: int | None) -> Part:
@@ -144,7 +144,7 @@ class _ObjectParser:
         if declared is not None:
             size = declared
         elif size is None:
-            size = ZstdCursor.measure(stored)
+            size = measure_zstd(stored)
         ensure_plausible(size, length, ZSTD_RATIO)
         decoded = Storage(self._source, offset, size, decoder=ZstdCursor, stored_size=length, envelope=stored)
         return Part(dtype, self._storages.setdefault((stored, size), decoded), unknown)

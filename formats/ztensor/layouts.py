@@ -56,7 +56,7 @@ def build_tensor(
     values: Values
     if unknown or dtype is None:
         refusal = UnsupportedError(f"weightcast can't interpret its {unknown}", "Leave it out with --exclude.")
-        values = Unreadable(refusal, [part.storage for part in parts.values()])
+        values = Unreadable(refusal, tuple(part.storage for part in parts.values()))
     elif layout == DENSE:
         ensure_size(parts["data"].storage, dtype, prod(shape))
         values = Whole(parts["data"].storage)
@@ -95,9 +95,9 @@ def with_ties(tensors: list[Tensor], groups: object) -> list[Tensor]:
         members = [places.pop(name) for name in names if name in places]
         if len({_stored_as(tensors[place]) for place in members}) == 1:
             for place, member in zip(sorted(members), members, strict=True):
-                tied[place] = replace(tensors[member], _values=tensors[members[0]]._values)
+                tied[place] = replace(tensors[member], values=tensors[members[0]].values)
     return tied
 
 
 def _stored_as(tensor: Tensor) -> tuple[object, ...]:
-    return tensor.dtype, tensor.shape, tensor.layout, *tensor._values.storages()
+    return tensor.dtype, tensor.shape, tensor.layout, *tensor.values.find_storages()

@@ -88,7 +88,7 @@ class _ManifestParser:
         for blobs in self.blobs.values():
             blobs.ensure_apart()
         # The manifest is sorted by name, so only the blobs tell the order in which it was written.
-        tensors.sort(key=lambda tensor: (tensor._values.storages()[0].offset, tensor.nbytes > 0))
+        tensors.sort(key=lambda tensor: (tensor.values.find_storages()[0].find_offset(), tensor.nbytes > 0))
         tensors = with_ties(tensors, metadata.pop(TIES, None))
         return Index(_FORMAT, tensors, metadata, other_storages=[shard.whole for shard in self._shards.values()])
 

@@ -9,6 +9,7 @@ import pytest
 from support import FLOATS, ROOT, random_bits
 from support.floats import cast_samples
 from weightcast import DType, DTypeConverter
+from weightcast.formats.dtypes.converter import cast_into
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +33,14 @@ def test_casts_give_the_portable_bytes(arm, source, target):
     for (kernel, name), policy in zip(enumerate(("neon", "c")), ("ieee", "saturate"), strict=True):
         out = memoryview(bytearray(len(values) * DType(target).itemsize))
         converter = DTypeConverter(policy, kernel="portable")
-        counts = converter._cast_into(out, memoryview(values.tobytes()), DType(source), DType(target))
+        counts = cast_into(
+            out,
+            memoryview(values.tobytes()),
+            DType(source),
+            DType(target),
+            converter.kernel,
+            converter.on_overflow == "saturate",
+        )
         result = arm(values.tobytes(), "cast", kernel, [*FLOATS].index(source), [*FLOATS].index(target), kernel)
         assert result.stdout == out
         assert result.stderr.decode().split() == [name, *map(str, counts)]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from weightcast.api.checkpoint import Checkpoint
 from weightcast.api.checkpoint import open as open_checkpoint
-from weightcast.api.diff.pairs import Pair
+from weightcast.api.diff.pairs import Difference, Pair
 from weightcast.api.diff.tolerances import Tolerances
 from weightcast.common.arguments import PathLike, Patterns, Rules
 from weightcast.common.globs import unmatched_warnings
@@ -15,7 +15,8 @@ from weightcast.common.reports import Report
 from weightcast.engine.pipeline import Pipeline, Progress
 from weightcast.formats.common.errors import UnsupportedError, located
 from weightcast.formats.common.wording import listed
-from weightcast.formats.core.tensor import Tensor
+from weightcast.formats.core.findings import Findings
+from weightcast.formats.core.tensor import Tensor, readable_dtype
 from weightcast.formats.core.writer import Consumer
 from weightcast.formats.dtypes.as_numpy import has_numbers
 from weightcast.formats.dtypes.converter import DTypeConverter
@@ -108,13 +109,16 @@ def diff(
             if one.shape == two.shape
         ]
         pipeline.expect(sum(pair.reference.nbytes for pair in pairs))
-        pipeline.run([replace(pair.reference, _values=pair) for pair in pairs], Consumer())
+        findings = pipeline.run([replace(pair.reference, values=pair) for pair in pairs], Consumer())
         left._source.ensure_unchanged()
         right._source.ensure_unchanged()
     missing = tuple(name for name in references if name not in right)
     extra = tuple(name for name in right.tensors if name not in references)
     changes = tuple(ShapeChange(one.name, one.shape, two.shape) for one, two in shared if one.shape != two.shape)
-    tensors = sorted(map(_describe, pairs), key=lambda each: (not each.failing, -each.max_abs_error, -each.failing))
+    tensors = sorted(
+        (_describe(pair, findings) for pair in pairs),
+        key=lambda each: (not each.failing, -each.max_abs_error, -each.failing),
+    )
     return DiffReport(
         a=left.path,
         b=right.path,
@@ -146,16 +150,17 @@ def _renamed(name: str, checkpoint: Checkpoint, renaming: Renaming) -> str:
 
 def _dtypes(one: Tensor, left: Checkpoint, two: Tensor, right: Checkpoint) -> tuple[DType, DType]:
     with located(path=left.path):
-        reference = one._readable_dtype()
+        reference = readable_dtype(one)
     with located(path=right.path, tensor=two.name):
-        other = two._readable_dtype()
+        other = readable_dtype(two)
         if reference is not other and not (has_numbers(reference) and has_numbers(other)):
             raise UnsupportedError(f"{reference} can't be compared with {other}", "Leave it out with --exclude.")
     return reference, other
 
 
-def _describe(pair: Pair) -> TensorDifference:
-    tensor, (failing, absolute, relative) = pair.reference, pair.distance
+def _describe(pair: Pair, findings: Findings) -> TensorDifference:
+    tensor = pair.reference
+    failing, absolute, relative = Difference().plus(findings.get(tensor.name, Difference) or Difference()).distance
 
     def index(position: int | None) -> tuple[int, ...] | None:
         axes = zip(tensor.shape, dense_strides(tensor.shape), strict=True)

@@ -1,6 +1,8 @@
-"""Two tensors as one value source, so that the pipeline reads, checks and compares them side by side."""
+"""Two tensors as one node, so that the pipeline reads, checks and compares them side by side."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,8 +10,7 @@ from weightcast.api.diff.distances import Distance, Worst, distance
 from weightcast.api.diff.tolerances import Tolerance
 from weightcast.formats.core.cursor import Cursor, Work
 from weightcast.formats.core.read_pass import ReadPass
-from weightcast.formats.core.storage import Storage
-from weightcast.formats.core.tensor import Tensor
+from weightcast.formats.core.tensor import Tensor, readable_dtype
 from weightcast.formats.core.values import Values
 from weightcast.formats.dtypes.as_numpy import as_numbers, has_numbers
 from weightcast.formats.dtypes.converter import DTypeConverter
@@ -20,35 +21,51 @@ _GROUP = 8
 _BLOCK = 1 << 15
 
 
+class Difference(NamedTuple):
+    """The finding of a pair: the distance between its two sides, over the elements from `first` on."""
+
+    distance: Distance = Distance()
+    first: int = 0
+
+    def plus(self, later: "Difference") -> "Difference":
+        return Difference(self.distance.plus(later.distance, later.first - self.first), self.first)
+
+
+@dataclass(frozen=True, slots=True)
 class Pair(Values):
-    """Yields the reference's bytes, and leaves the outcome in `distance`."""
+    """Gives the reference's bytes, and reports how far the other tensor's values are from them."""
 
-    def __init__(self, reference: Tensor, other: Tensor, tolerance: Tolerance, converter: DTypeConverter) -> None:
-        self.reference = reference
-        self.other = other
-        self.tolerance = tolerance
-        self.converter = converter
-        self.distance = Distance()
+    reference: Tensor
+    other: Tensor
+    tolerance: Tolerance
+    converter: DTypeConverter
 
-    def open(self, read_pass: ReadPass, in_order: bool) -> Cursor:
-        cursors = [tensor._values.open(read_pass, in_order) for tensor in (self.reference, self.other)]
-        return _ComparingCursor(self, cursors[0], cursors[1], read_pass.band_bytes)
+    @property
+    def size(self) -> int:
+        return self.reference.nbytes
 
-    def storages(self) -> Sequence[Storage]:
-        return [*self.reference._values.storages(), *self.other._values.storages()]
+    @property
+    def inputs(self) -> Sequence[Values]:
+        return self.reference.values, self.other.values
 
-    def add(self, later: Distance, offset: int) -> None:
-        self.distance = self.distance.plus(later, offset)
+    @property
+    def grain(self) -> int:
+        # A type's `bits` is also the size of a group in bytes.
+        return readable_dtype(self.reference).bits
+
+    def _make_cursor(self, read_pass: ReadPass, in_order: bool, cut: int) -> Cursor:
+        return _ComparingCursor(self, read_pass, in_order)
 
 
 class _ComparingCursor(Cursor):
-    def __init__(self, pair: Pair, reference: Cursor, other: Cursor, band_bytes: int) -> None:
+    def __init__(self, pair: Pair, read_pass: ReadPass, in_order: bool) -> None:
         self._pair = pair
-        self._reference, self._other = reference, other
-        self._types = left, right = pair.reference._readable_dtype(), pair.other._readable_dtype()
-        # A type's `bits` is also the size of a group in bytes.
-        groups = min(max(reference.step // left.bits, other.step // right.bits), band_bytes // (left.bits + right.bits))
-        self.step = max(1, groups) * left.bits
+        self._types = left, right = readable_dtype(pair.reference), readable_dtype(pair.other)
+        self._reference = pair.reference.values.open(read_pass, in_order, left.bits)
+        self._other = pair.other.values.open(read_pass, in_order, right.bits)
+        self._findings = read_pass.findings
+        wanted = max(self._reference.step // left.bits, self._other.step // right.bits)
+        self.step = max(1, min(wanted, read_pass.band_bytes // (left.bits + right.bits))) * left.bits
 
     def fill(self, out: memoryview, start: int, work: Work) -> None:
         left, right = self._types
@@ -64,7 +81,7 @@ class _ComparingCursor(Cursor):
             stop = min(done + _BLOCK, count)
             blocks = out[left.nbytes(done) : left.nbytes(stop)], other[right.nbytes(done) : right.nbytes(stop)]
             found = found.plus(self._compare(*blocks, stop - done), done)
-        work.defer(self._pair.add, found, first)
+        work.defer(self._findings.add, self._pair.reference.name, Difference(found, first))
 
     def _compare(self, reference: memoryview, other: memoryview, count: int) -> Distance:
         left, right = self._types

@@ -98,12 +98,12 @@ class Quantisation:
 
     def dequantised(self, name: str, converter: DTypeConverter) -> Values:
         """The weight times its scale, as F32."""
-        from weightcast.formats.ops.block_scales import Scaled
+        from weightcast.formats.ops.block_scales import scaled
 
         weight, scale = self._tensors[name], self._tensors[self._scale_names[name]]
         if f"{name}_zero_point" in self._tensors and not self._is_symmetric():
             raise UnsupportedError("its scheme has zero points, which --dequantize doesn't apply")
-        return Scaled(weight, scale, self._block(weight, scale), converter)
+        return scaled(weight, scale, self._block(weight, scale), converter)
 
     def _block(self, weight: Tensor, scale: Tensor) -> tuple[int, int] | None:
         """The rows and columns that share a scale, or None if the whole tensor does."""

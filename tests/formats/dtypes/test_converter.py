@@ -11,6 +11,7 @@ import weightcast
 from support import FLOATS
 from support.floats import cast_samples
 from weightcast import DType, DTypeConverter
+from weightcast.formats.dtypes.converter import cast_into
 
 PAIRS = list(itertools.permutations(FLOATS, 2))
 PLAIN_NANS = {"F64": 0x7FF8 << 48, "F32": 0x7FC00000, "F16": 0x7E00, "BF16": 0x7FC0, "F8_E4M3": 0x7F, "F8_E5M2": 0x7E}
@@ -39,7 +40,7 @@ def test_every_kernel_matches_ml_dtypes_and_counts_what_is_lost(source, target):
     for policy, kernel in itertools.product(("ieee", "saturate"), DTypeConverter.kernels()):
         expected, *counts = reference(source, target, policy)
         out = memoryview(bytearray(len(expected)))
-        found = DTypeConverter(policy, kernel=kernel)._cast_into(out, memoryview(data), DType(source), DType(target))
+        found = cast_into(out, memoryview(data), DType(source), DType(target), kernel, policy == "saturate")
         assert out == expected, (policy, kernel)
         assert list(found) == counts, (policy, kernel)
 
@@ -53,9 +54,7 @@ def test_one_odd_value_among_ordinary_ones_leaves_the_quick_path(target):
         results = []
         for name in (kernel, "portable"):
             out = memoryview(bytearray(4096))
-            counts = DTypeConverter("saturate", kernel=name)._cast_into(
-                out, values.data.cast("B"), DType.F32, DType(target)
-            )
+            counts = cast_into(out, values.data.cast("B"), DType.F32, DType(target), name, saturate=True)
             results.append((bytes(out), counts))
         assert results[0] == results[1], (hex(bits), kernel)
 

@@ -1,0 +1,27 @@
+"""What nodes learn while they compute, such as how many values overflowed. It belongs to a run, never to a plan."""
+
+from typing import Any, Protocol, Self, TypeVar
+
+_Kind = TypeVar("_Kind", bound="Finding")
+
+
+class Finding(Protocol):
+    """What was learned about one piece of a tensor."""
+
+    def plus(self, later: Self, /) -> Self:
+        """Combine this with what was learned about a later piece."""
+
+
+class Findings:
+    """The total of each kind of finding, for each tensor of one run."""
+
+    def __init__(self) -> None:
+        self._totals: dict[str, dict[type, Any]] = {}
+
+    def add(self, tensor: str, finding: Finding) -> None:
+        totals, kind = self._totals.setdefault(tensor, {}), type(finding)
+        totals[kind] = totals[kind].plus(finding) if kind in totals else finding
+
+    def get(self, tensor: str, kind: type[_Kind]) -> _Kind | None:
+        totals = self._totals.get(tensor)
+        return totals.get(kind) if totals else None

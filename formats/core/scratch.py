@@ -1,0 +1,34 @@
+"""What a conversion keeps so that it need not be decoded, downloaded or computed a second time."""
+
+from collections.abc import Hashable, Iterable
+
+from weightcast.formats.core.storage import Storage
+from weightcast.formats.io.local_file import ScratchFile
+
+
+class Scratch:
+    """A scratch file that is made when it is first needed, and a record of what lies where in it."""
+
+    def __init__(self, folder: str | None = None) -> None:
+        self._folder = folder
+        self._file: ScratchFile | None = None
+        # Where the bytes of each spilled storage or node begin.
+        self.offsets: dict[Hashable, int] = {}
+        # The results of `Reduced` nodes, which are small enough for memory.
+        self.reduced: dict[Hashable, bytes] = {}
+
+    def open_file(self) -> ScratchFile:
+        if self._file is None:
+            self._file = ScratchFile(self._folder)
+        return self._file
+
+    def release_unless_needed(self, storages: Iterable[Storage]) -> None:
+        """Give the disk space back, unless one of these storages, which are still to be read, lies in it."""
+        if self._file is not None and not any(storage in self.offsets for storage in storages):
+            self.close()
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+        self._file = None
+        self.offsets.clear()
