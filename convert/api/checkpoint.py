@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from types import MappingProxyType, TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
+from weightcast.api.selected import Selected, open_selected
 from weightcast.api.write_tensor import BinaryOutput, stream_tensor
 from weightcast.common.arguments import PathLike, Patterns
 from weightcast.engine.pipeline import Pipeline
@@ -13,42 +14,44 @@ from weightcast.formats.common.wording import quoted
 from weightcast.formats.core.read_pass import DEFAULT_CHUNK_BYTES
 from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.dtypes.converter import Converter
-from weightcast.models.open import Source
-from weightcast.places import place_at
-from weightcast.transforms.select import Selection, select
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 
 class Checkpoint:
-    """A collection of descriptors whose values are read on demand. Threads may share one."""
+    """An open checkpoint: its tensors' descriptors, whose values are read on demand. Threads may share one."""
 
-    def __init__(self, source: Source, selection: Selection, scratch_dir: PathLike | None) -> None:
-        self._source = source
-        self._selection = selection
+    def __init__(self, selected: Selected, resources: ExitStack, scratch_dir: PathLike | None) -> None:
+        self._key = selected.remarks.key
+        self._resources = resources
         self._scratch_dir = scratch_dir
         self._closed = False
-        self.path: str = source.place.path
-        self.format: str = source.index.format
-        self.tensors: Mapping[str, Tensor] = MappingProxyType(selection.tensors)
-        self.metadata: Mapping[str, Any] = MappingProxyType(source.index.metadata)
+        self.path: str = selected.source.place.path
+        self.format: str = selected.source.index.format
+        self.tensors: Mapping[str, Tensor] = MappingProxyType(selected.tensors)
+        self.metadata: Mapping[str, Any] = MappingProxyType(selected.source.index.metadata)
         # What was left out, and what else a person should know.
-        self.notes: tuple[str, ...] = selection.notes
+        self.notes: tuple[str, ...] = tuple(selected.remarks.notes)
 
     @property
     def names(self) -> list[str]:
         return list(self.tensors)
 
     def fetch(self, name: str) -> Tensor:
+        """The descriptor of the tensor with this name. Nothing is read."""
         if name not in self.tensors:
-            key = self._selection.key
+            key = self._key
             remedy = f"Only the part under {quoted(key)} is open; all=True opens everything." if key else None
             raise MissingTensorError("there is no such tensor", remedy, path=self.path, tensor=name)
         return self.tensors[name]
 
     def read_tensor(self, tensor: Tensor | str, *, verify: bool = True) -> "NDArray[Any]":
-        """A read-only array that outlives the checkpoint. Where the bytes are raw, it is a view of the mapped file."""
+        """Read one tensor as a read-only numpy array, which stays valid after the checkpoint is closed.
+
+        Where the file holds the bytes as they are, the array is a view of the mapped file, and nothing is copied. A
+        stored checksum is checked first, unless `verify` is false.
+        """
         from weightcast.api.read_tensor import read_array
 
         tensor = self._own(tensor)
@@ -63,16 +66,21 @@ class Checkpoint:
         converter: Converter | None = None,
         chunk_bytes: int = DEFAULT_CHUNK_BYTES,
     ) -> int:
-        """Stream the row-major bytes to `output` and return their number. After an error, discard the output."""
+        """Write one tensor's row-major bytes to a binary file object, a chunk at a time, and return their number.
+
+        With `target_dtype` the values are cast on the way, by `converter` if one is given. A checksum or an overflow
+        can only fail after bytes have been written, so discard the output if this raises.
+        """
         tensor = self._own(tensor)
         # One thread, so that `output` and `converter` are called only on the caller's.
-        pipeline = Pipeline(threads=1, chunk_bytes=chunk_bytes, scratch_dir=self._scratch_dir)
+        pipeline = Pipeline.of(threads=1, chunk_bytes=chunk_bytes, scratch_dir=self._scratch_dir)
         with located(path=self.path, tensor=tensor.name):
             return stream_tensor(tensor, output, target_dtype, converter, pipeline)
 
     def close(self) -> None:
+        """Close the files. Arrays that have been read stay valid."""
         self._closed = True
-        self._source.close()
+        self._resources.close()
 
     def _own(self, tensor: Tensor | str) -> Tensor:
         if self._closed:
@@ -120,10 +128,12 @@ def open(
     variant: str | None = None,
     scratch_dir: PathLike | None = None,
 ) -> Checkpoint:
-    """Open a file, an index or a model folder. Only indexes are read; the format is told by content."""
-    source = Source(place_at(path), variant)
-    with located(path=source.place.path), ExitStack() as on_failure:
-        on_failure.callback(source.close)
-        checkpoint = Checkpoint(source, select(source.index, key, all, include, exclude), scratch_dir)
-        on_failure.pop_all()
-    return checkpoint
+    """Open a weights file, an index or a model folder, whose format is told by its content.
+
+    Only indexes are read now, and a tensor's values when they are asked for. `key` takes one part of a nested
+    checkpoint, and `all` takes everything; with neither, a training checkpoint's weights are taken. `include` and
+    `exclude` are patterns for names. Close the result, or use it in a `with` block.
+    """
+    keywords = locals()
+    resources = ExitStack()
+    return Checkpoint(resources.enter_context(open_selected(path, keywords)), resources, scratch_dir)

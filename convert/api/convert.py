@@ -1,21 +1,13 @@
-"""`convert`: open the source, plan everything, write to a staging place, and publish."""
+"""`convert`: the keywords of a conversion. Each is declared, with its meaning, by the step that it belongs to."""
 
 import threading
-import time
-from contextlib import closing
 
 from weightcast.common.arguments import PathLike, Patterns, Rules
-from weightcast.engine.pipeline import Pipeline, Progress
-from weightcast.execution.report import (
-    ConversionReport,
-)
-from weightcast.execution.run import Conversion
-from weightcast.formats.common.errors import located
-from weightcast.models.open import Source
-from weightcast.places import place_at
+from weightcast.engine.pipeline import Progress
+from weightcast.execution.report import ConversionReport
+from weightcast.execution.run import run_conversion
 from weightcast.places.base import Place
-from weightcast.planning.options import Recipe
-from weightcast.transforms.select import select
+from weightcast.planning.options import parse_options
 
 
 def convert(
@@ -50,39 +42,15 @@ def convert(
     progress: Progress | None = None,
     cancel: threading.Event | None = None,
 ) -> ConversionReport:
-    """Convert a checkpoint or a model folder. If this raises, the destination is as it was."""
-    started = time.perf_counter()
-    target = place_at(destination, writing=True)
-    if not dry_run:
-        target.recover()
-    recipe = Recipe(
-        target,
-        dtype=dtype,
-        keep=keep,
-        cast=cast,
-        on_overflow=on_overflow,
-        dequantize=dequantize,
-        strip_prefix=strip_prefix,
-        rename=rename,
-        to=to,
-        compress=compress,
-        level=level,
-        tied=tied,
-        max_shard_size=max_shard_size,
-        metadata=metadata,
-        verify=verify,
-    )
-    pipeline = Pipeline(
-        threads=threads,
-        chunk_bytes=chunk_bytes,
-        scratch_dir=scratch_dir or target.scratch_dir(),
-        progress=progress,
-        cancel=cancel,
-    )
-    with closing(Source(place_at(source), variant)) as opened, located(path=opened.place.path):
-        job = Conversion(opened, select(opened.index, key, all, include, exclude), recipe)
-        with located(path=target.path):
-            job.check_destination(overwrite)
-        if not dry_run:
-            job.write(pipeline, overwrite=overwrite, fsync=fsync)
-        return job.report(dry_run=dry_run, seconds=time.perf_counter() - started)
+    """Convert a checkpoint or a model folder, and report what was done.
+
+    `source` is a weights file, an index or a model folder: a local path, or one that begins with s3://, gs://, az:// or
+    hf://. The suffix of `destination` chooses the format of a single file. Without one, it is a model folder.
+
+    Every other keyword is the command's option of the same name. Where the command repeats an option, pass one value or
+    several; `cast`, `rename` and `metadata` also take a mapping. `progress(done, total)` is called with byte counts,
+    from a worker thread. Setting `cancel` stops the conversion with CancelledError.
+
+    Whatever is refused raises a subclass of `weightcast.Error`, and leaves the destination as it was.
+    """
+    return run_conversion(parse_options(source, destination, locals()), progress, cancel)

@@ -8,9 +8,10 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from weightcast.common.arguments import PathLike
+from weightcast.common.options import from_keywords
 from weightcast.engine.consumers import Copying
 from weightcast.engine.pipeline import Pipeline
-from weightcast.execution.write_file import write_shard
+from weightcast.execution.write_file import write_tensors
 from weightcast.formats.common import limits
 from weightcast.formats.common.errors import OptionError, UnsupportedError, located
 from weightcast.formats.core.storage import Storage
@@ -22,15 +23,15 @@ from weightcast.formats.io.local_file import ScratchFile
 from weightcast.formats.io.strides import dense_strides
 from weightcast.places import place_at
 from weightcast.places.base import StagedFile
-from weightcast.planning.output_format import choose_compression, choose_writer
-from weightcast.planning.plan import Shard, new_writer
+from weightcast.planning.destination import Writing, choose_compression, choose_format
+from weightcast.transforms.metadata import ensure_held
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
 
 class CheckpointWriter:
-    """The file appears when this is closed, or its `with` block ends without an error."""
+    """A checkpoint that is being written. The file appears when this is closed. Threads may share one."""
 
     def __init__(self, path: str, writer: Writer, staged: StagedFile, pipeline: Pipeline) -> None:
         self.path = path
@@ -67,15 +68,14 @@ class CheckpointWriter:
             self._names.add(name)
 
     def close(self) -> None:
+        """Finish the file, and publish it."""
         with self._lock, located(path=self.path):
             if self._state == "closed":
                 return
             self._ensure_open()
             try:
                 if self._spool:
-                    arranged = self._writer.arrange(self._spooled)
-                    shard = Shard(self._writer, arranged, self._writer.expected_size(arranged))
-                    write_shard(shard, self._staged, self._pipeline)
+                    write_tensors(self._writer, self._spooled, self._staged, self._pipeline)
                 else:
                     self._writer.finish()
                 self._staged.publish()
@@ -143,11 +143,21 @@ def create(
     chunk_bytes: int | str | None = None,
     scratch_dir: PathLike | None = None,
 ) -> CheckpointWriter:
-    """Start a checkpoint file. The format comes from `to` or from the suffix."""
+    """Start a checkpoint file, to which arrays are then added one at a time with `add_tensor`.
+
+    The format comes from `to` or from the suffix. The file appears only when the writer is closed, or when its `with`
+    block ends without an error. The other keywords are as for `convert`.
+    """
+    return CheckpointWriter(*start_file(path, locals()))
+
+
+def start_file(path: PathLike, keywords: Mapping[str, Any]) -> tuple[str, Writer, StagedFile, Pipeline]:
+    """What a CheckpointWriter is made from. `keywords` are those of `create`."""
     place = place_at(path, writing=True)
-    kind = choose_writer(place, to)
-    metadata = metadata or {}
-    writer = new_writer(kind, metadata, choose_compression(kind, compress, level), required=metadata)
-    pipeline = Pipeline(threads=threads, chunk_bytes=chunk_bytes, scratch_dir=scratch_dir or place.scratch_dir())
-    place.check_file_destination(0, overwrite=overwrite)
-    return CheckpointWriter(place.path, writer, place.stage_file(overwrite=overwrite, fsync=fsync), pipeline)
+    writing, metadata = from_keywords(Writing, keywords), keywords.get("metadata") or {}
+    kind = choose_format(place, writing.to).load_writer()
+    writer = kind(metadata, choose_compression(kind, writing.compress, writing.level))
+    ensure_held(writer, metadata)
+    pipeline = Pipeline.of(**{**keywords, "scratch_dir": keywords.get("scratch_dir") or place.scratch_dir()})
+    place.check_file_destination(0, overwrite=writing.overwrite)
+    return place.path, writer, place.stage_file(overwrite=writing.overwrite, fsync=writing.fsync), pipeline

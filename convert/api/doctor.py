@@ -14,6 +14,8 @@ from weightcast.formats.registry import formats, plugins
 
 @dataclass(frozen=True)
 class PluginStatus(Report):
+    """One plug-in, and what is wrong with it if it does not load."""
+
     group: str
     name: str
     package: str
@@ -22,6 +24,8 @@ class PluginStatus(Report):
 
 @dataclass(frozen=True)
 class ExtraStatus(Report):
+    """One group of optional dependencies."""
+
     name: str
     purpose: str
     installed: bool
@@ -30,6 +34,8 @@ class ExtraStatus(Report):
 
 @dataclass(frozen=True)
 class DoctorReport(Report):
+    """What this installation can do."""
+
     version: str
     python: str
     machine: str
@@ -43,6 +49,7 @@ class DoctorReport(Report):
 
 
 def doctor() -> DoctorReport:
+    """Report the kernels, formats, plug-ins and extras of this installation, with advice on what is missing."""
     found = [*plugins.discover(plugins.READER_GROUP), *plugins.discover(plugins.WRITER_GROUP)]
     kernel, kernels = DTypeConverter.default().kernel, DTypeConverter.kernels()
     advice = []
@@ -61,8 +68,8 @@ def doctor() -> DoctorReport:
         machine=f"{platform.system()} {platform.machine()}",
         kernel=kernel,
         kernels=kernels,
-        reads=(*formats.READERS, *extra_readers),
-        writes=tuple(dict.fromkeys(writer.format for writer in formats.writers())),
+        reads=(*(each.name for each in formats.BUILT_IN if each.reader), *extra_readers),
+        writes=tuple(dict.fromkeys(each.name for each in formats.writable())),
         plugins=tuple(PluginStatus(each.group, each.name, each.package, each.fault) for each in found),
         extras=tuple(
             ExtraStatus(name, extra.purpose, not missing_modules(name), install_command(name))

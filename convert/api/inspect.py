@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from weightcast.api.checkpoint import open as open_checkpoint
+from weightcast.api.selected import open_selected
 from weightcast.common.arguments import PathLike, Patterns
 from weightcast.common.globs import unmatched_warnings
 from weightcast.common.reports import Report
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class InspectedTensor(Report):
+    """One tensor as the source stores it."""
+
     name: str
     dtype: DType | None
     shape: tuple[int, ...]
@@ -37,7 +39,7 @@ class InspectedTensor(Report):
 
 @dataclass(frozen=True)
 class DTypeTotal(Report):
-    """A tie counts as a tensor, but its values count once."""
+    """The tensors of one dtype. A tie counts as a tensor, but its values count only once."""
 
     dtype: DType | None
     tensors: int
@@ -47,6 +49,8 @@ class DTypeTotal(Report):
 
 @dataclass(frozen=True)
 class InspectionReport(Report):
+    """What `inspect` found."""
+
     path: str
     format: str
     tensors: tuple[InspectedTensor, ...]
@@ -60,7 +64,7 @@ class InspectionReport(Report):
     warnings: tuple[str, ...]
 
     def to_dict(self) -> dict[str, Any]:
-        """Without the hashes and statistics, where no tensor has any."""
+        """Plain JSON data. The keys for hashes and statistics are left out where no tensor has any."""
         document = super().to_dict()
         for extra in ("sha256", "stats"):
             if all(tensor[extra] is None and tensor["dtype"] for tensor in document["tensors"]):
@@ -85,30 +89,30 @@ def inspect(
     progress: Progress | None = None,
     cancel: threading.Event | None = None,
 ) -> InspectionReport:
-    """Only the index is read, unless `hash` or `stats` is set; then checksums are verified too."""
-    pipeline = Pipeline(
-        threads=threads, chunk_bytes=chunk_bytes, scratch_dir=scratch_dir, progress=progress, cancel=cancel
-    )
-    with open_checkpoint(source, key=key, all=all, variant=variant, include=include, exclude=exclude) as checkpoint:
-        digests: dict[str, bytes] = {}
-        statistics: dict[str, Statistics] = {}
+    """List the tensors, ties and metadata of a checkpoint or a model folder.
+
+    Only indexes are read, unless `hash` asks for the SHA-256 of each tensor's values or `stats` for their range, mean
+    and special values. Then stored checksums are checked too. The other keywords are as for `convert`.
+    """
+    keywords = locals()
+    pipeline = Pipeline.of(**keywords)
+    with open_selected(source, keywords) as (opened, by_name, remarks), located(path=opened.place.path):
+        tensors = list(by_name.values())
+        digests, statistics = _examine(tensors, pipeline, hash, stats) if hash or stats else ({}, {})
         if hash or stats:
-            with located(path=checkpoint.path):
-                digests, statistics = _examine(list(checkpoint), pipeline, hash, stats)
-            checkpoint._source.ensure_unchanged()
-        selection = checkpoint._selection
-        return InspectionReport(
-            path=checkpoint.path,
-            format=checkpoint.format,
-            tensors=tuple(_describe(tensor, digests, statistics) for tensor in checkpoint),
-            totals=_totals(list(checkpoint)),
-            metadata=dict(checkpoint.metadata),
-            classes=tuple(checkpoint._source.index.classes),
-            key=selection.key,
-            left_out=selection.left_out,
-            notes=selection.notes,
-            warnings=tuple(unmatched_warnings(selection.patterns)),
-        )
+            opened.ensure_unchanged()
+    return InspectionReport(
+        path=opened.place.path,
+        format=opened.index.format,
+        tensors=tuple(_describe(tensor, digests, statistics) for tensor in tensors),
+        totals=_totals(tensors),
+        metadata=dict(opened.index.metadata),
+        classes=tuple(opened.index.classes),
+        key=remarks.key,
+        left_out=tuple(remarks.left_out),
+        notes=tuple(remarks.notes),
+        warnings=(*unmatched_warnings(remarks.patterns), *remarks.warnings),
+    )
 
 
 def _totals(tensors: list[Tensor]) -> tuple[DTypeTotal, ...]:

@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from weightcast.common.arguments import PathLike
-from weightcast.engine.pipeline import Pipeline
+from weightcast.common.options import from_keywords
+from weightcast.engine.pipeline import Pipeline, Tuning
 from weightcast.formats.common.errors import UnsupportedError
 from weightcast.formats.core.tensor import Tensor, readable_dtype
 from weightcast.formats.core.view import View
@@ -22,12 +23,12 @@ def read_array(tensor: Tensor, scratch_dir: PathLike | None, verify: bool) -> ND
         mapping = storage.source.mapped()
         if mapping is not None:
             if verify and (unchecked := [each for each in (storage.envelope, storage) if each and not each.verified]):
-                Pipeline().run([Tensor.of_bytes(tensor.name, each) for each in unchecked], Consumer())
+                Pipeline.of().run([Tensor.of_bytes(tensor.name, each) for each in unchecked], Consumer())
             # The stride of an axis of one element can be anything, and need not fit numpy's range.
             axes = zip(tensor.shape, tensor.strides, strict=True)
             strides = [stride * dtype.itemsize if count > 1 else 0 for count, stride in axes]
             return np.ndarray(tensor.shape, dtype.to_numpy(), mapping, storage.find_offset() + view.offset, strides)
-    array = _copy(tensor, dtype, Pipeline(scratch_dir=scratch_dir, verify=verify))
+    array = _copy(tensor, dtype, Pipeline(from_keywords(Tuning, {"scratch_dir": scratch_dir}), verify=verify))
     array.flags.writeable = False
     return array
 

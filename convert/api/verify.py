@@ -1,9 +1,9 @@
 """`verify`: check a checkpoint's structure and every checksum that it stores."""
 
 import threading
-from contextlib import closing
 from dataclasses import dataclass
 
+from weightcast.api.selected import open_selected
 from weightcast.common.arguments import PathLike
 from weightcast.common.reports import Report, checked_and_unchecked_bytes
 from weightcast.engine.pipeline import Pipeline, Progress
@@ -18,13 +18,12 @@ from weightcast.formats.core.view import View
 from weightcast.formats.core.writer import Consumer
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.io.byte_source import MemorySource
-from weightcast.models.open import Source
-from weightcast.places import place_at
-from weightcast.transforms.select import select
 
 
 @dataclass(frozen=True)
 class VerificationReport(Report):
+    """What `verify` checked."""
+
     path: str
     format: str
     tensor_count: int
@@ -45,12 +44,17 @@ def verify(
     progress: Progress | None = None,
     cancel: threading.Event | None = None,
 ) -> VerificationReport:
-    """Check everything, whatever part a conversion would take. Raises at the first fault."""
-    pipeline = Pipeline(
-        threads=threads, chunk_bytes=chunk_bytes, scratch_dir=scratch_dir, progress=progress, cancel=cancel
-    )
-    with closing(Source(place_at(path), variant)) as source, located(path=source.place.path):
-        tensors = select(source.index, None, True, None, None).tensors.values()
+    """Check the structure of a checkpoint or a model folder, and every checksum that it stores.
+
+    This covers the whole source, also the parts that a conversion would leave out. The first fault raises DamagedError.
+    The report says how much of the data has no checksum. The keywords are as for `convert`.
+    """
+    pipeline = Pipeline.of(**locals())
+    with (
+        open_selected(path, {"variant": variant, "all": True}) as (source, by_name, _),
+        located(path=source.place.path),
+    ):
+        tensors = by_name.values()
         owners: dict[Storage, str] = {}
         for tensor in tensors:
             with located(tensor=tensor.name):

@@ -1,33 +1,33 @@
 """Turns a jobs file into single conversions, and checks all of it before any runs."""
 
-import inspect
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from weightcast.batches.sources import expand
+from weightcast.common.options import FLAG, TEXT
 from weightcast.common.toml_files import ensure_known_keys, ensure_type, load_toml
-from weightcast.engine.pipeline import Pipeline
 from weightcast.formats.common.errors import OptionError, located
 from weightcast.formats.common.wording import quoted
-from weightcast.places import is_url, place_at
-from weightcast.planning.options import Recipe
+from weightcast.places import is_url
+from weightcast.planning.options import convert_options, parse_options
 
-_TEXT, _FLAG, _TEXTS, _RULES, _SIZE = (str,), (bool,), (str, list), (dict, str, list), (str, int)
-OPTION_TYPES: dict[str, tuple[type, ...]] = {
-    **dict.fromkeys(("dtype", "on_overflow", "key", "variant", "to", "compress", "tied", "scratch_dir"), _TEXT),
-    **dict.fromkeys(("dequantize", "all", "overwrite", "verify", "fsync", "dry_run"), _FLAG),
-    **dict.fromkeys(("keep", "include", "exclude", "strip_prefix"), _TEXTS),
-    **dict.fromkeys(("cast", "rename", "metadata"), _RULES),
-    **dict.fromkeys(("max_shard_size", "chunk_bytes"), _SIZE),
-    **dict.fromkeys(("level", "threads"), (int,)),
+OPTIONS = convert_options()
+# A flag that is on by default may also be turned off as on the command line, with `no_fsync = true`.
+_NEGATED = {f"no_{name}": name for name, option in OPTIONS.items() if option.default is True}
+_KEY_KINDS = {
+    "source": TEXT,
+    "destination": TEXT,
+    **dict.fromkeys(_NEGATED, FLAG),
+    **{name: option.kind for name, option in OPTIONS.items()},
 }
-_KEY_TYPES = {"source": _TEXT, "destination": _TEXT, "no_fsync": _FLAG, **OPTION_TYPES}
 _PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
 
 
 class Job(NamedTuple):
+    """One conversion of a batch."""
+
     source: str
     destination: str
     options: dict[str, Any]
@@ -62,13 +62,13 @@ def make_jobs(tables: Iterable[object], defaults: object, folder: str) -> list[J
 def _checked_table(table: Any, place: str) -> dict[str, Any]:
     ensure_type(dict(table) if isinstance(table, Mapping) else table, (dict,), place)
     settings = {str(key).replace("-", "_"): _plain(value) for key, value in table.items() if value is not None}
-    ensure_known_keys(settings, _KEY_TYPES, place)
+    ensure_known_keys(settings, _KEY_KINDS, place)
     for key, value in settings.items():
-        ensure_type(value, _KEY_TYPES[key], f"{key} in {place}")
+        ensure_type(value, _KEY_KINDS[key].toml_types, f"{key} in {place}")
         for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-            ensure_type(item, _TEXT, f"each entry of {key} in {place}")
-    if "no_fsync" in settings:
-        settings["fsync"] = not settings.pop("no_fsync")
+            ensure_type(item, (str,), f"each entry of {key} in {place}")
+    for negated in _NEGATED.keys() & settings.keys():
+        settings[_NEGATED[negated]] = not settings.pop(negated)
     return settings
 
 
@@ -88,27 +88,21 @@ def _expand(settings: dict[str, Any], folder: str, place: str) -> Iterator[Job]:
         if "\0" in settings[key]:
             raise OptionError(f"the {key} holds NUL")
     pattern, template = settings.pop("source"), settings.pop("destination")
-    if "scratch_dir" in settings:
-        settings["scratch_dir"] = _absolute(settings["scratch_dir"], folder)
-    if settings.get("key") is not None and settings.get("all"):
-        raise OptionError("key and all contradict each other")
+    for key, value in settings.items():
+        if OPTIONS[key].kind.is_path:
+            settings[key] = (
+                _absolute(value, folder) if isinstance(value, str) else [_absolute(each, folder) for each in value]
+            )
     sources = expand(pattern, folder)
     if not sources:
         raise OptionError(f"the source {quoted(pattern)} matches nothing", f"Relative paths start from {folder}.")
     destinations = {source: _absolute(_fill(template, source), folder) for source in sources}
     # A pattern may also match what an earlier run made from its other matches.
     made = {path.rstrip("/") for source, path in destinations.items() if path.rstrip("/") != source and "{" in template}
-    _check_options(settings, sources[0], destinations[sources[0]])
+    first = sources[0]
+    destination = parse_options(first, destinations[first], settings).destination
+    destination.ensure_clear(source_is_folder=not os.path.isfile(first) or first.endswith(".json"))
     return (Job(source, path, settings, place) for source, path in destinations.items() if source not in made)
-
-
-def _check_options(settings: dict[str, Any], source: str, destination: str) -> None:
-    def accepted_by(kind: type) -> dict[str, Any]:
-        return {key: settings[key] for key in inspect.signature(kind).parameters if key in settings}
-
-    recipe = Recipe(place_at(destination, writing=True), **accepted_by(Recipe))
-    recipe.writes_folder(source_is_folder=not os.path.isfile(source) or source.endswith(".json"))
-    Pipeline(**accepted_by(Pipeline))
 
 
 def _absolute(path: str, folder: str) -> str:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, TextIO
 
 from weightcast.batches.executors import Submit, on_dask, on_executor, on_local_processes
-from weightcast.batches.jobs import Job, make_jobs, read_jobs
+from weightcast.batches.jobs import OPTIONS, Job, make_jobs, read_jobs
 from weightcast.batches.ownership import foreign_files, is_unchanged, not_ours
 from weightcast.batches.state import Record, State
 from weightcast.batches.tasks import JobResult, Outcome, Task
@@ -22,16 +22,16 @@ from weightcast.common.reports import Report
 from weightcast.engine.pipeline import Progress
 from weightcast.formats.common.errors import CancelledError, Error, OptionError, accessing
 from weightcast.models.file_names import STATE_SUFFIX
-from weightcast.models.open import source_versions
+from weightcast.models.open import source_versions, version_digest
 from weightcast.places import place_at
 
-# These don't change the output, so changing them redoes nothing.
-_NEUTRAL_OPTIONS = ("threads", "chunk_bytes", "scratch_dir", "fsync", "overwrite", "dry_run")
 _POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
 class BatchReport(Report):
+    """How each job of a batch ended."""
+
     # In the order of the file.
     jobs: tuple[JobResult, ...]
     converted: int
@@ -54,9 +54,12 @@ def batch(
     progress: Progress | None = None,
     cancel: threading.Event | None = None,
 ) -> BatchReport:
-    """Run the jobs of a TOML file, or mappings with the same keys. A job that fails is reported, not raised.
+    """Run many conversions, from a TOML jobs file or from mappings with the same keys.
 
-    `progress` counts jobs. Mappings resume only if `state` names a file.
+    They run in `workers` local processes, on the Dask cluster at `scheduler`, or on your own `executor`. A job that
+    fails is reported in the result and is not raised. Finished jobs are recorded in the `state` file, and the next run
+    skips those whose inputs, options and output are unchanged. For a jobs file, `state` defaults to a file beside it.
+    `log` names a JSON Lines file to append each job's result to. `progress(done, total)` counts jobs.
     """
     started = time.perf_counter()
     if sum(choice is not None for choice in (executor, workers, scheduler)) > 1:
@@ -129,12 +132,18 @@ class _Batch:
         return tasks
 
     def _judge(self, job: Job, dry_run: bool) -> Task | JobResult:
-        options = {key: value for key, value in sorted(job.options.items()) if key not in _NEUTRAL_OPTIONS}
-        described = json.dumps([source_versions(place_at(job.source), "dequantize" in options), options])
+        options = {key: value for key, value in sorted(job.options.items()) if OPTIONS[key].changes_output}
+        uses_config = any(OPTIONS[key].reads_config for key in options)
+        described = json.dumps([source_versions(place_at(job.source), uses_config), options])
         inputs = self._inputs[job.destination] = hashlib.sha256(described.encode()).hexdigest()
         target, record = place_at(job.destination, writing=True), self._state.get(job.destination)
         versions, previous = target.versions(), record["output"] if record else {}
-        if record and record["inputs"] == inputs and is_unchanged(versions, previous):
+        if (
+            record
+            and record["inputs"] == inputs
+            and is_unchanged(versions, previous)
+            and _has_same_other_inputs(record)
+        ):
             return JobResult(job.source, job.destination, "skipped", output_bytes=record.get("output_bytes"))
         # A worker can still prove it ours, if it is exactly what the job would write.
         may_be_ours = record is not None and record["inputs"] in (None, inputs) and not dry_run
@@ -163,9 +172,11 @@ class _Batch:
 
     def _collect(self, future: Future[Outcome], job: Job) -> None:
         error = CancelledError("cancelled") if future.cancelled() or not future.done() else future.exception()
-        result, output = (JobResult.of_failure(job, error), None) if error else future.result()
+        result, output, other_inputs = Outcome(JobResult.of_failure(job, error)) if error else future.result()
         if output is not None:
             record = Record(inputs=self._inputs[job.destination], output=output, output_bytes=result.output_bytes or 0)
+            if other_inputs:
+                record["other_inputs"] = dict(other_inputs)
             self._state.put([(job.destination, record)])
         self._finish(result)
 
@@ -180,6 +191,10 @@ class _Batch:
             self._progress(len(self.results), len(self._jobs))
         if self._cancel is not None and self._cancel.is_set() and len(self.results) < len(self._jobs):
             raise CancelledError("cancelled", "Run the batch again to resume.")
+
+
+def _has_same_other_inputs(record: Record) -> bool:
+    return all(version_digest(place_at(path)) == version for path, version in record.get("other_inputs", {}).items())
 
 
 def _submitted(submit: Submit, task: Task) -> Future[Outcome]:

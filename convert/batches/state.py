@@ -19,6 +19,8 @@ class Record(TypedDict):
     inputs: str | None
     output: OutputRecord
     output_bytes: NotRequired[int]
+    # The version of each input other than the source, such as an adapter, by its path.
+    other_inputs: NotRequired[dict[str, str]]
 
 
 class State:

@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -46,7 +47,12 @@ class Task(NamedTuple):
     previous: OutputRecord
 
 
-Outcome = tuple[JobResult, OutputRecord | None]
+class Outcome(NamedTuple):
+    """What a worker sends back. A job that failed has only a result."""
+
+    result: JobResult
+    output: OutputRecord | None = None
+    other_inputs: Mapping[str, str] | None = None
 
 
 def run_task(task: Task, cancel: threading.Event | None = None) -> Outcome:
@@ -56,8 +62,8 @@ def run_task(task: Task, cancel: threading.Event | None = None) -> Outcome:
         report = _convert(task, target, job.options | {"cancel": cancel})
         record = record_output(target)
     except Exception as error:
-        return JobResult.of_failure(job, error, time.perf_counter() - started), None
-    return JobResult(
+        return Outcome(JobResult.of_failure(job, error, time.perf_counter() - started))
+    result = JobResult(
         job.source,
         job.destination,
         "converted",
@@ -68,7 +74,8 @@ def run_task(task: Task, cancel: threading.Event | None = None) -> Outcome:
         flushed=report.flushed,
         notes=report.notes,
         warnings=report.warnings,
-    ), record
+    )
+    return Outcome(result, record, report.other_inputs)
 
 
 def _convert(task: Task, target: Place, options: dict[str, Any]) -> ConversionReport:
@@ -77,6 +84,7 @@ def _convert(task: Task, target: Place, options: dict[str, Any]) -> ConversionRe
         folder = target.split()[0].path
         with accessing("make the folder", folder):
             os.makedirs(folder, exist_ok=True)
+    target.recover()
     versions = target.versions()
     foreign = foreign_files(target, versions, task.previous)
     if versions and not foreign:

@@ -3,60 +3,27 @@
 A command imports its work only when it runs, so that `--help` and small jobs start quickly.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import click
 
 from weightcast import __version__
+from weightcast.cli.parameters import LazyCommand, click_flag, click_options, click_value
 from weightcast.cli.running import FAILED, WRONG_USAGE, run
 
-_Decorator = Callable[[Callable[..., None]], Callable[..., None]]
+
+def _output_options() -> list[click.Option]:
+    """What every command prints. These are no keywords of the library."""
+    return [click_flag("--json", "Print the report as one JSON document.")]
 
 
-def _options(*decorators: _Decorator) -> _Decorator:
-    def apply(command: Callable[..., None]) -> Callable[..., None]:
-        for decorator in reversed(decorators):
-            command = decorator(command)
-        return command
+def _reading_options(*transforms: type) -> list[click.Option]:
+    """The options of a command that opens a source, applies these transforms, and reads the tensors."""
+    from weightcast.common.options import declared
+    from weightcast.engine.pipeline import Tuning
+    from weightcast.models.open import Opening
 
-    return apply
-
-
-def _flag(name: str, text: str) -> _Decorator:
-    return click.option(name, is_flag=True, help=text)
-
-
-def _value(name: str, metavar: str, text: str, kind: type = str) -> _Decorator:
-    return click.option(name, metavar=metavar, type=kind, help=text)
-
-
-def _values(name: str, metavar: str, text: str) -> _Decorator:
-    return click.option(name, metavar=metavar, multiple=True, help=f"{text} Repeatable.")
-
-
-def _choice(name: str, choices: list[str], text: str) -> _Decorator:
-    return click.option(name, type=click.Choice(choices), default=choices[0], show_default=True, help=text)
-
-
-_json = _flag("--json", "Print the report as one JSON document.")
-_variant = _value("--variant", "NAME", "Take this variant of a folder's weights, such as fp16.")
-_selection = _options(
-    _value("--key", "PATH", "Take this part of a nested checkpoint, such as ema."),
-    _flag("--all", "Take every tensor, under its full name."),
-    _variant,
-    _values("--include", "GLOB", "Take only tensors that match."),
-    _values("--exclude", "GLOB", "Leave out tensors that match."),
-)
-_renaming = _options(
-    _values("--strip-prefix", "PREFIX", "Remove this from the start of names."),
-    _values("--rename", "REGEX=NEW", "Replace matches in names; NEW may use \\1."),
-)
-_tuning = _options(
-    _value("--threads", "N", "Worker threads.  [default: one a core, up to 8]", int),
-    _value("--chunk-bytes", "SIZE", "How much a worker takes at a time.  [default: 1MiB]"),
-    _value("--scratch-dir", "FOLDER", "Where to spill data that must be read more than once."),
-)
+    return [*click_options(declared((Opening, *transforms, Tuning))), *_output_options()]
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -70,34 +37,19 @@ def weightcast() -> None:
     """
 
 
-@weightcast.command()
+def _convert_options() -> list[click.Option]:
+    from weightcast.planning.options import convert_options
+
+    return [*click_options(convert_options()), *_output_options()]
+
+
+@weightcast.command(cls=LazyCommand, options=_convert_options)
 @click.argument("source")
 @click.argument("destination")
-@_options(
-    _value("--dtype", "TYPE", "Cast float tensors: bf16, f16, f32, f64, f8_e4m3, f8_e5m2, ..."),
-    _values("--keep", "GLOB", "Don't cast tensors that match."),
-    _values("--cast", "GLOB=TYPE", "Cast tensors that match to their own type."),
-    _choice("--on-overflow", ["error", "saturate", "ieee"], "For a value that the new type can't hold."),
-    _flag("--dequantize", "Apply the scales of an FP8 checkpoint, and remove them."),
-    _selection,
-    _renaming,
-    _value("--to", "FORMAT", "safetensors, pytorch, ztensor, ztensor-1.1 or ztensor-1.2."),
-    _value("--compress", "zstd|planes", "zTensor only. planes is smaller, but only weightcast reads it."),
-    _value("--level", "N", "The zstd level.  [default: 3]", int),
-    _choice("--tied", ["copy", "first"], "For tied tensors in safetensors: copy them, or keep the first name."),
-    _value("--max-shard-size", "SIZE", "Write a folder with shards of at most this size.  [default: 5GB]"),
-    _values("--metadata", "KEY=VALUE", "Add to the metadata."),
-    _flag("--overwrite", "Replace an existing destination."),
-    _flag("--verify", "Read the output back and check it before publishing."),
-    click.option("--no-fsync", "fsync", is_flag=True, flag_value=False, default=True, help="Don't wait for the disk."),
-    _flag("--dry-run", "Show the plan, and write nothing."),
-    _tuning,
-    _json,
-)
 def convert(**arguments: Any) -> None:
     """Convert a checkpoint or a model folder.
 
-    The suffix of DESTINATION gives its format: .safetensors, .zt or .pt. Without one it is a model folder.
+    The suffix of DESTINATION, such as .safetensors, gives its format. Without one it is a model folder.
     """
     from weightcast.api.convert import convert
     from weightcast.cli.summaries import conversion_summary
@@ -105,16 +57,19 @@ def convert(**arguments: Any) -> None:
     run(convert, arguments, conversion_summary, label="Converting")
 
 
-@weightcast.command()
+def _inspect_options() -> list[click.Option]:
+    from weightcast.transforms.select import Select
+
+    return [
+        click_flag("--hash", "Add the SHA-256 of each tensor's values."),
+        click_flag("--stats", "Add range, mean, NaN, inf and zero counts, and what F16 and FP8 would lose."),
+        click_flag("--unfold", "List repeated layers one by one."),
+        *_reading_options(Select),
+    ]
+
+
+@weightcast.command(cls=LazyCommand, options=_inspect_options)
 @click.argument("source")
-@_options(
-    _flag("--hash", "Add the SHA-256 of each tensor's values."),
-    _flag("--stats", "Add range, mean, NaN, inf and zero counts, and what F16 and FP8 would lose."),
-    _flag("--unfold", "List repeated layers one by one."),
-    _selection,
-    _tuning,
-    _json,
-)
 def inspect(unfold: bool, **arguments: Any) -> None:
     """List the tensors of a checkpoint or a model folder."""
     from weightcast.api.inspect import inspect
@@ -123,9 +78,8 @@ def inspect(unfold: bool, **arguments: Any) -> None:
     run(inspect, arguments, lambda report: listing(report, unfold), label="Reading")
 
 
-@weightcast.command()
+@weightcast.command(cls=LazyCommand, options=_reading_options)
 @click.argument("path", metavar="SOURCE")
-@_options(_variant, _tuning, _json)
 def verify(**arguments: Any) -> None:
     """Check the structure and every stored checksum."""
     from weightcast.api.verify import verify
@@ -134,19 +88,22 @@ def verify(**arguments: Any) -> None:
     run(verify, arguments, verification_summary, label="Verifying")
 
 
-@weightcast.command()
+def _diff_options() -> list[click.Option]:
+    from weightcast.transforms.rename import Rename
+    from weightcast.transforms.select import Select
+
+    return [
+        click_value("--atol", "NUMBER", "Absolute tolerance, as in numpy.isclose.  [default: 0]", float),
+        click_value("--rtol", "NUMBER", "Tolerance relative to A's value.  [default: 0]", float),
+        click_value("--tolerances", "FILE.toml", "Tolerances by name pattern and by dtype."),
+        click_flag("--ignore-extra", "Let B hold tensors that A lacks."),
+        *_reading_options(Select, Rename),
+    ]
+
+
+@weightcast.command(cls=LazyCommand, options=_diff_options)
 @click.argument("a")
 @click.argument("b")
-@_options(
-    _value("--atol", "NUMBER", "Absolute tolerance, as in numpy.isclose.  [default: 0]", float),
-    _value("--rtol", "NUMBER", "Tolerance relative to A's value.  [default: 0]", float),
-    _value("--tolerances", "FILE.toml", "Tolerances by name pattern and by dtype."),
-    _flag("--ignore-extra", "Let B hold tensors that A lacks."),
-    _selection,
-    _renaming,
-    _tuning,
-    _json,
-)
 def diff(**arguments: Any) -> None:
     """Compare B with the reference A, by value.
 
@@ -159,16 +116,19 @@ def diff(**arguments: Any) -> None:
         raise SystemExit(FAILED)
 
 
-@weightcast.command()
+def _batch_options() -> list[click.Option]:
+    return [
+        click_value("--workers", "N", "How many jobs run at once.  [default: one a core, up to 4]", int),
+        click_value("--scheduler", "ADDRESS", "Run the jobs on this Dask scheduler."),
+        click_value("--log", "FILE.jsonl", "Append a record of each job."),
+        click_value("--state", "FILE", "Where finished jobs are recorded.  [default: beside JOBS.toml]"),
+        click_flag("--dry-run", "Show the plan, and write nothing."),
+        *_output_options(),
+    ]
+
+
+@weightcast.command(cls=LazyCommand, options=_batch_options)
 @click.argument("jobs", metavar="JOBS.toml")
-@_options(
-    _value("--workers", "N", "How many jobs run at once.  [default: one a core, up to 4]", int),
-    _value("--scheduler", "ADDRESS", "Run the jobs on this Dask scheduler."),
-    _value("--log", "FILE.jsonl", "Append a record of each job."),
-    _value("--state", "FILE", "Where finished jobs are recorded.  [default: beside JOBS.toml]"),
-    _flag("--dry-run", "Show the plan, and write nothing."),
-    _json,
-)
 def batch(**arguments: Any) -> None:
     """Run many conversions. Running it again resumes."""
     from weightcast.batches.running import batch
@@ -178,8 +138,7 @@ def batch(**arguments: Any) -> None:
         raise SystemExit(FAILED)
 
 
-@weightcast.command()
-@_json
+@weightcast.command(cls=LazyCommand, options=_output_options)
 def doctor(**arguments: Any) -> None:
     """Show the kernel, formats, plug-ins and extras in use."""
     from weightcast.api.doctor import doctor

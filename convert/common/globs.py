@@ -1,10 +1,11 @@
-"""Name patterns, which ignore case and count their matches."""
+"""Patterns for names, which ignore case."""
 
 import fnmatch
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from weightcast.common.arguments import Patterns, as_list
 from weightcast.common.reports import Report
 from weightcast.formats.common.errors import OptionError
 from weightcast.formats.common.wording import quoted
@@ -12,36 +13,40 @@ from weightcast.formats.common.wording import quoted
 
 @dataclass(frozen=True)
 class PatternCount(Report):
+    """How many names one pattern of one option matched."""
+
     option: str
     pattern: str
     matches: int
 
 
 class Globs:
-    def __init__(self, option: str, patterns: Iterable[str]) -> None:
-        self._option = option
-        self._patterns = list(patterns)
-        if not all(isinstance(pattern, str) for pattern in self._patterns):
+    """The patterns of one option. A name also matches a pattern that is spelled exactly like it."""
+
+    def __init__(self, patterns: Patterns, option: str) -> None:
+        self.option = option
+        self.patterns = tuple(as_list(patterns))
+        if not all(isinstance(pattern, str) for pattern in self.patterns):
             raise OptionError(f"the patterns of {option} must be text")
-        self._matchers = [re.compile(fnmatch.translate(pattern), re.IGNORECASE).match for pattern in self._patterns]
-        self._counts = [0] * len(self._patterns)
+        self._matchers = [re.compile(fnmatch.translate(pattern), re.IGNORECASE).match for pattern in self.patterns]
 
     def __bool__(self) -> bool:
-        return bool(self._patterns)
+        return bool(self.patterns)
 
     def first_match(self, name: str) -> int | None:
-        first = None
-        for index, matches in enumerate(self._matchers):
-            if matches(name) or name == self._patterns[index]:
-                self._counts[index] += 1
-                first = index if first is None else first
-        return first
+        for number, matches in enumerate(self._matchers):
+            if matches(name) or name == self.patterns[number]:
+                return number
+        return None
 
     def matches(self, name: str) -> bool:
         return self.first_match(name) is not None
 
-    def counts(self) -> list[PatternCount]:
-        return [PatternCount(self._option, *pair) for pair in zip(self._patterns, self._counts, strict=True)]
+    def count(self, names: Collection[str]) -> list[PatternCount]:
+        return [
+            PatternCount(self.option, pattern, sum(bool(matches(name)) or name == pattern for name in names))
+            for pattern, matches in zip(self.patterns, self._matchers, strict=True)
+        ]
 
 
 def unmatched_warnings(counts: Iterable[PatternCount]) -> list[str]:
@@ -49,6 +54,6 @@ def unmatched_warnings(counts: Iterable[PatternCount]) -> list[str]:
 
 
 def shell_pattern(name: str) -> str:
-    """The argument that matches this name and no other, but for case."""
+    """A quoted argument that matches this name, and no other name that differs by more than case."""
     pattern = re.sub(r"([*?[])", r"[\1]", name)
     return "'" + pattern.replace("'", "'\\''") + "'"

@@ -1,8 +1,8 @@
 """Settings files. Whatever is wrong in one is reported with its place."""
 
-import codecs
 import difflib
-import re
+import io
+import json
 import tomllib
 from collections.abc import Iterable
 from typing import Any
@@ -21,9 +21,7 @@ def load_toml(path: str) -> dict[str, Any]:
         raise OptionError(f"the file is over the limit of {_LARGEST_FILE:,} bytes", "Is it the TOML file?", path=path)
     try:
         # Windows editors and PowerShell save with a byte order mark, in UTF-8 or UTF-16.
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = re.sub("\r\n?", "\n", data.decode("utf-16" if is_wide else "utf-8-sig"))
-        return tomllib.loads(text)
+        return tomllib.loads(io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read())
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise OptionError(f"line {line} is not UTF-8 text", "Save the file as UTF-8.", path=path) from None

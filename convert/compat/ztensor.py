@@ -1,5 +1,6 @@
 """The numpy interface of ztensor 1.1: `import weightcast.compat.ztensor as ztensor`."""
 
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import TracebackType
@@ -9,11 +10,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 import weightcast
+from weightcast.api.create import CheckpointWriter, start_file
 from weightcast.common.arguments import PathLike
 from weightcast.formats.common.errors import Error as ZTensorError
 from weightcast.formats.common.errors import UnsupportedError
 from weightcast.formats.ztensor.generation1_writer import Generation11Writer
-from weightcast.planning.output_format import choose_compression
+from weightcast.planning.destination import choose_compression
 
 __all__ = ["Reader", "TensorMetadata", "Writer", "ZTensorError"]
 
@@ -67,7 +69,7 @@ class Reader:
         if isinstance(array.base, np.ndarray):
             view.flags.writeable = True
         else:
-            view._reader_ref = self
+            view._reader_ref = self  # noqa: SLF001
         return view
 
     def read_tensors(self, names: list[str], to: str = "numpy", verify_checksum: bool = True) -> list[NDArray[Any]]:
@@ -96,15 +98,17 @@ class Reader:
 
 class Writer:
     def __init__(self, file_path: PathLike) -> None:
-        self._file = weightcast.create(file_path, to=Generation11Writer.format, overwrite=True)
+        path, writer, staged, pipeline = start_file(file_path, {"to": Generation11Writer.format, "overwrite": True})
+        assert isinstance(writer, Generation11Writer)
+        self._writer = writer
+        self._file = CheckpointWriter(path, writer, staged, pipeline)
+        self._lock = threading.Lock()
 
     def add_tensor(self, name: str, tensor: ArrayLike, compress: bool | int = False) -> None:
         """`compress` is a zstd level, or True for the usual one."""
         level = None if isinstance(compress, bool) or not compress else compress
-        writer = self._file._writer
-        assert isinstance(writer, Generation11Writer)
-        with self._file._lock:
-            writer.compress_from_now(choose_compression(Generation11Writer, "zstd" if compress else None, level))
+        with self._lock:
+            self._writer.compress_from_now(choose_compression(Generation11Writer, "zstd" if compress else None, level))
             self._file.add_tensor(name, tensor)
 
     def finalize(self) -> None:

@@ -9,8 +9,10 @@ import os
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
 
-from weightcast.common.arguments import PathLike, positive, size_in_bytes
+from weightcast.common.options import NUMBER, PATH, SIZE, from_keywords, option
 from weightcast.engine.units import Piece, units
 from weightcast.formats.common.errors import CancelledError, Error
 from weightcast.formats.core.cursor import Work
@@ -28,27 +30,41 @@ _MOST_THREADS = 256
 _LARGEST_CHUNK = 1 << 30
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Tuning:
+    """The options that change how the pipeline works, but never what it gives."""
+
+    threads: int | None = option(NUMBER, "N", "Worker threads.  [default: one a core, up to 8]", changes_output=False)
+    chunk_bytes: int | None = option(
+        SIZE, "SIZE", "How much a worker takes at a time.  [default: 1MiB]", changes_output=False
+    )
+    scratch_dir: str | None = option(
+        PATH, "FOLDER", "Where to spill data that must be read more than once.", changes_output=False
+    )
+
+
 class Pipeline:
     """The settings and the progress of one command, which may take several runs."""
 
     def __init__(
         self,
-        *,
-        threads: int | None = None,
-        chunk_bytes: int | str | None = None,
-        scratch_dir: PathLike | None = None,
+        tuning: Tuning,
         progress: Progress | None = None,
         cancel: threading.Event | None = None,
         verify: bool = True,
     ) -> None:
-        self.threads = default_threads() if threads is None else min(positive(threads, "threads"), _MOST_THREADS)
-        chunk_bytes = DEFAULT_CHUNK_BYTES if chunk_bytes is None else size_in_bytes(chunk_bytes, "chunk_bytes")
-        self.chunk_bytes = min(chunk_bytes, _LARGEST_CHUNK)
-        self.scratch_dir = None if scratch_dir is None else os.fspath(scratch_dir)
+        self.threads = min(tuning.threads or default_threads(), _MOST_THREADS)
+        self.chunk_bytes = min(tuning.chunk_bytes or DEFAULT_CHUNK_BYTES, _LARGEST_CHUNK)
+        self.scratch_dir = tuning.scratch_dir
         self._progress = progress
         self._cancel = cancel
         self._verify = verify
         self._done = self._total = 0
+
+    @classmethod
+    def of(cls, **keywords: Any) -> "Pipeline":
+        """From a public function's arguments: the tuning options, `progress` and `cancel`. Others are ignored."""
+        return cls(from_keywords(Tuning, keywords), keywords.get("progress"), keywords.get("cancel"))
 
     def expect(self, total: int) -> None:
         """Announce how many bytes all the runs will deliver."""

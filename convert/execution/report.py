@@ -1,21 +1,24 @@
-"""What `convert` returns, and how it words an overflow."""
+"""What `convert` returns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from weightcast.common.globs import PatternCount, shell_pattern
-from weightcast.common.reports import Report
-from weightcast.formats.common.errors import CastOverflowError
-from weightcast.formats.common.wording import counted, listed
+from weightcast.common.globs import PatternCount, unmatched_warnings
+from weightcast.common.reports import Report, checked_and_unchecked_bytes
+from weightcast.execution.publish import outcome
+from weightcast.execution.write_file import FileResult
+from weightcast.formats.core.tensor import origin_of
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.ops.cast import Losses
-from weightcast.planning.plan import Step
-
-_MOST_KEEPS_SHOWN = 30
+from weightcast.planning.files import least_size
+from weightcast.planning.plan import Plan
+from weightcast.planning.weights import WeightsFile
 
 
 @dataclass(frozen=True, slots=True)
 class ConvertedTensor(Report):
+    """One tensor of the result, and the tensor of the source that it came from."""
+
     name: str
     source_name: str
     dtype: DType | None
@@ -29,22 +32,20 @@ class ConvertedTensor(Report):
     overflowed: int
     flushed: int
 
-    @classmethod
-    def of(cls, step: Step, file: str | None, counts: Losses) -> "ConvertedTensor":
-        source, output = step
-        described = output.dtype, source.dtype, output.shape, output.nbytes, source.layout, output.tied_to
-        return cls(output.name, source.name, *described, file, *counts)
-
 
 @dataclass(frozen=True)
 class WrittenFile(Report):
+    """One file of the result."""
+
     name: str
-    # In a dry run, the least that it will take; None where compression decides.
+    # In a dry run this is the least that it will take, or None where compression decides.
     size: int | None
 
 
 @dataclass(frozen=True)
 class ConversionReport(Report):
+    """What a conversion did, or in a dry run would do."""
+
     source: str
     source_format: str
     destination: str
@@ -66,31 +67,58 @@ class ConversionReport(Report):
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
     seconds: float
+    # The path of each input other than the source, with text that changes whenever that input does.
+    other_inputs: Mapping[str, str]
 
 
-def describe_cast_losses(tensors: Sequence[ConvertedTensor], on_overflow: str) -> list[str]:
-    outcome = "saturated" if on_overflow == "saturate" else "became inf or NaN"
-    kinds = {
-        f"overflowed and {outcome}": {tensor.name: tensor.overflowed for tensor in tensors if tensor.overflowed},
-        "flushed to zero": {tensor.name: tensor.flushed for tensor in tensors if tensor.flushed},
-    }
-    return [
-        f"{counted(sum(counts.values()), 'value')} {fate}, in {listed([*counts])}."
-        for fate, counts in kinds.items()
-        if counts
-    ]
+def make_report(
+    plan: Plan, results: Mapping[str, FileResult], warnings: Sequence[str], seconds: float
+) -> ConversionReport:
+    """A dry run has no results. `warnings` are those that only the data could show."""
+    options, remarks, source = plan.options, plan.remarks, plan.inputs[0]
+    tensors = tuple(_describe_tensors(plan, results))
+    sizes = {name: results[name].size if results else least_size(content) for name, content in plan.files.items()}
+    checked, unchecked = checked_and_unchecked_bytes(
+        storage
+        for model in plan.models
+        for tensor in model.tensors.values()
+        for storage in tensor.values.find_storages()
+    )
+    return ConversionReport(
+        source=source.place.path,
+        source_format=source.index.format,
+        destination=options.destination.place.path,
+        format=options.destination.format.name,
+        dry_run=options.writing.dry_run,
+        verified=options.writing.verify and not options.writing.dry_run,
+        tensors=tensors,
+        files=tuple(WrittenFile(name, size) for name, size in sizes.items()),
+        checked_bytes=checked,
+        unchecked_bytes=unchecked,
+        output_bytes=None if None in sizes.values() else sum(size or 0 for size in sizes.values()),
+        overflowed=sum(tensor.overflowed for tensor in tensors),
+        flushed=sum(tensor.flushed for tensor in tensors),
+        key=remarks.key,
+        left_out=tuple(remarks.left_out),
+        left_out_files=tuple(remarks.left_out_files),
+        patterns=tuple(remarks.patterns),
+        notes=tuple(dict.fromkeys(remarks.notes)),
+        warnings=tuple(dict.fromkeys((*unmatched_warnings(remarks.patterns), *remarks.warnings, *warnings))),
+        seconds=seconds,
+        other_inputs={place.path: version for place, version in plan.other_inputs},
+    )
 
 
-def refuse_overflow(losses: Mapping[Step, Losses]) -> None:
-    refused = [(step, each.overflowed) for step, each in losses.items() if each.overflowed]
-    if not refused:
-        return
-    first, count = refused[0]
-    cause = f"{counted(count, 'value')} would overflow {first.output.dtype}"
-    if len(refused) > 1:
-        cause += f", as would {sum(count for _, count in refused[1:]):,} in {counted(len(refused) - 1, 'more tensor')}"
-    keeps = " ".join(f"--keep {shell_pattern(step.source.name)}" for step, _ in refused[:_MOST_KEEPS_SHOWN])
-    if len(refused) > _MOST_KEEPS_SHOWN:
-        keeps += f" and so on for {len(refused) - _MOST_KEEPS_SHOWN:,} more,"
-    remedy = f"Add {keeps} to leave that uncast; or choose a wider dtype, or --on-overflow saturate."
-    raise CastOverflowError(cause, remedy, tensor=first.source.name)
+def _describe_tensors(plan: Plan, results: Mapping[str, FileResult]) -> Iterator[ConvertedTensor]:
+    losses, lossless = outcome(plan, results).found(Losses), Losses()
+    for model in plan.models:
+        homes = {
+            tensor.name: name
+            for name, content in plan.files.items()
+            if isinstance(content, WeightsFile) and content.model is model
+            for tensor in content.tensors
+        }
+        for name, tensor in model.tensors.items():
+            origin = origin_of(tensor)
+            described = tensor.dtype, origin.dtype, tensor.shape, tensor.nbytes, origin.layout, tensor.tied_to
+            yield ConvertedTensor(name, origin.name, *described, homes.get(name), *losses.get(tensor, lossless))

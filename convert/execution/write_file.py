@@ -1,70 +1,93 @@
-"""Writes one planned file to its staging place, and proves it there if asked."""
+"""Writes one file of a plan to its staging place."""
 
 from collections.abc import Sequence
 from contextlib import closing
+from typing import NamedTuple
 
-from weightcast.engine.consumers import Copying, Hashing
+from weightcast.engine.consumers import Copying
 from weightcast.engine.pipeline import Pipeline
-from weightcast.formats.common.errors import DamagedError, Error
+from weightcast.formats.common.errors import Error
+from weightcast.formats.common.wording import listed
 from weightcast.formats.core.findings import Findings
 from weightcast.formats.core.scratch import Scratch
 from weightcast.formats.core.storage import Storage
-from weightcast.formats.core.tensor import Tensor
-from weightcast.formats.core.writer import Consumer
-from weightcast.formats.io.byte_source import ByteSource
-from weightcast.formats.registry import formats
+from weightcast.formats.core.tensor import Tensor, origin_of
+from weightcast.formats.core.writer import Writer
+from weightcast.models.model import Model
 from weightcast.places.base import StagedFile
-from weightcast.planning.plan import Shard
-
-_VERIFY_REMEDY = "Nothing was published. Check the disk and the memory, then try again."
-
-
-def bytes_to_write(shard: Shard) -> int:
-    return sum(tensor.nbytes for tensor in shard.tensors if tensor.tied_to is None)
+from weightcast.planning.files import Content, Copy
+from weightcast.planning.plan import Plan
+from weightcast.planning.weights import WeightsFile
+from weightcast.transforms.ties import tie_key
 
 
-def write_shard(
-    shard: Shard, staged: StagedFile, pipeline: Pipeline, scratch: Scratch | None = None, *, verify: bool = False
+class FileResult(NamedTuple):
+    """What came of writing one file. It can be pickled, so another process may have done the writing."""
+
+    size: int
+    findings: Findings
+
+
+def write_file(plan: Plan, name: str, staged: StagedFile, pipeline: Pipeline, scratch: Scratch | None) -> FileResult:
+    content, destination = plan.files[name], plan.options.destination
+    findings = Findings()
+    if isinstance(content, bytes):
+        staged.write(content)
+    elif isinstance(content, Copy):
+        with closing(content.place.open()) as file:
+            staged.expect(file.size, file.size)
+            pipeline.run([Tensor.of_bytes("", Storage(file, 0, file.size))], Copying(staged))
+            file.ensure_unchanged()
+    else:
+        writer = destination.writer(content.model.metadata, destination.compression)
+        try:
+            findings = write_tensors(writer, content.tensors, staged, pipeline, scratch, plan.options.writing.verify)
+        except Error as error:
+            _name_as_in_source(error, content.model)
+            raise
+    return FileResult(staged.size, findings)
+
+
+def write_tensors(
+    writer: Writer,
+    tensors: Sequence[Tensor],
+    staged: StagedFile,
+    pipeline: Pipeline,
+    scratch: Scratch | None = None,
+    verify: bool = False,
 ) -> Findings:
-    staged.expect(shard.size or 0, shard.size or bytes_to_write(shard))
-    shard.writer.start(staged)
-    hashing = _hashing(shard.writer) if verify else None
-    findings = pipeline.run(
-        [tensor for tensor in shard.tensors if tensor.tied_to is None], hashing or shard.writer, scratch
-    )
-    shard.writer.finish()
-    if hashing:
-        with closing(staged.reread()) as written:
-            _prove(written, shard.tensors, hashing.digests, pipeline)
+    """Take a new Writer through all of its steps."""
+    arranged = writer.arrange(tensors)
+    with_bytes = [tensor for tensor in arranged if tensor.tied_to is None]
+    size = writer.expected_size(arranged)
+    staged.expect(size or 0, size or sum(tensor.nbytes for tensor in with_bytes))
+    writer.start(staged)
+    if not verify:
+        findings = pipeline.run(with_bytes, writer, scratch)
+        writer.finish()
+        return findings
+    from weightcast.execution.read_back import ensure_reads_back, hashing
+
+    hashed = hashing(writer)
+    findings = pipeline.run(with_bytes, hashed, scratch)
+    writer.finish()
+    ensure_reads_back(staged, arranged, hashed.digests, pipeline)
     return findings
 
 
-def copy_file(source: ByteSource, staged: StagedFile, pipeline: Pipeline) -> None:
-    staged.expect(source.size, source.size)
-    pipeline.run([Tensor.of_bytes("", Storage(source, 0, source.size))], Copying(staged))
-    source.ensure_unchanged()
+def bytes_to_process(content: Content, verify: bool) -> int:
+    """How many bytes of a file will pass through the pipeline."""
+    if isinstance(content, WeightsFile):
+        return sum(tensor.nbytes * ((tensor.tied_to is None) + verify) for tensor in content.tensors)
+    return content.size if isinstance(content, Copy) else 0
 
 
-def _hashing(consumer: Consumer) -> Hashing:
-    import xxhash
-
-    return Hashing(xxhash.xxh3_128, consumer)
-
-
-def _prove(written: ByteSource, meant: Sequence[Tensor], digests: dict[str, bytes], pipeline: Pipeline) -> None:
-    rereading = _hashing(Consumer())
-    try:
-        found = formats.parse(written, as_shard=True).tensors
-        pipeline.run(found, rereading)
-    except DamagedError as error:
-        raise _failure(written, error.cause).at(tensor=error.tensor) from None
-    described = {tensor.name: (tensor.dtype, tensor.shape, rereading.digests[tensor.name]) for tensor in found}
-    for tensor in meant:
-        if described.get(tensor.name) != (tensor.dtype, tensor.shape, digests[tensor.owner]):
-            raise _failure(written, "it is not what was meant to be written").at(tensor=tensor.name)
-    if len(found) != len(meant):
-        raise _failure(written, f"it has {len(found):,} tensors, and should have {len(meant):,}")
-
-
-def _failure(written: ByteSource, cause: str) -> Error:
-    return DamagedError(f"the output fails verification: {cause}", _VERIFY_REMEDY, path=written.path)
+def _name_as_in_source(error: Error, model: Model) -> None:
+    """The pipeline knows only a tensor's new name, and of tied tensors only the one that it came to first."""
+    if error.tensor is not None and error.tensor in model.tensors:
+        failed = origin_of(model.tensors[error.tensor])
+        origins = map(origin_of, model.tensors.values())
+        names = list(dict.fromkeys(each.name for each in origins if tie_key(each) == tie_key(failed)))
+        error.tensor, *ties = names if failed.size else [failed.name]
+        if ties:
+            error.cause += f" (also in {listed(ties)}, tied to it)"

@@ -5,21 +5,27 @@ from typing import NamedTuple
 
 from weightcast.formats.common.errors import DamagedError, UnsupportedError
 from weightcast.formats.common.wording import listed, quoted
+from weightcast.formats.registry import formats
 from weightcast.models import file_names
 from weightcast.models.file_names import WeightsName
 
 
 class Component(NamedTuple):
+    """One set of weights in a folder."""
+
     # Empty for the top folder; otherwise it ends with a slash, and begins the names of the component's tensors.
     folder: str
+    # The file to give to a Reader.
     entry: str
     stem: str
+    # The other files that its format claims.
+    files: tuple[str, ...] = ()
 
 
 def find_components(files: list[str], variant: str | None) -> tuple[list[Component], list[str]]:
-    """Also returns notes on the choices made."""
-    if file_names.DISTRIBUTED_ENTRY in files:
-        return [Component("", file_names.DISTRIBUTED_ENTRY, "model")], []
+    """Return the components, and notes on the choices that were made."""
+    if claim := formats.claim_on(files):
+        return [Component("", claim[0], "model", claim[1])], []
     sets: dict[str, list[WeightsName]] = {}
     for path in files:
         folder, slash, file = path.rpartition("/")
@@ -58,7 +64,7 @@ def _by_preference(folder: str, entries: list[WeightsName], variant: str | None)
         usable,
         key=lambda entry: (
             entry.stem == file_names.ADAPTER_STEM or entry.stem not in file_names.STEMS,
-            file_names.SUFFIXES.index(entry.suffix),
+            file_names.preference(entry.suffix),
             entry.is_index,
         ),
     )
@@ -94,7 +100,7 @@ def _lone_checkpoint(files: list[str]) -> Component:
         return Component("", candidates[0], "model")
     if any(file.endswith(".distcp") for file in files):
         raise DamagedError(
-            f"the folder is a distributed checkpoint without its hidden {file_names.DISTRIBUTED_ENTRY} file",
+            "the folder is a distributed checkpoint without its hidden .metadata file",
             "Copy the folder again with its hidden files, or wait until the save has finished.",
         )
     raise UnsupportedError(

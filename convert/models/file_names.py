@@ -1,36 +1,42 @@
 """The ecosystem's file names. Weights are told by name, since training state has the same suffixes."""
 
 import re
+from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
-# In order of preference.
-SUFFIXES = (".safetensors", ".zt", ".bin")
+from weightcast.formats.registry import formats
+from weightcast.formats.registry.record import Format
+
 STEMS = ("model", "diffusion_pytorch_model", "pytorch_model", "adapter_model")
-DISTRIBUTED_ENTRY = ".metadata"
-# Added to the name of a jobs file, which may well lie in a model's folder.
+# This is added to the name of a jobs file, which may well lie in a model's folder.
 STATE_SUFFIX = ".weightcast-state"
 ADAPTER_STEM = "adapter_model"
 PIPELINE_ENTRY = "model_index.json"
 
-_SUFFIX = r"(?P<suffix>\.(?:safetensors|zt|bin))"
+# In order of preference.
+_BUILT_IN_SUFFIXES = tuple(dict.fromkeys(each.folder_suffix for each in formats.BUILT_IN if each.folder_suffix))
+_CHECKPOINT_SUFFIXES = tuple(suffix for each in formats.BUILT_IN if each.folder_suffix for suffix in each.suffixes)
+_WEIGHTS_PREFIXES = tuple(stem + separator for stem in STEMS for separator in ".-")
+
+# In these, SUFFIX stands for any of the formats' suffixes.
 _VARIANT = r"(?:\.(?P<variant>[^./]+?))?"
 _KNOWN_STEM = f"(?P<stem>{'|'.join(STEMS)})"
-_INDEX = re.compile(rf"(?P<stem>[^/]+?){_SUFFIX}\.index{_VARIANT}\.json")
-_OLD_INDEX = re.compile(rf"{_KNOWN_STEM}{_SUFFIX}{_VARIANT}\.index\.json")
-_SINGLE = re.compile(rf"{_KNOWN_STEM}{_VARIANT}(?<!\d{{5}}){_SUFFIX}")
-_SHARD = re.compile(rf"{_KNOWN_STEM}{_VARIANT}-\d+-of-\d+(?:\.[^./]+)?{_SUFFIX}")
+_INDEX = rf"(?P<stem>[^/]+?)SUFFIX\.index{_VARIANT}\.json"
+_OLD_INDEX = rf"{_KNOWN_STEM}SUFFIX{_VARIANT}\.index\.json"
+_SINGLE = rf"{_KNOWN_STEM}{_VARIANT}(?<!\d{{5}})SUFFIX"
+_SHARD = rf"{_KNOWN_STEM}{_VARIANT}-\d+-of-\d+(?:\.[^./]+)?SUFFIX"
 
-_TRAINING_STATE = re.compile(
+_TRAINING_STATE = (
     r"(^|/)(checkpoint-\d+|global_step\d+)/"
     r"|(^|/)(training_args\.bin|trainer_state\.json|(optimizer|scheduler|scaler|sampler|rng_state|random_states)"
     r"(_\d+)?\.(pt|pth|bin|pkl|safetensors))$"
 )
-_OTHER_FRAMEWORKS = re.compile(
+_OTHER_FRAMEWORKS = (
     r"(^|/)(tf_model|flax_model|rust_model|diffusion_flax_model|openvino_model|consolidated|pytorch_model_fsdp)"
     r"[^/]*\.(h5|msgpack|ot|xml|bin|pth|safetensors|index\.json)$"
     r"|\.(onnx|onnx_data|onnx\.data|gguf|tflite|mlmodel|distcp)$|\.(mlpackage|mlmodelc)/"
 )
-_CHECKPOINT_SUFFIX = re.compile(r"\.(safetensors|sft|zt|pt|pth|ckpt|bin)$")
 
 
 class WeightsName(NamedTuple):
@@ -44,35 +50,39 @@ class WeightsName(NamedTuple):
 
 
 def parse_entry(file: str) -> WeightsName | None:
-    match = _INDEX.fullmatch(file) or _OLD_INDEX.fullmatch(file) or _SINGLE.fullmatch(file)
-    return match and WeightsName(file, match["stem"], match["suffix"], match["variant"], match.re is not _SINGLE)
+    for suffixes in _suffixes_to_try(file):
+        for template in (_INDEX, _OLD_INDEX, _SINGLE) if ".index." in file else (_SINGLE,):
+            if match := _compiled(template, suffixes).fullmatch(file):
+                return WeightsName(file, match["stem"], match["suffix"], match["variant"], template != _SINGLE)
+    return None
 
 
 def is_training_state(path: str) -> bool:
-    return bool(_TRAINING_STATE.search(path))
+    return bool(re.search(_TRAINING_STATE, path))
 
 
 def is_weights(path: str) -> bool:
     """Weights under a name that some loader looks for, in any framework's format."""
     file = path.rpartition("/")[2]
-    return bool(parse_entry(file) or _SHARD.fullmatch(file) or _OTHER_FRAMEWORKS.search(path))
+    return bool(parse_entry(file) or is_shard(file) or re.search(_OTHER_FRAMEWORKS, path))
 
 
 def has_checkpoint_suffix(path: str) -> bool:
-    return bool(_CHECKPOINT_SUFFIX.search(path))
+    return path.endswith(_CHECKPOINT_SUFFIXES)
 
 
-def could_be_ours(file: str, own: str) -> bool:
+def could_be_ours(file: str, source_stem: str) -> bool:
     """Whether a conversion with other options could have written weights under this name."""
-    choices = "|".join(re.escape(stem) for stem in {output_stem(own, suffix) for suffix in SUFFIXES})
-    return bool(re.fullmatch(rf"({choices})({_SUFFIX}(\.index\.json)?|-\d+-of-\d+\.(safetensors|zt|bin))", file))
+    for each in (each for each in formats.writable() if each.folder_suffix and each.reader):
+        stem, suffix = re.escape(output_stem(source_stem, each)), re.escape(each.folder_suffix)
+        if re.fullmatch(rf"{stem}({suffix}(\.index\.json)?|-\d+-of-\d+{suffix})", file):
+            return True
+    return False
 
 
-def output_stem(source_stem: str, suffix: str) -> str:
+def output_stem(source_stem: str, format: Format) -> str:
     """transformers looks for `pytorch_model.bin` but for `model.safetensors`. Other loaders keep one stem."""
-    if source_stem in ("model", "pytorch_model"):
-        return "pytorch_model" if suffix == ".bin" else "model"
-    return source_stem
+    return format.folder_stem if source_stem in ("model", "pytorch_model") else source_stem
 
 
 def shard_names(stem: str, suffix: str, count: int) -> list[str]:
@@ -86,4 +96,23 @@ def index_name(stem: str, suffix: str) -> str:
 
 
 def is_shard(file: str) -> bool:
-    return bool(_SHARD.fullmatch(file))
+    return any(_compiled(_SHARD, suffixes).fullmatch(file) for suffixes in _suffixes_to_try(file))
+
+
+def preference(suffix: str) -> int:
+    """Where a folder has the same weights in several formats, the lowest number wins."""
+    return (*_BUILT_IN_SUFFIXES, suffix).index(suffix)
+
+
+def _suffixes_to_try(file: str) -> Iterator[tuple[str, ...]]:
+    """The built-in formats' suffixes, then those of plug-ins. Finding plug-ins is slow, so few names get that far."""
+    if file.startswith(_WEIGHTS_PREFIXES) or ".index." in file:
+        yield _BUILT_IN_SUFFIXES
+        if not any(f"{suffix}." in f"{file}." for suffix in _CHECKPOINT_SUFFIXES):
+            suffixes = tuple(each.folder_suffix for each in formats.from_plug_ins() if each.reader)
+            yield from [suffixes] if suffixes else ()
+
+
+@cache
+def _compiled(template: str, suffixes: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile(template.replace("SUFFIX", f"(?P<suffix>{'|'.join(map(re.escape, suffixes))})"))

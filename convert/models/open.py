@@ -1,68 +1,122 @@
-"""Opens whatever the user names, be it a file, an index or a folder of components, as one Index."""
+"""Opens whatever the user names, be it a file, an index or a folder of components."""
 
+import json
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
-from functools import cached_property
+from dataclasses import dataclass, replace
 
-from weightcast.formats.common.errors import MissingFileError, OptionError, located
-from weightcast.formats.core.reader import Index
-from weightcast.formats.core.tensor import listed_as
+from weightcast.common.options import TEXT, option
+from weightcast.formats.common.errors import MissingFileError, OptionError, UnsupportedError, located
+from weightcast.formats.core.reader import Index, merge_indexes
+from weightcast.formats.core.tensor import Tensor, listed_as, renamed
+from weightcast.formats.core.values import Unreadable
 from weightcast.formats.io.byte_source import ByteSource
-from weightcast.formats.registry import formats
+from weightcast.formats.registry import formats, parsing
 from weightcast.models import file_names
 from weightcast.models.config import CONFIG_NAME
 from weightcast.models.discovery import Component, find_components
+from weightcast.models.model import Model
 from weightcast.places.base import Place
+
+# The layout of what stands in for two tensors that have one name.
+AMBIGUOUS = "ambiguous"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Opening:
+    """The options that say which weights of a folder to open."""
+
+    variant: str | None = option(TEXT, "NAME", "Take this variant of a folder's weights, such as fp16.")
 
 
 class Source:
+    """The open files behind one path that the user gave. Opening it reads only their indexes."""
+
     def __init__(self, place: Place, variant: str | None = None) -> None:
         self.place = place
         self.is_folder = place.is_folder()
-        self._byte_sources: list[ByteSource] = []
-        notes: list[str] = []
+        self.folder = place if self.is_folder else place.split()[0]
+        self._listing: list[str] | None = None
+        self._open_files: list[ByteSource] = []
         with located(path=place.path), ExitStack() as on_failure:
             on_failure.callback(self.close)
-            if self.is_folder:
-                self.folder = place
-                self.components, notes = find_components(self.files, variant)
-            elif variant is not None:
-                raise OptionError("--variant chooses among the weights of a folder, and this is not one")
-            else:
-                self.folder, name = place.split()
-                entry = file_names.parse_entry(name)
-                self.components = [Component("", name, entry.stem if entry else "model")]
-            self.indexes = [self._parse(component) for component in self.components]
-            merged = _merge(self.components, self.indexes)
+            self._components, notes = self._find_components(variant)
+            # One Model for each component, with all of its tensors, and as yet with no config or side files.
+            self.models = [self._open_model(component) for component in self._components]
+            merged = merge_indexes([model.index for model in self.models])
+            # All components together. There, each name begins with its component's folder.
             self.index = replace(merged, notes=[*notes, *merged.notes])
             on_failure.pop_all()
 
     @property
     def is_model_folder(self) -> bool:
-        """An index stands for its folder; any other file only for itself."""
+        """An index stands for its whole folder. Any other file stands only for itself."""
         return self.is_folder or bool(self.index.shards)
 
-    @cached_property
-    def files(self) -> list[str]:
-        return self.folder.files()
+    def list_files(self) -> list[str]:
+        """Every file below the folder. It is listed only once."""
+        if self._listing is None:
+            self._listing = self.folder.files()
+        return self._listing
 
     def weight_files(self) -> set[str]:
-        """Relative to the folder."""
-        pairs = zip(self.components, self.indexes, strict=True)
-        return {component.folder + file for component, index in pairs for file in (component.entry, *index.shards)}
+        """The files that hold or index the tensors, relative to the folder."""
+        pairs = zip(self._components, self.models, strict=True)
+        return {part.folder + file for part, model in pairs for file in (part.entry, *part.files, *model.index.shards)}
 
     def ensure_unchanged(self) -> None:
-        for source in self._byte_sources:
-            source.ensure_unchanged()
+        for file in self._open_files:
+            file.ensure_unchanged()
 
     def close(self) -> None:
-        for source in self._byte_sources:
-            source.close()
+        for file in self._open_files:
+            file.close()
 
-    def _parse(self, component: Component) -> Index:
-        place = self.folder.child(component.folder + component.entry) if self.is_folder else self.place
-        self._byte_sources.append(place.open())
-        return formats.parse(self._byte_sources[-1])
+    def _find_components(self, variant: str | None) -> tuple[list[Component], list[str]]:
+        if self.is_folder:
+            return find_components(self.list_files(), variant)
+        if variant is not None:
+            raise OptionError("--variant chooses among the weights of a folder, and this is not one")
+        name = self.place.split()[1]
+        entry = file_names.parse_entry(name)
+        return [Component("", name, entry.stem if entry else "model")], []
+
+    def _open_model(self, component: Component) -> Model:
+        folder = component.folder
+        self._open_files.append((self.folder.child(folder + component.entry) if self.is_folder else self.place).open())
+        index = parsing.parse(self._open_files[-1])
+        tensors = index.tensors
+        if folder:
+            index = _inside(folder, index)
+            tensors = [renamed(tensor, tensor.name.removeprefix(folder)) for tensor in index.tensors]
+        place = self.folder.child(folder.rstrip("/")) if folder else self.folder
+        return Model(_by_name(tensors), index.metadata, index, place, folder, component.stem)
+
+
+def _inside(folder: str, index: Index) -> Index:
+    return replace(
+        index,
+        tensors=[listed_as(tensor, folder + tensor.name) for tensor in index.tensors],
+        other_values=[folder + name for name in index.other_values],
+        default_key=None,
+    )
+
+
+def _by_name(tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+    """A name that two tensors share is refused only if it is selected, so the rest of the file stays usable."""
+    by_name = {tensor.name: tensor for tensor in tensors}
+    if len(by_name) < len(tensors):
+        for name, count in Counter(tensor.name for tensor in tensors).items():
+            if count > 1:
+                by_name[name] = replace(by_name[name], values=Unreadable(name_collision()), layout=AMBIGUOUS)
+    return by_name
+
+
+def name_collision() -> UnsupportedError:
+    return UnsupportedError(
+        "two tensors collide on this name", "Take one part with --key, or rename one and save the checkpoint again."
+    )
 
 
 def source_versions(place: Place, uses_config: bool) -> dict[str, str]:
@@ -71,27 +125,18 @@ def source_versions(place: Place, uses_config: bool) -> dict[str, str]:
     folder, name = place.split()
     if not versions:
         raise MissingFileError("can't open: there is no such file or folder", "Check the path.", path=place.path)
-    if "" in versions and (name.endswith(".json") or name == file_names.DISTRIBUTED_ENTRY):
+    if "" in versions and (name.endswith(".json") or formats.claim_on([name])):
         with closing(Source(place)) as source:
-            files = {
-                file for file in source.files if not file_names.has_checkpoint_suffix(file)
-            } | source.weight_files()
+            side_files = {file for file in source.list_files() if not file_names.has_checkpoint_suffix(file)}
+            files = side_files | source.weight_files()
         versions = {file: folder.child(file).versions().get("", "") for file in sorted(files)}
     elif "" in versions and uses_config:
         versions[CONFIG_NAME] = folder.child(CONFIG_NAME).versions().get("", "")
     return {file: version for file, version in versions.items() if not file.endswith(file_names.STATE_SUFFIX)}
 
 
-def _merge(components: list[Component], indexes: list[Index]) -> Index:
-    if len(components) == 1 and not components[0].folder:
-        return indexes[0]
-    pairs = list(zip(components, indexes, strict=True))
-    return Index(
-        "+".join(sorted({index.format for index in indexes})),
-        [listed_as(tensor, part.folder + tensor.name) for part, index in pairs for tensor in index.tensors],
-        {key: value for index in reversed(indexes) for key, value in index.metadata.items()},
-        other_storages=[storage for index in indexes for storage in index.other_storages],
-        other_values=[part.folder + name for part, index in pairs for name in index.other_values],
-        classes=sorted({name for index in indexes for name in index.classes}),
-        notes=[note for index in indexes for note in index.notes],
-    )
+def version_digest(place: Place) -> str:
+    """Text that changes whenever a file of this input does."""
+    import hashlib
+
+    return hashlib.sha256(json.dumps(source_versions(place, uses_config=True)).encode()).hexdigest()

@@ -1,191 +1,99 @@
-"""The plan for one component: each tensor's name, dtype and ties, and the file that it goes to.
+"""From options to a plan. Planning reads no tensor data, and finds every error that does not need any."""
 
-It reads no tensor data, and finds every error that needs none.
-"""
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from typing import NamedTuple
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-
-from weightcast.formats.common.errors import Error, OptionError
-from weightcast.formats.common.wording import byte_size, counted, listed, quoted
-from weightcast.formats.core.tensor import DENSE, Tensor, listed_as, readable_dtype
-from weightcast.formats.core.writer import Compression, Writer
-from weightcast.formats.dtypes.dtype import DType
-from weightcast.formats.io.strides import dense_strides
-from weightcast.formats.ops.cast import cast
-from weightcast.models.config import Config
-from weightcast.planning.options import Recipe
-from weightcast.transforms.quantization.fp8 import COMFY_METADATA, Quantisation
-from weightcast.transforms.rename import COLLISION_REMEDY
-from weightcast.transforms.select import by_name
-
-_WRAPPER_PREFIXES = ("module.", "_orig_mod.")
+from weightcast.formats.common.errors import UnsupportedError, located
+from weightcast.formats.common.wording import counted, listed, quoted
+from weightcast.models.model import Model
+from weightcast.models.open import Source
+from weightcast.places import place_at
+from weightcast.places.base import Place
+from weightcast.planning.destination import DEFAULT_SHARD_BYTES
+from weightcast.planning.files import Content, FolderGuard, lay_out
+from weightcast.planning.options import Options
+from weightcast.planning.weights import plan_weights
+from weightcast.transforms.base import Output, PlanContext, Remarks
 
 
-class Step(NamedTuple):
-    # As selected, before renaming.
-    source: Tensor
-    output: Tensor
+class Plan(NamedTuple):
+    """Every file of the output. It holds no writers and no counts, and writing it does not change it."""
+
+    options: Options
+    # The source, and after it any further weights that transforms have opened.
+    inputs: Sequence[Source]
+    # Each further file or folder that the result depends on, with its version.
+    other_inputs: Sequence[tuple[Place, str]]
+    # After all the transforms.
+    models: Sequence[Model]
+    # In the order of writing.
+    files: Mapping[str, Content]
+    # None where the destination is a single file.
+    guard: FolderGuard | None
+    remarks: Remarks
 
 
-class Shard(NamedTuple):
-    writer: Writer
-    # In the writer's order.
-    tensors: Sequence[Tensor]
-    size: int | None
+@contextmanager
+def plan(options: Options) -> Iterator[Plan]:
+    """The inputs stay open until the `with` block ends."""
+    source = Source(place_at(options.source), options.opening.variant)
+    with closing(PlanContext(source)) as context, located(path=source.place.path):
+        options.destination.ensure_clear(source_is_folder=source.is_model_folder)
+        is_folder = options.destination.is_folder(source_is_folder=source.is_model_folder)
+        context.output = Output(options.destination.writer, is_folder)
+        _ensure_apart(options.destination.place, source, is_folder)
+        models = _transformed(options, context, is_folder)
+        files = _files(options, models, context, is_folder)
+        guard = FolderGuard(files, models) if is_folder else None
+        yield Plan(options, context.opened, context.other_inputs, models, files, guard, context.remarks)
 
 
-@dataclass
-class Plan:
-    steps: list[Step] = field(default_factory=list)
-    shards: list[Shard] = field(default_factory=list)
-    # Each name that `--tied first` leaves out, with the name that stands for it.
-    dropped_ties: dict[str, str] = field(default_factory=dict)
-    dequantised: bool = False
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-
-
-def make_plan(
-    recipe: Recipe,
-    tensors: Iterable[Tensor],
-    prefix: str,
-    quantisation: Quantisation,
-    config: Config | None,
-    metadata: Mapping[str, Any],
-    *,
-    sharded: bool,
-) -> Plan:
-    """`prefix` is the component's folder, which patterns see but the written names lack."""
-    plan = Plan(dequantised=recipe.dequantize and quantisation.is_scaled)
-    if recipe.dequantize:
-        quantisation.ensure_not_packed()
-    steps, removed = [], []
-    for tensor in tensors:
-        if plan.dequantised and quantisation.is_auxiliary(tensor.name):
-            removed.append(tensor.name)
-            continue
-        try:
-            steps.append(_step(recipe, tensor, quantisation, config))
-        except Error as error:
-            raise error.at(tensor=tensor.name) from None
-    names = [recipe.renaming.apply(step.source.name.removeprefix(prefix)) for step in steps]
-    outputs = by_name(zip(names, (step.output for step in steps), strict=True), COLLISION_REMEDY)
-    plan.steps = [Step(step.source, output) for step, output in zip(steps, outputs.values(), strict=True)]
-    written = _settle_ties(recipe, list(outputs.values()), plan)
-    if plan.dequantised:
-        metadata = {key: value for key, value in metadata.items() if key != COMFY_METADATA}
-        plan.notes.append(f"Applied the FP8 scales, and removed {counted(len(removed), 'tensor')}: {listed(removed)}.")
-    elif orphans := quantisation.without_their_scales({step.source.name for step in steps}):
-        plan.warnings.append(f"The scales of {listed(orphans)} were left out, and the weights mean nothing alone.")
-    if quantisation.guessed_blocks:
-        plan.warnings.append("No config.json gives the size of the FP8 blocks, so the usual 128 by 128 was assumed.")
-    metadata = {**metadata, **plan.dropped_ties, **recipe.metadata}
-    plan.shards = [
-        _shard(recipe, group, metadata) for group in _groups(written, recipe.shard_bytes if sharded else None)
-    ]
-    plan.notes += _describe_sources(plan.steps)
-    plan.warnings += _describe_losses(plan.shards[0].writer, metadata, written)
-    return plan
-
-
-def _step(recipe: Recipe, tensor: Tensor, quantisation: Quantisation, config: Config | None) -> Step:
-    dtype, values = readable_dtype(tensor), tensor.values
-    fallback = dtype
-    if recipe.dequantize and quantisation.has_scale(tensor.name):
-        dtype, values = DType.F32, quantisation.dequantised(tensor.name, recipe.casting.converter)
-        fallback = (config and config.dtype) or dtype
-    elif recipe.dequantize:
-        quantisation.ensure_not_orphaned(tensor.name)
-    target = recipe.casting.target(tensor.name, dtype) or fallback
-    if target is not dtype:
-        quantisation.ensure_castable(tensor.name, dequantising=recipe.dequantize)
-        values = cast(values, dtype, target, recipe.casting.converter)
-    if values is tensor.values:
-        return Step(tensor, tensor)
-    output = Tensor(tensor.name, target, tensor.shape, dense_strides(tensor.shape), values, DENSE, tensor.attributes)
-    return Step(tensor, output)
-
-
-def _settle_ties(recipe: Recipe, outputs: list[Tensor], plan: Plan) -> list[Tensor]:
-    tied = [tensor for tensor in outputs if tensor.tied_to is not None]
-    if recipe.writer.holds_ties or not tied:
-        return outputs
-    names, size = listed([tensor.name for tensor in tied]), byte_size(sum(tensor.nbytes for tensor in tied))
-    if recipe.tied == "copy":
-        plan.notes.append(
-            f"Wrote {counted(len(tied), 'tied tensor')} as a copy: {names}. --tied first would save {size}."
+def _transformed(options: Options, context: PlanContext, is_folder: bool) -> Sequence[Model]:
+    models: Sequence[Model] = context.source.models
+    if len(models) > 1 and not is_folder:
+        folders = listed([model.folder or "." for model in models])
+        raise UnsupportedError(
+            f"the folder has {counted(len(models), 'component')}, which one file can't hold: {folders}",
+            "Convert it to a folder, or convert one component's own file.",
         )
-        return [listed_as(tensor, tensor.name) for tensor in outputs]
-    plan.dropped_ties = {tensor.name: tensor.owner for tensor in tied}
-    plan.notes.append(f"Left out {counted(len(tied), 'tied tensor')} ({size}), recorded in the metadata: {names}.")
-    return [tensor for tensor in outputs if tensor.tied_to is None]
+    for transform in options.transforms:
+        models = transform.apply_to_all(models, context)
+    target = options.destination.place
+    for other in context.opened[1:]:
+        _ensure_apart(target, other, is_folder)
+    for place, _ in context.other_inputs:
+        if target.holds(place) or place.holds(target):
+            raise _overlap(target, quoted(place.path))
+    if not any(model.tensors for model in models):
+        remedy = " ".join(context.remarks.notes) or "`weightcast inspect --all` shows what the source holds."
+        raise UnsupportedError("there are no tensors to convert", remedy)
+    return models
 
 
-def _groups(tensors: list[Tensor], max_bytes: int | None) -> list[list[Tensor]]:
-    """Fill shards in source order. A tie goes with its first name, and takes no room."""
-    if max_bytes is None:
-        return [tensors]
-    groups: list[list[Tensor]] = [[]]
-    homes: dict[str, list[Tensor]] = {}
-    used = 0
-    for tensor in tensors:
-        if tensor.tied_to is None:
-            if used and used + tensor.nbytes > max_bytes and tensor.nbytes:
-                groups.append([])
-                used = 0
-            used += tensor.nbytes
-            homes[tensor.name] = groups[-1]
-        homes[tensor.owner].append(tensor)
-    return groups
+def _files(options: Options, models: Sequence[Model], context: PlanContext, is_folder: bool) -> dict[str, Content]:
+    destination = options.destination
+    if not is_folder:
+        return {destination.place.split()[1]: plan_weights(models[0], destination, None, context)[0]}
+    for model in models:
+        if not model.tensors:
+            context.warn(f"No tensor of {quoted(model.folder or '.')} is left, so its weights file is empty.")
+    max_bytes = options.writing.max_shard_size or DEFAULT_SHARD_BYTES
+    return lay_out([plan_weights(model, destination, max_bytes, context) for model in models], destination.format)
 
 
-def _shard(recipe: Recipe, tensors: list[Tensor], metadata: Mapping[str, Any]) -> Shard:
-    writer = new_writer(recipe.writer, metadata, recipe.compression, required=recipe.metadata)
-    for tensor in tensors:
-        try:
-            writer.check(tensor)
-        except Error as error:
-            raise error.at(tensor=tensor.name) from None
-    arranged = writer.arrange(tensors)
-    return Shard(writer, arranged, writer.expected_size(arranged))
+def _ensure_apart(target: Place, source: Source, writes_folder: bool) -> None:
+    files = [source.place, *(source.folder.child(file) for file in source.weight_files())]
+    reads_whole_folder = source.is_folder or (source.is_model_folder and writes_folder)
+    if (reads_whole_folder and source.folder.holds(target)) or any(
+        target.holds(file) or file.holds(target) for file in files
+    ):
+        raise _overlap(target, "the source")
 
 
-def new_writer(
-    kind: type[Writer], metadata: Mapping[str, Any], compression: Compression | None, required: Iterable[str]
-) -> Writer:
-    writer = kind(metadata, compression)
-    if lost := [key for key in required if key not in writer.metadata]:
-        raise OptionError(
-            f"{kind.format} can't hold the metadata {listed(lost)}", "Give it as text, or write another format."
-        )
-    return writer
-
-
-def _describe_sources(steps: list[Step]) -> Iterator[str]:
-    layouts: dict[str, list[str]] = {}
-    for step in steps:
-        if step.source.layout != DENSE:
-            layouts.setdefault(step.source.layout, []).append(step.source.name)
-    for layout, names in layouts.items():
-        verb = "Densified" if "sparse" in layout else "Dequantised" if "quantised" in layout else "Copied the bits of"
-        yield f"{verb} {counted(len(names), f'{layout} tensor')}: {listed(names)}."
-    for prefix in _WRAPPER_PREFIXES:
-        if steps and all(step.output.name.startswith(prefix) for step in steps):
-            yield f"Every name begins with {quoted(prefix)}, which --strip-prefix {prefix} would remove."
-
-
-def _describe_losses(writer: Writer, metadata: Mapping[str, Any], tensors: list[Tensor]) -> Iterator[str]:
-    # `format: pt` says nothing that a PyTorch file doesn't.
-    if lost := [
-        key for key, value in metadata.items() if key not in writer.metadata and (key, value) != ("format", "pt")
-    ]:
-        yield f"{writer.format} can't hold this metadata, which was not carried over: {listed(lost, 10)}."
-    stripped = [
-        tensor.name
-        for tensor in tensors
-        if tensor.attributes and not all(writer.holds_attribute(*item) for item in tensor.attributes.items())
-    ]
-    if stripped:
-        yield f"{writer.format} can't hold some attributes of {listed(stripped)}, which were not carried over."
+def _overlap(target: Place, subject: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"the destination is {subject}, holds it or lies inside it",
+        "Write beside it, and move the result afterwards.",
+        path=target.path,
+    )

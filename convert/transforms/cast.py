@@ -1,26 +1,118 @@
-"""Which dtype each tensor gets: --keep beats --cast, whose first match beats --dtype."""
+"""Gives each float tensor its dtype, updates the config to match, and judges what the rounding lost."""
 
-from weightcast.common.arguments import Patterns, Rules, as_list, as_pairs
-from weightcast.common.globs import Globs, PatternCount
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from weightcast.common.arguments import Rules, as_pairs
+from weightcast.common.globs import Globs, shell_pattern
+from weightcast.common.options import RULES, TEXT, TEXTS, option
+from weightcast.formats.common.errors import CastOverflowError
+from weightcast.formats.common.wording import counted, listed
+from weightcast.formats.core.tensor import Tensor, computed, origin_of
 from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.formats.dtypes.dtype import CASTABLE, DType, castable
+from weightcast.formats.ops.cast import Losses, cast
+from weightcast.models.config import CONFIG_NAME, with_dtype
+from weightcast.models.model import Model
+from weightcast.transforms.base import Arithmetic, Outcome, PlanContext
+
+_MOST_KEEPS_SHOWN = 30
 
 
-class Casting:
-    def __init__(self, dtype: str | None, keep: Patterns, cast: Rules, on_overflow: str) -> None:
-        self.dtype = None if dtype is None else castable(dtype)
-        self.converter = DTypeConverter(on_overflow)
-        rules = as_pairs(cast, "--cast", "GLOB=DTYPE")
-        self._keep = Globs("--keep", as_list(keep))
-        self._cast = Globs("--cast", [pattern for pattern, _ in rules])
-        self._targets = [castable(target) for _, target in rules]
+class CastRules(NamedTuple):
+    """The patterns of --cast, and the type that each asks for."""
 
-    def target(self, name: str, source: DType) -> DType | None:
-        """None where nothing asks for a type; `source` where --keep does."""
-        kept, rule = self._keep.matches(name), self._cast.first_match(name)
-        if kept or source not in CASTABLE:
-            return source
-        return self.dtype if rule is None else self._targets[rule]
+    globs: Globs
+    targets: tuple[DType, ...]
 
-    def counts(self) -> list[PatternCount]:
-        return [*self._keep.counts(), *self._cast.counts()]
+    @classmethod
+    def parse(cls, given: Rules, flag: str) -> "CastRules":
+        rules = as_pairs(given, flag, "GLOB=DTYPE")
+        return cls(Globs([pattern for pattern, _ in rules], flag), tuple(castable(target) for _, target in rules))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Cast(Arithmetic):
+    """--keep beats --cast, whose first match beats --dtype. Values computed in F32 are rounded here, and only here."""
+
+    dtype: DType | None = option(
+        TEXT, "TYPE", "Cast float tensors: bf16, f16, f32, f64, f8_e4m3, f8_e5m2, ...", lambda given, _: castable(given)
+    )
+    keep: Globs = option(TEXTS, "GLOB", "Don't cast tensors that match.", Globs)
+    cast: CastRules = option(RULES, "GLOB=TYPE", "Cast tensors that match to their own type.", CastRules.parse)
+
+    def apply_to_all(self, models: Sequence[Model], context: PlanContext) -> Sequence[Model]:
+        if self.keep or self.cast.globs:
+            names = [origin_of(tensor).name for model in models for tensor in model.tensors.values()]
+            context.count([*self.keep.count(names), *self.cast.globs.count(names)])
+        return super().apply_to_all(models, context)
+
+    def apply(self, model: Model, context: PlanContext) -> Model:
+        converter = DTypeConverter(self.on_overflow)
+        tensors = dict(model.tensors)
+        for name, tensor in model.tensors.items():
+            dtype = tensor.dtype
+            if dtype is not None and dtype in CASTABLE and (target := self._target(tensor, dtype)) is not dtype:
+                if refusal := tensor.values.refusal() or model.pinned.get(name):
+                    raise refusal.at(tensor=origin_of(tensor).name)
+                tensors[name] = computed(tensor, cast(tensor.values, dtype, target, converter), target)
+        model = replace(model, tensors=tensors)
+        if model.config is None or (overall := self._overall_dtype(model)) is None:
+            return model
+        if overall.bits == 8 and context.output and context.output.is_folder:
+            context.note(f"Left the dtype in {CONFIG_NAME} as it was: no loader builds a model in {overall}.")
+        return model.with_config(with_dtype(model.config, overall))
+
+    def review(self, outcome: Outcome) -> Iterator[str]:
+        losses = outcome.found(Losses)
+        overflowed = {tensor: each.overflowed for tensor, each in losses.items() if each.overflowed}
+        if overflowed and self.on_overflow == "error":
+            raise _overflow_error(overflowed)
+        fates = {
+            f"overflowed and {'saturated' if self.on_overflow == 'saturate' else 'became inf or NaN'}": overflowed,
+            "flushed to zero": {tensor: each.flushed for tensor, each in losses.items() if each.flushed},
+        }
+        for fate, counts in fates.items():
+            if counts:
+                yield f"{counted(sum(counts.values()), 'value')} {fate}, in {listed([each.name for each in counts])}."
+
+    def _target(self, tensor: Tensor, dtype: DType) -> DType:
+        origin = origin_of(tensor)
+        if self.keep.matches(origin.name):
+            # A kept tensor goes back to its stored type if it can. A dequantised one can't, and stays as computed.
+            return tensor.rounds_to if tensor.rounds_to and tensor.rounds_to is origin.dtype else dtype
+        rule = self.cast.globs.first_match(origin.name)
+        return self.dtype or tensor.rounds_to or dtype if rule is None else self.cast.targets[rule]
+
+    def _overall_dtype(self, model: Model) -> DType | None:
+        """The type that was asked for, if any tensor has it. Otherwise, after any change, that of most values."""
+        sizes: Counter[DType] = Counter()
+        for tensor in model.tensors.values():
+            if tensor.dtype is not None and tensor.dtype in CASTABLE:
+                sizes[tensor.dtype] += tensor.size
+        if self.dtype in sizes:
+            return self.dtype
+        changed = any(tensor.dtype is not origin_of(tensor).dtype for tensor in model.tensors.values())
+        return sizes.most_common(1)[0][0] if changed and sizes else None
+
+
+def _overflow_error(counts: dict[Tensor, int]) -> CastOverflowError:
+    """One error names every tensor, so that a single further run is enough."""
+    first, *others = counts
+    # No cast to F32 or F64 overflows, except from F64. Otherwise it was the arithmetic before the cast that did.
+    is_from_arithmetic = first.dtype in (DType.F32, DType.F64) and origin_of(first).dtype is not DType.F64
+    cause = (
+        f"{counted(counts[first], 'value')} would overflow {'F32 when computed' if is_from_arithmetic else first.dtype}"
+    )
+    if others:
+        cause += f", as would {sum(counts[each] for each in others):,} in {counted(len(others), 'more tensor')}"
+    if is_from_arithmetic:
+        remedy = "The checkpoint may be damaged. To convert it anyway, pass --on-overflow saturate."
+    else:
+        keeps = " ".join(f"--keep {shell_pattern(origin_of(each).name)}" for each in list(counts)[:_MOST_KEEPS_SHOWN])
+        if len(counts) > _MOST_KEEPS_SHOWN:
+            keeps += f" and so on for {len(counts) - _MOST_KEEPS_SHOWN:,} more,"
+        remedy = f"Add {keeps} to leave that uncast; or choose a wider dtype, or --on-overflow saturate."
+    return CastOverflowError(cause, remedy, tensor=origin_of(first).name)

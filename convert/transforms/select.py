@@ -1,89 +1,100 @@
-"""Which of a source's tensors are wanted, and under what names: a key first, then patterns."""
+"""Chooses which of the source's tensors are wanted: first the part under a key, then by patterns."""
 
-from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
-from weightcast.common.arguments import Patterns, as_list
-from weightcast.common.globs import Globs, PatternCount
-from weightcast.formats.common.errors import MissingTensorError, OptionError, UnsupportedError
+from weightcast.common.globs import Globs
+from weightcast.common.options import TEXT, TEXTS, flag, option
+from weightcast.formats.common.errors import MissingTensorError, OptionError
 from weightcast.formats.common.wording import counted, listed, quoted
-from weightcast.formats.core.reader import Index
-from weightcast.formats.core.tensor import BARE_NAME, META, Tensor, listed_as, readable_dtype
+from weightcast.formats.core.tensor import BARE_NAME, META, Tensor, listed_as, origin_of, renamed
+from weightcast.models.model import Model
+from weightcast.models.open import AMBIGUOUS, name_collision
+from weightcast.transforms.base import PlanContext, Transform
 
 
-@dataclass(frozen=True)
-class Selection:
-    tensors: dict[str, Tensor]
-    # All that lies under the key, before the patterns.
-    candidates: dict[str, Tensor]
-    key: str | None
-    left_out: tuple[str, ...]
-    patterns: tuple[PatternCount, ...]
-    notes: tuple[str, ...]
+@dataclass(frozen=True, eq=False, repr=False)
+class Select(Transform):
+    """From here on, a tensor's origin has the name that all patterns see: with its folder, and without the key."""
+
+    key: str | None = option(TEXT, "PATH", "Take this part of a nested checkpoint, such as ema.")
+    all: bool = flag("Take every tensor, under its full name.")
+    include: Globs = option(TEXTS, "GLOB", "Take only tensors that match.", Globs)
+    exclude: Globs = option(TEXTS, "GLOB", "Leave out tensors that match.", Globs)
+
+    def __post_init__(self) -> None:
+        if self.key is not None and self.all:
+            raise OptionError("--key and --all contradict each other", "Pass only one of them.")
+
+    def apply_to_all(self, models: Sequence[Model], context: PlanContext) -> Sequence[Model]:
+        index = context.source.index
+        key = index.default_key if self.key is None and not self.all else self.key
+        key = context.remarks.key = (key or "").removesuffix(".") or None
+        outside: list[str] = []
+        if key is not None:
+            outside = [tensor.name for tensor in index.tensors if _below(key, tensor.name) is None]
+            models = _parts_under(key, models, outside, context)
+        if self.include or self.exclude:
+            names = [origin_of(tensor).name for model in models for tensor in model.tensors.values()]
+            context.count([*self.include.count(names), *self.exclude.count(names)])
+            models = [self._filter(model) for model in models]
+        for model in models:
+            _ensure_listable(model)
+        filtered = [origin_of(tensor).name for model in models for tensor in model.unselected.values()]
+        context.remarks.left_out += [*outside, *filtered]
+        for note in (*index.notes, *_describe(key, outside, filtered, index.other_values)):
+            context.note(note)
+        return models
+
+    def _filter(self, model: Model) -> Model:
+        chosen: dict[str, Tensor] = {}
+        unselected: dict[str, Tensor] = {}
+        for name, tensor in model.tensors.items():
+            seen = origin_of(tensor).name
+            is_wanted = (not self.include or self.include.matches(seen)) and not self.exclude.matches(seen)
+            (chosen if is_wanted else unselected)[name] = tensor
+        return replace(model, tensors=chosen, unselected=unselected)
 
 
-def select(index: Index, key: str | None, everything: bool, include: Patterns, exclude: Patterns) -> Selection:
-    if key is not None and everything:
-        raise OptionError("--key and --all contradict each other", "Pass only one of them.")
-    if key is None and not everything:
-        key = index.default_key
-    key = (key or "").removesuffix(".") or None
-    included, excluded = Globs("--include", as_list(include)), Globs("--exclude", as_list(exclude))
-    chosen, outside, filtered = [], [], []
-    candidates = {}
-    for tensor in index.tensors:
-        name = _below(key, tensor.name)
-        if name is None:
-            outside.append(tensor.name)
-            continue
-        candidates[name] = tensor
-        if (included.matches(name) or not included) & (not excluded.matches(name)):
-            chosen.append((name, tensor))
-        else:
-            filtered.append(name)
-    if key is not None and not chosen and not filtered:
+def _parts_under(key: str, models: Sequence[Model], outside: list[str], context: PlanContext) -> list[Model]:
+    parts = [replace(model, tensors=_tensors_under(key, model)) for model in models]
+    if not any(part.tensors for part in parts):
         raise MissingTensorError(
             f"there is no tensor under the key {quoted(key)}",
             f"The top-level keys with tensors are: {listed(_top_keys(outside), 12) or 'none'}.",
         )
-    notes = [*index.notes, *_describe(key, outside, filtered)]
-    if index.other_values:
-        notes.append(f"Left out values that are not tensors: {listed(index.other_values, 4)}.")
-    tensors = by_name(chosen, "Take one part with --key, or rename one and save the checkpoint again.")
-    for tensor in tensors.values():
-        if tensor.layout == META:
-            readable_dtype(tensor)
-    patterns = (*included.counts(), *excluded.counts())
-    return Selection(tensors, candidates, key, (*outside, *filtered), patterns, tuple(notes))
+    if context.output is not None and any(model.folder for model in models):
+        raise OptionError("--key can't choose within a folder of components", "Use --include, or name one file.")
+    return parts
 
 
-def by_name(named: Iterable[tuple[str, Tensor]], collision_remedy: str) -> dict[str, Tensor]:
-    """Give each tensor its name, and tie it to the first name of the same view."""
+def _tensors_under(key: str, model: Model) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
-    first_names: dict[Hashable, str] = {}
-    for name, tensor in named:
-        if name in tensors:
-            raise UnsupportedError("two tensors collide on this name", collision_remedy, tensor=name)
-        first = name
-        if 0 not in tensor.shape:
-            first = first_names.setdefault((tensor.values, tensor.dtype, tensor.shape), name)
-        tensors[name] = listed_as(tensor, name, None if first == name else first)
+    for origin in map(origin_of, model.tensors.values()):
+        if (name := _below(key, origin.name)) is not None:
+            tensor = renamed(listed_as(origin, name), name.removeprefix(model.folder))
+            if tensors.setdefault(tensor.name, tensor) is not tensor:
+                raise name_collision().at(tensor=name)
     return tensors
 
 
-def _below(key: str | None, name: str) -> str | None:
-    if key is None:
-        return name
+def _below(key: str, name: str) -> str | None:
     if name == key:
         return BARE_NAME
     return name[len(key) + 1 :] if name.startswith(key + ".") else None
+
+
+def _ensure_listable(model: Model) -> None:
+    for tensor in model.tensors.values():
+        if tensor.layout in (META, AMBIGUOUS) and (refusal := tensor.values.refusal()):
+            raise refusal.at(tensor=origin_of(tensor).name)
 
 
 def _top_keys(names: list[str]) -> list[str]:
     return list(dict.fromkeys(name.partition(".")[0] for name in names))
 
 
-def _describe(key: str | None, outside: list[str], filtered: list[str]) -> Iterator[str]:
+def _describe(key: str | None, outside: list[str], filtered: list[str], other_values: Sequence[str]) -> Iterator[str]:
     if key is not None and outside:
         yield (
             f"Took {quoted(key)}, and left out {counted(len(outside), 'tensor')} under {listed(_top_keys(outside))}. "
@@ -93,3 +104,5 @@ def _describe(key: str | None, outside: list[str], filtered: list[str]) -> Itera
         yield f"Took {quoted(key)}, without its prefix."
     if filtered:
         yield f"Left out {counted(len(filtered), 'tensor')} by pattern: {listed(filtered)}."
+    if other_values:
+        yield f"Left out values that are not tensors: {listed(other_values, 4)}."

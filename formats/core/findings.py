@@ -16,12 +16,16 @@ class Findings:
     """The total of each kind of finding, for each tensor of one run."""
 
     def __init__(self) -> None:
-        self._totals: dict[str, dict[type, Any]] = {}
+        self.totals: dict[str, dict[type, Any]] = {}
 
     def add(self, tensor: str, finding: Finding) -> None:
-        totals, kind = self._totals.setdefault(tensor, {}), type(finding)
+        totals, kind = self.totals.setdefault(tensor, {}), type(finding)
         totals[kind] = totals[kind].plus(finding) if kind in totals else finding
 
+    def update(self, other: "Findings") -> None:
+        """Take over the findings about other tensors."""
+        self.totals.update(other.totals)
+
     def get(self, tensor: str, kind: type[_Kind]) -> _Kind | None:
-        totals = self._totals.get(tensor)
+        totals = self.totals.get(tensor)
         return totals.get(kind) if totals else None

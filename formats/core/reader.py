@@ -1,4 +1,4 @@
-"""The base of Readers. One recognises its format and parses the index; reading and checking are not its concern."""
+"""The base of Readers. A Reader parses a file's index. The engine does all reading and checking of tensor data."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -14,6 +14,8 @@ HEAD_BYTES = 512
 
 @dataclass(frozen=True)
 class Index:
+    """What a Reader found in a checkpoint."""
+
     format: str
     # In the source's order, under their full names.
     tensors: Sequence[Tensor]
@@ -32,9 +34,34 @@ class Index:
 
 
 class Reader(ABC):
+    """Recognises the files of one format, and parses them."""
+
     @abstractmethod
     def recognises(self, head: bytes) -> bool:
         """Judge by the first HEAD_BYTES of the file, or all of a shorter one."""
 
     @abstractmethod
-    def parse(self, source: ByteSource) -> Index: ...
+    def parse(self, source: ByteSource) -> Index:
+        """Say where each tensor lies, without reading its data."""
+
+
+class MagicReader(Reader):
+    """The Reader of a format that the magic in its record is enough to recognise."""
+
+    def recognises(self, head: bytes) -> bool:
+        return True
+
+
+def merge_indexes(indexes: Sequence[Index]) -> Index:
+    """Several files as one checkpoint. Where their metadata differ, the first counts."""
+    if len(indexes) == 1:
+        return indexes[0]
+    return Index(
+        "+".join(sorted({index.format for index in indexes})),
+        [tensor for index in indexes for tensor in index.tensors],
+        {key: value for index in reversed(indexes) for key, value in index.metadata.items()},
+        other_storages=[storage for index in indexes for storage in index.other_storages],
+        other_values=[name for index in indexes for name in index.other_values],
+        classes=sorted({name for index in indexes for name in index.classes}),
+        notes=[note for index in indexes for note in index.notes],
+    )

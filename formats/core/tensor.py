@@ -7,7 +7,7 @@ from types import MappingProxyType
 from typing import Any
 
 from weightcast.formats.common import limits
-from weightcast.formats.common.errors import DamagedError, UnsupportedError
+from weightcast.formats.common.errors import DamagedError, Error, UnsupportedError
 from weightcast.formats.core.storage import Storage
 from weightcast.formats.core.values import Values
 from weightcast.formats.core.view import Whole
@@ -113,23 +113,28 @@ def computed(
     return Tensor(tensor.name, *described, None, block_type, tensor.origins or (tensor,), rounds_to)
 
 
+def unreadable(tensor: Tensor) -> Error | None:
+    """Why a tensor's bytes can't be had, if they can't."""
+    refusal = tensor.values.refusal()
+    if refusal is None and tensor.dtype is None and tensor.block_type is None:
+        return UnsupportedError("its values have no known type")
+    return refusal
+
+
 def readable_dtype(tensor: Tensor) -> DType:
     """The dtype of a tensor whose values can be had as numbers. Any other tensor is refused."""
-    refusal = tensor.values.refusal()
-    if refusal or tensor.dtype is None:
-        raise (refusal or _not_numbers(tensor)).at(tensor=tensor.name)
-    return tensor.dtype
-
-
-def _not_numbers(tensor: Tensor) -> UnsupportedError:
-    if tensor.block_type:
-        return UnsupportedError(f"its values are stored in {tensor.block_type} blocks", "Convert it with --dequantize.")
-    return UnsupportedError("its values have no known type")
+    refusal = unreadable(tensor)
+    if refusal is None and tensor.dtype is not None:
+        return tensor.dtype
+    in_blocks = UnsupportedError(
+        f"its values are stored in {tensor.block_type} blocks", "Convert it with --dequantize."
+    )
+    raise (refusal or in_blocks).at(tensor=tensor.name)
 
 
 def item_bytes(tensor: Tensor) -> int:
     """The size of one element or block of a tensor whose bytes can be had. Any other tensor is refused."""
-    if tensor.block_type and not tensor.values.refusal():
+    if tensor.block_type and not unreadable(tensor):
         return tensor.block_type.nbytes
     return readable_dtype(tensor).itemsize
 

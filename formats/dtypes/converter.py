@@ -76,7 +76,7 @@ class DTypeConverter:
 def cast_into(
     out: memoryview, data: memoryview, source: DType, target: DType, kernel: str, saturate: bool = False
 ) -> tuple[int, int]:
-    """Return how many values overflowed and how many were flushed to zero. Refusing is left to the caller."""
+    """Return how many values overflowed and how many were flushed to zero. Overflow raises nothing here."""
     if kernel == native.PORTABLE:
         from weightcast.formats.dtypes import portable
 

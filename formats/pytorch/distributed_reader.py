@@ -18,8 +18,8 @@ from weightcast.formats.io.strides import dense_strides
 from weightcast.formats.ops.concat import Part, concat
 from weightcast.formats.ops.deferred import Deferred
 from weightcast.formats.pytorch import unpickler
+from weightcast.formats.pytorch.call_arguments import dtype_of, size_of
 from weightcast.formats.pytorch.members import mapping_items, members
-from weightcast.formats.pytorch.rebuild import dtype_of, size_of
 from weightcast.formats.pytorch.tree import default_key
 from weightcast.formats.pytorch.unpickler import Call, Dict
 from weightcast.formats.pytorch.zip_reader import parse_archive

@@ -7,15 +7,15 @@ from typing import Any
 from weightcast.formats.common.errors import DamagedError, UnsupportedError
 from weightcast.formats.common.wording import quoted
 from weightcast.formats.core.storage import Storage
-from weightcast.formats.core.tensor import Tensor, checked_counts, readable_dtype
+from weightcast.formats.core.tensor import DENSE, Tensor, checked_counts, readable_dtype
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.io.byte_source import MemorySource
 from weightcast.formats.io.strides import dense_strides
 from weightcast.formats.ops.affine import affine
 from weightcast.formats.ops.sparse import Sparse
 from weightcast.formats.ops.sparse_patterns import Compressed, Coordinates, Pattern
+from weightcast.formats.pytorch.call_arguments import Rebuilding, size_of
 from weightcast.formats.pytorch.persistent_ids import parse_storage_id
-from weightcast.formats.pytorch.rebuild import Rebuilder, ensure_dense, size_of
 from weightcast.formats.pytorch.unpickler import Call, Name
 
 # Whether columns are compressed, and whether entries are tiles.
@@ -29,14 +29,14 @@ _PER_TENSOR = ("per_tensor_affine", "per_tensor_symmetric")
 _PER_CHANNEL = ("per_channel_affine", "per_channel_symmetric", "per_channel_affine_float_qparams")
 
 
-def sparse_tensor(rebuilder: Rebuilder, name: str, arguments: tuple[Any, ...]) -> Tensor:
+def sparse_tensor(rebuilder: Rebuilding, name: str, arguments: tuple[Any, ...]) -> Tensor:
     layout, parts = _torch_name(arguments[0]), arguments[1]
     if layout != "sparse_coo" and layout not in _COMPRESSED_LAYOUTS:
         raise UnsupportedError(f"its layout {quoted(layout)} is unknown", "Save it again after `.to_dense()`.")
     count = 2 if layout == "sparse_coo" else 3
     if not isinstance(parts, tuple) or len(parts) <= count:
         raise DamagedError("some of its sparse parts are missing")
-    *indices, values = (ensure_dense(rebuilder.tensor(part)) for part in parts[:count])
+    *indices, values = (_ensure_dense(rebuilder.tensor(part)) for part in parts[:count])
     shape = size_of(parts[count])
     pattern: Pattern
     if layout == "sparse_coo":
@@ -51,7 +51,7 @@ def sparse_tensor(rebuilder: Rebuilder, name: str, arguments: tuple[Any, ...]) -
     return Tensor(name, values.dtype, shape, dense_strides(shape), dense, layout)
 
 
-def quantised_tensor(rebuilder: Rebuilder, name: str, arguments: tuple[Any, ...]) -> Tensor:
+def quantised_tensor(rebuilder: Rebuilding, name: str, arguments: tuple[Any, ...]) -> Tensor:
     quantiser = arguments[4]
     scheme = _torch_name(quantiser[0]) if isinstance(quantiser, tuple) and quantiser else ""
     shape = size_of(arguments[2])
@@ -60,7 +60,7 @@ def quantised_tensor(rebuilder: Rebuilder, name: str, arguments: tuple[Any, ...]
         scales, zero_points = (_numbers([number]) for number in quantiser[1:])
     elif scheme in _PER_CHANNEL and len(quantiser) == 4:
         scales, zero_points = (
-            _numbers(part) if isinstance(part, list) else ensure_dense(rebuilder.tensor(part))
+            _numbers(part) if isinstance(part, list) else _ensure_dense(rebuilder.tensor(part))
             for part in quantiser[1:3]
         )
         [axis] = checked_counts(quantiser[3:], "channel axis")
@@ -81,6 +81,12 @@ def quantised_tensor(rebuilder: Rebuilder, name: str, arguments: tuple[Any, ...]
         raise DamagedError("its quantised codes are not integers")
     values = affine(codes, per_byte, shape, scales, zero_points, axis)
     return Tensor(name, DType.F32, shape, dense_strides(shape), values, f"quantised_{scheme}")
+
+
+def _ensure_dense(tensor: Tensor) -> Tensor:
+    if tensor.layout != DENSE:
+        raise DamagedError(f"a part of it is {tensor.layout}, and should be dense")
+    return tensor
 
 
 def _torch_name(node: object) -> str:

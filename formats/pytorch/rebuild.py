@@ -5,16 +5,16 @@ from dataclasses import replace
 from typing import Any
 
 from weightcast.formats.common.errors import DamagedError, UnsupportedError
-from weightcast.formats.common.wording import quoted
 from weightcast.formats.core.storage import Storage
-from weightcast.formats.core.tensor import DENSE, META, Tensor, checked_counts, checked_shape
+from weightcast.formats.core.tensor import META, Tensor, checked_counts
 from weightcast.formats.core.values import Unreadable, Values
 from weightcast.formats.core.view import strided_view
 from weightcast.formats.dtypes.dtype import CASTABLE, COMPLEX, DType
 from weightcast.formats.io.strides import dense_strides
 from weightcast.formats.ops.stored_bits import from_big_endian, sign_flipped
+from weightcast.formats.pytorch.call_arguments import dtype_of, plain_tuple, size_of
 from weightcast.formats.pytorch.persistent_ids import StorageId, parse_storage_id
-from weightcast.formats.pytorch.type_names import DTYPES, RAW_BITS
+from weightcast.formats.pytorch.type_names import RAW_BITS
 from weightcast.formats.pytorch.unpickler import Call, Dict, Name
 
 _Arguments = tuple[Any, ...]
@@ -47,7 +47,7 @@ class Rebuilder:
         """From the storage, offset, shape and strides with which most calls begin."""
         storage_id = parse_storage_id(arguments[0])
         dtype = dtype or storage_id.dtype
-        shape, strides = size_of(arguments[2]), checked_counts(_plain_tuple(arguments[3]), "strides")
+        shape, strides = size_of(arguments[2]), checked_counts(plain_tuple(arguments[3]), "strides")
         shape, strides = self._tuples.setdefault(shape, shape), self._tuples.setdefault(strides, strides)
         offset = arguments[1]
         if len(shape) != len(strides) or type(offset) is not int or not 0 <= offset < 1 << 63:
@@ -82,22 +82,6 @@ def python_state(call: Call) -> object:
     """The attributes of a tensor or a tensor subclass, among which there may be more tensors."""
     holds_state = call.name in _TYPED_CALLS or call.name == "torch._utils._rebuild_parameter_with_state"
     return call.arguments[3] if holds_state and len(call.arguments) > 3 else None
-
-
-def size_of(node: object) -> tuple[int, ...]:
-    return checked_shape(_plain_tuple(node))
-
-
-def dtype_of(node: object) -> DType:
-    text = node.text if isinstance(node, Name) else ""
-    dtype = DTYPES.get(text) or RAW_BITS.get(text)
-    if dtype is None:
-        raise UnsupportedError(f"its dtype {quoted(text or node)} is unknown", "A newer weightcast may know it.")
-    return dtype
-
-
-def _plain_tuple(node: object) -> object:
-    return node.arguments[0] if isinstance(node, Call) and node.name == "torch.Size" and node.arguments else node
 
 
 def _unpacked_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -167,12 +151,6 @@ def _quantised(rebuilder: Rebuilder, name: str, arguments: _Arguments) -> Tensor
     from weightcast.formats.pytorch.layouts import quantised_tensor
 
     return quantised_tensor(rebuilder, name, arguments)
-
-
-def ensure_dense(tensor: Tensor) -> Tensor:
-    if tensor.layout != DENSE:
-        raise DamagedError(f"a part of it is {tensor.layout}, and should be dense")
-    return tensor
 
 
 _TYPED_CALLS = ("torch._tensor._rebuild_from_type", "torch._tensor._rebuild_from_type_v2")

@@ -38,7 +38,6 @@ _MOST_SHORT_RECORDS = 0xFFFF
 
 class ZipWriter(Writer):
     format = "pytorch"
-    suffixes = (".bin", ".pt", ".pth", ".ckpt")
     dtypes = frozenset(DTYPE_NAMES)
     holds_ties = True
 

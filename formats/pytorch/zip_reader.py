@@ -5,8 +5,6 @@ from weightcast.formats.common.errors import DamagedError, Error, UnknownFormatE
 from weightcast.formats.common.wording import listed, quoted
 from weightcast.formats.containers.zip import (
     CENTRAL_MAGIC,
-    END_MAGIC,
-    LOCAL_MAGIC,
     Archive,
     NoDirectoryError,
     first_record,
@@ -32,7 +30,8 @@ _HEADER_BYTES, _ENTRY_BYTES, _END_BYTES = 30, 46, 22
 
 class ZipReader(Reader):
     def recognises(self, head: bytes) -> bool:
-        return head.startswith((LOCAL_MAGIC, END_MAGIC))
+        # The length of a safetensors header can happen to spell a zip's magic.
+        return any(head[4:8]) or not head[8:].lstrip().startswith(b"{")
 
     def parse(self, source: ByteSource) -> Index:
         try:

@@ -1,83 +1,94 @@
-"""Every Reader and Writer. Each is imported only when it is needed, to keep start-up short."""
+"""One record for each format, and the lists that are derived from them.
 
-from collections.abc import Iterator
-from importlib import import_module
-from typing import Any
+Looking for plug-ins is slow, so every search goes through the built-in formats first and often ends there.
+"""
 
-from weightcast.formats.common.errors import OptionError, UnknownFormatError, located
+import re
+from collections.abc import Iterator, Sequence
+
+from weightcast.formats.common.errors import OptionError
 from weightcast.formats.common.wording import quoted
-from weightcast.formats.core.reader import HEAD_BYTES, Index, Reader
-from weightcast.formats.core.writer import Writer
-from weightcast.formats.io.byte_source import ByteSource
+from weightcast.formats.registry.record import FolderClaim, Format
 
-_INDEX_READERS = ("pytorch-dcp", "index-json")
-
-# In the order of trial. safetensors has no magic, and its length could begin like any other format's.
-READERS = {
-    "safetensors": "safetensors.reader:SafetensorsReader",
-    "pytorch": "pytorch.zip_reader:ZipReader",
-    "ztensor": "ztensor.reader:Generation2Reader",
-    "ztensor-1": "ztensor.generation1_reader:Generation1Reader",
-    "pytorch-legacy": "pytorch.legacy_reader:LegacyReader",
-    "pytorch-dcp": "pytorch.distributed_reader:DistributedReader",
-    "index-json": "registry.shard_index:ShardedReader",
-}
-WRITERS = {
-    "safetensors": "safetensors.writer:SafetensorsWriter",
-    "ztensor": "ztensor.writer:Generation2Writer",
-    "pytorch": "pytorch.writer:ZipWriter",
-    "ztensor-1.1": "ztensor.generation1_writer:Generation11Writer",
-    "ztensor-1.2": "ztensor.generation1_writer:Generation12Writer",
-}
-
-
-def _load(place: str) -> Any:
-    module, _, name = place.partition(":")
-    return getattr(import_module(f"weightcast.formats.{module}"), name)
-
-
-def parse(source: ByteSource, *, as_shard: bool = False) -> Index:
-    """Choose the Reader by content: suffixes say nothing reliable. A shard may not be an index of further shards."""
-    with located(path=source.path):
-        head = source.read(0, min(source.size, HEAD_BYTES))
-        try:
-            return _parse_built_in(source, head, as_shard)
-        except UnknownFormatError as refusal:
-            from weightcast.formats.registry import plugins
-
-            return plugins.parse(source, head, refusal)
-
-
-def _parse_built_in(source: ByteSource, head: bytes, as_shard: bool) -> Index:
-    for name, place in READERS.items():
-        reader: Reader = _load(place)()
-        if not (as_shard and name in _INDEX_READERS) and reader.recognises(head):
-            return reader.parse(source)
-    from weightcast.formats.registry.lookalikes import explain
-
-    raise explain(head)
+# Where a folder has weights in several formats, the first is preferred. Formats with no magic are tried in this order.
+BUILT_IN = (
+    Format(
+        "safetensors",
+        "safetensors.reader:SafetensorsReader",
+        "safetensors.writer:SafetensorsWriter",
+        suffixes=(".safetensors", ".sft"),
+        folder_suffix=".safetensors",
+    ),
+    Format(
+        "ztensor",
+        "ztensor.reader:Generation2Reader",
+        "ztensor.writer:Generation2Writer",
+        magic=(b"\x89ZT2\r\n\x1a\n",),
+        suffixes=(".zt",),
+        folder_suffix=".zt",
+    ),
+    Format(
+        "pytorch",
+        "pytorch.zip_reader:ZipReader",
+        "pytorch.writer:ZipWriter",
+        magic=(b"PK\x03\x04", b"PK\x05\x06"),
+        suffixes=(".pt", ".pth", ".ckpt", ".bin"),
+        folder_suffix=".bin",
+        folder_stem="pytorch_model",
+    ),
+    Format("ztensor-1", "ztensor.generation1_reader:Generation1Reader", magic=(b"ZTEN0001", b"ZTEN1000")),
+    Format("ztensor-1.1", writer="ztensor.generation1_writer:Generation11Writer", folder_suffix=".zt"),
+    Format("ztensor-1.2", writer="ztensor.generation1_writer:Generation12Writer", folder_suffix=".zt"),
+    Format("pytorch-legacy", "pytorch.legacy_reader:LegacyReader"),
+    Format(
+        "pytorch-dcp",
+        "pytorch.distributed_reader:DistributedReader",
+        folder_claim=FolderClaim(entry=r"\.metadata", parts=r".*\.distcp"),
+        is_index=True,
+    ),
+    Format("index-json", "registry.shard_index:ShardedReader", is_index=True),
+)
 
 
-def writers() -> Iterator[type[Writer]]:
-    """Built-in ones first, so that looking for plug-ins, which is slow, is seldom needed."""
-    yield from map(_load, WRITERS.values())
+def from_plug_ins() -> Sequence[Format]:
     from weightcast.formats.registry import plugins
 
-    yield from plugins.writers()
+    return plugins.formats()
 
 
-def writer_named(name: str) -> type[Writer]:
-    for writer in writers():
-        if writer.format.lower() == name.lower():
-            return writer
-    known = ", ".join(writer.format for writer in writers())
+def writable() -> Iterator[Format]:
+    yield from (each for each in BUILT_IN if each.writer)
+    yield from from_plug_ins()
+
+
+def named(name: str) -> Format:
+    """The format to write under this name, in any case."""
+    for each in writable():
+        if each.name.lower() == name.lower():
+            return each
+    known = ", ".join(each.name for each in writable())
     raise OptionError(f"there is no format {quoted(name)} to write", f"Choose from {known}.{writer_faults()}")
 
 
-def writer_for_path(path: str) -> type[Writer] | None:
+def for_path(path: str) -> Format | None:
+    """The format to write that this path's suffix chooses."""
     if "." not in path.rpartition("/")[2]:
         return None
-    return next((writer for writer in writers() if path.lower().endswith(writer.suffixes)), None)
+    return next((each for each in writable() if path.lower().endswith(each.suffixes)), None)
+
+
+def usual_suffixes() -> str:
+    """The usual suffix of each format to write, as a phrase."""
+    *others, last = dict.fromkeys(each.suffixes[0] for each in writable() if each.suffixes)
+    return f"{', '.join(others)} or {last}"
+
+
+def claim_on(files: Sequence[str]) -> tuple[str, tuple[str, ...]] | None:
+    """If these files of a folder are one checkpoint of some format, its entry file and its other files."""
+    for claim in (each.folder_claim for each in BUILT_IN if each.folder_claim):
+        if entry := next((file for file in files if re.fullmatch(claim.entry, file)), None):
+            return entry, tuple(file for file in files if re.fullmatch(claim.parts, file))
+    return None
 
 
 def writer_faults() -> str:

@@ -2,6 +2,7 @@
 
 import re
 
+from weightcast.formats.common import limits
 from weightcast.formats.common.errors import DamagedError, Error, UnknownFormatError
 
 _UNPACK = "Unpack it, and convert the checkpoint inside."
@@ -63,6 +64,9 @@ def explain(head: bytes) -> Error:
     for pattern, kind, cause, remedy in _LOOKALIKES:
         if re.match(pattern, head, re.DOTALL):
             return kind(cause, remedy)
+    if re.match(rb".{4}(?![\s!-~]{4}).{4}\s*\{", head, re.DOTALL):
+        # This is safetensors, whose Reader takes only a header of a length that it would go on to read.
+        return limits.INDEX_BYTES.exceeded(int.from_bytes(head[:8], "little"))
     if len(head) < 16:
         return DamagedError(f"the file is truncated, or no checkpoint: it has only {len(head)} bytes")
     return UnknownFormatError(f"the format is unknown: the file begins with {head[:8].hex(' ')}", _READS)

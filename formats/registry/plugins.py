@@ -1,4 +1,4 @@
-"""Readers and Writers of other packages, found through entry points. One that is broken spoils only itself."""
+"""Readers and Writers of other packages, found through entry points. A broken one does not affect the others."""
 
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
@@ -10,12 +10,15 @@ from weightcast.formats.common.wording import quoted
 from weightcast.formats.core.reader import Index, Reader
 from weightcast.formats.core.writer import Writer
 from weightcast.formats.io.byte_source import ByteSource
+from weightcast.formats.registry.record import Format
 
 READER_GROUP = "weightcast.readers"
 WRITER_GROUP = "weightcast.writers"
 
 
 class Plugin(NamedTuple):
+    """One entry point, and what came of loading it."""
+
     group: str
     name: str
     package: str
@@ -43,8 +46,20 @@ def _load(entry: EntryPoint) -> Plugin:
     return Plugin(entry.group, entry.name, package, kind, None)
 
 
-def writers() -> list[type[Writer]]:
-    return [plugin.kind for plugin in discover(WRITER_GROUP) if plugin.kind]
+def formats() -> list[Format]:
+    """A record for each Writer. Its files count as a folder's weights only if its package can also read them."""
+    readers = {plugin.package: plugin.kind for plugin in discover(READER_GROUP) if plugin.kind}
+    return [
+        Format(
+            plugin.kind.format,
+            readers.get(plugin.package),
+            plugin.kind,
+            suffixes=plugin.kind.suffixes,
+            folder_suffix=next(iter(plugin.kind.suffixes), f".{plugin.kind.format}"),
+        )
+        for plugin in discover(WRITER_GROUP)
+        if plugin.kind
+    ]
 
 
 def describe_faults(group: str) -> str:

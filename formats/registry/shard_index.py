@@ -2,16 +2,16 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from weightcast.formats.common import limits
 from weightcast.formats.common.errors import DamagedError, MissingFileError, UnknownFormatError, located
 from weightcast.formats.common.strict_json import parse_object
 from weightcast.formats.common.wording import counted, listed, quoted
-from weightcast.formats.core.reader import Index, Reader
-from weightcast.formats.core.tensor import Tensor
+from weightcast.formats.core.reader import Index, Reader, merge_indexes
 from weightcast.formats.io.byte_source import ByteSource
-from weightcast.formats.registry import formats
+from weightcast.formats.registry import parsing
 
 _MISMATCH_REMEDY = "The index and the shards come from different saves. Download the whole folder again."
 # These describe the old shards rather than the model.
@@ -19,8 +19,10 @@ _LAYOUT_KEYS = ("total_size", "total_parameters")
 
 
 class ShardedReader(Reader):
+    """Reads a file such as model.safetensors.index.json, and every shard that it names."""
+
     def recognises(self, head: bytes) -> bool:
-        return head.decode(json.detect_encoding(head), "ignore").lstrip().startswith("{")
+        return head.decode(json.detect_encoding(head), "replace").lstrip().startswith("{")
 
     def parse(self, source: ByteSource) -> Index:
         limits.INDEX_BYTES.enforce(source.size)
@@ -38,18 +40,9 @@ class ShardedReader(Reader):
                 raise DamagedError("the index gives it no file name", tensor=name)
             expected.setdefault(file, set()).add(name)
         shards = {file: _parse_shard(shard, expected[file]) for file, shard in _open_all(source, sorted(expected))}
-        tensors: dict[str, Tensor] = {tensor.name: tensor for shard in shards.values() for tensor in shard.tensors}
+        merged = merge_indexes(list(shards.values())) if shards else Index("index-json", [])
         metadata, notes = _merged_metadata(document.get("metadata"), shards)
-        return Index(
-            "+".join(sorted({shard.format for shard in shards.values()})) or "index-json",
-            list(tensors.values()),
-            metadata,
-            other_storages=[storage for shard in shards.values() for storage in shard.other_storages],
-            other_values=[name for shard in shards.values() for name in shard.other_values],
-            classes=sorted({name for shard in shards.values() for name in shard.classes}),
-            notes=[*notes, *(note for shard in shards.values() for note in shard.notes)],
-            shards=list(shards),
-        )
+        return replace(merged, metadata=metadata, default_key=None, notes=[*notes, *merged.notes], shards=list(shards))
 
 
 def _open_all(index: ByteSource, files: list[str]) -> list[tuple[str, ByteSource]]:
@@ -70,15 +63,17 @@ def _open_all(index: ByteSource, files: list[str]) -> list[tuple[str, ByteSource
 
 def _parse_shard(source: ByteSource, expected: set[str]) -> Index:
     with located(path=source.path):
-        shard = formats.parse(source, as_shard=True)
+        shard = parsing.parse(source, as_shard=True)
         names = {tensor.name for tensor in shard.tensors}
         if len(names) < len(shard.tensors):
             raise DamagedError("two tensors of this shard have one name")
         if absent := sorted(expected - names):
-            raise DamagedError(f"the index places {listed(absent)} here, but this shard has no such", _MISMATCH_REMEDY)
+            raise DamagedError(
+                f"the index lists {listed(absent)} in this shard, but the shard does not contain that", _MISMATCH_REMEDY
+            )
         if extra := sorted(names - expected):
             raise DamagedError(
-                f"this shard holds {listed(extra)}, which the index doesn't place here", _MISMATCH_REMEDY
+                f"this shard holds {listed(extra)}, which the index does not list in it", _MISMATCH_REMEDY
             )
         return shard
 

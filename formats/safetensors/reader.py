@@ -18,16 +18,13 @@ class SafetensorsReader(Reader):
     """The Reader for safetensors. The format has no magic number, so it is recognised by its JSON header."""
 
     def recognises(self, head: bytes) -> bool:
-        length_is_text = all(byte in b"\t\n\r" or 0x20 <= byte < 0x7F for byte in head[4:LENGTH_BYTES])
-        return not length_is_text and head[LENGTH_BYTES:].lstrip().startswith(b"{")
+        # The format has no magic. Another format's magic, read as a length, is nearly always far over the limit.
+        length = int.from_bytes(head[:LENGTH_BYTES], "little")
+        return length <= limits.INDEX_BYTES.most and head[LENGTH_BYTES:].lstrip().startswith(b"{")
 
     def parse(self, source: ByteSource) -> Index:
         length = int.from_bytes(source.read(0, LENGTH_BYTES), "little")
-        limits.INDEX_BYTES.enforce(length)
-        try:
-            header = parse_object(source.read(LENGTH_BYTES, length).decode(), "the header")
-        except UnicodeDecodeError:
-            raise DamagedError("the header is not UTF-8 text") from None
+        header = parse_object(source.read(LENGTH_BYTES, length), "the header")
         metadata = header.pop(METADATA_KEY, None)
         if metadata is None:
             metadata = {}

@@ -18,7 +18,6 @@ class SafetensorsWriter(Writer):
     """The Writer for safetensors. The header comes first, so `arrange` works out every offset in advance."""
 
     format = "safetensors"
-    suffixes = (".safetensors", ".sft")
     dtypes = frozenset(DTYPES.values())
 
     def __init__(self, metadata: Mapping[str, Any], compression: Compression | None = None) -> None:

@@ -42,6 +42,8 @@ def seek_table(frames: Sequence[tuple[int, int]]) -> bytes:
 
 
 class FrameCursor(Cursor):
+    """Finds the frames that a range needs in the seek table, and has a subclass decode each."""
+
     def __init__(self, storage: Storage, read_pass: RunningPass) -> None:
         self._storage = storage
         stored, decoded = _read_table(storage)

@@ -9,7 +9,7 @@ from weightcast.formats.common import limits
 from weightcast.formats.common.errors import DamagedError, Error, UnsupportedError
 from weightcast.formats.common.wording import quoted
 from weightcast.formats.core.decompress import ZSTD_RATIO, ZstdCursor, ensure_plausible, measure_zstd
-from weightcast.formats.core.reader import Index, Reader
+from weightcast.formats.core.reader import Index, MagicReader
 from weightcast.formats.core.storage import Storage
 from weightcast.formats.core.tensor import DENSE, Tensor, checked_shape
 from weightcast.formats.dtypes.dtype import DType
@@ -24,11 +24,8 @@ from weightcast.formats.ztensor.schema import Blobs, optional, parse_digest, req
 _WORD = 8
 
 
-class Generation1Reader(Reader):
+class Generation1Reader(MagicReader):
     """The Reader for zTensor generations 0.1, 1.0, 1.1 and 1.2."""
-
-    def recognises(self, head: bytes) -> bool:
-        return head.startswith((MAGIC_0, MAGIC_1))
 
     def parse(self, source: ByteSource) -> Index:
         source.require(_WORD, _WORD + 1)

@@ -17,7 +17,6 @@ from weightcast.formats.ztensor.writer import TYPE_FIELDS, BlobWriter, Generatio
 class _Generation1Writer(BlobWriter):
     """What generations 1.1 and 1.2 share: a CRC-32C of each stored blob, and the form of the manifest."""
 
-    suffixes = (".zt",)
     compressions = ("zstd",)
     magic = MAGIC_1
     alignment = ALIGNMENT_1

@@ -7,7 +7,7 @@ from weightcast.formats.common import limits
 from weightcast.formats.common.errors import DamagedError, Error, UnsupportedError
 from weightcast.formats.common.wording import quoted
 from weightcast.formats.core.decompress import ZSTD_RATIO, ensure_plausible
-from weightcast.formats.core.reader import Index, Reader
+from weightcast.formats.core.reader import Index, MagicReader
 from weightcast.formats.core.storage import Storage
 from weightcast.formats.core.tensor import DENSE, Tensor, checked_counts, checked_shape
 from weightcast.formats.dtypes.dtype import DType
@@ -34,11 +34,8 @@ from weightcast.formats.ztensor.shards import Shard
 _FORMAT = "ztensor"
 
 
-class Generation2Reader(Reader):
+class Generation2Reader(MagicReader):
     """The Reader for zTensor generation 2."""
-
-    def recognises(self, head: bytes) -> bool:
-        return head.startswith(MAGIC_2)
 
     def parse(self, source: ByteSource) -> Index:
         source.require(len(MAGIC_2), FOOTER_2.size)
@@ -87,7 +84,7 @@ class _ManifestParser:
                 raise error.at(tensor=name) from None
         for blobs in self.blobs.values():
             blobs.ensure_apart()
-        # The manifest is sorted by name, so only the blobs tell the order in which it was written.
+        # The manifest is sorted by name, so the order of writing is taken from where the data lies.
         tensors.sort(key=lambda tensor: (tensor.values.find_storages()[0].find_offset(), tensor.nbytes > 0))
         tensors = with_ties(tensors, metadata.pop(TIES, None))
         return Index(_FORMAT, tensors, metadata, other_storages=[shard.whole for shard in self._shards.values()])

@@ -130,7 +130,6 @@ class Generation2Writer(BlobWriter):
     """The Writer for generation 2. It records an XXH3 of each tensor's uncompressed bytes."""
 
     format = "ztensor"
-    suffixes = (".zt",)
     dtypes = frozenset(dtype for dtype in TYPE_FIELDS if dtype)
     compressions = tuple(ENCODERS)
     magic = MAGIC_2

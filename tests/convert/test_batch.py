@@ -165,7 +165,7 @@ def test_the_whole_file_is_checked_before_anything_runs(jobs, extra, cause):
 
 def test_a_job_takes_every_option_of_convert():
     keywords = set(inspect.signature(weightcast.convert).parameters) - {"source", "destination", "progress", "cancel"}
-    assert set(job_files.OPTION_TYPES) == keywords
+    assert set(job_files.OPTIONS) == keywords
 
 
 def test_jobs_may_be_mappings_and_a_pattern_skips_its_own_output(jobs, tmp_path):

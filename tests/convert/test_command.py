@@ -10,6 +10,7 @@ import struct
 import subprocess
 import termios
 
+import click
 import ml_dtypes
 import numpy as np
 import pytest
@@ -37,7 +38,8 @@ def on_terminal(*arguments):
 
 @pytest.mark.parametrize("name", group.commands)
 def test_each_option_is_a_keyword_of_its_function(name):
-    options = {option.name for option in group.commands[name].params} - {"json", "unfold"}
+    parameters = group.commands[name].get_params(click.Context(group))
+    options = {each.name for each in parameters if "--help" not in each.opts} - {"json", "unfold"}
     assert options == set(inspect.signature(getattr(weightcast, name)).parameters) - {"progress", "cancel", "executor"}
 
 

@@ -157,7 +157,7 @@ def test_a_name_that_the_target_cannot_hold_is_refused(tmp_path, name, suffix, c
         ({"rename": "(=x"}, "--rename .* is not valid: .*unterminated subpattern"),
         ({"rename": r"a=\9"}, "--rename .* is not valid: invalid group reference 9"),
         ({"threads": 0}, "threads must be a whole number of at least 1"),
-        ({"chunk_bytes": "many"}, "chunk_bytes is not a size: 'many'"),
+        ({"chunk_bytes": "many"}, "--chunk-bytes is not a size: 'many'"),
         ({"on_overflow": "wrap"}, "unknown overflow policy 'wrap'"),
         ({"compress": "zstd"}, "safetensors has no compression 'zstd'"),
         ({"level": 3}, "--level goes with --compress zstd"),

@@ -1,6 +1,7 @@
 """Rules about what may import what."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 
@@ -56,6 +57,10 @@ def test_a_folder_imports_only_the_folders_before_it():
     edges = [(name, other) for name, imported in OWN_IMPORTS.items() for other in imported]
     assert len(edges) > len(MODULES)
     assert [(name, other) for name, other in edges if layer(other) > layer(name)] == []
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    assert len(list(graphlib.TopologicalSorter(OWN_IMPORTS).static_order())) == len(OWN_IMPORTS)
 
 
 def test_formats_never_imports_the_public_package():

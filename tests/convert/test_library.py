@@ -104,7 +104,7 @@ def test_write_tensor_refuses_misuse_before_it_writes(path):
     with weightcast.open(path) as reader, weightcast.open(path) as other:
         misuses = [
             (other.fetch("w"), {}, "belongs to another reader"),
-            ("w", {"chunk_bytes": 0}, "chunk_bytes must be a whole number of at least 1"),
+            ("w", {"chunk_bytes": 0}, "--chunk-bytes must be a whole number of at least 1"),
             ("w", {"target_dtype": "i32"}, "I32 values can't be cast"),
             ("ids", {"target_dtype": "f32"}, "I64 values can't be cast"),
         ]

@@ -142,3 +142,39 @@ def test_an_assumed_block_size_is_stated_and_a_learnt_scale_is_kept(tmp_path):
     report = weightcast.convert(save_safetensors(tmp_path / "in", arrays), tmp_path / "out.zt", dequantize=True)
     assert "128 by 128" in report.warnings[0]
     assert list(contents(tmp_path / "out.zt")) == ["x.weight", "attention.k_scale"]
+
+
+@pytest.fixture
+def extreme_scales(tmp_path):
+    """Two products overflow F32 and one vanishes. The infinity was there before, and so is no overflow."""
+    weight = np.float32([[448, -448, 0, np.inf], [2**-16, 1, 0, 2]]).astype(ml_dtypes.float8_e5m2)
+    return save_safetensors(tmp_path / "in", {"x.weight": weight, "x.weight_scale": np.float32([[1e37], [2**-140]])})
+
+
+@pytest.mark.usefixtures("either_kernel")
+@pytest.mark.parametrize("dtype", [None, "f64", "bf16"])
+def test_a_product_that_overflows_is_refused(tmp_path, extreme_scales, dtype):
+    with pytest.raises(weightcast.CastOverflowError, match=r"(?s)'x.weight': 2 values would overflow.*saturate"):
+        weightcast.convert(extreme_scales, tmp_path / "out.zt", dequantize=True, dtype=dtype)
+
+
+@pytest.mark.usefixtures("either_kernel")
+@pytest.mark.parametrize("policy", ["saturate", "ieee"])
+@pytest.mark.parametrize(("dtype", "flushed"), [(np.float32, 1), (ml_dtypes.bfloat16, 3)])
+def test_a_product_that_overflows_follows_the_policy_and_counts_once(tmp_path, extreme_scales, policy, dtype, flushed):
+    report = weightcast.convert(extreme_scales, tmp_path / "out.zt", dequantize=True, dtype=dtype, on_overflow=policy)
+    assert report.overflowed == 2
+    assert report.flushed == flushed
+    large = float(ml_dtypes.finfo(dtype).max) if policy == "saturate" else np.inf
+    expected = np.float32([[large, -large, 0, np.inf], [0, 2**-140, 0, 2**-139]]).astype(dtype)
+    assert contents(tmp_path / "out.zt") == described({"x.weight": expected})
+
+
+def test_an_invalid_config_beside_a_lone_file_matters_only_if_values_change(tmp_path):
+    source = save_safetensors(tmp_path / "in.safetensors", {"x.weight": WEIGHT})
+    (tmp_path / "config.json").write_text("{not JSON")
+    weightcast.convert(source, tmp_path / "out.zt")
+    assert contents(tmp_path / "out.zt") == described({"x.weight": WEIGHT})
+    for options in ({"dtype": "bf16"}, {"dequantize": True}):
+        with pytest.raises(weightcast.DamagedError, match=r"config\.json.*not valid JSON"):
+            weightcast.convert(source, tmp_path / "cast.zt", **options)

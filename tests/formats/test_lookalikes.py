@@ -46,3 +46,18 @@ def test_a_named_pipe_is_refused_without_hanging(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(UnsupportedError, match="not a regular file"):
         weightcast.open(tmp_path / "pipe")
+
+
+@pytest.mark.parametrize("tensor_count", [123, 379, 635, 0x7B20])
+def test_another_format_whose_ninth_byte_is_a_brace_is_not_taken_for_safetensors(tmp_path, tensor_count):
+    (tmp_path / "in").write_bytes(b"GGUF\3\0\0\0" + tensor_count.to_bytes(8, "little") + bytes(100))
+    with pytest.raises(weightcast.UnsupportedError, match="this is a GGUF file"):
+        weightcast.open(tmp_path / "in")
+
+
+def test_safetensors_whose_length_spells_the_magic_of_a_zip_is_still_read(tmp_path):
+    length = int.from_bytes(b"PK\3\4", "little")
+    header = b'{"w":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}}'.ljust(length)
+    (tmp_path / "in").write_bytes(length.to_bytes(8, "little") + header + b"\7")
+    with weightcast.open(tmp_path / "in") as checkpoint:
+        assert checkpoint["w"].tolist() == [7]

@@ -29,8 +29,8 @@ def test_golden_and_frozen_files_open_whole(path):
 
 
 def test_every_format_and_encoding_that_we_write_has_a_frozen_file():
-    for to in formats.WRITERS:
-        for compress in ("", *(f"-{name}" for name in formats.writer_named(to).compressions)):
+    for to in (each.name for each in formats.BUILT_IN if each.writer):
+        for compress in ("", *(f"-{name}" for name in formats.named(to).load_writer().compressions)):
             assert [path for path in OWN if path.parent.name == "frozen" and path.stem == to + compress]
 
 

@@ -46,7 +46,7 @@ def test_our_file_is_the_reference_writers_byte_for_byte(tmp_path):
         ({"__metadata__": {"epoch": 1}}, 0, DamagedError, "text to text"),
         (b'{"a":{},"a":{}}', 0, DamagedError, "duplicate key 'a'"),
         (b'{"a":' + b"[" * 100_000, 0, DamagedError, "nested too deeply"),
-        (b'{"\xff":1}', 0, DamagedError, "not UTF-8"),
+        (b'{"\xff":1}', 0, DamagedError, "can't decode byte"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -26,8 +26,7 @@ from weightcast.engine.pipeline import Pipeline
 from weightcast.formats.common.errors import MissingFileError
 from weightcast.formats.core.writer import Consumer
 from weightcast.formats.io.byte_source import MemorySource, checked_sibling_name
-from weightcast.formats.registry import formats
-from weightcast.transforms.select import select
+from weightcast.formats.registry import parsing
 
 # A few bytes may rightly stand for gigabytes, which would only slow the search.
 MOST_BYTES_READ = 1 << 18
@@ -44,13 +43,13 @@ class Folder(MemorySource):
 def exercise(data):
     """Only weightcast.Error may come out of reading a file."""
     with contextlib.suppress(weightcast.Error):
-        index = formats.parse(Folder(data, "model.zt"))
+        index = parsing.parse(Folder(data, "model.zt"))
         json.dumps(json_safe(index.metadata))
-        for tensor in list(select(index, None, True, None, None).tensors.values())[:20]:
+        for tensor in index.tensors[:20]:
             json.dumps(json_safe(tensor.attributes))
             with contextlib.suppress(weightcast.Error):
                 if tensor.nbytes <= MOST_BYTES_READ:
-                    Pipeline(threads=1).run([tensor], Consumer())
+                    Pipeline.of(threads=1).run([tensor], Consumer())
 
 
 @cache

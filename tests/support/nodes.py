@@ -73,7 +73,7 @@ class Collecting(Consumer):
 def run(values, chunk_bytes=1 << 20, threads=1, frame=None):
     """The node's bytes and its losses, through the pipeline."""
     consumer = Collecting(frame)
-    pipeline = Pipeline(threads=threads, chunk_bytes=chunk_bytes)
+    pipeline = Pipeline.of(threads=threads, chunk_bytes=chunk_bytes)
     findings = pipeline.run([Tensor("t", DType.U8, (values.size,), (1,), values)], consumer)
     return bytes(consumer.data), findings.get("t", Losses)
 

@@ -3,12 +3,12 @@
 import os
 import threading
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-from weightcast.api.checkpoint import Checkpoint
-from weightcast.api.checkpoint import open as open_checkpoint
 from weightcast.api.diff.pairs import Difference, Pair
 from weightcast.api.diff.tolerances import Tolerances
+from weightcast.api.selected import Selected, open_selected
 from weightcast.common.arguments import PathLike, Patterns, Rules
 from weightcast.common.globs import unmatched_warnings
 from weightcast.common.reports import Report
@@ -22,12 +22,13 @@ from weightcast.formats.dtypes.as_numpy import has_numbers
 from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.io.strides import dense_strides
-from weightcast.transforms.rename import COLLISION_REMEDY, Renaming
-from weightcast.transforms.select import by_name
+from weightcast.transforms.rename import Rename
 
 
 @dataclass(frozen=True, slots=True)
 class TensorDifference(Report):
+    """How far the values of one tensor are apart."""
+
     name: str
     shape: tuple[int, ...]
     dtype_a: DType | None
@@ -45,6 +46,8 @@ class TensorDifference(Report):
 
 @dataclass(frozen=True)
 class ShapeChange(Report):
+    """A name whose tensors have different shapes, and so were not compared."""
+
     name: str
     shape_a: tuple[int, ...]
     shape_b: tuple[int, ...]
@@ -52,6 +55,8 @@ class ShapeChange(Report):
 
 @dataclass(frozen=True)
 class DiffReport(Report):
+    """What `diff` found."""
+
     a: str
     b: str
     # The same names and shapes, and no failing element.
@@ -87,21 +92,23 @@ def diff(
     progress: Progress | None = None,
     cancel: threading.Event | None = None,
 ) -> DiffReport:
-    """Compare `b` with the reference `a`. Selection and renaming apply to `a`; `all` applies to both."""
+    """Compare the values of `b` with those of the reference `a`, in any formats and dtypes.
+
+    An element passes if it is within `atol + rtol * abs(a)` of the reference. `tolerances` names a TOML file that sets
+    these by name and by dtype. With `ignore_extra`, `b` may hold tensors that `a` lacks. Selection and renaming apply
+    to `a`, except that `all` applies to both. A difference is reported in the result's `equal`, and is not raised.
+    """
+    keywords = locals()
     allowed = Tolerances(atol, rtol, None if tolerances is None else os.fspath(tolerances))
-    renaming = Renaming(strip_prefix, rename)
-    pipeline = Pipeline(
-        threads=threads, chunk_bytes=chunk_bytes, scratch_dir=scratch_dir, progress=progress, cancel=cancel
-    )
-    with (
-        open_checkpoint(a, key=key, all=all, variant=variant, include=include, exclude=exclude) as left,
-        _open_other(b, all, variant) as right,
-    ):
-        with located(path=left.path):
-            references = by_name(((_renamed(tensor.name, left, renaming), tensor) for tensor in left), COLLISION_REMEDY)
-            if not references and not right:
-                raise UnsupportedError("neither side has a tensor to compare", " ".join(left.notes))
-        shared = [(tensor, right.tensors[name]) for name, tensor in references.items() if name in right]
+    pipeline = Pipeline.of(**keywords)
+    with ExitStack() as resources:
+        left = resources.enter_context(open_selected(a, keywords, then=[Rename]))
+        right = _open_other(resources, b, all, variant)
+        references, others = left.tensors, right.tensors
+        if not references and not others:
+            remedy = " ".join(left.remarks.notes)
+            raise UnsupportedError("neither side has a tensor to compare", remedy, path=left.source.place.path)
+        shared = [(tensor, others[name]) for name, tensor in references.items() if name in others]
         converter = DTypeConverter.default()
         pairs = [
             Pair(one, two, allowed.of(one.name, *_dtypes(one, left, two, right)), converter)
@@ -110,48 +117,42 @@ def diff(
         ]
         pipeline.expect(sum(pair.reference.nbytes for pair in pairs))
         findings = pipeline.run([replace(pair.reference, values=pair) for pair in pairs], Consumer())
-        left._source.ensure_unchanged()
-        right._source.ensure_unchanged()
-    missing = tuple(name for name in references if name not in right)
-    extra = tuple(name for name in right.tensors if name not in references)
+        left.source.ensure_unchanged()
+        right.source.ensure_unchanged()
+    missing = tuple(name for name in references if name not in others)
+    extra = tuple(name for name in others if name not in references)
     changes = tuple(ShapeChange(one.name, one.shape, two.shape) for one, two in shared if one.shape != two.shape)
     tensors = sorted(
         (_describe(pair, findings) for pair in pairs),
         key=lambda each: (not each.failing, -each.max_abs_error, -each.failing),
     )
     return DiffReport(
-        a=left.path,
-        b=right.path,
+        a=left.source.place.path,
+        b=right.source.place.path,
         equal=not (missing or (extra and not ignore_extra) or changes or any(each.failing for each in tensors)),
         missing=missing,
         extra=extra,
         shape_changes=changes,
         tensors=tuple(tensors),
         notes=tuple(_notes(left, right, missing)),
-        warnings=tuple(unmatched_warnings([*left._selection.patterns, *renaming.counts(), *allowed.counts()])),
+        warnings=tuple(unmatched_warnings([*left.remarks.patterns, *allowed.count([each.name for each in tensors])])),
     )
 
 
-def _open_other(path: PathLike, everything: bool, variant: str | None) -> Checkpoint:
+def _open_other(resources: ExitStack, path: PathLike, everything: bool, variant: str | None) -> Selected:
     """A converted folder has no variants, but a copy of the source may have nothing else."""
     try:
-        return open_checkpoint(path, all=everything)
+        return resources.enter_context(open_selected(path, {"all": everything}))
     except UnsupportedError:
         if variant is None:
             raise
-    return open_checkpoint(path, all=everything, variant=variant)
+    return resources.enter_context(open_selected(path, {"all": everything, "variant": variant}))
 
 
-def _renamed(name: str, checkpoint: Checkpoint, renaming: Renaming) -> str:
-    """As in a conversion, rules see a name without its component's folder."""
-    folder = max((part.folder for part in checkpoint._source.components if name.startswith(part.folder)), default="")
-    return folder + renaming.apply(name.removeprefix(folder))
-
-
-def _dtypes(one: Tensor, left: Checkpoint, two: Tensor, right: Checkpoint) -> tuple[DType, DType]:
-    with located(path=left.path):
+def _dtypes(one: Tensor, left: Selected, two: Tensor, right: Selected) -> tuple[DType, DType]:
+    with located(path=left.source.place.path):
         reference = readable_dtype(one)
-    with located(path=right.path, tensor=two.name):
+    with located(path=right.source.place.path, tensor=two.name):
         other = readable_dtype(two)
         if reference is not other and not (has_numbers(reference) and has_numbers(other)):
             raise UnsupportedError(f"{reference} can't be compared with {other}", "Leave it out with --exclude.")
@@ -172,8 +173,13 @@ def _describe(pair: Pair, findings: Findings) -> TensorDifference:
     )
 
 
-def _notes(left: Checkpoint, right: Checkpoint, missing: tuple[str, ...]) -> Iterator[str]:
-    yield from (f"A: {note}" for note in left.notes)
-    yield from (f"B: {note}" for note in right.notes)
-    if recorded := [name for name in missing if right.metadata.get(name) in right]:
+def _notes(left: Selected, right: Selected, missing: tuple[str, ...]) -> Iterator[str]:
+    yield from (f"A: {note}" for note in left.remarks.notes)
+    yield from (f"B: {note}" for note in right.remarks.notes)
+    if recorded := [name for name in missing if _recorded_tie(right, name)]:
         yield f"B's metadata records {listed(recorded)} as tied to a tensor that it has. --exclude leaves that out."
+
+
+def _recorded_tie(side: Selected, name: str) -> bool:
+    owner = side.source.index.metadata.get(name)
+    return isinstance(owner, str) and owner in side.tensors

@@ -31,7 +31,7 @@ class Tolerances:
                 if self._by_dtype.setdefault(dtype, setting) is not setting:
                     raise OptionError(f"[dtype.{spelling}] sets {dtype} for the second time")
             by_name = _section(root, "name")
-        self._patterns = Globs("The tolerance pattern", by_name)
+        self._patterns = Globs(by_name, "The tolerance pattern")
         self._by_pattern = list(by_name.values())
 
     def of(self, name: str, reference: DType, other: DType) -> Tolerance:
@@ -39,8 +39,8 @@ class Tolerances:
         by_dtype = self._by_dtype.get(other, self._by_dtype.get(reference, {}))
         return Tolerance(**self._base | by_dtype | ({} if rule is None else self._by_pattern[rule]))
 
-    def counts(self) -> list[PatternCount]:
-        return self._patterns.counts()
+    def count(self, names: list[str]) -> list[PatternCount]:
+        return self._patterns.count(names)
 
 
 def _section(root: dict[str, Any], key: str) -> dict[str, _Setting]:

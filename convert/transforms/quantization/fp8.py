@@ -1,11 +1,10 @@
-"""Checkpoints whose weights mean nothing without their scales. A plain cast of those would load, and be wrong."""
+"""FP8 weights and their scales: which tensors are which, and how the scales are laid out."""
 
 import re
 from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
-from weightcast.formats.common.errors import DamagedError, UnsupportedError
-from weightcast.formats.common.wording import quoted
+from weightcast.formats.common.errors import DamagedError, Error, UnsupportedError
 from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.core.values import Values
 from weightcast.formats.dtypes.converter import DTypeConverter
@@ -22,91 +21,74 @@ _APPENDED_SCALES = ("_scale_inv", "_scale")
 _COMPANIONS = ("input_scale", "scale_input", "output_scale", "activation_scale", "comfy_quant")
 _CACHE_SCALE = re.compile(r"\.(k|v|kv)_scale$")
 _MARKER = re.compile(r"(^|\.)scaled_fp8$")
-_FP8_METHODS = ("fp8", "fbgemm_fp8")
 _DEFAULT_BLOCK = (128, 128)
 
-_PACKED_ENDINGS = {
-    "GPTQ or AWQ": (".qweight", ".qzeros"),
-    "bitsandbytes": (".absmax", ".SCB", ".bitsandbytes__nf4", ".bitsandbytes__fp4"),
-    "compressed-tensors": (".weight_packed",),
-    "a 4-bit float scheme": (".weight_scale_2", ".weight_global_scale"),
-}
 
+class ScaledWeights:
+    """The FP8 weights among a Model's tensors, each paired with its scale. `scheme` is what the config says of them."""
 
-class Quantisation:
-    """Judged from all of a component's tensors, so that leaving the scales out can't hide them."""
-
-    def __init__(self, tensors: Mapping[str, Tensor], config: Mapping[str, Any] | None) -> None:
+    def __init__(self, tensors: Mapping[str, Tensor], scheme: Mapping[str, Any]) -> None:
         self._tensors = tensors
-        self._config = config or {}
-        self._scale_names: dict[str, str] = {}
-        # Whether a block size was assumed that the shapes alone don't settle.
-        self.guessed_blocks = False
-        self._packed_by = self._packing_method()
-        for name, tensor in tensors.items():
-            if tensor.dtype in CASTABLE and tensor.dtype not in FP8:
-                continue
-            scale = next((each for each in _scale_candidates(name) if each in tensors), None)
-            if scale is not None and tensor.dtype in FP8:
-                self._scale_names[name] = scale
-            elif scale is not None and name.endswith("weight"):
-                self._packed_by = self._packed_by or "integer weights and their scales"
-        self._auxiliaries = set(self._find_auxiliaries()) if self._scale_names else set()
-
-    @property
-    def is_scaled(self) -> bool:
-        return bool(self._scale_names)
-
-    def has_scale(self, name: str) -> bool:
-        return name in self._scale_names
+        self._scheme = scheme
+        self.scale_names = {
+            name: scale
+            for name, tensor in tensors.items()
+            if tensor.dtype in FP8 and (scale := scale_of(name, tensors))
+        }
+        # The scales, and the other tensors that mean nothing once the weights are dequantised.
+        self.auxiliaries = set(self._find_auxiliaries()) if self.scale_names else set()
 
     def without_their_scales(self, names: Container[str]) -> list[str]:
-        return [weight for weight, scale in self._scale_names.items() if weight in names and scale not in names]
+        return [weight for weight, scale in self.scale_names.items() if weight in names and scale not in names]
 
-    def is_auxiliary(self, name: str) -> bool:
-        return name in self._auxiliaries
+    def refusals_to_cast(self) -> dict[str, Error]:
+        """The tensors that a plain cast would make wrong, each with the reason."""
+        remedy = "Pass --dequantize to apply the scales, or drop the cast to keep weights and scales as they are."
+        weight, scale = (
+            UnsupportedError(f"it is {role}, and a plain cast would give wrong values", remedy)
+            for role in ("a scaled FP8 weight", "a scale of an FP8 weight")
+        )
+        return (
+            self.refusals_of_orphans()
+            | dict.fromkeys(self.auxiliaries, scale)
+            | dict.fromkeys(self.scale_names, weight)
+        )
 
-    def ensure_castable(self, name: str, *, dequantising: bool) -> None:
-        self.ensure_not_packed()
-        if not dequantising and (name in self._scale_names or name in self._auxiliaries):
-            raise UnsupportedError(
-                f"it is {'a scaled FP8 weight' if name in self._scale_names else 'a scale of an FP8 weight'}, "
-                "and a plain cast would give wrong values",
-                "Pass --dequantize to apply the scales, or drop the cast to keep weights and scales as they are.",
-            )
-        self.ensure_not_orphaned(name)
+    def refusals_of_orphans(self) -> dict[str, Error]:
+        """The weights and scales whose partners the config promises, but which are not here."""
+        refusals: dict[str, Error] = {}
+        for name, tensor in self._tensors.items() if self._scheme else ():
+            if name in self.auxiliaries or name in self.scale_names:
+                continue
+            if name.endswith(_WEIGHT_SCALES):
+                refusals[name] = UnsupportedError(
+                    "the config says that it is a scale, but its FP8 weight is not here",
+                    "The weight may lie in another shard: convert the whole folder, with --dequantize.",
+                )
+            elif tensor.dtype in FP8:
+                refusals[name] = UnsupportedError(
+                    "the config says that it is a scaled FP8 weight, but its scale is not here",
+                    "The scale may lie in another shard: convert the whole folder, with --dequantize.",
+                )
+        return refusals
 
-    def ensure_not_packed(self) -> None:
-        if self._packed_by:
-            raise UnsupportedError(
-                f"the checkpoint is quantised with {self._packed_by}: its weights are packed, and their scales must "
-                "keep their type, so it can't be cast or dequantised",
-                "Change only its format, or start from the model that it was quantised from.",
-            )
-
-    def ensure_not_orphaned(self, name: str) -> None:
-        if self._config and name.endswith(_WEIGHT_SCALES) and name not in self._auxiliaries:
-            raise UnsupportedError(
-                "the config says that it is a scale, but its FP8 weight is not here",
-                "The weight may lie in another shard: convert the whole folder, with --dequantize.",
-            )
-        if self._config and self._tensors[name].dtype in FP8 and name not in self._scale_names:
-            raise UnsupportedError(
-                "the config says that it is a scaled FP8 weight, but its scale is not here",
-                "The scale may lie in another shard: convert the whole folder, with --dequantize.",
-            )
-
-    def dequantised(self, name: str, converter: DTypeConverter) -> Values:
+    def dequantized(self, name: str, converter: DTypeConverter) -> Values:
         """The weight times its scale, as F32."""
         from weightcast.formats.ops.block_scales import scaled
 
-        weight, scale = self._tensors[name], self._tensors[self._scale_names[name]]
         if f"{name}_zero_point" in self._tensors and not self._is_symmetric():
             raise UnsupportedError("its scheme has zero points, which --dequantize doesn't apply")
-        return scaled(weight, scale, self._block(weight, scale), converter)
+        return scaled(self._tensors[name], self._tensors[self.scale_names[name]], self._block(name), converter)
 
-    def _block(self, weight: Tensor, scale: Tensor) -> tuple[int, int] | None:
+    def has_guessed_blocks(self, name: str) -> bool:
+        """Whether the size of the blocks was assumed, and the shapes alone would allow another."""
+        if self._scheme or self._block(name) != _DEFAULT_BLOCK:
+            return False
+        return any(count % size for count, size in zip(self._tensors[name].shape[-2:], _DEFAULT_BLOCK, strict=True))
+
+    def _block(self, name: str) -> tuple[int, int] | None:
         """The rows and columns that share a scale, or None if the whole tensor does."""
+        weight, scale = self._tensors[name], self._tensors[self.scale_names[name]]
         if scale.size == 1:
             return None
         if len(weight.shape) >= 2:
@@ -115,8 +97,6 @@ class Quantisation:
                 return 1, columns or 1
             for height, width in (*self._declared_blocks(), (1, columns or 1), (rows or 1, columns or 1)):
                 if scale.shape == (*batch, -(-rows // height), -(-columns // width)):
-                    if not self._config and (height, width) == _DEFAULT_BLOCK and (rows % height or columns % width):
-                        self.guessed_blocks = True
                     return height, width
         raise DamagedError(
             f"its scale has the shape {list(scale.shape)}, which doesn't fit its own, {list(weight.shape)}",
@@ -124,7 +104,7 @@ class Quantisation:
         )
 
     def _declared_blocks(self) -> list[tuple[int, int]]:
-        sizes = [self._config.get("weight_block_size")]
+        sizes = [self._scheme.get("weight_block_size")]
         for weights in self._weight_schemes():
             sizes += [weights.get("block_structure"), [1, weights.get("group_size")]]
         sizes = [
@@ -134,7 +114,7 @@ class Quantisation:
         return [(size[0], size[1]) for size in valid if 0 < min(size) <= max(size) < 1 << 62] or [_DEFAULT_BLOCK]
 
     def _weight_schemes(self) -> list[dict[str, Any]]:
-        groups = self._config.get("config_groups")
+        groups = self._scheme.get("config_groups")
         schemes = (
             [group.get("weights") for group in groups.values() if isinstance(group, dict)]
             if isinstance(groups, dict)
@@ -145,19 +125,8 @@ class Quantisation:
     def _is_symmetric(self) -> bool:
         return all(scheme.get("symmetric", True) for scheme in self._weight_schemes())
 
-    def _packing_method(self) -> str | None:
-        method = self._config.get("quant_method")
-        if method == "compressed-tensors":
-            if self._config.get("format") not in ("float-quantized", "naive-quantized", "dense", None):
-                return f"compressed-tensors ({quoted(self._config['format'])})"
-        elif self._config and method not in _FP8_METHODS and self._config.get("quant_algo") != "FP8":
-            is_bitsandbytes = "load_in_4bit" in self._config or "load_in_8bit" in self._config
-            return quoted(method) if method else "bitsandbytes" if is_bitsandbytes else "an unnamed method"
-        names = self._tensors
-        return next((kind for kind, ends in _PACKED_ENDINGS.items() if any(n.endswith(ends) for n in names)), None)
-
     def _find_auxiliaries(self) -> Iterator[str]:
-        for weight, scale in self._scale_names.items():
+        for weight, scale in self.scale_names.items():
             yield scale
             yield f"{weight}_zero_point"
             owner, dot, _ = weight.rpartition(".")
@@ -174,7 +143,10 @@ def may_need_config(tensors: Mapping[str, Tensor]) -> bool:
     return any(tensor.dtype in FP8 or name.endswith(_WEIGHT_SCALES) for name, tensor in tensors.items())
 
 
-def _scale_candidates(name: str) -> list[str]:
+def scale_of(name: str, names: Container[str]) -> str | None:
+    """The name of this weight's scale, if it has one among `names`."""
     if name == "weight" or name.endswith(".weight"):
-        return [name.removesuffix("weight") + scale for scale in _WEIGHT_SCALES]
-    return [name + ending for ending in _APPENDED_SCALES]
+        candidates = [name.removesuffix("weight") + scale for scale in _WEIGHT_SCALES]
+    else:
+        candidates = [name + ending for ending in _APPENDED_SCALES]
+    return next((candidate for candidate in candidates if candidate in names), None)

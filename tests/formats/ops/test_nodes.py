@@ -243,7 +243,7 @@ def test_a_reduced_value_of_many_frames_is_found_once_for_all_runs():
     node = Reduced(Leaves("deflated").values(large), 4, Counted(), 4)
     scratch, consumer = Scratch(), Collecting()
     for _ in range(2):
-        Pipeline(threads=3).run([Tensor("t", DType.F32, (), (), node)], consumer, scratch)
+        Pipeline.of(threads=3).run([Tensor("t", DType.F32, (), (), node)], consumer, scratch)
     assert consumer.data == np.abs(large).max().tobytes() * 2
     assert sum(frames) == large.nbytes
 
@@ -270,7 +270,7 @@ def test_a_refusal_of_an_input_is_the_refusal_of_the_node():
 def test_blocks_are_copied_without_being_decoded():
     data = np.arange(54, dtype=np.uint8)
     tensor = Tensor("t", None, (3, 32), (32, 1), Leaves().values(data), block_type=BlockType("Q4_0", 32, 18))
-    Pipeline(threads=2, chunk_bytes=20).run([tensor], consumer := Collecting())
+    Pipeline.of(threads=2, chunk_bytes=20).run([tensor], consumer := Collecting())
     assert tensor.nbytes == 54
     assert consumer.data == data.tobytes()
 

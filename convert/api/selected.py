@@ -1,0 +1,50 @@
+"""A source with its tensors selected, which is where every command that writes nothing begins."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from typing import Any, NamedTuple
+
+from weightcast.common.arguments import PathLike
+from weightcast.common.options import from_keywords
+from weightcast.formats.common.errors import located
+from weightcast.formats.core.tensor import Tensor, listed_as, origin_of
+from weightcast.models.model import Model
+from weightcast.models.open import Opening, Source
+from weightcast.places import place_at
+from weightcast.transforms.base import PlanContext, Remarks, Transform
+from weightcast.transforms.select import Select
+from weightcast.transforms.ties import with_ties
+
+
+class Selected(NamedTuple):
+    """The tensors of all components together. Each name begins with its component's folder."""
+
+    source: Source
+    tensors: dict[str, Tensor]
+    remarks: Remarks
+
+
+@contextmanager
+def open_selected(
+    path: PathLike, keywords: Mapping[str, Any], then: Sequence[type[Transform]] = ()
+) -> Iterator[Selected]:
+    """`keywords` has the options for opening, for selecting, and for the transforms to apply after that."""
+    transforms = [from_keywords(Select, keywords), *(from_keywords(transform, keywords) for transform in then)]
+    source = Source(place_at(path), from_keywords(Opening, keywords).variant)
+    with closing(PlanContext(source)) as context:
+        models: Sequence[Model] = source.models
+        with located(path=source.place.path):
+            for transform in transforms:
+                models = transform.apply_to_all(models, context)
+        yield Selected(source, with_ties(_merged(models)), context.remarks)
+
+
+def _merged(models: Sequence[Model]) -> dict[str, Tensor]:
+    tensors = {}
+    for model in models:
+        for name, tensor in model.tensors.items():
+            # A key may have taken the folder off a name.
+            if model.folder and origin_of(tensor).name.startswith(model.folder):
+                tensor = listed_as(tensor, model.folder + name)
+            tensors[tensor.name] = tensor
+    return tensors

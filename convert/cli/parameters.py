@@ -1,0 +1,63 @@
+"""Turns declared options into click's. Nothing is built or imported for a command that is not being run."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from weightcast.common.options import Option
+
+
+class LazyCommand(click.Command):
+    """A command that asks `options` for its options only when it is run, or its help is shown."""
+
+    def __init__(self, *arguments: Any, options: Callable[[], Iterable[click.Option]], **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._pending: Callable[[], Iterable[click.Option]] | None = options
+
+    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
+        if self._pending:
+            self.params += self._pending()
+            self._pending = None
+        return super().get_params(ctx)
+
+
+class _LazyHelpOption(click.Option):
+    def __init__(self, names: list[str], describe: Callable[[], str], **keywords: Any) -> None:
+        super().__init__(names, **keywords)
+        self._describe = describe
+
+    def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
+        self.help = self._describe()
+        return super().get_help_record(ctx)
+
+
+def click_flag(name: str, text: str) -> click.Option:
+    return click.Option([name], is_flag=True, help=text)
+
+
+def click_value(name: str, metavar: str, text: str, kind: type = str) -> click.Option:
+    return click.Option([name], metavar=metavar, type=kind, help=text)
+
+
+def click_options(options: Mapping[str, "Option"]) -> list[click.Option]:
+    from weightcast.common.options import FLAG, NUMBER, flag_name
+
+    made: list[click.Option] = []
+    for name, option in options.items():
+        names, settings = [flag_name(name)], dict[str, Any]()
+        if option.default is True:
+            names, settings = [flag_name(f"no_{name}"), name], {"is_flag": True, "flag_value": False, "default": True}
+        elif option.kind is FLAG:
+            settings = {"is_flag": True}
+        elif option.choices:
+            settings = {"type": click.Choice(option.choices), "default": option.default, "show_default": True}
+        else:
+            kind = int if option.kind is NUMBER else str
+            settings = {"metavar": option.metavar, "type": kind, "multiple": option.kind.repeatable}
+        if callable(option.help):
+            made.append(_LazyHelpOption(names, option.help, **settings))
+        else:
+            made.append(click.Option(names, help=option.help + " Repeatable." * option.kind.repeatable, **settings))
+    return made

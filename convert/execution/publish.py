@@ -1,0 +1,85 @@
+"""Stages a plan's files, and makes them visible once every check has passed."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+
+from weightcast.execution.write_file import FileResult
+from weightcast.formats.common.errors import located
+from weightcast.formats.core.findings import Findings
+from weightcast.places.base import StagedFile, StagedFolder
+from weightcast.planning.files import least_size
+from weightcast.planning.plan import Plan
+from weightcast.planning.weights import WeightsFile
+from weightcast.transforms.base import Outcome
+
+
+def check_destination(plan: Plan) -> None:
+    """Raise what staging and publishing would, as far as can be told without writing."""
+    place, overwrite = plan.options.destination.place, plan.options.writing.overwrite
+    size = sum(least_size(content) or 0 for content in plan.files.values())
+    with located(path=place.path):
+        if plan.guard:
+            place.check_folder_destination(size, plan.guard, overwrite=overwrite)
+        else:
+            place.check_file_destination(size, overwrite=overwrite)
+
+
+class Staging:
+    """The output while no loader can see it. Closing this discards it, unless it has been published.
+
+    In an object store a folder's files appear one by one, and the last one makes the model loadable. So the last file
+    is held back until `publish`.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self._place, self._writing = plan.options.destination.place, plan.options.writing
+        self._last_name = next(reversed(list(plan.files)))
+        self._last_file: StagedFile | None = None
+        self._cleanup = ExitStack()
+        self._folder: StagedFolder | None = None
+        if plan.guard:
+            folder = self._place.stage_folder(plan.guard, overwrite=self._writing.overwrite, fsync=self._writing.fsync)
+            self._folder = self._cleanup.enter_context(folder)
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[StagedFile]:
+        if self._folder is None:
+            staged = self._place.stage_file(overwrite=self._writing.overwrite, fsync=self._writing.fsync)
+        else:
+            staged = self._folder.stage_file(name)
+        if name == self._last_name:
+            self._last_file = self._cleanup.enter_context(staged)
+            yield staged
+        else:
+            with staged:
+                yield staged
+                staged.publish()
+
+    def publish(self) -> None:
+        with located(path=self._place.path):
+            for staged in (self._last_file, self._folder):
+                if staged is not None:
+                    staged.publish()
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+
+def publish(plan: Plan, results: Mapping[str, FileResult], staging: Staging) -> list[str]:
+    """Publish the output, unless an input has changed or a transform refuses what it found. Return their warnings."""
+    if missing := [name for name in plan.files if name not in results]:
+        raise AssertionError(f"The files {missing} of the plan have not been written.")
+    for source in plan.inputs:
+        source.ensure_unchanged()
+    found = outcome(plan, results)
+    warnings = [warning for transform in plan.options.transforms for warning in transform.review(found)]
+    staging.publish()
+    return warnings
+
+
+def outcome(plan: Plan, results: Mapping[str, FileResult]) -> Outcome:
+    findings: dict[str, Findings] = {}
+    for name, result in results.items():
+        if isinstance(content := plan.files[name], WeightsFile):
+            findings.setdefault(content.model.folder, Findings()).update(result.findings)
+    return Outcome(plan.models, findings)

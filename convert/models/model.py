@@ -1,0 +1,46 @@
+"""The Model, which is what transforms take and return."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from weightcast.formats.common.errors import Error
+from weightcast.formats.core.reader import Index
+from weightcast.formats.core.tensor import Tensor
+from weightcast.models.config import CONFIG_NAME, Config, json_bytes
+from weightcast.places.base import Place
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """One set of weights with its config and side files. A diffusion pipeline has one Model for each component.
+
+    It holds descriptors and no tensor data. A transform returns a changed copy, made with `dataclasses.replace`.
+    """
+
+    # By the names that they will be written under. `origin_of` gives the name that the user's patterns see.
+    tensors: Mapping[str, Tensor]
+    metadata: Mapping[str, Any]
+    # What the Reader found, before any transform.
+    index: Index
+    # The folder that holds the weights in the source.
+    place: Place
+    # Where that folder lies within the source and the destination: empty for the top, or else ending with a slash.
+    folder: str = ""
+    # What the names of its weights files begin with.
+    stem: str = "model"
+    config: Config | None = None
+    # The side files to write, by their paths from the top of the destination. A Place is copied as it is.
+    files: Mapping[str, Place | bytes] = field(default_factory=dict)
+    # The tensors that patterns left out. They still tell what kind of checkpoint this is.
+    unselected: Mapping[str, Tensor] = field(default_factory=dict)
+    # The tensors whose dtype must not change, each with the error that says why.
+    pinned: Mapping[str, Error] = field(default_factory=dict)
+    # The tied tensors that are reported but not written, each with the name that stands for it.
+    dropped_ties: Mapping[str, str] = field(default_factory=dict)
+
+    def with_config(self, config: Config) -> "Model":
+        """Use this config from now on. If it is no different, config.json keeps its bytes."""
+        if config == self.config:
+            return self
+        return replace(self, config=config, files={**self.files, self.folder + CONFIG_NAME: json_bytes(config)})

@@ -1,0 +1,96 @@
+"""The destination: its format, its compression, and whether it is one file or a folder."""
+
+from dataclasses import dataclass
+
+from weightcast.common.options import NUMBER, SIZE, TEXT, flag, option
+from weightcast.formats.common.errors import OptionError
+from weightcast.formats.common.wording import quoted
+from weightcast.formats.core.writer import Compression, Writer
+from weightcast.formats.registry import formats
+from weightcast.formats.registry.record import Format
+from weightcast.places.base import Place
+
+DEFAULT_SHARD_BYTES = 5_000_000_000
+
+_ZSTD_LEVELS = range(-7, 23)
+_FOLDER_FORMAT = "safetensors"
+
+
+def _describe_formats() -> str:
+    return f"The format to write: {', '.join(dict.fromkeys(each.name for each in formats.writable()))}."
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Writing:
+    """The options that say how the result is written."""
+
+    to: str | None = option(TEXT, "FORMAT", _describe_formats)
+    compress: str | None = option(TEXT, "zstd|planes", "zTensor only. planes is smaller, but only weightcast reads it.")
+    level: int | None = option(NUMBER, "N", "The zstd level.  [default: 3]", TEXT.parse)
+    max_shard_size: int | None = option(
+        SIZE, "SIZE", "Write a folder with shards of at most this size.  [default: 5GB]"
+    )
+    overwrite: bool = flag("Replace an existing destination.", changes_output=False)
+    verify: bool = flag("Read the output back and check it before publishing.")
+    fsync: bool = flag("Don't wait for the disk.", default=True, changes_output=False)
+    dry_run: bool = flag("Show the plan, and write nothing.", changes_output=False)
+
+
+class Destination:
+    """A place to write to, with the format that its name and the options choose."""
+
+    def __init__(self, place: Place, writing: Writing) -> None:
+        if writing.verify and not place.can_reread:
+            raise OptionError(
+                "--verify can't read an upload back before it is published", "Run `weightcast diff` afterwards."
+            )
+        self.place = place
+        self._is_format_named = writing.to is not None
+        is_marked_as_folder = place.is_marked_as_folder()
+        self._must_be_folder = is_marked_as_folder or writing.max_shard_size is not None
+        by_suffix = None if is_marked_as_folder else formats.for_path(place.path)
+        self._must_be_file = by_suffix is not None
+        if self._must_be_file and self._must_be_folder:
+            raise OptionError("shards need a folder, and this names a file", "Drop the suffix.", path=place.path)
+        self.format = by_suffix if by_suffix and not writing.to else formats.named(writing.to or _FOLDER_FORMAT)
+        self.writer = self.format.load_writer()
+        self.compression = choose_compression(self.writer, writing.compress, writing.level)
+
+    def is_folder(self, *, source_is_folder: bool) -> bool:
+        return not self._must_be_file and (self._must_be_folder or source_is_folder or "." not in self.place.split()[1])
+
+    def ensure_clear(self, *, source_is_folder: bool) -> None:
+        """Refuse a file whose format nothing names. An unknown suffix is more likely a mistake than a folder's name."""
+        if not (self._must_be_file or self._is_format_named or self.is_folder(source_is_folder=source_is_folder)):
+            raise _unknown_suffix(self.place)
+
+
+def choose_format(place: Place, to: str | None) -> Format:
+    """The format of a single file."""
+    chosen = formats.for_path(place.path) if to is None else formats.named(to)
+    if chosen is None:
+        raise _unknown_suffix(place)
+    return chosen
+
+
+def _unknown_suffix(place: Place) -> OptionError:
+    return OptionError(
+        "the destination's suffix names no format",
+        f"End it with {formats.usual_suffixes()}, or with / for a folder; or name the format with --to."
+        + formats.writer_faults(),
+        path=place.path,
+    )
+
+
+def choose_compression(writer: type[Writer], compress: str | None, level: int | None) -> Compression | None:
+    if level is not None and (compress != "zstd" or type(level) is not int or level not in _ZSTD_LEVELS):
+        raise OptionError(f"--level goes with --compress zstd, and runs from {_ZSTD_LEVELS[0]} to {_ZSTD_LEVELS[-1]}")
+    if compress is None:
+        return None
+    if compress not in writer.compressions:
+        choices = ", ".join(writer.compressions)
+        raise OptionError(
+            f"{writer.format} has no compression {quoted(compress)}",
+            f"Choose from {choices}." if choices else "Only zTensor (.zt) can be compressed.",
+        )
+    return Compression(compress, level)

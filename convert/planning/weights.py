@@ -1,0 +1,94 @@
+"""Divides a Model's tensors among weights files, and finds what the format can't hold."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from weightcast.formats.common.errors import Error
+from weightcast.formats.common.wording import counted, listed
+from weightcast.formats.core.tensor import DENSE, Tensor, listed_as, origin_of, unreadable
+from weightcast.formats.core.writer import Writer
+from weightcast.models.model import Model
+from weightcast.planning.destination import Destination
+from weightcast.transforms.base import PlanContext
+
+
+class WeightsFile(NamedTuple):
+    """One file of tensors. A new Writer is made for it when it is written."""
+
+    model: Model
+    # In the Model's order. A tensor has `tied_to` only if the format can record that.
+    tensors: Sequence[Tensor]
+    # The least that it will take, or None where compression decides.
+    size: int | None
+
+
+def plan_weights(
+    model: Model, destination: Destination, max_bytes: int | None, context: PlanContext
+) -> list[WeightsFile]:
+    """With no `max_bytes`, everything goes into one file."""
+    tensors = [tensor for name, tensor in model.tensors.items() if name not in model.dropped_ties]
+    if not destination.writer.holds_ties:
+        tensors = [tensor if tensor.tied_to is None else listed_as(tensor, tensor.name) for tensor in tensors]
+    files = []
+    for group in _shards(tensors, max_bytes):
+        writer = destination.writer(model.metadata, destination.compression)
+        _ensure_writable(group, writer)
+        files.append(WeightsFile(model, group, writer.expected_size(writer.arrange(group))))
+    for note in _describe_layouts(model):
+        context.note(note)
+    for warning in _describe_losses(writer, model.metadata, tensors):
+        context.warn(warning)
+    return files
+
+
+def _shards(tensors: list[Tensor], max_bytes: int | None) -> list[list[Tensor]]:
+    """Fill shards in the source's order. A tie goes into the shard of its first name, and takes no room."""
+    if max_bytes is None:
+        return [tensors]
+    shards: list[list[Tensor]] = [[]]
+    homes: dict[str, list[Tensor]] = {}
+    used = 0
+    for tensor in tensors:
+        if tensor.tied_to is None:
+            if used and used + tensor.nbytes > max_bytes and tensor.nbytes:
+                shards.append([])
+                used = 0
+            used += tensor.nbytes
+            homes[tensor.name] = shards[-1]
+        homes[tensor.owner].append(tensor)
+    return shards
+
+
+def _ensure_writable(tensors: list[Tensor], writer: Writer) -> None:
+    for tensor in tensors:
+        if refusal := unreadable(tensor):
+            raise refusal.at(tensor=origin_of(tensor).name)
+        try:
+            writer.check(tensor)
+        except Error as error:
+            raise error.at(tensor=tensor.name) from None
+
+
+def _describe_layouts(model: Model) -> Iterator[str]:
+    layouts: dict[str, list[str]] = {}
+    for origin in map(origin_of, model.tensors.values()):
+        if origin.layout != DENSE:
+            layouts.setdefault(origin.layout, []).append(origin.name)
+    for layout, names in layouts.items():
+        verb = "Densified" if "sparse" in layout else "Dequantised" if "quantised" in layout else "Copied the bits of"
+        yield f"{verb} {counted(len(names), f'{layout} tensor')}: {listed(names)}."
+
+
+def _describe_losses(writer: Writer, metadata: Mapping[str, Any], tensors: list[Tensor]) -> Iterator[str]:
+    # `format: pt` says nothing that a PyTorch file doesn't.
+    if lost := [
+        key for key, value in metadata.items() if key not in writer.metadata and (key, value) != ("format", "pt")
+    ]:
+        yield f"{writer.format} can't hold this metadata, which was not carried over: {listed(lost, 10)}."
+    stripped = [
+        tensor.name
+        for tensor in tensors
+        if tensor.attributes and not all(writer.holds_attribute(*item) for item in tensor.attributes.items())
+    ]
+    if stripped:
+        yield f"{writer.format} can't hold some attributes of {listed(stripped)}, which were not carried over."

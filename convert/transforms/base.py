@@ -1,0 +1,130 @@
+"""What a transform is, and what it may ask of the plan that it is a part of.
+
+A transform is a frozen dataclass whose fields are its options. It takes a Model and returns another. It reads no tensor
+data: it only builds values that say how the data will be computed. Every transform runs in every conversion, so one
+whose options are not given returns the Model as it is.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from weightcast.common.arguments import PathLike
+from weightcast.common.globs import PatternCount
+from weightcast.common.options import choice
+from weightcast.formats.core.findings import Finding, Findings
+from weightcast.formats.core.tensor import Tensor
+from weightcast.formats.core.writer import Writer
+from weightcast.formats.dtypes.converter import OVERFLOW_POLICIES
+from weightcast.models.model import Model
+from weightcast.models.open import Source, version_digest
+from weightcast.places import place_at
+from weightcast.places.base import Place
+
+_Kind = TypeVar("_Kind", bound=Finding)
+
+
+class Output(NamedTuple):
+    """What a conversion writes."""
+
+    writer: type[Writer]
+    is_folder: bool
+
+
+class Remarks:
+    """What the transforms have to tell the user. It ends up in the report."""
+
+    def __init__(self) -> None:
+        self.notes: list[str] = []
+        self.warnings: list[str] = []
+        self.patterns: list[PatternCount] = []
+        # The part of a nested checkpoint that was taken.
+        self.key: str | None = None
+        self.left_out: list[str] = []
+        self.left_out_files: list[str] = []
+
+
+class PlanContext:
+    """The surroundings of the transforms: the source, the kind of output, further inputs and the report."""
+
+    def __init__(self, source: Source, output: Output | None = None) -> None:
+        self.source = source
+        # None where nothing is written, as for `open` and `diff`.
+        self.output = output
+        self.remarks = Remarks()
+        self.opened: list[Source] = [source]
+        # Each further input, with its version from before it was read.
+        self.other_inputs: list[tuple[Place, str]] = []
+
+    def open(self, path: PathLike) -> Source:
+        """Open further weights, such as an adapter.
+
+        They are closed with the plan. The destination may not overlap them, a change to them while they are read is
+        refused, and a batch redoes its job once they have changed.
+        """
+        self.opened.append(Source(self.use(path)))
+        return self.opened[-1]
+
+    def use(self, path: PathLike) -> Place:
+        """As `open`, for a further file or folder that need not hold weights."""
+        place = place_at(path)
+        self.other_inputs.append((place, version_digest(place)))
+        return place
+
+    def note(self, text: str) -> None:
+        """Say what was done, where the user might not expect it."""
+        self.remarks.notes.append(text)
+
+    def warn(self, text: str) -> None:
+        """Say that the result may not be what the user wants."""
+        self.remarks.warnings.append(text)
+
+    def count(self, counts: Iterable[PatternCount]) -> None:
+        """Report how often an option's patterns matched, over all Models. One that never did becomes a warning."""
+        self.remarks.patterns += counts
+
+    def close(self) -> None:
+        for source in self.opened:
+            source.close()
+
+
+class Outcome(NamedTuple):
+    """The Models as they were written, and what their nodes found on the way."""
+
+    models: Sequence[Model]
+    # By each Model's folder.
+    findings: Mapping[str, Findings]
+
+    def found(self, kind: type[_Kind]) -> dict[Tensor, _Kind]:
+        """The tensors that have a finding of this kind. A tie has that of the tensor that it is tied to."""
+        return {
+            tensor: finding
+            for model in self.models
+            if (findings := self.findings.get(model.folder))
+            for tensor in model.tensors.values()
+            if (finding := findings.get(tensor.owner, kind)) is not None
+        }
+
+
+class Transform:
+    """The base of transforms. A subclass overrides `apply`, or `apply_to_all` if it needs all components at once."""
+
+    def apply(self, model: Model, context: PlanContext) -> Model:
+        return model
+
+    def apply_to_all(self, models: Sequence[Model], context: PlanContext) -> Sequence[Model]:
+        return [self.apply(model, context) for model in models]
+
+    def review(self, outcome: Outcome) -> Iterable[str]:
+        """Judge what only the data could show, after every checksum has passed and before anything is published.
+
+        Return warnings, or raise to refuse the conversion.
+        """
+        return ()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Arithmetic(Transform):
+    """The base of transforms whose results may overflow, which all follow one policy."""
+
+    on_overflow: str = choice("overflow policy", OVERFLOW_POLICIES, "For a value that the new type can't hold.")

@@ -1,0 +1,20 @@
+"""Every transform, in the order in which they run."""
+
+from weightcast.transforms.base import Transform
+from weightcast.transforms.cast import Cast
+from weightcast.transforms.metadata import EditMetadata
+from weightcast.transforms.quantization.dequantize import Dequantize
+from weightcast.transforms.rename import Rename
+from weightcast.transforms.select import Select
+from weightcast.transforms.side_files import SideFiles
+from weightcast.transforms.ties import Ties
+
+TRANSFORMS: tuple[type[Transform], ...] = (
+    Select,
+    SideFiles,
+    Dequantize,
+    Cast,
+    Rename,
+    Ties,
+    EditMetadata,
+)

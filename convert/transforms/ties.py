@@ -1,0 +1,48 @@
+"""Finds the tensors that are one and the same, and settles what to do where the format can't say so."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+
+from weightcast.common.options import choice
+from weightcast.formats.common.wording import byte_size, counted, listed
+from weightcast.formats.core.tensor import Tensor, listed_as
+from weightcast.models.model import Model
+from weightcast.transforms.base import PlanContext, Transform
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Ties(Transform):
+    """This runs after every transform that changes values, since two tensors stay tied only if both change alike."""
+
+    tied: str = choice(
+        "tie policy", ("copy", "first"), "For tied tensors in safetensors: copy them, or keep the first name."
+    )
+
+    def apply(self, model: Model, context: PlanContext) -> Model:
+        model = replace(model, tensors=with_ties(model.tensors))
+        tied = [tensor for tensor in model.tensors.values() if tensor.tied_to is not None]
+        if not tied or context.output is None or context.output.writer.holds_ties:
+            return model
+        amount, size = counted(len(tied), "tied tensor"), byte_size(sum(tensor.nbytes for tensor in tied))
+        names = listed([tensor.name for tensor in tied])
+        if self.tied == "copy":
+            context.note(f"Wrote {amount} as a copy: {names}. --tied first would save {size}.")
+            return model
+        context.note(f"Left out {amount} ({size}), recorded in the metadata: {names}.")
+        dropped = {tensor.name: tensor.owner for tensor in tied}
+        return replace(model, dropped_ties=dropped, metadata={**model.metadata, **dropped})
+
+
+def with_ties(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Tie each tensor to the first that has the same values, dtype and shape. Empty tensors are never tied."""
+    first_names: dict[Hashable, str] = {}
+    tied = dict(tensors)
+    for name, tensor in tensors.items():
+        if 0 not in tensor.shape and (first := first_names.setdefault(tie_key(tensor), name)) != name:
+            tied[name] = listed_as(tensor, name, first)
+    return tied
+
+
+def tie_key(tensor: Tensor) -> Hashable:
+    """Equal for tensors that are tied, or will be."""
+    return tensor.values, tensor.dtype, tensor.block_type, tensor.shape

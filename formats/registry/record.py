@@ -1,0 +1,51 @@
+"""The record that declares a format."""
+
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from weightcast.formats.core.reader import Reader
+from weightcast.formats.core.writer import Writer
+
+
+class FolderClaim(NamedTuple):
+    """For a format that is a folder of files. Both are regular expressions for a whole path within that folder."""
+
+    # The file to give to the Reader, which opens the others as its siblings.
+    entry: str
+    # The other files of the checkpoint, which are not copied as side files.
+    parts: str
+
+
+class Format(NamedTuple):
+    """All that the rest of weightcast knows of a format."""
+
+    name: str
+    # A class, or `module:Class` within weightcast.formats, so that it is imported only when it is needed.
+    reader: str | type[Reader] | None = None
+    writer: str | type[Writer] | None = None
+    # A file of this format begins with one of these. With none, only the Reader's `recognises` can guess.
+    magic: tuple[bytes, ...] = ()
+    # The usual one comes first. A destination with one of these is written in the first format that lists it.
+    suffixes: tuple[str, ...] = ()
+    # The suffix of its files in a model folder, or "" for a format that loaders don't look for there.
+    folder_suffix: str = ""
+    # What transformers calls its weights in that folder.
+    folder_stem: str = "model"
+    folder_claim: FolderClaim | None = None
+    # Whether a file of this format only points to others. It can't itself be a shard then.
+    is_index: bool = False
+
+    def load_reader(self) -> Reader:
+        reader: Reader = _load(self.reader)()
+        return reader
+
+    def load_writer(self) -> type[Writer]:
+        writer: type[Writer] = _load(self.writer)
+        return writer
+
+
+def _load(place: object) -> Any:
+    if not isinstance(place, str):
+        return place
+    module, _, name = place.partition(":")
+    return getattr(import_module(f"weightcast.formats.{module}"), name)
