@@ -44,6 +44,8 @@ class Select(Transform):
         context.remarks.left_out += [*outside, *filtered]
         for note in (*index.notes, *_describe(key, outside, filtered, index.other_values)):
             context.note(note)
+        for warning in index.warnings:
+            context.warn(warning)
         return models
 
     def _filter(self, model: Model) -> Model:

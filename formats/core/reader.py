@@ -31,6 +31,8 @@ class Index:
     notes: Sequence[str] = ()
     # The files of the same folder that this one is an index of.
     shards: Sequence[str] = ()
+    # What may make the result differ from the model that the user expects.
+    warnings: Sequence[str] = ()
 
 
 class Reader(ABC):
@@ -64,4 +66,5 @@ def merge_indexes(indexes: Sequence[Index]) -> Index:
         other_values=[name for index in indexes for name in index.other_values],
         classes=sorted({name for index in indexes for name in index.classes}),
         notes=[note for index in indexes for note in index.notes],
+        warnings=[warning for index in indexes for warning in index.warnings],
     )
