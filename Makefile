@@ -53,7 +53,8 @@ bench: .venv-references/installed
 # The kernels' tests, against a build with AddressSanitizer and UndefinedBehaviorSanitizer. Needs GCC.
 sanitize: .venv/installed
 	rm -rf build/sanitized && mkdir -p build/sanitized && cp -RL build/__editable__*/weightcast build/sanitized
-	$(CC) -shared -fPIC -O2 -g -Wall -Werror -fno-trapping-math -fsanitize=address,undefined -fno-sanitize-recover=all \
+	$(CC) -shared -fPIC -O2 -g -Wall -Werror -fno-trapping-math -ffp-contract=off \
+		-fsanitize=address,undefined -fno-sanitize-recover=all \
 		-I"$$($(DEV)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
 		formats/native/*.c -lm -o build/sanitized/weightcast/formats/native/_kernels.abi3.so
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \

@@ -9,11 +9,17 @@ except ImportError:
 else:
     BUILT = True
 
-__all__ = ["BUILT", "KERNEL_VARIABLE", "PORTABLE", "enabled", "kernels"]
+__all__ = ["BUILT", "KERNEL_VARIABLE", "PORTABLE", "enabled", "kernels", "vectorized"]
 
 KERNEL_VARIABLE = "WEIGHTCAST_KERNEL"
 PORTABLE = "portable"
+_PLAIN_C = "c"
 
 
 def enabled() -> bool:
     return BUILT and os.environ.get(KERNEL_VARIABLE) != PORTABLE
+
+
+def vectorized() -> bool:
+    """Whether a C kernel may use instructions that not every CPU of its kind has. The kernel itself asks the CPU."""
+    return os.environ.get(KERNEL_VARIABLE) != _PLAIN_C

@@ -9,7 +9,6 @@
 #include "kernels.h"
 
 #if defined(__x86_64__)
-#include <cpuid.h>
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
@@ -217,7 +216,6 @@ static void cast_plain(struct cast *cast, uint8_t *out, const uint8_t *in, size_
 }
 
 #if defined(__x86_64__)
-#define AVX2 __attribute__((target("avx2,f16c")))
 
 AVX2 static void widen_f16c(loose_u32 *out, const uint8_t *in, size_t count) {
     for (size_t i = 0; i < count; i += HALF_LANES)
@@ -232,11 +230,6 @@ AVX2 static void narrow_f16c(uint8_t *out, const loose_u32 *in, size_t count) {
 AVX2 static void cast_avx2(struct cast *cast, uint8_t *out, const uint8_t *in, size_t count) {
     static const struct half_unit unit = {widen_f16c, narrow_f16c};
     cast_blocks(&unit, cast, out, in, count);
-}
-
-static int has_avx2_and_f16c(void) {
-    unsigned eax, ebx, ecx, edx;
-    return __builtin_cpu_supports("avx2") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
 }
 
 #elif defined(__aarch64__)
@@ -260,7 +253,7 @@ static void cast_neon(struct cast *cast, uint8_t *out, const uint8_t *in, size_t
 int find_cast_kernels(struct cast_kernel *found) {
     int count = 0;
 #if defined(__x86_64__)
-    if (has_avx2_and_f16c()) found[count++] = (struct cast_kernel){"avx2", cast_avx2};
+    if (has_avx2()) found[count++] = (struct cast_kernel){"avx2", cast_avx2};
 #elif defined(__aarch64__)
     found[count++] = (struct cast_kernel){"neon", cast_neon};
 #endif

@@ -9,8 +9,35 @@
 typedef uint16_t __attribute__((aligned(1), may_alias)) loose_u16;
 typedef uint32_t __attribute__((aligned(1), may_alias)) loose_u32;
 typedef uint64_t __attribute__((aligned(1), may_alias)) loose_u64;
+typedef float __attribute__((aligned(1), may_alias)) loose_f32;
 
 #define INLINE static inline __attribute__((always_inline))
+
+/* The sign and payload of a computed NaN differ between CPUs. */
+INLINE float with_plain_nan(float result) { return result == result ? result : __builtin_nanf(""); }
+
+/* The module is compiled for the oldest CPU of its kind, and picks AVX2 at run time. A kernel is written once as an
+ * INLINE function, and compiled again inside a wrapper that is marked AVX2:
+ *
+ *     AVX2 static void work_avx2(...) { work_loop(...); }
+ *     void work(int vector, ...) { if (vector && has_avx2()) work_avx2(...); else work_loop(...); }
+ *
+ * Python passes `native.vectorized()` as `vector`, so that tests reach both. This compiles on every CPU. Each 64-bit
+ * Arm CPU has NEON, so there the plain loop is the vector one. AVX2 includes F16C, and leaves out FMA on purpose. */
+#if defined(__x86_64__)
+#include <cpuid.h>
+#define AVX2 __attribute__((target("avx2,f16c")))
+
+static inline int has_avx2(void) {
+    static _Atomic int answer = -1; /* It is kept because CPUID is slow in a virtual machine. */
+    unsigned eax, ebx, ecx, edx;
+    if (answer < 0) answer = __builtin_cpu_supports("avx2") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+    return answer;
+}
+#else
+#define AVX2
+static inline int has_avx2(void) { return 0; }
+#endif
 
 /* The order must match CASTABLE in dtypes/dtype.py. */
 enum float_type { F64, F32, F16, BF16, E4M3, E5M2, E4M3FNUZ, E5M2FNUZ, FLOAT_TYPES };

@@ -1,13 +1,13 @@
-/* The Python bindings of the kernels. Each checks every size, and then runs its kernel with the GIL released. */
-#define Py_LIMITED_API 0x030B0000
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+/* The module: the bindings of the basic kernels, and the list of the families that bind their own. */
+#include "bindings.h"
+
 #include <errno.h>
 #include <fcntl.h>
-#include <fenv.h>
 #include <string.h>
 
-#include "kernels.h"
+/* One line for each family, such as `FAMILY(product_methods) \`, names the table that its bindings define. */
+#define FAMILIES(FAMILY) \
+    /* end of the families */
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "the kernels need a little-endian CPU"
@@ -15,11 +15,6 @@
 
 static struct cast_kernel cast_kernels[MAX_CAST_KERNELS];
 static int cast_kernel_count;
-
-static PyObject *refuse(const char *reason) {
-    PyErr_SetString(PyExc_ValueError, reason);
-    return NULL;
-}
 
 static PyObject *py_cast_kernels(PyObject *module, PyObject *unused) {
     PyObject *names = PyTuple_New(cast_kernel_count);
@@ -30,24 +25,15 @@ static PyObject *py_cast_kernels(PyObject *module, PyObject *unused) {
     return names;
 }
 
-/* Kernels run in the default floating-point environment, because another library may have turned on flush-to-zero. */
-static void enter_default_floats(fenv_t *callers) {
-    fegetenv(callers);
-    fesetenv(FE_DFL_ENV);
-}
-
 static PyObject *run_cast(int kernel, struct cast *cast, Py_buffer *out, Py_buffer *in) {
     if (kernel < 0 || kernel >= cast_kernel_count) return refuse("no such kernel");
     if ((unsigned)cast->source >= FLOAT_TYPES || (unsigned)cast->target >= FLOAT_TYPES) return refuse("no such type");
     size_t count = (size_t)in->len / float_size(cast->source);
     if (count * float_size(cast->source) != (size_t)in->len || count * float_size(cast->target) != (size_t)out->len)
         return refuse("the buffers must hold the same number of whole values");
-    Py_BEGIN_ALLOW_THREADS
-    fenv_t callers;
-    enter_default_floats(&callers);
+    BEGIN_FLOAT_KERNEL
     cast_kernels[kernel].run(cast, out->buf, in->buf, count);
-    fesetenv(&callers);
-    Py_END_ALLOW_THREADS
+    END_FLOAT_KERNEL
     return Py_BuildValue("KK", (unsigned long long)cast->overflowed, (unsigned long long)cast->flushed);
 }
 
@@ -82,12 +68,9 @@ static PyObject *py_scale_blocks(PyObject *module, PyObject *arguments) {
     struct blocks blocks = {0, columns, height, width, row, column};
     int fits = blocks_fit(&blocks, values.len, scales.len);
     if (fits) {
-        Py_BEGIN_ALLOW_THREADS
-        fenv_t callers;
-        enter_default_floats(&callers);
+        BEGIN_FLOAT_KERNEL
         scale_blocks(values.buf, scales.buf, blocks, &scaling);
-        fesetenv(&callers);
-        Py_END_ALLOW_THREADS
+        END_FLOAT_KERNEL
     }
     PyBuffer_Release(&values);
     PyBuffer_Release(&scales);
@@ -233,7 +216,17 @@ static PyMethodDef methods[] = {
     {NULL, NULL, 0, NULL},
 };
 
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_methods = methods};
+static int add_families(PyObject *module) {
+#define ADD(table)              \
+    extern PyMethodDef table[]; \
+    if (PyModule_AddFunctions(module, table) < 0) return -1;
+    FAMILIES(ADD)
+    return 0;
+}
+
+static PyModuleDef_Slot slots[] = {{Py_mod_exec, add_families}, {0, NULL}};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_methods = methods, .m_slots = slots};
 
 PyMODINIT_FUNC PyInit__kernels(void) {
     cast_kernel_count = find_cast_kernels(cast_kernels);

@@ -3,14 +3,9 @@
 
 #include "kernels.h"
 
-typedef float __attribute__((aligned(1), may_alias)) loose_f32;
-
 /* An FP8 value times a factor within these bounds can neither overflow nor vanish. */
 #define SMALLEST_SAFE_FACTOR 0x1p-100f
 #define LARGEST_SAFE_FACTOR 0x1p100f
-
-/* The sign and payload of a product's NaN differ between CPUs. */
-INLINE float with_plain_nan(float product) { return product == product ? product : __builtin_nanf(""); }
 
 static void scale_and_count(loose_f32 *values, int64_t count, float factor, struct scaling *scaling) {
     for (int64_t i = 0; i < count; i++) {

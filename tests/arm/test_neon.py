@@ -16,7 +16,7 @@ from weightcast.formats.dtypes.converter import cast_into
 def arm(tmp_path_factory):
     program, native = tmp_path_factory.mktemp("arm") / "driver", ROOT / "formats/native"
     sources = [ROOT / "tests/arm/driver.c", *(native / f"{name}.c" for name in ("casts", "strided", "planes"))]
-    flags = ["-O3", "-fno-trapping-math", "-Wall", "-Wextra", "-Werror", "-static", f"-I{native}"]
+    flags = ["-O3", "-fno-trapping-math", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", "-static", f"-I{native}"]
     subprocess.run(["aarch64-linux-gnu-gcc", *flags, *sources, "-o", program], check=True)
 
     def call(data, *arguments):
