@@ -1,75 +1,57 @@
-"""Makes one input of the benchmarks: `inputs.py NAME PATH`. Values are seeded, and spread like trained weights."""
+"""Makes the benchmarks' inputs when they are first needed, each in a process of its own: `inputs.py NAME PATH`."""
 
+import importlib
+import os
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
-import torch
-from safetensors.torch import save_file
-
-LAYER = (4096, 2048)
-# 46 of these are 1.54 GB as F32.
-LAYERS = 46
+HERE = Path(__file__).resolve().parent
+FOLDER = HERE.parent / "build" / "bench"
 
 
-def weights(*shape: int) -> torch.Tensor:
-    return torch.randn(shape) * 0.02
+def declared(table: str) -> dict:
+    """The `CASES` or the `INPUTS` of all features."""
+    found = {}
+    for path in sorted((HERE / "features").glob("[!_]*.py")):
+        entries = getattr(importlib.import_module(f"features.{path.stem}"), table, {})
+        if twice := found.keys() & entries.keys():
+            sys.exit(f"{path.name} repeats these names of another feature's {table}: {sorted(twice)}")
+        found |= entries
+    return found
 
 
-def layers(count: int, dtype: torch.dtype = torch.float32) -> dict[str, torch.Tensor]:
-    return {f"layers.{number}.weight": weights(*LAYER).to(dtype) for number in range(count)}
+def files_of(path: Path) -> list[Path]:
+    return [each for each in path.rglob("*") if each.is_file()] if path.is_dir() else [path]
 
 
-def ten_times(path: Path) -> None:
-    """Each storage is a new object over the same memory, so this needs no 15 GB of it."""
-    arrays = [tensor.numpy() for tensor in layers(LAYERS).values()]
-    torch.save({f"layers.{number}.weight": torch.from_numpy(array) for number, array in enumerate(arrays * 10)}, path)
+def size_of(path: Path) -> int:
+    return sum(file.stat().st_size for file in files_of(path))
 
 
-def block_fp8(path: Path) -> None:
-    tensors = {}
-    for name, weight in layers(2 * LAYERS, torch.bfloat16).items():
-        blocks = weight.float().view(LAYER[0] // 128, 128, LAYER[1] // 128, 128)
-        scales = blocks.abs().amax((1, 3), keepdim=True) / 448
-        tensors[name] = (blocks / scales).view(LAYER).to(torch.float8_e4m3fn)
-        tensors[f"{name}_scale_inv"] = scales[:, 0, :, 0].contiguous()
-    torch.save(tensors, path)
+def delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
-def distilgpt2(path: Path) -> None:
-    from transformers import AutoModel
+def input_path(name: str) -> Path:
+    """An input that is made from another one calls this too."""
+    path = FOLDER / "inputs" / name
+    if not path.exists():
+        partial = path.with_name(f"partial-{name}")
+        partial.parent.mkdir(parents=True, exist_ok=True)
+        delete(partial)
+        subprocess.run([sys.executable, HERE / "inputs.py", name, partial], check=True, stdout=sys.stderr)
+        partial.rename(path)
+        os.sync()
+    return path
 
-    save_file(AutoModel.from_pretrained("distilbert/distilgpt2", dtype=torch.bfloat16).state_dict(), path)
-
-
-def from_f32(path: Path, dtype: torch.dtype) -> None:
-    save_file(
-        {name: tensor.to(dtype) for name, tensor in torch.load(path.with_name("f32.pt"), mmap=True).items()}, path
-    )
-
-
-def as_ztensor(path: Path) -> None:
-    import ztensor
-
-    ztensor.convert(str(path.with_name("f32.pt")), str(path))
-
-
-MAKERS = {
-    "f32.pt": lambda path: torch.save(layers(LAYERS), path),
-    "bf16.pt": lambda path: torch.save(layers(2 * LAYERS, torch.bfloat16), path),
-    "f16.pt": lambda path: torch.save(layers(2 * LAYERS, torch.float16), path),
-    "block-fp8.pt": block_fp8,
-    "transposed.pt": lambda path: torch.save({name: each.T for name, each in layers(LAYERS).items()}, path),
-    "one-transposed.pt": lambda path: torch.save({"weight": weights(20_000, 20_000).T}, path),
-    "one-tensor.pt": lambda path: torch.save({"weight": weights(20_000, 20_000)}, path),
-    "5000.pt": lambda path: torch.save({f"experts.{n}.weight": weights(50, 50) for n in range(5_000)}, path),
-    "50000.pt": lambda path: torch.save({f"experts.{n}.weight": weights(50, 50) for n in range(50_000)}, path),
-    "15gb.pt": ten_times,
-    "f32.safetensors": lambda path: from_f32(path, torch.float32),
-    "f32-as-bf16.safetensors": lambda path: from_f32(path, torch.bfloat16),
-    "f32.zt": as_ztensor,
-    "distilgpt2.safetensors": distilgpt2,
-}
 
 if __name__ == "__main__":
+    import torch
+
     torch.manual_seed(0)
-    MAKERS[sys.argv[1]](Path(sys.argv[2]))
+    declared("INPUTS")[sys.argv[1]](Path(sys.argv[2]))

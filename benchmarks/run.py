@@ -6,13 +6,12 @@ import statistics
 import subprocess
 import sys
 import time
-from pathlib import Path
 from typing import NamedTuple
 
-from cases import CASES, Case
+from case import AFTER_IMPORTS, Case
+from inputs import FOLDER, HERE, declared, delete, files_of, input_path, size_of
 
-HERE = Path(__file__).resolve().parent
-FOLDER = HERE.parent / "build" / "bench"
+CASES = declared("CASES")
 PROGRAMS = {
     "weightcast": [sys.executable, "-m", "weightcast"],
     "peer": [sys.executable, str(HERE / "peers.py")],
@@ -27,30 +26,21 @@ LARGEST_KEPT_INPUT = 2_000_000_000
 class Result(NamedTuple):
     seconds: float
     mib: float
+    # Zero unless the program prints it.
+    seconds_after_imports: float
     output_bytes: int
 
 
-def input_path(name: str) -> Path:
-    path = FOLDER / "inputs" / name
-    if not path.exists():
-        if name.startswith("f32") and name != "f32.pt":
-            input_path("f32.pt")
-        partial = path.with_name(f"partial-{name}")
-        subprocess.run([sys.executable, HERE / "inputs.py", name, partial], check=True, stdout=sys.stderr)
-        partial.rename(path)
-        os.sync()
-    return path
-
-
-def run_once(arguments: list[str], case: Case) -> tuple[float, float]:
+def run_once(arguments: list[str], case: Case) -> tuple[float, float, float]:
     started = time.perf_counter()
     with subprocess.Popen(arguments, cwd=FOLDER / "outputs", env=ENVIRONMENT, stdout=subprocess.PIPE) as process:
-        printed = process.stdout.read()
+        printed = process.stdout.read().decode()
         _, status, usage = os.wait4(process.pid, 0)
     seconds = time.perf_counter() - started
     if status:
         sys.exit(f"failed: {shlex.join(arguments)}")
-    return float(printed) if case.self_timed else seconds, usage.ru_maxrss / 1024
+    after_imports = float(printed.split(AFTER_IMPORTS)[1].split()[0]) if AFTER_IMPORTS in printed else 0
+    return float(printed) if case.self_timed else seconds, usage.ru_maxrss / 1024, after_imports
 
 
 def measure_command(command: str, case: Case) -> Result:
@@ -62,25 +52,25 @@ def measure_command(command: str, case: Case) -> Result:
     for _ in range(1 + case.runs):
         # Only now: a virtual machine hands idle memory back to its host, and is then slow to get it again.
         for path in outputs.values():
-            path.unlink(missing_ok=True)
-        for path in inputs.values() if case.cold else ():
+            delete(path)
+        for path in (file for given in inputs.values() if case.cold for file in files_of(given)):
             with path.open("rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         runs.append(run_once(arguments, case))
-    size = sum(path.stat().st_size for path in outputs.values())
+    size = sum(map(size_of, outputs.values()))
     # Or the system would be writing this command's output to disk during the next one's turn.
     for path in outputs.values():
         if path.stem != "packed":
-            path.unlink()
-    seconds, mib = zip(*runs[1:], strict=True)
-    return Result(statistics.median(seconds), max(mib), size)
+            delete(path)
+    seconds, mib, after_imports = zip(*runs[1:], strict=True)
+    return Result(statistics.median(seconds), max(mib), statistics.median(after_imports), size)
 
 
 def measure(case: Case) -> dict[str, Result]:
     results = {label: measure_command(command, case) for label, command in case.commands.items()}
     for path in (FOLDER / "inputs").iterdir():
-        if path.stat().st_size > LARGEST_KEPT_INPUT:
-            path.unlink()
+        if size_of(path) > LARGEST_KEPT_INPUT:
+            delete(path)
     return results
 
 
@@ -90,6 +80,10 @@ def verdicts(case: Case, results: dict[str, Result], label: str) -> list[str]:
         speedup = results[target.peer].seconds / results[label].seconds
         missed = "" if speedup >= target.speedup else ", **missed**"
         found.append(f"{speedup:.2f}× {target.peer} (target {target.speedup:.3g}{missed})")  # noqa: RUF001
+        if working := results[target.peer].seconds_after_imports:
+            found.append(f"{working / results[label].seconds:.2f}× its time after imports")  # noqa: RUF001
+    if results[label].seconds_after_imports:
+        found.append(f"{results[label].seconds_after_imports:.3f} s after imports")
     if case.most_mib and label == "weightcast" and results[label].mib > case.most_mib:
         found.append(f"**over {case.most_mib} MiB**")
     if label.endswith(" packs"):

@@ -1,0 +1,1 @@
+"""One module for each feature, with its cases, inputs and peers. case.py describes them."""
