@@ -34,8 +34,11 @@ def read_config(place: Place) -> tuple[Config, bytes] | None:
         return None
     with closing(file), located(path=place.path):
         limits.INDEX_BYTES.enforce(file.size)
-        data = file.read(0, file.size)
-        config = parse_object(data, "the config", last_key_wins=True)
+        return parse_config(file.read(0, file.size))
+
+
+def parse_config(data: bytes) -> tuple[Config, bytes]:
+    config = parse_object(data, "the config", last_key_wins=True)
     return config, data if json.detect_encoding(data) == "utf-8" else json_bytes(config)
 
 

@@ -3,9 +3,8 @@
 A plain cast of such a checkpoint would load without an error, and be wrong.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from weightcast.common.options import flag
 from weightcast.formats.common.errors import Error, located
@@ -13,19 +12,12 @@ from weightcast.formats.common.wording import counted, listed
 from weightcast.formats.core.tensor import Tensor, computed, origin_of
 from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.formats.dtypes.dtype import DType
-from weightcast.models.config import (
-    CONFIG_NAME,
-    QUANTIZATION_KEYS,
-    Config,
-    config_dtype,
-    editable_copy,
-    read_config,
-    sections,
-)
+from weightcast.models.config import CONFIG_NAME, config_dtype, read_config
 from weightcast.models.model import Model
 from weightcast.transforms.base import Arithmetic, PlanContext
 from weightcast.transforms.quantization.fp8 import COMFY_METADATA, ScaledWeights, may_need_config
 from weightcast.transforms.quantization.packed import refusal_if_packed
+from weightcast.transforms.quantization.settings import as_dequantized, scheme_in, scheme_in_side_files
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -43,13 +35,15 @@ class Dequantize(Arithmetic):
     def apply(self, model: Model, context: PlanContext) -> Model:
         tensors = {**model.tensors, **model.unselected}
         config = model.config
-        if config is None and not context.source.is_model_folder and may_need_config(tensors):
+        scheme = scheme_in(config)
+        if not scheme and may_need_config(tensors):
             try:
-                config, _ = read_config(model.place.child(CONFIG_NAME)) or (None, b"")
+                if config is None and not context.source.is_model_folder:
+                    config, _ = read_config(model.place.child(CONFIG_NAME)) or (None, b"")
+                scheme = scheme_in(config) or scheme_in_side_files(model.place)
             except Error as unreadable:
-                # That config may have nothing to do with this file, and a change of format does not need it.
+                # That file may have nothing to do with these weights, and a change of format does not need it.
                 return self._refuse_changes(model, unreadable)
-        scheme = _scheme(config)
         if refusal := refusal_if_packed(tensors, scheme):
             return self._refuse_changes(model, refusal)
         weights = ScaledWeights(tensors, scheme)
@@ -57,7 +51,7 @@ class Dequantize(Arithmetic):
             if orphans := [origin_of(tensors[name]).name for name in weights.without_their_scales(model.tensors)]:
                 context.warn(f"The scales of {listed(orphans)} were left out, and the weights mean nothing alone.")
             return replace(model, pinned=weights.refusals_to_cast())
-        for name, error in weights.refusals_of_orphans().items():
+        for name, error in weights.refusals_to_dequantize().items():
             if name in model.tensors:
                 raise error.at(tensor=origin_of(tensors[name]).name)
         return self._apply_scales(model, weights, config_dtype(config), context) if weights.scale_names else model
@@ -86,17 +80,4 @@ class Dequantize(Arithmetic):
                 tensors[name] = tensor
         context.note(f"Applied the FP8 scales, and removed {counted(len(removed), 'tensor')}: {listed(removed)}.")
         metadata = {key: value for key, value in model.metadata.items() if key != COMFY_METADATA}
-        model = replace(model, tensors=tensors, metadata=metadata)
-        return model if model.config is None else model.with_config(_without_scheme(model.config))
-
-
-def _scheme(config: Config | None) -> Mapping[str, Any]:
-    """What the config says of quantisation, which is empty if it says nothing."""
-    found = (section.get(key) for section in sections(config or {}) for key in QUANTIZATION_KEYS)
-    return next((value for value in found if value and isinstance(value, dict)), {})
-
-
-def _without_scheme(config: Config) -> Config:
-    edited, edited_sections = editable_copy(config)
-    removed = [section.pop(key, None) for section in edited_sections for key in QUANTIZATION_KEYS]
-    return edited if any(value is not None for value in removed) else config
+        return as_dequantized(replace(model, tensors=tensors, metadata=metadata), context)

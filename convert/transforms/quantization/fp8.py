@@ -8,20 +8,34 @@ from weightcast.formats.common.errors import DamagedError, Error, UnsupportedErr
 from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.core.values import Values
 from weightcast.formats.dtypes.converter import DTypeConverter
-from weightcast.formats.dtypes.dtype import CASTABLE
+from weightcast.transforms.quantization.unknown_scales import FP8, refusals_for_unknown_scales
 
-FP8 = frozenset(dtype for dtype in CASTABLE if dtype.bits == 8)
 COMFY_METADATA = "_quantization_metadata"
 
-# What follows `X.` in the name of the scale of `X.weight`: DeepSeek, compressed-tensors and ComfyUI, old ComfyUI.
-_WEIGHT_SCALES = ("weight_scale_inv", "weight_scale", "scale_weight")
+# What follows `X.` in the name of the scale of `X.weight`: in transformers' fine-grained FP8, in compressed-tensors,
+# ModelOpt and ComfyUI, in old ComfyUI, and in Mistral's own files.
+_WEIGHT_SCALES = ("weight_scale_inv", "weight_scale", "scale_weight", "qscale_weight")
+# DeepSeek's own files use this name. So do norms, so it counts only beside a matrix.
+_PLAIN_SCALE = "scale"
 # Fused experts have no `.weight`, and append these to their own name.
 _APPENDED_SCALES = ("_scale_inv", "_scale")
 # These serve quantised inference alone, and go when the weight is dequantised.
-_COMPANIONS = ("input_scale", "scale_input", "output_scale", "activation_scale", "comfy_quant")
-_CACHE_SCALE = re.compile(r"\.(k|v|kv)_scale$")
-_MARKER = re.compile(r"(^|\.)scaled_fp8$")
+_COMPANIONS = (
+    "input_scale",
+    "input_scale_ub",
+    "input_zero_point",
+    "scale_input",
+    "output_scale",
+    "output_zero_point",
+    "activation_scale",
+    "act_scale",
+    "qscale_act",
+    "comfy_quant",
+)
+_CACHE_SCALE = re.compile(r"\.(q|k|v|kv|prob)_scale$")
+_MARKER = re.compile(r"(^|\.)scaled_fp8$|fake_quantizer\.qscale_act$")
 _DEFAULT_BLOCK = (128, 128)
+_MX_BLOCK = (1, 32)
 
 
 class ScaledWeights:
@@ -49,12 +63,16 @@ class ScaledWeights:
             for role in ("a scaled FP8 weight", "a scale of an FP8 weight")
         )
         return (
-            self.refusals_of_orphans()
-            | dict.fromkeys(self.auxiliaries, scale)
+            dict.fromkeys(self.auxiliaries, scale)
             | dict.fromkeys(self.scale_names, weight)
+            | self.refusals_to_dequantize()
         )
 
-    def refusals_of_orphans(self) -> dict[str, Error]:
+    def refusals_to_dequantize(self) -> dict[str, Error]:
+        """The tensors that not even --dequantize would get right, each with the reason."""
+        return self._refusals_of_orphans() | refusals_for_unknown_scales(self._tensors, self.auxiliaries)
+
+    def _refusals_of_orphans(self) -> dict[str, Error]:
         """The weights and scales whose partners the config promises, but which are not here."""
         refusals: dict[str, Error] = {}
         for name, tensor in self._tensors.items() if self._scheme else ():
@@ -111,7 +129,8 @@ class ScaledWeights:
             [int(n) for n in size.split("x") if n.isdecimal()] if isinstance(size, str) else size for size in sizes
         ]
         valid = [size for size in sizes if isinstance(size, list) and [type(n) for n in size] == [int, int]]
-        return [(size[0], size[1]) for size in valid if 0 < min(size) <= max(size) < 1 << 62] or [_DEFAULT_BLOCK]
+        default = _MX_BLOCK if is_mxfp8(self._scheme) else _DEFAULT_BLOCK
+        return [(size[0], size[1]) for size in valid if 0 < min(size) <= max(size) < 1 << 62] or [default]
 
     def _weight_schemes(self) -> list[dict[str, Any]]:
         groups = self._scheme.get("config_groups")
@@ -131,6 +150,8 @@ class ScaledWeights:
             yield f"{weight}_zero_point"
             owner, dot, _ = weight.rpartition(".")
             yield from (owner + dot + companion for companion in _COMPANIONS)
+            # Fused experts share a module, so each appends the companion to its own name.
+            yield from (f"{weight.removesuffix('_weight')}_{companion}" for companion in _COMPANIONS)
         yield from (
             name
             for name, tensor in self._tensors.items()
@@ -143,10 +164,19 @@ def may_need_config(tensors: Mapping[str, Tensor]) -> bool:
     return any(tensor.dtype in FP8 or name.endswith(_WEIGHT_SCALES) for name, tensor in tensors.items())
 
 
-def scale_of(name: str, names: Container[str]) -> str | None:
-    """The name of this weight's scale, if it has one among `names`."""
+def is_mxfp8(scheme: Mapping[str, Any]) -> bool:
+    return any(
+        scheme.get(key) in ("mxfp8", "MXFP8", "mxfp8-quantized") for key in ("quant_method", "quant_algo", "format")
+    )
+
+
+def scale_of(name: str, tensors: Mapping[str, Tensor]) -> str | None:
+    """The name of this weight's scale, if it has one."""
     if name == "weight" or name.endswith(".weight"):
         candidates = [name.removesuffix("weight") + scale for scale in _WEIGHT_SCALES]
+        plain = tensors.get(plain_name := name.removesuffix("weight") + _PLAIN_SCALE)
+        if plain is not None and plain.dtype not in FP8 and len(tensors[name].shape) >= 2:
+            candidates.append(plain_name)
     else:
         candidates = [name + ending for ending in _APPENDED_SCALES]
-    return next((candidate for candidate in candidates if candidate in names), None)
+    return next((candidate for candidate in candidates if candidate in tensors), None)

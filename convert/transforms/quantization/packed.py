@@ -7,9 +7,11 @@ from weightcast.formats.common.errors import UnsupportedError
 from weightcast.formats.common.wording import quoted
 from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.dtypes.dtype import CASTABLE
-from weightcast.transforms.quantization.fp8 import scale_of
+from weightcast.transforms.quantization.fp8 import is_mxfp8, scale_of
 
 _FP8_METHODS = ("fp8", "fbgemm_fp8")
+# ModelOpt's names for its schemes.
+_FP8_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
 _PACKED_ENDINGS = {
     "GPTQ or AWQ": (".qweight", ".qzeros"),
     "bitsandbytes": (".absmax", ".SCB", ".bitsandbytes__nf4", ".bitsandbytes__fp4"),
@@ -31,11 +33,14 @@ def refusal_if_packed(tensors: Mapping[str, Tensor], scheme: Mapping[str, Any]) 
 
 
 def _method_in_config(scheme: Mapping[str, Any]) -> str | None:
+    if is_mxfp8(scheme) or scheme.get("qformat_weight") == "fp8_e4m3":
+        return None
     method = scheme.get("quant_method")
     if method == "compressed-tensors":
         if scheme.get("format") not in ("float-quantized", "naive-quantized", "dense", None):
             return f"compressed-tensors ({quoted(scheme['format'])})"
-    elif scheme and method not in _FP8_METHODS and scheme.get("quant_algo") != "FP8":
+    elif scheme and method not in _FP8_METHODS and scheme.get("quant_algo") not in _FP8_ALGORITHMS:
+        method = method or scheme.get("quant_algo") or scheme.get("qformat_weight")
         is_bitsandbytes = "load_in_4bit" in scheme or "load_in_8bit" in scheme
         return quoted(method) if method else "bitsandbytes" if is_bitsandbytes else "an unnamed method"
     return None
@@ -46,5 +51,9 @@ def _method_in_names(tensors: Mapping[str, Tensor]) -> str | None:
     for method, endings in _PACKED_ENDINGS.items():
         if any(name.endswith(endings) for name in telling):
             return method
-    integers = (name for name, tensor in tensors.items() if tensor.dtype not in CASTABLE and name.endswith("weight"))
+    integers = (
+        name
+        for name, tensor in tensors.items()
+        if tensor.dtype not in CASTABLE and (name.endswith("weight") or len(tensor.shape) > 2)
+    )
     return "integer weights and their scales" if any(scale_of(name, tensors) for name in integers) else None
