@@ -33,6 +33,8 @@ class Index:
     shards: Sequence[str] = ()
     # What may make the result differ from the model that the user expects.
     warnings: Sequence[str] = ()
+    # The paths of the outer dicts and objects that hold tensors. Names alone can't tell these from a model's layers.
+    containers: Sequence[str] = ()
 
 
 class Reader(ABC):
@@ -66,5 +68,6 @@ def merge_indexes(indexes: Sequence[Index]) -> Index:
         other_values=[name for index in indexes for name in index.other_values],
         classes=sorted({name for index in indexes for name in index.classes}),
         notes=[note for index in indexes for note in index.notes],
+        containers=[path for index in indexes for path in index.containers],
         warnings=[warning for index in indexes for warning in index.warnings],
     )

@@ -1,6 +1,6 @@
 """torch.distributed.checkpoint (DCP): a pickled `.metadata` file, and chunks that are each a zip checkpoint."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from math import prod
 
@@ -19,8 +19,9 @@ from weightcast.formats.ops.concat import Part, concat
 from weightcast.formats.ops.deferred import Deferred
 from weightcast.formats.pytorch import unpickler
 from weightcast.formats.pytorch.call_arguments import dtype_of, size_of
+from weightcast.formats.pytorch.keys import key_text
 from weightcast.formats.pytorch.members import mapping_items, members
-from weightcast.formats.pytorch.tree import default_key
+from weightcast.formats.pytorch.tree import DEEPEST_CONTAINER, default_key
 from weightcast.formats.pytorch.unpickler import Call, Dict
 from weightcast.formats.pytorch.zip_reader import parse_archive
 
@@ -65,6 +66,7 @@ class DistributedReader(Reader):
             default_key=default_key(top_level),
             other_storages=other_storages,
             other_values=other_values,
+            containers=_containers(paths.values()),
             classes=pickle.names,
         )
 
@@ -89,6 +91,13 @@ def _places(table: object) -> Iterator[tuple[_Key, object]]:
         fields = _fields(key, "fqn")
         if isinstance(fields["fqn"], str):
             yield (fields["fqn"], None if fields.get("offset") is None else size_of(fields["offset"])), place
+
+
+def _containers(paths: Iterable[object]) -> list[str]:
+    """Each path has the keys that lead to one item."""
+    outer = (path[:-1][:DEEPEST_CONTAINER] for path in paths if isinstance(path, tuple))
+    texts = dict.fromkeys(tuple(key_text(key, 0) for key in keys) for keys in outer)
+    return list(dict.fromkeys(".".join(keys[: depth + 1]) for keys in texts for depth in range(len(keys))))
 
 
 def _top_level(name: str, path: object, is_tensor: bool) -> tuple[str, bool]:

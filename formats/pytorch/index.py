@@ -49,6 +49,7 @@ def build_index(
         default_key=trees[0].default_key,
         other_storages=[*unreached, *other_storages],
         other_values=trees[0].other_values,
+        containers=trees[0].containers,
         classes=classes,
         notes=notes,
     )

@@ -21,6 +21,8 @@ _CONTAINERS = (Call, Dict, list, tuple)
 # Values that are not tensors are listed down to this depth, which covers `epoch` and `model.version`.
 _DEEPEST_OTHER_VALUE = 2
 _MOST_OTHER_VALUES = 10_000
+# Weights are not wrapped more deeply than in `app.state.model.module`.
+DEEPEST_CONTAINER = 4
 
 
 class Found(NamedTuple):
@@ -34,6 +36,7 @@ class Tree(NamedTuple):
     tensors: list[Found]
     other_values: list[str]
     default_key: str | None
+    containers: list[str]
 
 
 def default_key(paths: Iterable[tuple[str, bool]]) -> str | None:
@@ -54,8 +57,8 @@ def find_tensors(root: object, prefix: str = "") -> Tree:
     proper = {id(found.call) for found in walk.tensors if not found.incidental}
     tensors = [found for found in walk.tensors if not found.incidental or id(found.call) not in proper]
     if is_module(root):
-        return Tree(tensors, [], None)
-    return Tree(tensors, walk.other_values, default_key(walk.top_level))
+        return Tree(tensors, [], None, [])
+    return Tree(tensors, walk.other_values, default_key(walk.top_level), walk.containers)
 
 
 @dataclass(slots=True)
@@ -80,6 +83,7 @@ class _Walk:
         self.tensors: list[Found] = []
         self.other_values: list[str] = []
         self.top_level: list[tuple[str, bool]] = []
+        self.containers: list[str] = []
         self._frames: list[_Frame] = []
         self._open: dict[int, int] = {}
         self._entangled: dict[int, int] = {}
@@ -171,6 +175,8 @@ class _Walk:
             return
         parent = self._frames[-1]
         parent.reaches = min(parent.reaches, frame.reaches)
+        if fruitful and frame.role is Role.PLAIN and not frame.incidental and len(self._frames) <= DEEPEST_CONTAINER:
+            self.containers.append(frame.prefix[:-1])
         if not fruitful:
             del self.other_values[frame.other_values :]
             self._note_other_value(parent, frame.key, frame.role)

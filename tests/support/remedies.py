@@ -65,9 +65,12 @@ def flags_in(message, flag, value=None):
         return [flag]
     if value is not None:
         return [flag, str(value)]
-    words = re.findall(rf"{mention} ({_WORD})", message)
+    # A dot belongs to the value, as in `module.`, unless it ends a sentence.
+    words = re.findall(
+        rf"{mention} ({_WORD}?)(?:[,;:)](?=\s|\.|$)|`|\.(?=\s*$|\s+[A-Z])|(?=\s|$))", message, re.MULTILINE
+    )
     assert words, f"This gives {flag} no value:\n{message}"
-    return [argument for word in dict.fromkeys(words) for argument in (flag, *shlex.split(word.rstrip(".,;:)")))]
+    return [argument for word in dict.fromkeys(words) for argument in (flag, *shlex.split(word))]
 
 
 def command_in(message):
