@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from weightcast.api.selected import open_selected
@@ -12,6 +11,7 @@ from weightcast.common.reports import Report
 from weightcast.engine.consumers import Hashing
 from weightcast.engine.pipeline import Pipeline, Progress
 from weightcast.formats.common.errors import located
+from weightcast.formats.common.frozen import frozen
 from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.core.writer import Consumer
 from weightcast.formats.dtypes.dtype import DType
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from weightcast.engine.statistics import Statistics
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class InspectedTensor(Report):
     """One tensor as the source stores it."""
 
@@ -37,7 +37,7 @@ class InspectedTensor(Report):
     stats: "Statistics | None"
 
 
-@dataclass(frozen=True)
+@frozen()
 class DTypeTotal(Report):
     """The tensors of one dtype. A tie counts as a tensor, but its values count only once."""
 
@@ -47,7 +47,7 @@ class DTypeTotal(Report):
     nbytes: int
 
 
-@dataclass(frozen=True)
+@frozen()
 class InspectionReport(Report):
     """What `inspect` found."""
 

@@ -6,8 +6,6 @@ import signal
 import sys
 from types import FrameType
 
-from weightcast.cli.commands import weightcast
-
 
 def _terminate(number: int, frame: FrameType | None) -> None:
     """Unwind as for Ctrl-C, so that staged output is removed."""
@@ -25,4 +23,10 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
-    weightcast(prog_name="weightcast")
+    from weightcast.cli.commands import weightcast
+
+    try:
+        weightcast(prog_name="weightcast")
+    finally:
+        # Python would otherwise look through every object for cycles as it exits.
+        gc.freeze()

@@ -3,15 +3,15 @@
 import fnmatch
 import re
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
 
 from weightcast.common.arguments import Patterns, as_list
 from weightcast.common.reports import Report
 from weightcast.formats.common.errors import OptionError
+from weightcast.formats.common.frozen import frozen
 from weightcast.formats.common.wording import quoted
 
 
-@dataclass(frozen=True)
+@frozen()
 class PatternCount(Report):
     """How many names one pattern of one option matched."""
 
@@ -40,7 +40,7 @@ class Globs:
         return None
 
     def matches(self, name: str) -> bool:
-        return self.first_match(name) is not None
+        return bool(self.patterns) and self.first_match(name) is not None
 
     def count(self, names: Collection[str]) -> list[PatternCount]:
         return [

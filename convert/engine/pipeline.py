@@ -189,7 +189,7 @@ class _Run:
                 raise failure
             self._committing = None
             if unit:
-                self._pipeline.advance(sum(piece.length for piece in unit if piece.consumer is not None))
+                self._pipeline.advance(sum(length for _, _, _, length, _, taker in unit if taker is not None))
         except BaseException as error:
             self._fail(_naming(error, self._committing))
 

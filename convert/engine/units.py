@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from math import lcm
-from typing import NamedTuple
 
 from weightcast.formats.core.cursor import Cursor, Work, pieces
 from weightcast.formats.core.read_pass import ReadPass
@@ -14,16 +13,9 @@ _MOST_PIECES = 128
 _FULL = 0.75
 
 
-class Piece(NamedTuple):
-    """A range of a cursor's bytes, which one worker fills at once."""
-
-    tensor: Tensor
-    cursor: Cursor
-    start: int
-    length: int
-    total: int
-    # None for a preliminary read, whose bytes are only checked or measured.
-    consumer: Consumer | None
+# A range of a cursor's bytes, which one worker fills at once: the tensor, the cursor, the range's start and length, the
+# cursor's size, and who takes the bytes. Nobody takes those of a preliminary read, which are only checked or measured.
+Piece = tuple[Tensor, Cursor, int, int, int, Consumer | None]
 
 
 def units(tensors: Iterable[Tensor], consumer: Consumer, read_pass: ReadPass) -> Iterator[tuple[list[Piece], bool]]:
@@ -31,16 +23,19 @@ def units(tensors: Iterable[Tensor], consumer: Consumer, read_pass: ReadPass) ->
     unit: list[Piece] = []
     load = 0.0
     for tensor in tensors:
-        for piece in _cut(tensor, consumer, read_pass):
-            unit.append(piece)
-            load += piece.length / min(piece.cursor.step or 1, read_pass.chunk_bytes)
-            if load > _FULL or len(unit) == _MOST_PIECES or type(piece.cursor) is _Failing:
-                yield unit, True
-                unit, load = [], 0.0
+        for cursor, total, cut, taker in _open(tensor, consumer, read_pass):
+            share = min(cursor.step or 1, read_pass.chunk_bytes)
+            for start, length in pieces(total, cursor.step, cut):
+                unit.append((tensor, cursor, start, length, total, taker))
+                load += length / share
+                if load > _FULL or len(unit) == _MOST_PIECES or type(cursor) is _Failing:
+                    yield unit, True
+                    unit, load = [], 0.0
     yield unit, False
 
 
-def _cut(tensor: Tensor, consumer: Consumer, read_pass: ReadPass) -> Iterator[Piece]:
+def _open(tensor: Tensor, consumer: Consumer, read_pass: ReadPass) -> list[tuple[Cursor, int, int, Consumer | None]]:
+    """The cursors to read for a tensor, its own last. Each comes with its size, its cut and who takes its bytes."""
     cursor: Cursor
     try:
         values, item_size = tensor.values, item_bytes(tensor)
@@ -51,11 +46,9 @@ def _cut(tensor: Tensor, consumer: Consumer, read_pass: ReadPass) -> Iterator[Pi
         cursor = values.open(read_pass, in_order=True, cut=cut)
     except BaseException as error:
         cursor, total, cut = _Failing(error), 0, 1
-    for preliminary, size, preliminary_cut in read_pass.take_preliminary_reads():
-        for start, length in pieces(size, preliminary.step, preliminary_cut):
-            yield Piece(tensor, preliminary, start, length, size, None)
-    for start, length in pieces(total, cursor.step, cut):
-        yield Piece(tensor, cursor, start, length, total, consumer)
+    if preliminary := read_pass.take_preliminary_reads():
+        return [*((*read, None) for read in preliminary), (cursor, total, cut, consumer)]
+    return [(cursor, total, cut, consumer)]
 
 
 class _Failing(Cursor):

@@ -1,12 +1,12 @@
 """What `convert` returns."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 from weightcast.common.globs import PatternCount, unmatched_warnings
 from weightcast.common.reports import Report, checked_and_unchecked_bytes
 from weightcast.execution.publish import outcome
 from weightcast.execution.write_file import FileResult
+from weightcast.formats.common.frozen import frozen
 from weightcast.formats.core.tensor import origin_of
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.ops.cast import Losses
@@ -15,7 +15,7 @@ from weightcast.planning.plan import Plan
 from weightcast.planning.weights import WeightsFile
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class ConvertedTensor(Report):
     """One tensor of the result, and the tensor of the source that it came from."""
 
@@ -33,7 +33,7 @@ class ConvertedTensor(Report):
     flushed: int
 
 
-@dataclass(frozen=True)
+@frozen()
 class WrittenFile(Report):
     """One file of the result."""
 
@@ -42,7 +42,7 @@ class WrittenFile(Report):
     size: int | None
 
 
-@dataclass(frozen=True)
+@frozen()
 class ConversionReport(Report):
     """What a conversion did, or in a dry run would do."""
 

@@ -1,12 +1,11 @@
 """What we refuse to attempt. docs/formats.md lists these; each lies well above what public models need."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from weightcast.formats.common.errors import UnsupportedError
 
 
-@dataclass(frozen=True)
-class Limit:
+class Limit(NamedTuple):
     subject: str
     most: int
 

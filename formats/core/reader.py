@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
+from weightcast.formats.common.frozen import frozen
 from weightcast.formats.core.storage import Storage
 from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.io.byte_source import ByteSource
@@ -12,7 +13,7 @@ from weightcast.formats.io.byte_source import ByteSource
 HEAD_BYTES = 512
 
 
-@dataclass(frozen=True)
+@frozen()
 class Index:
     """What a Reader found in a checkpoint."""
 

@@ -148,7 +148,8 @@ def checked_counts(value: object, subject: str) -> tuple[int, ...]:
     """Check a shape or strides from a file, which may hold anything in their place."""
     if not isinstance(value, list | tuple):
         raise DamagedError(f"its {subject} must be a list of numbers")
-    limits.RANK.enforce(len(value))
+    if len(value) > limits.RANK.most:
+        raise limits.RANK.exceeded(len(value))
     for count in value:
         if type(count) is not int or not 0 <= count <= _LARGEST_COUNT:
             raise DamagedError(f"its {subject} must be whole numbers that are not negative and fit 63 bits")

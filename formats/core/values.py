@@ -20,9 +20,9 @@ In return, a node's cursor is only ever asked for whole grains.
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from weightcast.formats.common.errors import Error
+from weightcast.formats.common.frozen import frozen
 from weightcast.formats.core.cursor import Cursor
 from weightcast.formats.core.read_pass import ReadPass
 from weightcast.formats.core.storage import Storage
@@ -81,7 +81,7 @@ class Values(ABC):
         return None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class Unreadable(Values):
     """Stands behind a tensor that can be listed but not converted."""
 

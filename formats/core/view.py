@@ -1,21 +1,23 @@
 """A strided view of one storage, which is the leaf behind nearly every tensor."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from math import prod
 
 from weightcast.formats.common import limits
 from weightcast.formats.common.errors import DamagedError
+from weightcast.formats.common.frozen import frozen
 from weightcast.formats.core.cursor import Cursor, RawCursor
 from weightcast.formats.core.read_pass import ReadPass
 from weightcast.formats.core.storage import Storage
 from weightcast.formats.core.values import Values
+from weightcast.formats.io.strides import dense_strides
 
 # The number of items and the stride in bytes of each axis.
 Axes = tuple[tuple[int, int], ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class View(Values):
     """Bytes of a storage from `offset` on. They lie together unless there are `axes`, along which items then lie."""
 
@@ -39,6 +41,9 @@ class View(Values):
     def find_storages(self) -> Sequence[Storage]:
         return (self.storage,)
 
+    def refusal(self) -> None:
+        return None
+
 
 class Whole(View):
     """All of a storage. Some formats store equal bytes only once, which is no tie, so this equals only itself."""
@@ -58,7 +63,7 @@ def strided_view(
     size = prod(shape) * item_size
     if not size:
         return View(storage, 0, 0)
-    axes = simplest_axes(shape, strides, item_size)
+    axes = () if strides == dense_strides(shape) else simplest_axes(shape, strides, item_size)
     end = offset + (reach(axes, item_size) if axes else size)
     if end > min(limit, storage.size):
         raise DamagedError(f"its offset and shape are out of range: they need {end:,} of {limit:,} bytes")

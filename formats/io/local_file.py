@@ -66,19 +66,23 @@ class DescriptorSource(ByteSource):
 
     def _call(self, function: Callable[..., _Result], *arguments: object) -> _Result:
         """Call a function whose first argument is the descriptor."""
-        self._ensure_open()
         try:
-            return self._call_unguarded(function, *arguments)
+            if self._release.alive:
+                return function(self._descriptor, *arguments)
+            self._ensure_open()
+            return self._call_released(function, *arguments)
         except Error:
             raise
         except OSError as error:
             raise access_error(error, "read", self.path) from error
         finally:
-            # If another thread closed the file meanwhile, the descriptor may now belong to a different file.
-            self._ensure_open()
+            # If another thread closed the file meanwhile, its number may now belong to another file.
+            if self._closed:
+                raise closed_error(self.path)
 
-    def _call_unguarded(self, function: Callable[..., _Result], *arguments: object) -> _Result:
-        return function(self._descriptor, *arguments)
+    def _call_released(self, function: Callable[..., _Result], *arguments: object) -> _Result:
+        """As `_call`, for a file that is still in use but holds no descriptor."""
+        raise closed_error(self.path)
 
     def _ensure_open(self) -> None:
         if self._closed:
@@ -139,9 +143,7 @@ class FileSource(DescriptorSource):
     def _owned_siblings(self) -> list["FileSource"]:
         return list(self._siblings.members.values()) if self._owns_siblings else []
 
-    def _call_unguarded(self, function: Callable[..., _Result], *arguments: object) -> _Result:
-        if self._release.alive:
-            return function(self._descriptor, *arguments)
+    def _call_released(self, function: Callable[..., _Result], *arguments: object) -> _Result:
         descriptor = os.open(self._absolute_path, _READ_FLAGS)
         try:
             if _version(os.fstat(descriptor)) != self._version:

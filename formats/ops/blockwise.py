@@ -7,10 +7,11 @@ so a new operation is only a `Kernel`.
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import field
 from math import gcd, lcm
 from typing import NamedTuple
 
+from weightcast.formats.common.frozen import frozen
 from weightcast.formats.core.cursor import Cursor, RawCursor, Work
 from weightcast.formats.core.findings import Finding
 from weightcast.formats.core.read_pass import ReadPass
@@ -83,7 +84,7 @@ class Kernel(ABC):
         return self
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class Blockwise(Values):
     """A block is `in_bytes[i]` bytes of each `streams[i]`, and becomes `out_bytes` bytes."""
 
@@ -94,60 +95,53 @@ class Blockwise(Values):
     tables: tuple[Values, ...] = ()
     # The size of the result, which need only be given where the last block is shorter than the others.
     ragged_size: int | None = None
+    size: int = field(init=False, compare=False)
+    # As many blocks as make whole grains of every stream.
+    grain: int = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
-        blocks = -(-self.size // self.out_bytes)
+        size = self.ragged_size
+        if size is None:
+            size = self.streams[0].size // self.in_bytes[0] * self.out_bytes
+        blocks, together = -(-size // self.out_bytes), 1
         for stream, width in zip(self.streams, self.in_bytes, strict=True):
             if -(-stream.size // width) != blocks:
                 raise AssertionError(f"An input of {stream.size} bytes does not hold {blocks} blocks of {width} bytes.")
-
-    @property
-    def size(self) -> int:
-        if self.ragged_size is not None:
-            return self.ragged_size
-        return self.streams[0].size // self.in_bytes[0] * self.out_bytes
+            if stream.grain > 1:
+                together = lcm(together, stream.grain // gcd(stream.grain, width))
+        object.__setattr__(self, "size", size)
+        object.__setattr__(self, "grain", together * self.out_bytes)
 
     @property
     def inputs(self) -> Sequence[Values]:
         return self.streams + self.tables
 
-    @property
-    def grain(self) -> int:
-        """As many blocks as make whole grains of every stream."""
-        blocks = 1
-        for stream, width in zip(self.streams, self.in_bytes, strict=True):
-            if (grain := stream.grain) > 1:
-                blocks = lcm(blocks, grain // gcd(grain, width))
-        return blocks * self.out_bytes
-
     def _make_cursor(self, read_pass: ReadPass, in_order: bool, cut: int) -> Cursor:
-        if cut // self.out_bytes * sum(self.in_bytes) > _MOST_INPUT_BYTES and cut > (grain := self.grain):
+        grain = self.grain
+        if cut > grain and cut // self.out_bytes * sum(self.in_bytes) > _MOST_INPUT_BYTES:
             # The reader's pieces would each need too much input at once, as 1 MiB of per-row scales does.
             spilled = read_pass.spill(self, lambda: self.open(read_pass, True, grain), self.size, grain)
             return RawCursor(*spilled, self.size, read_pass.chunk_bytes)
         reports = self.kernel.reports and read_pass.claim_findings(self)
         if reports and not in_order:
             # Reads in any order may repeat or skip blocks, so the findings need a read of their own.
-            grain = self.grain
-            read_pass.read_first(self._start(read_pass, True, grain, True), self.size, grain)
-        return self._start(read_pass, in_order, cut, reports and in_order)
-
-    def _start(self, read_pass: ReadPass, in_order: bool, cut: int, reports: bool) -> Cursor:
-        cursor = _BlockwiseCursor(self, read_pass, in_order, cut // self.out_bytes, reports)
-        if self.out_bytes < self.in_bytes[0] and self.kernel.is_elementwise:
+            read_pass.read_first(_BlockwiseCursor(self, read_pass, True, grain, True), self.size, grain)
+        cursor = _BlockwiseCursor(self, read_pass, in_order, cut, reports and in_order)
+        # Only a gathering cursor can be fused with a kernel, and each of those has a grain.
+        if self.streams[0].grain > 1 and self.out_bytes < self.in_bytes[0] and self.kernel.is_elementwise:
             return cursor.fused_with_its_input() or cursor
         return cursor
 
 
 class _BlockwiseCursor(Cursor):
-    def __init__(self, node: Blockwise, read_pass: ReadPass, in_order: bool, cut_blocks: int, reports: bool) -> None:
+    def __init__(self, node: Blockwise, read_pass: ReadPass, in_order: bool, cut: int, reports: bool) -> None:
         self._node = node
         self._findings = read_pass.findings if reports else None
         self._tensor_name = read_pass.tensor_name
         self._streams: list[tuple[Cursor, int, int]] = []
         blocks = widest = 1
         for stream, width in zip(node.streams, node.in_bytes, strict=True):
-            cursor = stream.open(read_pass, in_order, cut_blocks * width)
+            cursor = stream.open(read_pass, in_order, cut // node.out_bytes * width)
             self._streams.append((cursor, width, stream.size))
             blocks, widest = max(blocks, cursor.step // width), max(widest, cursor.step)
         self._tables = [Table(table, read_pass) for table in node.tables] if node.tables else ()

@@ -1,9 +1,10 @@
 """Values cast to another float type."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
+from weightcast.formats.common.frozen import frozen
 from weightcast.formats.core.values import Values
 from weightcast.formats.dtypes.converter import DTypeConverter, cast_into
 from weightcast.formats.dtypes.dtype import DType
@@ -33,8 +34,10 @@ def cast(values: Values, source: DType, target: DType, converter: DTypeConverter
     return Blockwise((values,), (source.itemsize,), target.itemsize, kernel)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class _Cast(Kernel):
+    """`implementation` is one of `DTypeConverter.kernels()`."""
+
     source: DType
     target: DType
     implementation: str

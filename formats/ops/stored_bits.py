@@ -1,8 +1,7 @@
 """Values whose stored bits need a fixed adjustment: another byte order, or a sign that is still to be flipped."""
 
-from dataclasses import dataclass
-
 from weightcast.formats.common.errors import UnsupportedError
+from weightcast.formats.common.frozen import frozen
 from weightcast.formats.core.values import Values
 from weightcast.formats.dtypes.dtype import CASTABLE, COMPLEX, DType
 from weightcast.formats.ops.blockwise import Blocks, Blockwise, Kernel
@@ -21,8 +20,10 @@ def sign_flipped(values: Values, dtype: DType, *, negate: bool, conjugate: bool)
     return Blockwise((values,), (dtype.itemsize,), dtype.itemsize, _FlipSigns(dtype, flips))
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class _SwapBytes(Kernel):
+    """Reverses the bytes of each word."""
+
     word_bytes: int
 
     def apply(self, out: memoryview, blocks: Blocks) -> None:
@@ -31,8 +32,10 @@ class _SwapBytes(Kernel):
         np.frombuffer(out, f"<u{self.word_bytes}")[:] = np.frombuffer(blocks.inputs[0], f">u{self.word_bytes}")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class _FlipSigns(Kernel):
+    """Negates values, or only their real or imaginary parts."""
+
     dtype: DType
     # Whether to flip each component. A complex value has two.
     flips: tuple[bool, ...]

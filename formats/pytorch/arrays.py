@@ -10,7 +10,6 @@ from weightcast.formats.core.view import strided_view
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.io.byte_source import MemorySource
 from weightcast.formats.io.strides import dense_strides
-from weightcast.formats.ops.stored_bits import from_big_endian
 from weightcast.formats.pytorch.unpickler import Call, Name, python_2_bytes
 
 _PACKAGES = ("numpy.core", "numpy._core")
@@ -48,6 +47,8 @@ def array_tensor(call: Call, name: str) -> Tensor | None:
         shape, strides = tuple(shape[axis] for axis in order), tuple(strides[axis] for axis in order)
     view = strided_view(storage, dtype.itemsize, shape, strides, 0, len(data))
     big_endian = isinstance(dtype_node.state, tuple) and dtype_node.state[1:2] == (">",)
+    from weightcast.formats.ops.stored_bits import from_big_endian
+
     return Tensor(name, dtype, shape, strides, from_big_endian(view, dtype) if big_endian else view)
 
 

@@ -11,7 +11,6 @@ from weightcast.formats.core.values import Unreadable, Values
 from weightcast.formats.core.view import strided_view
 from weightcast.formats.dtypes.dtype import CASTABLE, COMPLEX, DType
 from weightcast.formats.io.strides import dense_strides
-from weightcast.formats.ops.stored_bits import from_big_endian, sign_flipped
 from weightcast.formats.pytorch.call_arguments import dtype_of, plain_tuple, size_of
 from weightcast.formats.pytorch.persistent_ids import StorageId, parse_storage_id
 from weightcast.formats.pytorch.type_names import RAW_BITS
@@ -58,10 +57,14 @@ class Rebuilder:
             storage, dtype.itemsize, shape, strides, start + offset * dtype.itemsize, start + storage_id.window_size
         )
         if self._big_endian:
+            from weightcast.formats.ops.stored_bits import from_big_endian
+
             values = from_big_endian(values, dtype)
         if isinstance(flags, Dict):
             negate, conjugate = (bool(flags.by_text().get(flag)) for flag in ("neg", "conj"))
             if negate or (conjugate and dtype in COMPLEX):
+                from weightcast.formats.ops.stored_bits import sign_flipped
+
                 values = sign_flipped(values, dtype, negate=negate, conjugate=conjugate)
         if dtype is DType.F4:
             shape = _unpacked_shape(shape)

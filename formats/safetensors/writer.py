@@ -43,13 +43,16 @@ class SafetensorsWriter(Writer):
         encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), sort_keys=True).encode
         entries = [f'"{METADATA_KEY}":{encode(self.metadata)}']
         self._data_bytes = 0
+        # A model has many tensors but few shapes.
+        described: dict[tuple[DType | None, tuple[int, ...]], tuple[str, int]] = {}
         for tensor in ordered:
+            if (kind := (tensor.dtype, tensor.shape)) not in described:
+                shape = ",".join(map(str, tensor.shape))
+                described[kind] = f'"dtype":"{tensor.dtype}","shape":[{shape}]', tensor.nbytes
+            fields, size = described[kind]
             start = self._data_bytes
-            self._data_bytes += tensor.nbytes
-            shape, offsets = ",".join(map(str, tensor.shape)), f"{start},{self._data_bytes}"
-            entries.append(
-                f'{encode(tensor.name)}:{{"dtype":"{tensor.dtype}","shape":[{shape}],"data_offsets":[{offsets}]}}'
-            )
+            self._data_bytes += size
+            entries.append(f'{encode(tensor.name)}:{{{fields},"data_offsets":[{start},{self._data_bytes}]}}')
         text = f"{{{','.join(entries)}}}".encode()
         text += b" " * (-len(text) % 8)
         limits.INDEX_BYTES.enforce(len(text))
