@@ -34,8 +34,7 @@ def open_selected(
     with closing(PlanContext(source)) as context:
         models: Sequence[Model] = source.models
         with located(path=source.place.path):
-            for transform in transforms:
-                models = transform.apply_to_all(models, context)
+            models = context.apply(transforms, models)
         yield Selected(source, with_ties(_merged(models)), context.remarks)
 
 

@@ -35,6 +35,7 @@ class Source:
 
     def __init__(self, place: Place, variant: str | None = None) -> None:
         self.place = place
+        self.variant = variant
         self.is_folder = place.is_folder()
         self.folder = place if self.is_folder else place.split()[0]
         self._listing: list[str] | None = None

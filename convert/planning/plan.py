@@ -57,8 +57,7 @@ def _transformed(options: Options, context: PlanContext, is_folder: bool) -> Seq
             f"the folder has {counted(len(models), 'component')}, which one file can't hold: {folders}",
             "Convert it to a folder, or convert one component's own file.",
         )
-    for transform in options.transforms:
-        models = transform.apply_to_all(models, context)
+    models = context.apply(options.transforms, models)
     target = options.destination.place
     for other in context.opened[1:]:
         _ensure_apart(target, other, is_folder)

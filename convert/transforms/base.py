@@ -55,14 +55,22 @@ class PlanContext:
         self.opened: list[Source] = [source]
         # Each further input, with its version from before it was read.
         self.other_inputs: list[tuple[Place, str]] = []
+        # The transforms that have run, so that a later one can treat a further input as they treated the source.
+        self.applied: list[Transform] = []
 
-    def open(self, path: PathLike) -> Source:
+    def apply(self, transforms: Iterable["Transform"], models: Sequence[Model]) -> Sequence[Model]:
+        for transform in transforms:
+            models = transform.apply_to_all(models, self)
+            self.applied.append(transform)
+        return models
+
+    def open(self, path: PathLike, variant: str | None = None) -> Source:
         """Open further weights, such as an adapter.
 
         They are closed with the plan. The destination may not overlap them, a change to them while they are read is
         refused, and a batch redoes its job once they have changed.
         """
-        self.opened.append(Source(self.use(path)))
+        self.opened.append(Source(self.use(path), variant))
         return self.opened[-1]
 
     def use(self, path: PathLike) -> Place:

@@ -48,13 +48,14 @@ class Select(Transform):
             context.warn(warning)
         return models
 
+    def wants(self, name: str) -> bool:
+        return (not self.include or self.include.matches(name)) and not self.exclude.matches(name)
+
     def _filter(self, model: Model) -> Model:
         chosen: dict[str, Tensor] = {}
         unselected: dict[str, Tensor] = {}
         for name, tensor in model.tensors.items():
-            seen = origin_of(tensor).name
-            is_wanted = (not self.include or self.include.matches(seen)) and not self.exclude.matches(seen)
-            (chosen if is_wanted else unselected)[name] = tensor
+            (chosen if self.wants(origin_of(tensor).name) else unselected)[name] = tensor
         return replace(model, tensors=chosen, unselected=unselected)
 
 
