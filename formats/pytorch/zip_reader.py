@@ -34,14 +34,24 @@ class ZipReader(Reader):
         return any(head[4:8]) or not head[8:].lstrip().startswith(b"{")
 
     def parse(self, source: ByteSource) -> Index:
-        try:
-            archive = Archive(source)
-        except NoDirectoryError:
-            raise _explain_lost_directory(source) from None
-        return parse_archive(archive)
+        return parse_archive(open_archive(source))
+
+
+def open_archive(source: ByteSource) -> Archive:
+    try:
+        return Archive(source)
+    except NoDirectoryError:
+        raise _explain_lost_directory(source) from None
 
 
 def parse_archive(archive: Archive) -> Index:
+    graphs, other_storages, big_endian = load_graphs(archive)
+    format_name = "torchscript" if len(graphs) > 1 else "pytorch"
+    return build_index(format_name, graphs, other_storages, big_endian=big_endian)
+
+
+def load_graphs(archive: Archive) -> tuple[list[Graph], list[Storage], bool]:
+    """The pickles with their storages, the archive's other records, and whether its numbers are big-endian."""
     names = [name for name in archive.records if not any(ending in name for ending in _DESKTOP_FILES)]
     folder = _find_folder(names or list(archive.records))
     # With CRC computation turned off, torch writes 0 for every record.
@@ -57,8 +67,7 @@ def parse_archive(archive: Archive) -> Index:
     graphs = [_take_graph(records, _MAIN_PICKLE, "data/", "")]
     if _CONSTANTS_PICKLE in records:
         graphs.append(_take_graph(records, _CONSTANTS_PICKLE, "constants/", "constants."))
-    format_name = "torchscript" if len(graphs) > 1 else "pytorch"
-    return build_index(format_name, graphs, list(records.values()), big_endian=byte_order == b"big")
+    return graphs, list(records.values()), byte_order == b"big"
 
 
 def _find_folder(names: list[str]) -> str:

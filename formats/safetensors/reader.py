@@ -22,9 +22,11 @@ class SafetensorsReader(Reader):
         length = int.from_bytes(head[:LENGTH_BYTES], "little")
         return length <= limits.INDEX_BYTES.most and head[LENGTH_BYTES:].lstrip().startswith(b"{")
 
-    def parse(self, source: ByteSource) -> Index:
-        length = int.from_bytes(source.read(0, LENGTH_BYTES), "little")
-        header = parse_object(source.read(LENGTH_BYTES, length), "the header")
+    def parse(self, source: ByteSource, offset: int = 0) -> Index:
+        """A file of a distributed checkpoint may have other data in front, up to `offset`."""
+        length = int.from_bytes(source.read(offset, LENGTH_BYTES), "little")
+        limits.INDEX_BYTES.enforce(length)
+        header = parse_object(source.read(offset + LENGTH_BYTES, length), "the header")
         metadata = header.pop(METADATA_KEY, None)
         if metadata is None:
             metadata = {}
@@ -35,12 +37,12 @@ class SafetensorsReader(Reader):
         for name, entry in header.items():
             try:
                 dtype, shape, start, stop = _parse_entry(entry)
-                storage = Storage(source, LENGTH_BYTES + length + start, stop - start)
+                storage = Storage(source, offset + LENGTH_BYTES + length + start, stop - start)
                 tensors.append(Tensor.contiguous(name, dtype, shape, storage))
             except Error as error:
                 raise error.at(tensor=name) from None
             ranges.append((start, stop, name))
-        end = LENGTH_BYTES + length + _covered_bytes(ranges)
+        end = offset + LENGTH_BYTES + length + _covered_bytes(ranges)
         if end > source.size:
             raise truncated(source, end - source.size, exactly=True)
         if end < source.size:
