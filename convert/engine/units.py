@@ -5,8 +5,10 @@ from math import lcm
 
 from weightcast.formats.core.cursor import Cursor, Work, pieces
 from weightcast.formats.core.read_pass import ReadPass
+from weightcast.formats.core.storage import Storage
 from weightcast.formats.core.tensor import Tensor, item_bytes
 from weightcast.formats.core.writer import Consumer
+from weightcast.formats.io.byte_source import MemorySource
 
 _MOST_PIECES = 128
 # A unit is closed once it holds this fraction of a chunk. At 1, a step just short of a chunk would always be doubled.
@@ -16,14 +18,15 @@ _FULL = 0.75
 # A range of a cursor's bytes, which one worker fills at once: the tensor, the cursor, the range's start and length, the
 # cursor's size, and who takes the bytes. Nobody takes those of a preliminary read, which are only checked or measured.
 Piece = tuple[Tensor, Cursor, int, int, int, Consumer | None]
+_Reads = list[tuple[Cursor, int, int, Consumer | None]]
 
 
 def units(tensors: Iterable[Tensor], consumer: Consumer, read_pass: ReadPass) -> Iterator[tuple[list[Piece], bool]]:
     """Yield each unit, and whether more may follow. Cursors are opened only as their turn comes."""
     unit: list[Piece] = []
     load = 0.0
-    for tensor in tensors:
-        for cursor, total, cut, taker in _open(tensor, consumer, read_pass):
+    for tensor, reads in _open_all(tensors, consumer, read_pass):
+        for cursor, total, cut, taker in reads:
             share = min(cursor.step or 1, read_pass.chunk_bytes)
             for start, length in pieces(total, cursor.step, cut):
                 unit.append((tensor, cursor, start, length, total, taker))
@@ -34,7 +37,16 @@ def units(tensors: Iterable[Tensor], consumer: Consumer, read_pass: ReadPass) ->
     yield unit, False
 
 
-def _open(tensor: Tensor, consumer: Consumer, read_pass: ReadPass) -> list[tuple[Cursor, int, int, Consumer | None]]:
+def _open_all(tensors: Iterable[Tensor], consumer: Consumer, read_pass: ReadPass) -> Iterator[tuple[Tensor, _Reads]]:
+    for tensor in tensors:
+        yield tensor, _open(tensor, consumer, read_pass)
+    read_pass.complete_part_checks()
+    if rest := read_pass.take_preliminary_reads():
+        # These bytes belong to no tensor, so their errors name none.
+        yield Tensor.of_bytes("", Storage(MemorySource(b"", ""), 0, 0)), [(*read, None) for read in rest]
+
+
+def _open(tensor: Tensor, consumer: Consumer, read_pass: ReadPass) -> _Reads:
     """The cursors to read for a tensor, its own last. Each comes with its size, its cut and who takes its bytes."""
     cursor: Cursor
     try:

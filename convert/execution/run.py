@@ -40,6 +40,7 @@ def _write_files(planned: Plan, staging: Staging, pipeline: Pipeline) -> dict[st
     pipeline.expect(sum(bytes_to_process(content, options.writing.verify) for content in contents))
     results: dict[str, FileResult] = {}
     with closing(Scratch(options.tuning.scratch_dir or options.destination.place.scratch_dir())) as scratch:
+        scratch.needed_later = lambda: _storages(contents[len(results) + 1 :])
         for name in planned.files:
             with staging.stage(name) as staged:
                 results[name] = write_file(planned, name, staged, pipeline, scratch)

@@ -1,8 +1,8 @@
 """The state of one pass over some tensors, which every node is given when it is opened.
 
-Each storage is checked once. A storage that a tensor covers whole is checked as it streams by. Any other gets a
-preliminary read of its own, which the pipeline runs ahead of that tensor. Only one thread at a time opens cursors, so
-nothing here needs a lock.
+Each storage is checked once. A storage that a tensor covers whole is checked as it streams by. So is a flat
+buffer, part by part. Any other gets a preliminary read of its own, which the pipeline runs ahead of that tensor. Only
+one thread at a time opens cursors, so nothing here needs a lock.
 """
 
 import threading
@@ -70,6 +70,29 @@ class ReadPass:
             return cursor
         self._checking.add(storage)
         return CheckingCursor(storage, cursor)
+
+    def stream_part(self, storage: Storage, start: int, size: int) -> Cursor:
+        """Open a range of a storage for a caller that will read all of that range once, in order."""
+        from weightcast.formats.core.part_checks import PartChecks, can_check_in_parts
+
+        if not (self._needs_check(storage) and can_check_in_parts(storage)):
+            source, offset = self.locate(storage, scattered=False)
+            return RawCursor(source, offset + start, size, self.chunk_bytes)
+        if storage not in self.scratch.part_checks:
+            self.scratch.part_checks[storage] = PartChecks(storage)
+        return self.scratch.part_checks[storage].open(start, size, self.chunk_bytes)
+
+    def complete_part_checks(self) -> None:
+        """After the last tensor, have the rest of each partly read storage read, unless a later pass will go on."""
+        begun = self.scratch.part_checks
+        for storage in [storage for storage in begun if not self._needs_check(storage)]:
+            del begun[storage]
+        needed_later = set(self.scratch.needed_later()) if begun else set()
+        for storage in [storage for storage in begun if storage not in needed_later]:
+            checks = begun.pop(storage)
+            self._checking.add(storage)
+            for start, size in checks.unopened():
+                self.read_first(checks.open(start, size, self.chunk_bytes), size)
 
     def locate(self, storage: Storage, *, scattered: bool) -> tuple[ByteSource, int]:
         """Say where the decoded bytes can be read in any order, and if `scattered`, also in many small reads."""

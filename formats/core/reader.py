@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import field
-from typing import Any
+from typing import Any, NamedTuple
 
 from weightcast.formats.common.frozen import frozen
 from weightcast.formats.core.storage import Storage
@@ -11,6 +11,17 @@ from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.io.byte_source import ByteSource
 
 HEAD_BYTES = 512
+
+
+class Partial(NamedTuple):
+    """Says that a file holds only a piece of a model."""
+
+    # What the file is, as a phrase that can follow "this is".
+    what: str
+    # The tensors that are pieces, where the file may also hold whole ones. If empty, the file as such is a piece.
+    tensors: frozenset[str] = frozenset()
+    # How to get the whole model, for pieces that weightcast can't join.
+    remedy: str = ""
 
 
 @frozen()
@@ -36,6 +47,8 @@ class Index:
     warnings: Sequence[str] = ()
     # The paths of the outer dicts and objects that hold tensors. Names alone can't tell these from a model's layers.
     containers: Sequence[str] = ()
+    # Set if the file holds only a piece of a model. Converting it is then refused.
+    partial: Partial | None = None
 
 
 class Reader(ABC):
@@ -69,6 +82,7 @@ def merge_indexes(indexes: Sequence[Index]) -> Index:
         other_values=[name for index in indexes for name in index.other_values],
         classes=sorted({name for index in indexes for name in index.classes}),
         notes=[note for index in indexes for note in index.notes],
+        partial=next((index.partial for index in indexes if index.partial), None),
         containers=[path for index in indexes for path in index.containers],
         warnings=[warning for index in indexes for warning in index.warnings],
     )

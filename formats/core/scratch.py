@@ -1,9 +1,13 @@
 """What a conversion keeps so that it need not be decoded, downloaded or computed a second time."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from typing import TYPE_CHECKING
 
 from weightcast.formats.core.storage import Storage
 from weightcast.formats.io.local_file import ScratchFile
+
+if TYPE_CHECKING:
+    from weightcast.formats.core.part_checks import PartChecks
 
 
 class Scratch:
@@ -16,6 +20,10 @@ class Scratch:
         self.offsets: dict[Hashable, int] = {}
         # The results of `Reduced` nodes, which are small enough for memory.
         self.reduced: dict[Hashable, bytes] = {}
+        # The checks of the storages that are being read part by part.
+        self.part_checks: dict[Storage, PartChecks] = {}
+        # The storages that later passes with this scratch will read. Their checks may be left for those to complete.
+        self.needed_later: Callable[[], Iterable[Storage]] = tuple
 
     def open_file(self) -> ScratchFile:
         if self._file is None:

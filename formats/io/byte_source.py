@@ -50,6 +50,9 @@ class ByteSource(ABC):
         """Open another file in the same folder. Closing this source closes that one too."""
         raise UnsupportedError(f"{quoted(name)} is needed, but this source has no folder", path=self.path)
 
+    def release_descriptor(self) -> None:  # noqa: B027
+        """Hint that very many files are open. A local file then opens itself anew for each read."""
+
     def ensure_unchanged(self) -> None:  # noqa: B027
         """Raise if this source or a sibling has been written to since it was opened."""
 

@@ -128,6 +128,9 @@ class FileSource(DescriptorSource):
                 self._siblings.members[path] = FileSource(path, self._siblings)
             return self._siblings.members[path]
 
+    def release_descriptor(self) -> None:
+        self._release()
+
     def ensure_unchanged(self) -> None:
         if _version(self._call(os.fstat)) != self._version:
             raise changed(self)
