@@ -32,6 +32,7 @@ def convert(
     tied: str = "copy",
     max_shard_size: int | str | None = None,
     metadata: Rules = None,
+    drop_metadata: Patterns = None,
     overwrite: bool = False,
     verify: bool = False,
     fsync: bool = True,

@@ -10,6 +10,9 @@ from weightcast.formats.common.errors import OptionError
 from weightcast.formats.common.frozen import frozen
 from weightcast.formats.common.wording import quoted
 
+# What the patterns of an option are matched with, where that is not the names of tensors.
+_SUBJECTS = {"--drop-metadata": "metadata key", "--exclude-files": "side file", "--include-files": "side file"}
+
 
 @frozen()
 class PatternCount(Report):
@@ -50,7 +53,11 @@ class Globs:
 
 
 def unmatched_warnings(counts: Iterable[PatternCount]) -> list[str]:
-    return [f"{count.option} {quoted(count.pattern)} matches no tensor." for count in counts if not count.matches]
+    return [
+        f"{count.option} {quoted(count.pattern)} matches no {_SUBJECTS.get(count.option, 'tensor')}."
+        for count in counts
+        if not count.matches
+    ]
 
 
 def shell_pattern(name: str) -> str:

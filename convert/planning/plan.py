@@ -41,7 +41,8 @@ def plan(options: Options) -> Iterator[Plan]:
     with closing(PlanContext(source)) as context, located(path=source.place.path):
         options.destination.ensure_clear(source_is_folder=source.is_model_folder)
         is_folder = options.destination.is_folder(source_is_folder=source.is_model_folder)
-        context.output = Output(options.destination.writer, is_folder)
+        max_shard_bytes = options.writing.max_shard_size or DEFAULT_SHARD_BYTES
+        context.output = Output(options.destination.writer, is_folder, max_shard_bytes if is_folder else None)
         _ensure_apart(options.destination.place, source, is_folder)
         models = _transformed(options, context, is_folder)
         files = _files(options, models, context, is_folder)

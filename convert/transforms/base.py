@@ -29,6 +29,8 @@ class Output(NamedTuple):
 
     writer: type[Writer]
     is_folder: bool
+    # The most tensor data that one file of a folder may hold.
+    max_shard_bytes: int | None = None
 
 
 class Remarks:

@@ -1,22 +1,24 @@
 """Gives each float tensor its dtype, updates the config to match, and judges what the rounding lost."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from weightcast.common.arguments import Rules, as_pairs
 from weightcast.common.globs import Globs, shell_pattern
 from weightcast.common.options import RULES, TEXT, TEXTS, option
-from weightcast.formats.common.errors import CastOverflowError
-from weightcast.formats.common.wording import counted, listed
+from weightcast.formats.common.errors import CastOverflowError, Error
+from weightcast.formats.common.wording import counted, listed, quoted
 from weightcast.formats.core.tensor import Tensor, computed, origin_of
 from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.formats.dtypes.dtype import CASTABLE, DType, castable
 from weightcast.formats.ops.cast import Losses, cast
-from weightcast.models.config import CONFIG_NAME, with_dtype
+from weightcast.models import file_names
+from weightcast.models.config import CONFIG_NAME, Config, read_config, with_dtype
 from weightcast.models.model import Model
 from weightcast.transforms.base import Arithmetic, Outcome, PlanContext
+from weightcast.transforms.kept_in_f32 import KeptInF32
 
 _MOST_KEEPS_SHOWN = 30
 
@@ -35,7 +37,10 @@ class CastRules(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Cast(Arithmetic):
-    """--keep beats --cast, whose first match beats --dtype. Values computed in F32 are rounded here, and only here."""
+    """--keep beats --cast, whose first match beats what the model needs in F32, which beats --dtype.
+
+    Values computed in F32 are rounded here, and only here.
+    """
 
     dtype: DType | None = option(
         TEXT, "TYPE", "Cast float tensors: bf16, f16, f32, f64, f8_e4m3, f8_e5m2, ...", lambda given, _: castable(given)
@@ -51,13 +56,27 @@ class Cast(Arithmetic):
 
     def apply(self, model: Model, context: PlanContext) -> Model:
         converter = DTypeConverter(self.on_overflow)
+        targets = {
+            name: self._target(tensor, tensor.dtype)
+            for name, tensor in model.tensors.items()
+            if tensor.dtype is not None and tensor.dtype in CASTABLE
+        }
+        targets |= dict.fromkeys(self._needed_in_f32(model, targets, context), DType.F32)
         tensors = dict(model.tensors)
-        for name, tensor in model.tensors.items():
-            dtype = tensor.dtype
-            if dtype is not None and dtype in CASTABLE and (target := self._target(tensor, dtype)) is not dtype:
+        unscaled = []
+        for name, target in targets.items():
+            tensor = tensors[name]
+            if tensor.dtype is not None and tensor.dtype is not target:
                 if refusal := tensor.values.refusal() or model.pinned.get(name):
                     raise refusal.at(tensor=origin_of(tensor).name)
-                tensors[name] = computed(tensor, cast(tensor.values, dtype, target, converter), target)
+                tensors[name] = computed(tensor, cast(tensor.values, tensor.dtype, target, converter), target)
+                if target.bits == 8 < tensor.dtype.bits:
+                    unscaled.append(name)
+        if unscaled and context.output:
+            context.warn(
+                f"Cast {counted(len(unscaled), 'tensor')} to FP8 without scales. That is not the scaled FP8 that "
+                "servers such as vLLM expect, and small weights lose most of their precision."
+            )
         model = replace(model, tensors=tensors)
         if model.config is None or (overall := self._overall_dtype(model)) is None:
             return model
@@ -86,6 +105,32 @@ class Cast(Arithmetic):
         rule = self.cast.globs.first_match(origin.name)
         return self.dtype or tensor.rounds_to or dtype if rule is None else self.cast.targets[rule]
 
+    def _needed_in_f32(self, model: Model, targets: Mapping[str, DType], context: PlanContext) -> list[str]:
+        """The tensors that would be narrowed against transformers' advice, and that no pattern speaks of."""
+        narrowed = [
+            name
+            for name, target in targets.items()
+            if target.bits <= 16 and target is not origin_of(model.tensors[name]).dtype
+        ]
+        if not narrowed:
+            return []
+        kept = KeptInF32(model.config or _config_beside(model, context))
+        origins = {
+            name: origin_of(model.tensors[name]).name for name in narrowed if kept.holds_for(name, targets[name])
+        }
+        names = [
+            name
+            for name, origin in origins.items()
+            if not self.keep.matches(origin) and not self.cast.globs.matches(origin)
+        ]
+        if names:
+            context.note(
+                f"Kept {counted(len(names), 'tensor')} in F32, as transformers does for {quoted(kept.model_types[0])}: "
+                f"{listed([origins[name] for name in names])}. To cast those too, pass "
+                f"--cast '*={targets[names[0]].lower()}'."
+            )
+        return names
+
     def _overall_dtype(self, model: Model) -> DType | None:
         """The type that was asked for, if any tensor has it. Otherwise, after any change, that of most values."""
         sizes: Counter[DType] = Counter()
@@ -96,6 +141,20 @@ class Cast(Arithmetic):
             return self.dtype
         changed = any(tensor.dtype is not origin_of(tensor).dtype for tensor in model.tensors.values())
         return sizes.most_common(1)[0][0] if changed and sizes else None
+
+
+def _config_beside(model: Model, context: PlanContext) -> Config | None:
+    """A file under a loader's name belongs with the config of its folder, even when it is converted alone."""
+    source = context.source
+    file = source.place.split()[1]
+    if source.is_model_folder or file_names.parse_entry(file) or file_names.is_shard(file):
+        try:
+            return (read_config(model.place.child(CONFIG_NAME)) or (None,))[0]
+        except Error as error:
+            context.warn(
+                f"Can't tell which tensors should stay in F32, since {CONFIG_NAME} can't be read: {error.cause}."
+            )
+    return None
 
 
 def _overflow_error(counts: dict[Tensor, int]) -> CastOverflowError:

@@ -1,16 +1,27 @@
-"""Adds the user's own metadata."""
+"""Edits the metadata: drops what the user doesn't want and what is no longer true, and adds the user's own."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from weightcast.common.arguments import Rules, as_pairs
-from weightcast.common.options import RULES, option
+from weightcast.common.globs import Globs
+from weightcast.common.options import RULES, TEXTS, option
 from weightcast.formats.common.errors import OptionError
 from weightcast.formats.common.wording import listed
+from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.core.writer import Writer
 from weightcast.models.model import Model
-from weightcast.transforms.base import PlanContext, Transform
+from weightcast.transforms.base import Output, PlanContext, Transform
+
+# Keys such as `ss_sd_model_hash` are not among these: they identify the model that this one was trained on.
+_DATA_HASH = re.compile(r"sshs_(model|legacy)_hash|modelspec\.hash_\w+")
+
+
+def is_data_hash(key: object) -> bool:
+    """Whether this key of the metadata holds a hash of its own file's tensor data."""
+    return isinstance(key, str) and bool(_DATA_HASH.fullmatch(key))
 
 
 def _parse(given: Rules, flag: str) -> dict[str, str]:
@@ -21,14 +32,46 @@ def _parse(given: Rules, flag: str) -> dict[str, str]:
 class EditMetadata(Transform):
     """The source's metadata is carried as far as the format allows, but the user's must all fit."""
 
+    drop_metadata: Globs = option(TEXTS, "GLOB", "Leave out the source's metadata keys that match.", Globs)
     metadata: Mapping[str, Any] = option(RULES, "KEY=VALUE", "Add to the metadata.", _parse)
 
-    def apply(self, model: Model, context: PlanContext) -> Model:
-        if not self.metadata:
-            return model
-        if context.output:
+    def apply_to_all(self, models: Sequence[Model], context: PlanContext) -> Sequence[Model]:
+        context.count(self.drop_metadata.count([str(key) for model in models for key in model.metadata]))
+        if self.metadata and context.output:
             ensure_held(context.output.writer(self.metadata, None), self.metadata)
-        return replace(model, metadata={**model.metadata, **self.metadata})
+        return super().apply_to_all(models, context)
+
+    def apply(self, model: Model, context: PlanContext) -> Model:
+        # The record of a tie that was left out is the only trace of that name, so no pattern drops it.
+        unwanted = [
+            key for key in model.metadata if self.drop_metadata.matches(str(key)) and key not in model.dropped_ties
+        ]
+        if unwanted:
+            context.note(f"Left out metadata: {listed(unwanted, 6)}.")
+        stale = [key for key in model.metadata if is_data_hash(key) and key not in unwanted]
+        if stale and context.output and not _keeps_data(model, context.output):
+            context.note(f"Left out hashes of the source's data, which would no longer match: {listed(stale)}.")
+            unwanted += stale
+        if not unwanted and not self.metadata:
+            return model
+        dropped = set(unwanted)
+        kept = {key: value for key, value in model.metadata.items() if key not in dropped}
+        return replace(model, metadata={**kept, **self.metadata})
+
+
+def _keeps_data(model: Model, output: Output) -> bool:
+    """Whether one file will hold the same bytes of tensor data as the source's one file, in the same order."""
+    tensors = [tensor for name, tensor in model.tensors.items() if name not in model.dropped_ties]
+    is_split = output.max_shard_bytes is not None and sum(each.nbytes for each in tensors) > output.max_shard_bytes
+    if is_split or len(model.index.shards) > 1 or any(each.dtype not in output.writer.dtypes for each in tensors):
+        return False
+    stored = sorted(model.index.tensors, key=_position)
+    written = output.writer({}, None).arrange(tensors)
+    return [each.values for each in written if each.nbytes] == [each.values for each in stored if each.nbytes]
+
+
+def _position(tensor: Tensor) -> int:
+    return min((storage.find_offset() for storage in tensor.values.find_storages()), default=0)
 
 
 def ensure_held(writer: Writer, metadata: Mapping[str, Any]) -> None:

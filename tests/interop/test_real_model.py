@@ -85,6 +85,7 @@ def test_it_installs_outside_the_checkout_and_converts(distilgpt2, expected, clo
     [package] = tmp_path.glob("env/lib/*/site-packages/weightcast")
     assert bool(list(package.rglob("_kernels*.so"))) == ("without" not in origin)
     assert (package / "py.typed").exists()
+    assert (package / "transforms" / "kept_in_f32.toml").exists()
     command = [tmp_path / "env/bin/weightcast", "convert", distilgpt2, "out.safetensors", "--dtype", "bf16"]
     subprocess.run(command, cwd=tmp_path, check=True)
     assert torch_described(load_file(tmp_path / "out.safetensors")) == expected
