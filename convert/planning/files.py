@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
+from weightcast.formats.common import limits
 from weightcast.formats.common.errors import DestinationExistsError
 from weightcast.formats.common.wording import counted, listed
 from weightcast.formats.registry.record import Format
@@ -64,7 +65,9 @@ def _weights_and_index(shards: Sequence[WeightsFile], format: Format) -> Iterato
             "metadata": {**model.dropped_ties, "total_size": total_size},
             "weight_map": dict(sorted((tensor.name, name) for tensor, name in tensors)),
         }
-        yield model.folder + file_names.index_name(stem, suffix), json_bytes(index)
+        text = json_bytes(index)
+        limits.INDEX_BYTES.enforce_on_output(len(text), limits.FEWER_TENSORS)
+        yield model.folder + file_names.index_name(stem, suffix), text
 
 
 class FolderGuard:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from weightcast.formats.common import limits
 from weightcast.formats.common.errors import Error
 from weightcast.formats.common.wording import counted, listed
 from weightcast.formats.core.tensor import DENSE, Tensor, listed_as, origin_of, unreadable
@@ -29,6 +30,8 @@ def plan_weights(
     tensors = [tensor for name, tensor in model.tensors.items() if name not in model.dropped_ties]
     if not destination.writer.holds_ties:
         tensors = [tensor if tensor.tied_to is None else listed_as(tensor, tensor.name) for tensor in tensors]
+    # The index of a folder has this limit too, so shards are no way around it.
+    limits.TENSORS.enforce_on_output(len(tensors), limits.FEWER_TENSORS)
     files = []
     for group in _shards(tensors, max_bytes):
         writer = destination.writer(model.metadata, destination.compression)

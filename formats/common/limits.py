@@ -8,18 +8,25 @@ from weightcast.formats.common.errors import UnsupportedError
 class Limit(NamedTuple):
     subject: str
     most: int
+    remedy: str = "No ordinary checkpoint comes near this limit. If the file is sound, save it in smaller parts."
 
     def enforce(self, found: int) -> None:
         if found > self.most:
             raise self.exceeded(found)
 
+    def enforce_on_output(self, planned: int, remedy: str) -> None:
+        """Refuse to write what a Reader would refuse to open."""
+        if planned > self.most:
+            raise UnsupportedError(f"the output could not be read back: {self.exceeded(planned).cause}", remedy)
+
     def exceeded(self, found: int | None = None) -> UnsupportedError:
         shown = "" if found is None or found.bit_length() > 128 else f"{found:,}, "
-        return UnsupportedError(
-            f"{self.subject} is {shown}over the limit of {self.most:,}",
-            "No ordinary checkpoint comes near this limit. If the file is sound, save it in smaller parts.",
-        )
+        return UnsupportedError(f"{self.subject} is {shown}over the limit of {self.most:,}", self.remedy)
 
+
+FEWER_TENSORS = "Convert it in parts, and choose the tensors of each with --include."
+SMALLER_FILES = "Write a folder of smaller files with --max-shard-size, or take fewer tensors with --include."
+_UNPACK = "No ordinary checkpoint comes near this limit. If the file is sound and compressed, unpack it first."
 
 INDEX_BYTES = Limit("the size of the index in bytes", 100_000_000)
 TENSORS = Limit("the number of tensors", 1_000_000)
@@ -27,10 +34,11 @@ RANK = Limit("the number of dimensions", 64)
 NAME_LENGTH = Limit("the length of a tensor's name", 4096)
 NESTING = Limit("the depth of nesting", 1000)
 
-# A pickle is more than an index: numpy arrays lie inside it.
+# This applies to what must be held in memory at once: a deflated pickle, or one value of any other.
 PICKLE_BYTES = Limit("the size of the pickle in bytes", 1 << 30)
-PICKLE_OPERATIONS = Limit("the number of pickle operations", 10_000_000)
-PICKLE_INFLATION = Limit("the ratio of a large pickle to its deflated size", 100)
+PICKLE_MEMORY = Limit("the memory for a pickle's objects in bytes", 1 << 32)
+PICKLE_EXPANSION = Limit("the ratio of a large pickle's memory to its stored size", 64, _UNPACK)
+PICKLE_INFLATION = Limit("the ratio of a large pickle to its deflated size", 100, _UNPACK)
 PICKLE_FAN_OUT = Limit("the pickle's fan-out (repeat visits to shared objects)", 200_000)
 
 DECODED_BYTES = Limit("the decompressed size in bytes", 1 << 38)

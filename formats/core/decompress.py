@@ -1,8 +1,9 @@
-"""Encodings that can only be decoded from their start: deflate, and plain zstd.
+"""Encodings that can only be decoded from their start: deflate, plain zstd, and bytes spelled as text.
 
 Workers take turns at such a stream, and go on to check and cast their pieces side by side.
 """
 
+import codecs
 import io
 import threading
 from abc import abstractmethod
@@ -88,6 +89,39 @@ class DeflateCursor(_StreamCursor):
                 out[: len(data)] = data
                 return len(data)
         return 0
+
+
+class DeflatedTailCursor(DeflateCursor):
+    """Gives what follows a header at the start of the deflated data."""
+
+    def __init__(self, header_bytes: int, storage: Storage, read_pass: RunningPass) -> None:
+        super().__init__(storage, read_pass)
+        self._to_skip = header_bytes
+
+    def decode_some(self, out: memoryview) -> int:
+        while self._to_skip:
+            if not (count := super().decode_some(memoryview(bytearray(self._to_skip)))):
+                return 0
+            self._to_skip -= count
+        return super().decode_some(out)
+
+
+class Latin1Cursor(_StreamCursor):
+    """Old pickles spell each byte as one character, and store those in UTF-8."""
+
+    _decoder: Any = None
+
+    def decode_some(self, out: memoryview) -> int:
+        decoder = self._decoder = self._decoder or codecs.getincrementaldecoder("utf-8")()
+        data = b""
+        try:
+            # A character is never shorter than its byte, so this many stored bytes can't give too much.
+            while not data and (stored := self._stored.read(min(len(out), _READ_BYTES))):
+                data = decoder.decode(stored).encode("latin-1")
+        except UnicodeError:
+            raise DamagedError("its pickled data is malformed") from None
+        out[: len(data)] = data
+        return len(data)
 
 
 class ZstdCursor(_StreamCursor):

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from weightcast.formats.common import limits
-from weightcast.formats.common.errors import UnsupportedError
+from weightcast.formats.common.errors import Error, UnsupportedError
 from weightcast.formats.core.cursor import Work
-from weightcast.formats.core.tensor import Tensor
+from weightcast.formats.core.tensor import Tensor, checked_shape
 from weightcast.formats.dtypes.blocks import BlockType
 from weightcast.formats.dtypes.dtype import DType
 
@@ -88,6 +88,13 @@ class Writer(Consumer):
             raise self.bad_name("is not valid Unicode")
         if len(tensor.name) > limits.NAME_LENGTH.most:
             raise self.bad_name(f"is longer than {limits.NAME_LENGTH.most:,} characters")
+        if len(tensor.shape) > limits.RANK.most or 0 in tensor.shape:
+            try:
+                checked_shape(tensor.shape)
+            except Error as error:
+                raise UnsupportedError(
+                    f"the output could not be read back: {error.cause}", "Leave it out with --exclude."
+                ) from None
 
     def bad_name(self, fault: str) -> UnsupportedError:
         return UnsupportedError(f"{self.format} can't hold a name that {fault}", "Change the name with --rename.")

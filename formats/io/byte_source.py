@@ -18,6 +18,11 @@ class ByteSource(ABC):
     # This is False if each read has a high fixed cost, as it does over a network.
     reads_are_cheap = True
 
+    @property
+    def stored_size(self) -> int:
+        """The size as it is stored, which is less than `size` for a source that decompresses."""
+        return self.size
+
     @abstractmethod
     def read_into(self, out: memoryview, offset: int) -> None:
         """Fill all of `out`, or raise."""
@@ -72,8 +77,42 @@ class MemorySource(ByteSource):
         self.require(offset, len(out))
         out[:] = self._data[offset : offset + len(out)]
 
+    def read(self, offset: int, size: int) -> bytes:
+        self.require(offset, size)
+        return bytes(self._data[offset : offset + size])
+
     def mapped(self) -> memoryview:
         return self._data
+
+
+class WindowSource(ByteSource):
+    """A range of another source, such as a member of an archive, as a file of its own."""
+
+    def __init__(self, source: ByteSource, start: int, size: int) -> None:
+        source.require(start, size)
+        self._source = source
+        self._start = start
+        self.path = source.path
+        self.size = size
+        self.reads_are_cheap = source.reads_are_cheap
+
+    @property
+    def stored_size(self) -> int:
+        return min(self.size, self._source.stored_size)
+
+    def read_into(self, out: memoryview, offset: int) -> None:
+        self.require(offset, len(out))
+        self._source.read_into(out, self._start + offset)
+
+    def read_strided(self, out: memoryview, offset: int, axes: list[Axis], run_bytes: int) -> None:
+        self._source.read_strided(out, self._start + offset, axes, run_bytes)
+
+    def read_ahead(self, start: int, stop: int) -> None:
+        self._source.read_ahead(self._start + start, self._start + stop)
+
+    def mapped(self) -> memoryview | None:
+        whole = self._source.mapped()
+        return None if whole is None else whole[self._start : self._start + self.size]
 
 
 def truncated(source: ByteSource, missing: int | None, *, exactly: bool = False) -> DamagedError:

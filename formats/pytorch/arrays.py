@@ -4,13 +4,15 @@ from math import prod
 from typing import Any
 
 from weightcast.formats.common.errors import DamagedError
+from weightcast.formats.core.decompress import Latin1Cursor
 from weightcast.formats.core.storage import Storage
 from weightcast.formats.core.tensor import Tensor, checked_counts, checked_shape, ensure_size
 from weightcast.formats.core.view import strided_view
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.io.byte_source import MemorySource
 from weightcast.formats.io.strides import dense_strides
-from weightcast.formats.pytorch.unpickler import Call, Name, python_2_bytes
+from weightcast.formats.pytorch.pickle_arguments import python_2_bytes
+from weightcast.formats.pytorch.unpickler import SPAN_BYTES, Call, Name, Span
 
 _PACKAGES = ("numpy.core", "numpy._core")
 _RECONSTRUCT = frozenset(f"{package}.multiarray._reconstruct" for package in _PACKAGES)
@@ -36,16 +38,14 @@ def array_tensor(call: Call, name: str) -> Tensor | None:
         return None
     shape_node, dtype_node, fortran, data_node, axis_order = parts
     shape = checked_shape(shape_node)
-    data = _bytes(data_node)
-    storage = Storage(MemorySource(data, ""), 0, len(data))
-    ensure_size(storage, dtype, prod(shape))
+    storage = span_storage(as_span(data_node), dtype, prod(shape))
     strides = dense_strides(shape[::-1])[::-1] if fortran else dense_strides(shape)
     if axis_order is not None:
         order = checked_counts(axis_order, "axis order")
         if sorted(order) != list(range(len(shape))):
             raise DamagedError("its axis order doesn't match its shape")
         shape, strides = tuple(shape[axis] for axis in order), tuple(strides[axis] for axis in order)
-    view = strided_view(storage, dtype.itemsize, shape, strides, 0, len(data))
+    view = strided_view(storage, dtype.itemsize, shape, strides, 0, storage.size)
     big_endian = isinstance(dtype_node.state, tuple) and dtype_node.state[1:2] == (">",)
     from weightcast.formats.ops.stored_bits import from_big_endian
 
@@ -75,17 +75,37 @@ def _dtype(node: object) -> DType | None:
     return _DTYPES.get(code) if isinstance(code, str) else None
 
 
-def _bytes(node: object) -> bytes:
+def as_span(node: object) -> Span:
+    """Binary data, in any of the ways in which a pickle spells it."""
+    match node:
+        case (Span() as span) | Call(name="_codecs.encode", arguments=(Span() as span, "latin1")):
+            return span
+    data = _short_bytes(node)
+    return Span(MemorySource(data, ""), 0, len(data))
+
+
+def span_storage(span: Span, dtype: DType, count: int) -> Storage:
+    """A span that should hold this many values. Only decoding text can prove that it does."""
+    size = dtype.nbytes(count)
+    if span.is_text and size <= span.size <= 2 * size:
+        return Storage(span.source, span.offset, size, decoder=Latin1Cursor, stored_size=span.size)
+    storage = Storage(span.source, span.offset, span.size)
+    ensure_size(storage, dtype, count)
+    return storage
+
+
+def _short_bytes(node: object) -> bytes:
+    """A pickler's long text became a Span. Any other is refused, since many arrays could each ask for a copy of it."""
     try:
         match node:
             case bytes():
                 return node
-            case str():
+            case str() if len(node) < SPAN_BYTES:
                 return python_2_bytes(node)
-            case Call(name="_codecs.encode", arguments=(str(text), "latin1")):
+            case Call(name="_codecs.encode", arguments=(str(text), "latin1")) if len(text) < SPAN_BYTES:
                 return text.encode("latin-1")
             case Call(name="builtins.bytes", arguments=()):
                 return b""
     except UnicodeEncodeError:
         pass
-    raise DamagedError("its numpy data is malformed")
+    raise DamagedError("its pickled data is malformed")

@@ -4,7 +4,8 @@ import struct
 
 from weightcast.formats.common import limits
 from weightcast.formats.common.wording import quoted
-from weightcast.formats.pytorch.unpickler import Call, Name, python_2_text
+from weightcast.formats.pytorch.pickle_arguments import python_2_text
+from weightcast.formats.pytorch.unpickler import Call, Name, Span
 
 _DEEPEST = 3
 _MOST_PARTS = 8
@@ -24,6 +25,8 @@ def _text(key: object, depth: int) -> str | None:
             return key[:longest]
         case bytes():
             return python_2_text(key[:longest])
+        case (Span() as span) | Call(name="_codecs.encode", arguments=(Span() as span, "latin1")):
+            return python_2_text(span.head(longest))
         case Name():
             return key.text
         case None | int() | float():

@@ -1,6 +1,5 @@
 """The stream that torch.save wrote before 1.6: five pickles, then each storage behind its element count."""
 
-from weightcast.formats.common import limits
 from weightcast.formats.common.errors import DamagedError, UnsupportedError
 from weightcast.formats.common.wording import quoted
 from weightcast.formats.core.reader import Index, Reader
@@ -9,12 +8,12 @@ from weightcast.formats.io.byte_source import ByteSource, trailing_bytes, trunca
 from weightcast.formats.pytorch import unpickler
 from weightcast.formats.pytorch.index import Graph, build_index
 from weightcast.formats.pytorch.persistent_ids import StorageId, is_storage, parse_storage_id
+from weightcast.formats.pytorch.pickle_budget import Budget
 
 _MAGIC = 0x1950A86A20F9469CFC6C
 _MAGIC_SPELLINGS = (_MAGIC.to_bytes(10, "little"), str(_MAGIC).encode())
 _VERSION = 1001
 _COUNT_BYTES = 8
-_FIRST_READ_BYTES = 256 << 10
 
 
 class LegacyReader(Reader):
@@ -22,7 +21,7 @@ class LegacyReader(Reader):
         return any(magic in head[:32] for magic in _MAGIC_SPELLINGS)
 
     def parse(self, source: ByteSource) -> Index:
-        magic, version, _, tree, keys = _load_pickles(source)
+        magic, version, _, tree, keys = load_pickles(source, Budget(source.stored_size))
         if magic.root != _MAGIC or version.root != _VERSION:
             raise UnsupportedError(
                 f"version {quoted(version.root)} of torch's stream is unknown", "Load it with torch and save it again."
@@ -63,17 +62,12 @@ class _DataFinder:
         return self._offset + _COUNT_BYTES
 
 
-def _load_pickles(source: ByteSource) -> list[unpickler.Pickle]:
-    """Nothing says where the pickles end, so read more of the file until they do."""
+def load_pickles(source: ByteSource, budget: Budget) -> list[unpickler.Pickle]:
+    """The magic number, the version, facts about the machine, the object tree and the keys of the storages."""
     loaded: list[unpickler.Pickle] = []
-    data = source.read(0, min(source.size, _FIRST_READ_BYTES))
-    while len(loaded) < 5:
-        try:
-            loaded.append(unpickler.load(data, loaded[-1].end if loaded else 0))
-        except unpickler.UnfinishedPickleError:
-            if len(data) == source.size:
-                raise truncated(source, None) from None
-            if len(data) >= limits.PICKLE_BYTES.most:
-                raise limits.PICKLE_BYTES.exceeded() from None
-            data = source.read(0, min(source.size, 4 * len(data)))
+    try:
+        while len(loaded) < 5:
+            loaded.append(unpickler.read(source, loaded[-1].end if loaded else 0, budget))
+    except unpickler.UnfinishedPickleError:
+        raise truncated(source, None) from None
     return loaded

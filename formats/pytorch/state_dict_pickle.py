@@ -20,6 +20,11 @@ def state_dict_pickle(entries: Iterable[tuple[Tensor, str]]) -> bytes:
     return b"".join((_START, _EMPTY_DICT, *items, _STOP))
 
 
+def most_memory_to_read(tensors: int, name_characters: int, axes: int) -> int:
+    """A bound on what `pickle_budget` charges for the pickle of this many tensors. The constant covers the globals."""
+    return 16_000 + 1300 * tensors + 8 * name_characters + 120 * axes
+
+
 class _Pickler:
     def __init__(self) -> None:
         self._memo: dict[str, int] = {}

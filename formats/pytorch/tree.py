@@ -18,6 +18,8 @@ from weightcast.formats.pytorch.unpickler import Call, Dict
 
 _WEIGHTS_KEYS = ("state_dict", "model_state_dict", "model", "module")
 _CONTAINERS = (Call, Dict, list, tuple)
+_CONTAINER_TYPES = frozenset(_CONTAINERS)
+_FEW_ITEMS = 32
 # Values that are not tensors are listed down to this depth, which covers `epoch` and `model.version`.
 _DEEPEST_OTHER_VALUE = 2
 _MOST_OTHER_VALUES = 10_000
@@ -131,7 +133,16 @@ class _Walk:
         return find(node) if known is None else known
 
     def _may_hold_tensors(self, node: object) -> bool:
-        return isinstance(node, _CONTAINERS) and id(node) not in self._barren
+        if not isinstance(node, _CONTAINERS) or id(node) in self._barren:
+            return False
+        if isinstance(node, Call):
+            return True
+        # A training log has millions of entries of plain numbers, which are far quicker to rule out than to walk.
+        items = node.flat if isinstance(node, Dict) else node
+        is_flat = _CONTAINER_TYPES.isdisjoint(map(type, items))
+        if is_flat and len(items) > _FEW_ITEMS:
+            self._barren.add(id(node))
+        return not is_flat
 
     def _add(self, found: Found, key: str) -> None:
         self.tensors.append(found)

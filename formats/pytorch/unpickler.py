@@ -2,17 +2,42 @@
 
 Whatever a pickle would construct becomes a record of the request: a `Name` for an import, a `Call` for a call. Nothing
 from the file is hashed either, so dicts and sets are plain sequences and any object can be a key.
+
+The pickle is read a window at a time, and the data of the arrays in it is stepped over and recorded as a `Span`. So
+memory grows with the number of objects, which `pickle_budget` bounds, and not with the size of the arrays.
 """
 
-import re
 import struct
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from weightcast.formats.common import limits
 from weightcast.formats.common.errors import DamagedError, Error, UnsupportedError
+from weightcast.formats.io.byte_source import ByteSource, MemorySource
+from weightcast.formats.pytorch.pickle_arguments import (
+    Argument,
+    OutOfDataError,
+    decimal,
+    lines,
+    long,
+    memo_key,
+    number,
+    python_2_text,
+    sized,
+    unquoted,
+    utf_8,
+)
+from weightcast.formats.pytorch.pickle_budget import OBJECT_COSTS, OPERATION_COST, Budget
+
+# Binary data of this many bytes or more becomes a Span.
+SPAN_BYTES = 256
+# Protocols before 3 have no bytes, and spell them as a call of this on Latin-1 text.
+ENCODE = "_codecs.encode"
 
 _HIGHEST_PROTOCOL = 5
+_SMALLEST_WINDOW, _LARGEST_WINDOW = 4 << 10, 1 << 20
+# The budget is charged after this many operations.
+_BATCH = range(512)
 
 
 class Name:
@@ -59,6 +84,25 @@ class Persistent:
         self.id = persistent_id
 
 
+class Span:
+    """Binary data that was left where it lies. If `is_text`, it is the UTF-8 of text with one character a byte."""
+
+    __slots__ = ("is_text", "offset", "size", "source")
+
+    def __init__(self, source: ByteSource, offset: int, size: int, is_text: bool = False) -> None:
+        self.source = source
+        self.offset = offset
+        self.size = size
+        self.is_text = is_text
+
+    def head(self, size: int) -> bytes:
+        """The first bytes that it stands for, at most `size` of them."""
+        if not self.is_text:
+            return self.source.read(self.offset, min(size, self.size))
+        text = self.source.read(self.offset, min(2 * size + 1, self.size)).decode(errors="replace")
+        return text[:size].encode("latin-1", "replace")
+
+
 class Pickle(NamedTuple):
     root: object
     end: int
@@ -66,43 +110,51 @@ class Pickle(NamedTuple):
     names: list[str]
 
 
+class Dialect:
+    """What a kind of file adds to plain pickles. Each method may give another object for the pickle to go on with."""
+
+    def called(self, call: Call) -> object:
+        return call
+
+    def built(self, call: Call, offset: int) -> tuple[object, int]:
+        """`call` has just got its state, and the pickle goes on at `offset`, unless another offset is returned."""
+        return call, offset
+
+    def referred_to(self, persistent: Persistent) -> object:
+        return persistent
+
+
 class UnfinishedPickleError(DamagedError):
     """The data ended before the pickle did."""
 
 
 def load(data: bytes, start: int = 0) -> Pickle:
-    machine = _Machine(data)
-    position = start
-    try:
-        for _ in range(limits.PICKLE_OPERATIONS.most):
-            position = _OPERATIONS[data[position]](machine, position + 1)
-            if position < 0:
-                return Pickle(machine.stack.pop(), -position, machine.persistents, sorted(machine.names))
-    except Error:
-        raise
-    except (LookupError, TypeError, ValueError, struct.error) as error:
-        if position + _LONGEST_FIXED_ARGUMENT >= len(data) or isinstance(error, _OutOfDataError):
-            raise UnfinishedPickleError("the pickle ends before it is complete") from None
-        raise DamagedError(f"the pickle is malformed at byte {position:,}") from None
-    raise limits.PICKLE_OPERATIONS.exceeded()
+    return read(MemorySource(data, ""), start)
 
 
-class _OutOfDataError(ValueError):
-    pass
+def read(source: ByteSource, start: int = 0, budget: Budget | None = None, dialect: Dialect | None = None) -> Pickle:
+    """Interpret the pickle that begins at `start`. The pickles of one file should share a budget."""
+    return _Machine(source, budget or Budget(source.stored_size), dialect).run(start)
 
 
-_LONGEST_FIXED_ARGUMENT = 8
 _U32 = struct.Struct("<I").unpack_from
 
-# Takes the position after the opcode and returns that of the next one, negated at the end of the pickle.
+# Takes the position after the opcode and returns that of the next one, negated at the end of the pickle. It reads its
+# argument before it changes anything, so that it can be run again once the window holds more.
 _Operation = Callable[["_Machine", int], int]
-# Takes the data and a position, and returns a value and the position after it.
-_Argument = Callable[[bytes, int], tuple[Any, int]]
 
 
 class _Machine:
-    def __init__(self, data: bytes) -> None:
-        self.data = data
+    def __init__(self, source: ByteSource, budget: Budget, dialect: Dialect | None) -> None:
+        self.source = source
+        self.budget = budget
+        self.dialect = dialect
+        # The window, and its offset in the source. Positions count from there.
+        self.data = b""
+        self.base = 0
+        # What the budget has yet to hear of: memory beyond the operations' fixed costs, and bytes stepped over.
+        self.spent = 0
+        self.skipped = 0
         self.stack: list[Any] = []
         self.marks: list[int] = []
         # Picklers number their memo from 0 upward, and a list takes a fraction of a dict's memory.
@@ -110,6 +162,66 @@ class _Machine:
         self.scattered_memo: dict[int, object] = {}
         self.persistents: list[Persistent] = []
         self.names: set[str] = set()
+
+    def run(self, start: int) -> Pickle:
+        position = self._move_window(start, _SMALLEST_WINDOW)
+        while position >= 0:
+            position = self._run_batch(position)
+        if not self.stack:
+            raise DamagedError("the pickle holds nothing")
+        return Pickle(self.stack.pop(), self.base - position, self.persistents, sorted(self.names))
+
+    def _run_batch(self, position: int) -> int:
+        data, stack, memo, operations, costs = self.data, self.stack, self.memo, _OPERATIONS, OBJECT_COSTS
+        first, spent, done, needed = position, 0, 0, None
+        try:
+            for done in _BATCH:  # noqa: B007
+                # The first three are more than half of the operations in a checkpoint.
+                opcode = data[position]
+                if opcode == 0x72 and _U32(data, position + 1)[0] == len(memo):  # LONG_BINPUT
+                    memo.append(stack[-1])
+                    position += 5
+                elif opcode == 0x68 and data[position + 1] < len(memo):  # BINGET
+                    stack.append(memo[data[position + 1]])
+                    position += 2
+                elif opcode == 0x4B:  # BININT1
+                    stack.append(data[position + 1])
+                    position += 2
+                else:
+                    position = operations[opcode](self, position + 1)
+                    spent += costs[opcode]
+                    if position < 0:
+                        break
+        except Error:
+            raise
+        except (LookupError, TypeError, ValueError, struct.error) as error:
+            needed = self._end_of_operation(position, error)
+        self.budget.charge(spent + self.spent + OPERATION_COST * done, abs(position) - first - self.skipped)
+        self.spent = self.skipped = 0
+        return position if needed is None else self._read_on(position, needed)
+
+    def _end_of_operation(self, position: int, error: Exception) -> int:
+        """An operation failed. If that is because the window ends, say how far it must reach at least."""
+        end = len(self.data)
+        if isinstance(error, OutOfDataError):
+            return max(error.end, end + 1)
+        if isinstance(error, struct.error) or self.data[position : position + 2] in (b"", b"h", b"K"):
+            return max(position, end) + 1
+        raise DamagedError(f"the pickle is malformed at byte {self.base + position:,}") from None
+
+    def _read_on(self, position: int, needed: int) -> int:
+        if self.base + needed > self.source.size:
+            raise UnfinishedPickleError("the pickle ends before it is complete")
+        limits.PICKLE_BYTES.enforce(needed - position)
+        # After an array there is often just a little pickle before the next one.
+        held = len(self.data)
+        size = _SMALLEST_WINDOW if position > held else max(min(2 * held, _LARGEST_WINDOW), 2 * (held - position))
+        return self._move_window(self.base + position, max(size, needed - position))
+
+    def _move_window(self, offset: int, size: int) -> int:
+        self.base = offset
+        self.data = self.source.read(offset, max(0, min(size, self.source.size - offset)))
+        return 0
 
     def take(self, count: int) -> list[Any]:
         if count > len(self.stack):
@@ -130,35 +242,49 @@ class _Machine:
         longest = limits.NAME_LENGTH.most
         text = f"{_PYTHON_2_MODULES.get(module, module)[:longest]}.{name[:longest]}"
         self.names.add(text)
+        self.spent += 4 * len(text)
         return Name(text)
 
-    def persistent(self, persistent_id: object) -> Persistent:
+    def persistent(self, persistent_id: object) -> object:
         self.persistents.append(Persistent(persistent_id))
-        return self.persistents[-1]
+        return self.dialect.referred_to(self.persistents[-1]) if self.dialect else self.persistents[-1]
 
-    # These are most of the operations in a checkpoint, so they are written out for speed.
+    def leave_in_file(self, start: int, end: int, is_text: bool = False) -> int:
+        if self.base + end > self.source.size:
+            raise OutOfDataError(end)
+        self.stack.append(Span(self.source, self.base + start, end - start, is_text))
+        self.skipped += end - start
+        self.spent += _SPAN_COST
+        return end
+
+    def expects_text_of_bytes(self) -> bool:
+        return bool(self.stack) and isinstance(self.stack[-1], Name) and self.stack[-1].text == ENCODE
+
+    def expects_array_data(self) -> bool:
+        """In an array's state, the data follows the dtype and the flag for Fortran order."""
+        return len(self.stack) > 1 and isinstance(self.stack[-2], Call) and self.stack[-2].name == "numpy.dtype"
+
+    # These are common in a checkpoint, so they are written out for speed.
 
     def mark(self, position: int) -> int:
         self.marks.append(len(self.stack))
         return position
 
-    def push_byte(self, position: int) -> int:
-        self.stack.append(self.data[position])
-        return position + 1
-
-    def get_by_byte(self, position: int) -> int:
-        _get(self, self.data[position])
-        return position + 1
-
-    def put_by_long(self, position: int) -> int:
-        _put(self, _U32(self.data, position)[0])
-        return position + 4
+    def memoize(self, position: int) -> int:
+        if self.scattered_memo:
+            _put(self, len(self.memo) + len(self.scattered_memo))
+        else:
+            self.memo.append(self.stack[-1])
+        return position
 
     def push_text(self, position: int) -> int:
-        end: int = position + 4 + _U32(self.data, position)[0]
+        start = position + 4
+        end: int = start + _U32(self.data, position)[0]
+        if end - start >= SPAN_BYTES and self.expects_text_of_bytes():
+            return self.leave_in_file(start, end, is_text=True)
         if end > len(self.data):
-            raise _OutOfDataError
-        self.stack.append(self.data[position + 4 : end].decode("utf-8", "surrogatepass"))
+            raise OutOfDataError(end)
+        self.stack.append(self.data[start:end].decode("utf-8", "surrogatepass"))
         return end
 
     def push_pair(self, position: int) -> int:
@@ -175,83 +301,64 @@ class _Machine:
         arguments = self.stack.pop()
         if type(arguments) is not tuple:
             raise TypeError
-        self.stack[-1] = Call(self.stack[-1], arguments)
+        call = Call(self.stack[-1], arguments)
+        self.stack[-1] = self.dialect.called(call) if self.dialect else call
         return position
+
+    def build(self, position: int) -> int:
+        state = self.stack.pop()
+        target = self.stack[-1]
+        if not isinstance(target, Call):
+            raise TypeError
+        target.state = state
+        if self.dialect is None:
+            return position
+        self.stack[-1], offset = self.dialect.built(target, self.base + position)
+        self.skipped += offset - self.base - position
+        return offset - self.base
 
 
 _PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
+_SPAN_COST = 80
+_SCATTERED_MEMO_COST = 128
 
 
-def _number(layout: str) -> _Argument:
-    packing = struct.Struct(layout)
-    return lambda data, position: (packing.unpack_from(data, position)[0], position + packing.size)
+def _binary(layout: str, decode: Callable[[bytes], object], is_data: Callable[[_Machine], bool]) -> _Operation:
+    """Push a value that follows its size. If it is large and `is_data` says so, leave it in the file."""
+    size_of, push = number(layout), _push(sized(layout, decode))
+
+    def operation(machine: _Machine, position: int) -> int:
+        size, start = size_of(machine.data, position)
+        if size >= SPAN_BYTES and is_data(machine):
+            return machine.leave_in_file(start, start + size)
+        return push(machine, position)
+
+    return operation
 
 
-def _sized(layout: str, decode: Callable[[bytes], object]) -> _Argument:
-    packing = struct.Struct(layout)
-
-    def argument(data: bytes, position: int) -> tuple[object, int]:
-        start = position + packing.size
-        end = start + packing.unpack_from(data, position)[0]
-        if end > len(data):
-            raise _OutOfDataError
-        return decode(data[start:end]), end
-
-    return argument
+def _bytes(layout: str) -> _Operation:
+    return _binary(layout, bytes, lambda machine: True)
 
 
-def _lines(count: int, decode: Callable[..., object]) -> _Argument:
-    def argument(data: bytes, position: int) -> tuple[object, int]:
-        lines = []
-        for _ in range(count):
-            end = data.find(b"\n", position)
-            if end < 0:
-                raise _OutOfDataError
-            lines.append(data[position:end])
-            position = end + 1
-        return decode(*lines), position
-
-    return argument
+# Protocol 0 escapes its data, which therefore can't stay in the file.
 
 
-def _text(data: bytes) -> str:
-    return data.decode("utf-8", "surrogatepass")
+def _push_quoted(machine: _Machine, data: bytes) -> None:
+    is_data = len(data) >= SPAN_BYTES and machine.expects_array_data()
+    machine.stack.append(_held(machine, data) if is_data else python_2_text(data))
 
 
-def python_2_text(data: bytes) -> str:
-    """Python 2 had one type for text and bytes. `python_2_bytes` undoes this."""
-    return data.decode("utf-8", "surrogateescape")
+def _push_escaped(machine: _Machine, text: str) -> None:
+    is_data = len(text) >= SPAN_BYTES and machine.expects_text_of_bytes()
+    machine.stack.append(_held(machine, text.encode("latin-1")) if is_data else text)
 
 
-def python_2_bytes(text: str) -> bytes:
-    return text.encode("utf-8", "surrogateescape")
+def _held(machine: _Machine, data: bytes) -> Span:
+    machine.spent += 8 * _SPAN_COST
+    return Span(MemorySource(data, machine.source.path), 0, len(data))
 
 
-def _quoted_text(line: bytes) -> str:
-    """Undo the escapes that Python 2's `repr` makes."""
-    return python_2_text(re.sub(rb"\\(x..|.)", _unescaped, line[1:-1]))
-
-
-def _unescaped(match: re.Match[bytes]) -> bytes:
-    escape = match[1]
-    return (
-        bytes([int(escape[1:], 16)]) if len(escape) > 1 else {b"n": b"\n", b"r": b"\r", b"t": b"\t"}.get(escape, escape)
-    )
-
-
-def _long(data: bytes) -> int:
-    return int.from_bytes(data, "little", signed=True)
-
-
-def _decimal(line: bytes) -> int:
-    return line == b"01" if line in (b"00", b"01") else int(line.removesuffix(b"L"))
-
-
-def _memo_key(line: bytes) -> int:
-    return int(line) & 0xFFFFFFFF
-
-
-def _with(argument: _Argument, act: Callable[[_Machine, Any], object]) -> _Operation:
+def _with(argument: Argument, act: Callable[[_Machine, Any], object]) -> _Operation:
     def operation(machine: _Machine, position: int) -> int:
         value, position = argument(machine.data, position)
         act(machine, value)
@@ -260,7 +367,7 @@ def _with(argument: _Argument, act: Callable[[_Machine, Any], object]) -> _Opera
     return operation
 
 
-def _push(argument: _Argument) -> _Operation:
+def _push(argument: Argument) -> _Operation:
     def operation(machine: _Machine, position: int) -> int:
         value, position = argument(machine.data, position)
         machine.stack.append(value)
@@ -292,6 +399,7 @@ def _put(machine: _Machine, key: int) -> None:
         machine.memo[key] = machine.stack[-1]
     else:
         machine.scattered_memo[key] = machine.stack[-1]
+        machine.spent += _SCATTERED_MEMO_COST
 
 
 def _get(machine: _Machine, key: int) -> None:
@@ -322,13 +430,6 @@ def _set_items(machine: _Machine, flat: list[object]) -> None:
     target.flat.extend(flat)
 
 
-def _build(machine: _Machine) -> None:
-    state = machine.stack.pop()
-    if not isinstance(machine.stack[-1], Call):
-        raise TypeError
-    machine.stack[-1].state = state
-
-
 def _call_with_keywords(machine: _Machine) -> Call:
     function, arguments, keywords = machine.take(3)
     return Call(function, (arguments, keywords))
@@ -352,16 +453,23 @@ def _check_protocol(machine: _Machine, protocol: int) -> None:
         raise UnsupportedError(f"pickle protocol {protocol} is unknown", "Save it again with protocol 5 or lower.")
 
 
-def _unknown(machine: _Machine, position: int) -> int:
-    raise DamagedError(
-        f"the pickle has the unknown operation {machine.data[position - 1]:#04x} at byte {position - 1:,}"
+def _refuse_outside_buffer(machine: _Machine) -> None:
+    raise UnsupportedError(
+        "the pickle's data was saved out of band, and is not in this file", "Save it again without `buffer_callback`."
     )
 
 
-_QUALIFIED = _lines(2, lambda module, name: (_text(module), _text(name)))
+def _unknown(machine: _Machine, position: int) -> int:
+    raise DamagedError(
+        f"the pickle has the unknown operation {machine.data[position - 1]:#04x} "
+        f"at byte {machine.base + position - 1:,}"
+    )
+
+
+_QUALIFIED = lines(2, lambda module, name: (utf_8(module), utf_8(name)))
 
 _BY_OPCODE: dict[bytes, _Operation] = {
-    b"\x80": _with(_number("B"), _check_protocol),  # PROTO
+    b"\x80": _with(number("B"), _check_protocol),  # PROTO
     b"\x95": lambda machine, position: position + 8,  # FRAME
     b".": lambda machine, position: -position,  # STOP
     b"(": _Machine.mark,  # MARK
@@ -371,26 +479,27 @@ _BY_OPCODE: dict[bytes, _Operation] = {
     b"N": _make(lambda machine: None),  # NONE
     b"\x88": _make(lambda machine: True),  # NEWTRUE
     b"\x89": _make(lambda machine: False),  # NEWFALSE
-    b"K": _Machine.push_byte,  # BININT1
-    b"M": _push(_number("<H")),  # BININT2
-    b"J": _push(_number("<i")),  # BININT
-    b"I": _push(_lines(1, _decimal)),  # INT
-    b"L": _push(_lines(1, _decimal)),  # LONG
-    b"\x8a": _push(_sized("B", _long)),  # LONG1
-    b"\x8b": _push(_sized("<I", _long)),  # LONG4
-    b"F": _push(_lines(1, float)),  # FLOAT
-    b"G": _push(_number(">d")),  # BINFLOAT
-    b"S": _push(_lines(1, _quoted_text)),  # STRING
-    b"U": _push(_sized("B", python_2_text)),  # SHORT_BINSTRING
-    b"T": _push(_sized("<I", python_2_text)),  # BINSTRING
-    b"V": _push(_lines(1, lambda line: line.decode("raw_unicode_escape"))),  # UNICODE
-    b"\x8c": _push(_sized("B", _text)),  # SHORT_BINUNICODE
+    b"K": _push(number("B")),  # BININT1
+    b"M": _push(number("<H")),  # BININT2
+    b"J": _push(number("<i")),  # BININT
+    b"I": _push(lines(1, decimal)),  # INT
+    b"L": _push(lines(1, decimal)),  # LONG
+    b"\x8a": _push(sized("B", long)),  # LONG1
+    b"\x8b": _push(sized("<I", long)),  # LONG4
+    b"F": _push(lines(1, float)),  # FLOAT
+    b"G": _push(number(">d")),  # BINFLOAT
+    b"S": _with(lines(1, unquoted), _push_quoted),  # STRING
+    b"U": _push(sized("B", python_2_text)),  # SHORT_BINSTRING
+    b"T": _binary("<I", python_2_text, _Machine.expects_array_data),  # BINSTRING
+    b"V": _with(lines(1, lambda line: line.decode("raw_unicode_escape")), _push_escaped),  # UNICODE
+    b"\x8c": _push(sized("B", utf_8)),  # SHORT_BINUNICODE
     b"X": _Machine.push_text,  # BINUNICODE
-    b"\x8d": _push(_sized("<Q", _text)),  # BINUNICODE8
-    b"C": _push(_sized("B", bytes)),  # SHORT_BINBYTES
-    b"B": _push(_sized("<I", bytes)),  # BINBYTES
-    b"\x8e": _push(_sized("<Q", bytes)),  # BINBYTES8
-    b"\x96": _push(_sized("<Q", bytes)),  # BYTEARRAY8
+    b"\x8d": _push(sized("<Q", utf_8)),  # BINUNICODE8
+    b"C": _push(sized("B", bytes)),  # SHORT_BINBYTES
+    b"B": _bytes("<I"),  # BINBYTES
+    b"\x8e": _bytes("<Q"),  # BINBYTES8
+    b"\x96": _bytes("<Q"),  # BYTEARRAY8
+    b"\x97": _do(_refuse_outside_buffer),  # NEXT_BUFFER
     b"\x98": lambda machine, position: position,  # READONLY_BUFFER
     b")": _make(lambda machine: ()),  # EMPTY_TUPLE
     b"\x85": _make(lambda machine: (machine.stack.pop(),)),  # TUPLE1
@@ -408,25 +517,25 @@ _BY_OPCODE: dict[bytes, _Operation] = {
     b"d": _make(lambda machine: Dict(machine.take_marked())),  # DICT
     b"s": _do(lambda machine: _set_items(machine, machine.take(2))),  # SETITEM
     b"u": _do(lambda machine: _set_items(machine, machine.take_marked())),  # SETITEMS
-    b"p": _with(_lines(1, _memo_key), _put),  # PUT
-    b"q": _with(_number("B"), _put),  # BINPUT
-    b"r": _Machine.put_by_long,  # LONG_BINPUT
-    b"\x94": _do(lambda machine: _put(machine, len(machine.memo) + len(machine.scattered_memo))),  # MEMOIZE
-    b"g": _with(_lines(1, _memo_key), _get),  # GET
-    b"h": _Machine.get_by_byte,  # BINGET
-    b"j": _with(_number("<I"), _get),  # LONG_BINGET
+    b"p": _with(lines(1, memo_key), _put),  # PUT
+    b"q": _with(number("B"), _put),  # BINPUT
+    b"r": _with(number("<I"), _put),  # LONG_BINPUT
+    b"\x94": _Machine.memoize,  # MEMOIZE
+    b"g": _with(lines(1, memo_key), _get),  # GET
+    b"h": _with(number("B"), _get),  # BINGET
+    b"j": _with(number("<I"), _get),  # LONG_BINGET
     b"c": _with(_QUALIFIED, lambda machine, name: machine.stack.append(machine.name(*name))),  # GLOBAL
     b"\x93": _make(lambda machine: machine.name(*machine.take(2))),  # STACK_GLOBAL
-    b"\x82": _with(_number("B"), _push_extension),  # EXT1
-    b"\x83": _with(_number("<H"), _push_extension),  # EXT2
-    b"\x84": _with(_number("<i"), _push_extension),  # EXT4
+    b"\x82": _with(number("B"), _push_extension),  # EXT1
+    b"\x83": _with(number("<H"), _push_extension),  # EXT2
+    b"\x84": _with(number("<i"), _push_extension),  # EXT4
     b"R": _Machine.call,  # REDUCE
     b"\x81": _Machine.call,  # NEWOBJ
     b"\x92": _make(_call_with_keywords),  # NEWOBJ_EX
     b"o": _make(_call_marked),  # OBJ
     b"i": _with(_QUALIFIED, _instantiate),  # INST
-    b"b": _do(_build),  # BUILD
-    b"P": _with(_lines(1, _text), lambda machine, text: machine.stack.append(machine.persistent(text))),  # PERSID
+    b"b": _Machine.build,  # BUILD
+    b"P": _with(lines(1, utf_8), lambda machine, text: machine.stack.append(machine.persistent(text))),  # PERSID
     b"Q": _make(lambda machine: machine.persistent(machine.stack.pop())),  # BINPERSID
 }
 _OPERATIONS = [_BY_OPCODE.get(bytes([opcode]), _unknown) for opcode in range(256)]

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from zlib_ng import zlib_ng
 
+from weightcast.formats.common import limits
 from weightcast.formats.common.errors import UnsupportedError
 from weightcast.formats.containers.zip import (
     CENTRAL_MAGIC,
@@ -23,7 +24,7 @@ from weightcast.formats.core.cursor import Work
 from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.core.writer import Sink, Writer
 from weightcast.formats.dtypes.dtype import DType
-from weightcast.formats.pytorch.state_dict_pickle import state_dict_pickle
+from weightcast.formats.pytorch.state_dict_pickle import most_memory_to_read, state_dict_pickle
 from weightcast.formats.pytorch.type_names import DTYPE_NAMES
 
 _FOLDER = "archive/"
@@ -32,6 +33,9 @@ _DESCRIPTOR_MAGIC = b"PK\x07\x08"
 # The zip version needed (4.5, for zip64), the flag for a descriptor, no compression, and midnight on 1 January 1980.
 _COMMON_FIELDS = struct.pack("<HHHHH", 45, 0x8, 0, 0, 0x21)
 _LOCAL_HEADER_BYTES = 30
+_DIRECTORY_ENTRY_BYTES = 46
+# The pickle, the byte order and the version.
+_OTHER_RECORDS = 3
 _PADDING_TAG = b"FB"
 _MOST_SHORT_RECORDS = 0xFFFF
 
@@ -50,6 +54,12 @@ class ZipWriter(Writer):
             )
 
     def arrange(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        # The pickle is built only in `start`, because planning arranges each file too.
+        characters = sum(len(tensor.name) for tensor in tensors)
+        memory = most_memory_to_read(len(tensors), characters, sum(len(tensor.shape) for tensor in tensors))
+        limits.PICKLE_MEMORY.enforce_on_output(memory, limits.SMALLER_FILES)
+        # The Reader holds the directory and the tensors' names to this limit, each by itself.
+        limits.INDEX_BYTES.enforce_on_output(max(characters, _most_directory_bytes(tensors)), limits.SMALLER_FILES)
         self._tensors = tensors
         return tensors
 
@@ -107,6 +117,12 @@ class ZipWriter(Writer):
         short_size, short_header = min(size, IN_ZIP64), min(self._header, IN_ZIP64)
         fields = struct.pack("<IIIHH10xI", self._crc, short_size, short_size, len(self._name), len(extra), short_header)
         self._directory.append(CENTRAL_MAGIC + struct.pack("<H", 45) + _COMMON_FIELDS + fields + self._name + extra)
+
+
+def _most_directory_bytes(tensors: Sequence[Tensor]) -> int:
+    count = sum(tensor.tied_to is None for tensor in tensors)
+    longest_name = len(_FOLDER) + max(len("byteorder"), len(f"data/{count}"))
+    return (count + _OTHER_RECORDS) * (_DIRECTORY_ENTRY_BYTES + longest_name + len(_zip64_field(0, 0, 0)))
 
 
 def _zip64_field(*numbers: int) -> bytes:

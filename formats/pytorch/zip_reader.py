@@ -1,5 +1,7 @@
 """The zip that torch.save has written since 1.6, which is also TorchScript's."""
 
+from collections.abc import Iterator
+
 from weightcast.formats.common import limits
 from weightcast.formats.common.errors import DamagedError, Error, UnknownFormatError
 from weightcast.formats.common.wording import listed, quoted
@@ -12,10 +14,11 @@ from weightcast.formats.containers.zip import (
 from weightcast.formats.core.read_pass import ReadPass
 from weightcast.formats.core.reader import HEAD_BYTES, Index, Reader
 from weightcast.formats.core.storage import Storage
-from weightcast.formats.io.byte_source import CUT_SHORT_REMEDY, ByteSource, truncated
+from weightcast.formats.io.byte_source import CUT_SHORT_REMEDY, ByteSource, MemorySource, WindowSource, truncated
 from weightcast.formats.pytorch import unpickler
 from weightcast.formats.pytorch.index import Graph, build_index
 from weightcast.formats.pytorch.persistent_ids import is_storage, parse_storage_id
+from weightcast.formats.pytorch.pickle_budget import Budget
 
 _MAIN_PICKLE = "data.pkl"
 _CONSTANTS_PICKLE = "constants.pkl"
@@ -23,6 +26,8 @@ _CHECKPOINT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".zt", "
 # What desktops add to a folder that they show or zip.
 _DESKTOP_FILES = ("__MACOSX/", "/.DS_Store", "/._", "/Thumbs.db", "/desktop.ini")
 _SMALL_RECORD_BYTES = 256 << 10
+# A larger pickle is checked, and then interpreted where it lies, so that the arrays in it take no memory.
+_HELD_PICKLE_BYTES = 8 << 20
 _SALVAGE_BYTES = 16 << 20
 # The least that a local header, a directory entry and the end record take, without names.
 _HEADER_BYTES, _ENTRY_BYTES, _END_BYTES = 30, 46, 22
@@ -61,12 +66,13 @@ def load_graphs(archive: Archive) -> tuple[list[Graph], list[Storage], bool]:
         for name in names
         if name.startswith(folder)
     }
-    byte_order = _read(records["byteorder"], 64).strip() if "byteorder" in records else b"little"
+    budget = Budget(archive.source.stored_size)
+    byte_order = bytes(_read(records["byteorder"], 64)).strip() if "byteorder" in records else b"little"
     if byte_order not in (b"little", b"big"):
         raise DamagedError(f"the byte order {quoted(byte_order.decode(errors='replace'))} is unknown")
-    graphs = [_take_graph(records, _MAIN_PICKLE, "data/", "")]
+    graphs = [_take_graph(records, _MAIN_PICKLE, "data/", "", budget)]
     if _CONSTANTS_PICKLE in records:
-        graphs.append(_take_graph(records, _CONSTANTS_PICKLE, "constants/", "constants."))
+        graphs.append(_take_graph(records, _CONSTANTS_PICKLE, "constants/", "constants.", budget))
     return graphs, list(records.values()), byte_order == b"big"
 
 
@@ -90,19 +96,35 @@ def _find_folder(names: list[str]) -> str:
     )
 
 
-def _take_graph(records: dict[str, Storage], name: str, folder: str, prefix: str) -> Graph:
+def _take_graph(records: dict[str, Storage], name: str, folder: str, prefix: str, budget: Budget) -> Graph:
     keys = [key for key in records if key.startswith(folder)]
     storages = {key.removeprefix(folder): records.pop(key) for key in keys}
-    return Graph(unpickler.load(_read(records[name], limits.PICKLE_BYTES.most)), storages, prefix)
+    return Graph(unpickler.read(_checked_pickle(records[name]), 0, budget), storages, prefix)
 
 
-def _read(storage: Storage, most: int) -> bytes:
+def _checked_pickle(storage: Storage) -> ByteSource:
+    if storage.decoder or storage.size <= _HELD_PICKLE_BYTES:
+        return MemorySource(_read(storage, limits.PICKLE_BYTES.most), storage.source.path)
+    for _ in _pieces(storage):
+        pass
+    return WindowSource(storage.source, storage.find_offset(), storage.size)
+
+
+def _read(storage: Storage, most: int) -> bytearray:
     if storage.size > most:
         raise limits.Limit(f"the size of {quoted(storage.label)} in bytes", most).exceeded(storage.size)
-    limits.PICKLE_INFLATION.enforce(storage.size // max(storage.stored_size, _SMALL_RECORD_BYTES))
+    stored_size = min(storage.stored_size, storage.source.stored_size)
+    limits.PICKLE_INFLATION.enforce(storage.size // max(stored_size, _SMALL_RECORD_BYTES))
+    data = bytearray()
+    for piece in _pieces(storage):
+        data += piece
+    return data
+
+
+def _pieces(storage: Storage) -> Iterator[memoryview]:
     read_pass = ReadPass()
     try:
-        return b"".join(bytes(piece) for piece in read_pass.read_now(read_pass.stream(storage), storage.size))
+        yield from read_pass.read_now(read_pass.stream(storage), storage.size)
     except DamagedError as error:
         raise DamagedError(f"the zip record {quoted(storage.label)}: {error.cause}", error.remedy) from None
 
@@ -113,7 +135,7 @@ def _explain_lost_directory(source: ByteSource) -> Error:
     if not name.endswith(_MAIN_PICKLE):
         return truncated(source, None)
     try:
-        pickle = unpickler.load(source.read(offset, max(0, min(source.size - offset, _SALVAGE_BYTES))))
+        pickle = unpickler.read(WindowSource(source, offset, max(0, min(source.size - offset, _SALVAGE_BYTES))))
         storages = [parse_storage_id(persistent) for persistent in pickle.persistents if is_storage(persistent)]
     except Error:
         return truncated(source, None)

@@ -55,7 +55,7 @@ class SafetensorsWriter(Writer):
             entries.append(f'{encode(tensor.name)}:{{{fields},"data_offsets":[{start},{self._data_bytes}]}}')
         text = f"{{{','.join(entries)}}}".encode()
         text += b" " * (-len(text) % 8)
-        limits.INDEX_BYTES.enforce(len(text))
+        limits.INDEX_BYTES.enforce_on_output(len(text), limits.SMALLER_FILES)
         self._header = len(text).to_bytes(LENGTH_BYTES, "little") + text
         return ordered
 

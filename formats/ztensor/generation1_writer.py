@@ -46,7 +46,7 @@ class _Generation1Writer(BlobWriter):
         attributes = self.metadata | ({TIES: json.dumps(ties)} if ties else {})
         root = {"version": self.version, **({"attributes": attributes} if attributes else {}), "objects": objects}
         manifest = cbor2.dumps(root)
-        limits.INDEX_BYTES.enforce(len(manifest))
+        limits.INDEX_BYTES.enforce_on_output(len(manifest), limits.SMALLER_FILES)
         self.sink.write(manifest + len(manifest).to_bytes(8, "little") + MAGIC_1)
 
 

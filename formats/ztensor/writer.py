@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+import cbor2
 import xxhash
 
 from weightcast.formats.common import limits
@@ -34,6 +35,17 @@ TYPE_FIELDS: dict[DType | None, dict[str, str]] = {
 
 # An object's attribute is already this many levels deep in the manifest, which counts toward the limit on nesting.
 _ATTRIBUTE_DEPTH = 4
+# The most that a manifest takes for a tensor apart from its name and shape, and for each character of a name. A tied
+# name appears a second time, in generation 1 with JSON's escapes.
+_ENTRY_BYTES = 256
+_CHARACTER_BYTES = 16
+
+
+class _CountingSink:
+    size = 0
+
+    def write(self, data: bytes | memoryview, /) -> None:
+        self.size += len(data)
 
 
 class BlobWriter(Writer, ABC):
@@ -74,9 +86,35 @@ class BlobWriter(Writer, ABC):
         depth = cbor.DETERMINISTIC_DEPTH - _ATTRIBUTE_DEPTH
         return is_unicode(key) and is_valid_name(key) and cbor.is_plain(value, depth)
 
+    def check(self, tensor: Tensor) -> None:
+        super().check(tensor)
+        if self.encoder:
+            limits.DECODED_BYTES.enforce_on_output(tensor.nbytes, "Leave out --compress.")
+
     def arrange(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         self._tied = [tensor for tensor in tensors if tensor.tied_to is not None]
+        if self._most_manifest_bytes(tensors) > limits.INDEX_BYTES.most:
+            self._rehearse(tensors)
         return tensors
+
+    def _most_manifest_bytes(self, tensors: Sequence[Tensor]) -> int:
+        """A quick and generous bound, which spares nearly every file the rehearsal."""
+        attributes = [self.metadata, *(self._held_attributes(tensor) for tensor in tensors if tensor.attributes)]
+        entries = sum(_ENTRY_BYTES + _CHARACTER_BYTES * len(each.name) + 9 * len(each.shape) for each in tensors)
+        return _ENTRY_BYTES + entries + len(cbor2.dumps(attributes))
+
+    def _rehearse(self, tensors: Sequence[Tensor]) -> None:
+        """Lay the file out with no data, so that a manifest that is too large is refused before any is written."""
+        self.sink = sink = _CountingSink()
+        sink.write(self.magic)
+        for tensor in tensors:
+            if tensor.tied_to is None:
+                self.begin(tensor)
+                # Compression can make data a little larger.
+                sink.size += tensor.nbytes + (tensor.nbytes // 64 + 128 if self.encoder else 0)
+                self.end(tensor)
+        self.finish()
+        self._objects, self._parts = {}, {}
 
     def expected_size(self, tensors: Sequence[Tensor]) -> int | None:
         if self.encoder:
@@ -122,8 +160,11 @@ class BlobWriter(Writer, ABC):
 
     def _add_object(self, tensor: Tensor) -> None:
         entry = self._objects[tensor.name] = self.describe(tensor, self._parts[tensor.owner])
-        if attributes := {key: value for key, value in tensor.attributes.items() if self.holds_attribute(key, value)}:
+        if tensor.attributes and (attributes := self._held_attributes(tensor)):
             entry["attributes"] = attributes
+
+    def _held_attributes(self, tensor: Tensor) -> dict[str, object]:
+        return {key: value for key, value in tensor.attributes.items() if self.holds_attribute(key, value)}
 
 
 class Generation2Writer(BlobWriter):
@@ -164,7 +205,7 @@ class Generation2Writer(BlobWriter):
     def write_manifest(self, objects: dict[str, dict[str, object]], ties: list[list[str]]) -> None:
         attributes = self.metadata | ({TIES: ties} if ties else {})
         manifest = cbor.encode({"objects": objects} | ({"attributes": attributes} if attributes else {}))
-        limits.INDEX_BYTES.enforce(len(manifest))
+        limits.INDEX_BYTES.enforce_on_output(len(manifest), limits.SMALLER_FILES)
         offset = self.align()
         self.sink.write(manifest)
         self.sink.write(FOOTER_2.pack(offset, len(manifest), xxhash.xxh3_64_intdigest(manifest), 2, 0, MAGIC_2))

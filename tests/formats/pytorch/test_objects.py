@@ -218,7 +218,7 @@ def test_the_default_key_never_takes_a_sibling_for_its_own(tmp_path):
     ]
 
 
-@pytest.mark.parametrize(("name", "cause"), [("PICKLE_OPERATIONS", "operations"), ("TENSORS", "number of tensors")])
+@pytest.mark.parametrize(("name", "cause"), [("PICKLE_MEMORY", "objects in bytes"), ("TENSORS", "number of tensors")])
 def test_counts_are_limited(tmp_path, monkeypatch, name, cause):
     monkeypatch.setattr(limits, name, limits.Limit(getattr(limits, name).subject, 5))
     with pytest.raises(weightcast.UnsupportedError, match=f"{cause} is .*over the limit of 5"):
