@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING, Any, Self
 
 from weightcast.api.selected import Selected, open_selected
 from weightcast.api.write_tensor import BinaryOutput, stream_tensor
-from weightcast.common.arguments import PathLike, Patterns
+from weightcast.common.arguments import PathLike, Patterns, Rules
 from weightcast.engine.pipeline import Pipeline
 from weightcast.formats.common.errors import MissingTensorError, OptionError, closed_error, located
 from weightcast.formats.common.wording import quoted
 from weightcast.formats.core.read_pass import DEFAULT_CHUNK_BYTES
 from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.dtypes.converter import Converter
+from weightcast.transforms.rename import Rename
+from weightcast.transforms.wrappers import WarnOfWrappers
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -33,6 +35,8 @@ class Checkpoint:
         self.metadata: Mapping[str, Any] = MappingProxyType(selected.source.index.metadata)
         # What was left out, and what else a person should know.
         self.notes: tuple[str, ...] = tuple(selected.remarks.notes)
+        # Why these tensors may not be the model that the caller expects.
+        self.warnings: tuple[str, ...] = selected.remarks.all_warnings()
 
     @property
     def names(self) -> list[str]:
@@ -125,6 +129,8 @@ def open(
     all: bool = False,
     include: Patterns = None,
     exclude: Patterns = None,
+    strip_prefix: Patterns = None,
+    rename: Rules = None,
     variant: str | None = None,
     scratch_dir: PathLike | None = None,
 ) -> Checkpoint:
@@ -132,8 +138,11 @@ def open(
 
     Only indexes are read now, and a tensor's values when they are asked for. `key` takes one part of a nested
     checkpoint, and `all` takes everything; with neither, a training checkpoint's weights are taken. `include` and
-    `exclude` are patterns for names. Close the result, or use it in a `with` block.
+    `exclude` are patterns for names, which `strip_prefix` and `rename` then change as they do for `convert`. The
+    result's `warnings` say why it may not be the model that you expect. Close it, or use it in a `with` block.
     """
     keywords = locals()
     resources = ExitStack()
-    return Checkpoint(resources.enter_context(open_selected(path, keywords)), resources, scratch_dir)
+    return Checkpoint(
+        resources.enter_context(open_selected(path, keywords, then=[Rename, WarnOfWrappers])), resources, scratch_dir
+    )

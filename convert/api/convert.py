@@ -35,6 +35,7 @@ def convert(
     drop_metadata: Patterns = None,
     overwrite: bool = False,
     verify: bool = False,
+    strict: bool = False,
     fsync: bool = True,
     dry_run: bool = False,
     threads: int | None = None,

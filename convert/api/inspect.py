@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from weightcast.api.selected import open_selected
-from weightcast.common.arguments import PathLike, Patterns
-from weightcast.common.globs import unmatched_warnings
+from weightcast.common.arguments import PathLike, Patterns, Rules
 from weightcast.common.reports import Report
 from weightcast.engine.consumers import Hashing
 from weightcast.engine.pipeline import Pipeline, Progress
@@ -15,6 +14,8 @@ from weightcast.formats.common.frozen import frozen
 from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.core.writer import Consumer
 from weightcast.formats.dtypes.dtype import DType
+from weightcast.transforms.rename import Rename
+from weightcast.transforms.wrappers import WarnOfWrappers
 
 if TYPE_CHECKING:
     from weightcast.engine.statistics import Statistics
@@ -83,6 +84,8 @@ def inspect(
     variant: str | None = None,
     include: Patterns = None,
     exclude: Patterns = None,
+    strip_prefix: Patterns = None,
+    rename: Rules = None,
     threads: int | None = None,
     chunk_bytes: int | str | None = None,
     scratch_dir: PathLike | None = None,
@@ -96,7 +99,10 @@ def inspect(
     """
     keywords = locals()
     pipeline = Pipeline.of(**keywords)
-    with open_selected(source, keywords) as (opened, by_name, remarks), located(path=opened.place.path):
+    with (
+        open_selected(source, keywords, then=[Rename, WarnOfWrappers]) as (opened, by_name, remarks),
+        located(path=opened.place.path),
+    ):
         tensors = list(by_name.values())
         digests, statistics = _examine(tensors, pipeline, hash, stats) if hash or stats else ({}, {})
         if hash or stats:
@@ -111,7 +117,7 @@ def inspect(
         key=remarks.key,
         left_out=tuple(remarks.left_out),
         notes=tuple(remarks.notes),
-        warnings=(*unmatched_warnings(remarks.patterns), *remarks.warnings),
+        warnings=remarks.all_warnings(),
     )
 
 

@@ -26,10 +26,14 @@ class Selected(NamedTuple):
 
 @contextmanager
 def open_selected(
-    path: PathLike, keywords: Mapping[str, Any], then: Sequence[type[Transform]] = ()
+    path: PathLike,
+    keywords: Mapping[str, Any],
+    then: Sequence[type[Transform]] = (),
+    first: Sequence[type[Transform]] = (),
 ) -> Iterator[Selected]:
-    """`keywords` has the options for opening, for selecting, and for the transforms to apply after that."""
-    transforms = [from_keywords(Select, keywords), *(from_keywords(transform, keywords) for transform in then)]
+    """`keywords` has the options for opening, for selecting, and for the transforms to apply before and after."""
+    kinds: list[type[Transform]] = [*first, Select, *then]
+    transforms = [from_keywords(kind, keywords) for kind in kinds]
     source = Source(place_at(path), from_keywords(Opening, keywords).variant)
     with closing(PlanContext(source)) as context:
         models: Sequence[Model] = source.models

@@ -60,7 +60,7 @@ def unmatched_warnings(counts: Iterable[PatternCount]) -> list[str]:
     ]
 
 
-def shell_pattern(name: str) -> str:
-    """A quoted argument that matches this name, and no other name that differs by more than case."""
-    pattern = re.sub(r"([*?[])", r"[\1]", name)
+def shell_pattern(name: str, ending: str = "") -> str:
+    """A quoted argument that matches this name, whatever its case, followed by the pattern `ending`."""
+    pattern = re.sub(r"([*?[])", r"[\1]", name) + ending
     return "'" + pattern.replace("'", "'\\''") + "'"

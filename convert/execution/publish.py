@@ -1,10 +1,11 @@
 """Stages a plan's files, and makes them visible once every check has passed."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
 from weightcast.execution.write_file import FileResult
-from weightcast.formats.common.errors import located
+from weightcast.formats.common.errors import UnsupportedError, located
+from weightcast.formats.common.wording import counted
 from weightcast.formats.core.findings import Findings
 from weightcast.places.base import StagedFile, StagedFolder
 from weightcast.planning.files import least_size
@@ -73,8 +74,19 @@ def publish(plan: Plan, results: Mapping[str, FileResult], staging: Staging) -> 
         source.ensure_unchanged()
     found = outcome(plan, results)
     warnings = [warning for transform in plan.options.transforms for warning in transform.review(found)]
+    refuse_if_strict(plan, warnings)
     staging.publish()
     return warnings
+
+
+def refuse_if_strict(plan: Plan, warnings: Sequence[str]) -> None:
+    if warnings and plan.options.writing.strict:
+        numbered = [f"({number}) {warning}" for number, warning in enumerate(warnings, start=1)]
+        raise UnsupportedError(
+            f"--strict refuses {counted(len(warnings), 'warning')}: {' '.join(numbered if warnings[1:] else warnings)}",
+            "Nothing was published. Mend the cause, or leave out --strict to accept the result as it is.",
+            path=plan.inputs[0].place.path,
+        )
 
 
 def outcome(plan: Plan, results: Mapping[str, FileResult]) -> Outcome:

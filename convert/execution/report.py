@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from weightcast.common.globs import PatternCount, unmatched_warnings
+from weightcast.common.globs import PatternCount
 from weightcast.common.reports import Report, checked_and_unchecked_bytes
 from weightcast.execution.publish import outcome
 from weightcast.execution.write_file import FileResult
@@ -103,7 +103,7 @@ def make_report(
         left_out_files=tuple(remarks.left_out_files),
         patterns=tuple(remarks.patterns),
         notes=tuple(dict.fromkeys(remarks.notes)),
-        warnings=tuple(dict.fromkeys((*unmatched_warnings(remarks.patterns), *remarks.warnings, *warnings))),
+        warnings=tuple(dict.fromkeys((*remarks.all_warnings(), *warnings))),
         seconds=seconds,
         other_inputs={place.path: version for place, version in plan.other_inputs},
     )

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 
 from weightcast.engine.pipeline import Pipeline, Progress
-from weightcast.execution.publish import Staging, check_destination, publish
+from weightcast.execution.publish import Staging, check_destination, publish, refuse_if_strict
 from weightcast.execution.report import ConversionReport, make_report
 from weightcast.execution.write_file import FileResult, bytes_to_process, write_file
 from weightcast.formats.core.scratch import Scratch
@@ -25,6 +25,7 @@ def run_conversion(
     if not options.writing.dry_run:
         options.destination.place.recover()
     with plan(options) as planned:
+        refuse_if_strict(planned, planned.remarks.all_warnings())
         check_destination(planned)
         results: dict[str, FileResult] = {}
         warnings: list[str] = []

@@ -32,6 +32,7 @@ class Writing:
     )
     overwrite: bool = flag("Replace an existing destination.", changes_output=False)
     verify: bool = flag("Read the output back and check it before publishing.")
+    strict: bool = flag("Refuse the conversion if there is any warning.")
     fsync: bool = flag("Don't wait for the disk.", default=True, changes_output=False)
     dry_run: bool = flag("Show the plan, and write nothing.", changes_output=False)
 
@@ -42,7 +43,8 @@ class Destination:
     def __init__(self, place: Place, writing: Writing) -> None:
         if writing.verify and not place.can_reread:
             raise OptionError(
-                "--verify can't read an upload back before it is published", "Run `weightcast diff` afterwards."
+                "--verify can't read an upload back before it is published",
+                "Leave out --verify, and run `weightcast diff` on the source and the destination afterwards.",
             )
         self.place = place
         self._is_format_named = writing.to is not None

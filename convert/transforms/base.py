@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from weightcast.common.arguments import PathLike
-from weightcast.common.globs import PatternCount
+from weightcast.common.globs import PatternCount, unmatched_warnings
 from weightcast.common.options import choice
 from weightcast.formats.core.findings import Finding, Findings
 from weightcast.formats.core.tensor import Tensor
@@ -44,6 +44,10 @@ class Remarks:
         self.key: str | None = None
         self.left_out: list[str] = []
         self.left_out_files: list[str] = []
+
+    def all_warnings(self) -> tuple[str, ...]:
+        """Each warning once, those about patterns that matched nothing included."""
+        return tuple(dict.fromkeys((*unmatched_warnings(self.patterns), *self.warnings)))
 
 
 class PlanContext:
@@ -116,6 +120,7 @@ class Outcome(NamedTuple):
         }
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Transform:
     """The base of transforms. A subclass overrides `apply`, or `apply_to_all` if it needs all components at once."""
 

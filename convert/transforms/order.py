@@ -8,6 +8,7 @@ from weightcast.transforms.rename import Rename
 from weightcast.transforms.select import Select
 from weightcast.transforms.side_files import SideFiles
 from weightcast.transforms.ties import Ties
+from weightcast.transforms.wrappers import WarnOfWrappers
 
 TRANSFORMS: tuple[type[Transform], ...] = (
     Select,
@@ -15,6 +16,7 @@ TRANSFORMS: tuple[type[Transform], ...] = (
     Dequantize,
     Cast,
     Rename,
+    WarnOfWrappers,
     Ties,
     EditMetadata,
 )

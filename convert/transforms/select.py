@@ -7,18 +7,24 @@ from weightcast.common.globs import Globs
 from weightcast.common.options import TEXT, TEXTS, flag, option
 from weightcast.formats.common.errors import MissingTensorError, OptionError
 from weightcast.formats.common.wording import counted, listed, quoted
-from weightcast.formats.core.tensor import BARE_NAME, META, Tensor, listed_as, origin_of, renamed
+from weightcast.formats.core.tensor import BARE_NAME, DENSE, META, Tensor, listed_as, origin_of, renamed
 from weightcast.models.model import Model
 from weightcast.models.open import AMBIGUOUS, name_collision
 from weightcast.transforms.base import PlanContext, Transform
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Select(Transform):
-    """From here on, a tensor's origin has the name that all patterns see: with its folder, and without the key."""
+class Scope(Transform):
+    """The base of transforms that need to know which part of a nested checkpoint the user asked for."""
 
     key: str | None = option(TEXT, "PATH", "Take this part of a nested checkpoint, such as ema.")
     all: bool = flag("Take every tensor, under its full name.")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Select(Scope):
+    """From here on, a tensor's origin has the name that all patterns see: with its folder, and without the key."""
+
     include: Globs = option(TEXTS, "GLOB", "Take only tensors that match.", Globs)
     exclude: Globs = option(TEXTS, "GLOB", "Leave out tensors that match.", Globs)
 
@@ -57,6 +63,14 @@ class Select(Transform):
         for name, tensor in model.tensors.items():
             (chosen if self.wants(origin_of(tensor).name) else unselected)[name] = tensor
         return replace(model, tensors=chosen, unselected=unselected)
+
+
+class ListMetaTensors(Transform):
+    """Before `Select`, this lets tensors that were saved with no data through. Reading one is still refused."""
+
+    def apply(self, model: Model, context: PlanContext) -> Model:
+        meta = {name: replace(each, layout=DENSE) for name, each in model.tensors.items() if each.layout == META}
+        return replace(model, tensors={**model.tensors, **meta}) if meta else model
 
 
 def _parts_under(key: str, models: Sequence[Model], outside: list[str], context: PlanContext) -> list[Model]:

@@ -123,7 +123,7 @@ def test_patterns_see_names_before_renaming(tmp_path, out):
     source = save_safetensors(
         tmp_path / "in", {f"module.{name}": normal(2) for name in ("h.0.w", "h.1.w", "h.1.b", "x")}
     )
-    assert "Every name begins with 'module.'" in weightcast.convert(source, out, dry_run=True).notes[0]
+    assert "--strip-prefix module. " in weightcast.convert(source, out, dry_run=True).warnings[0]
     options = {"include": "MODULE.h.*", "exclude": "*.b", "keep": "module.h.0.*", "strip_prefix": "module."}
     report = weightcast.convert(source, out, dtype="f16", rename=[r"h\.(\d)=layer\1"], **options)
     assert dtypes(out) == {"layer0.w": "F32", "layer1.w": "F16"}
