@@ -2,27 +2,33 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from weightcast.api.diff.pairs import Difference, Pair
+from weightcast.api.diff.recorded_ties import RestoreTies, is_restored, without_unmatched
+from weightcast.api.diff.side_files import EXTRA, FileDifference, compare_side_files, warning_about
 from weightcast.api.diff.tolerances import Tolerances
+from weightcast.api.diff.variants import choose_variants
 from weightcast.api.selected import Selected, open_selected
 from weightcast.common.arguments import PathLike, Patterns, Rules
-from weightcast.common.globs import unmatched_warnings
+from weightcast.common.globs import shell_pattern, unmatched_warnings
 from weightcast.common.reports import Report
 from weightcast.engine.pipeline import Pipeline, Progress
-from weightcast.formats.common.errors import UnsupportedError, located
-from weightcast.formats.common.wording import listed
+from weightcast.formats.common.errors import Error, OptionError, UnsupportedError, located
+from weightcast.formats.common.wording import listed, quoted
 from weightcast.formats.core.findings import Findings
-from weightcast.formats.core.tensor import Tensor, readable_dtype
+from weightcast.formats.core.tensor import Tensor, origin_of, readable_dtype
 from weightcast.formats.core.writer import Consumer
 from weightcast.formats.dtypes.as_numpy import has_numbers
 from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.io.strides import dense_strides
 from weightcast.transforms.rename import Rename
+from weightcast.transforms.select import ListMetaTensors
+
+_FIRST = (ListMetaTensors, RestoreTies)
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +75,13 @@ class DiffReport(Report):
     tensors: tuple[TensorDifference, ...]
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
+    # Between two model folders. They count against `equal` only if `counts_files` is true.
+    file_differences: tuple[FileDifference, ...]
+    counts_files: bool
+
+    def __bool__(self) -> bool:
+        """So that `assert weightcast.diff(a, b)` means what it says."""
+        return self.equal
 
 
 def diff(
@@ -79,6 +92,7 @@ def diff(
     rtol: float | None = None,
     tolerances: PathLike | None = None,
     ignore_extra: bool = False,
+    files: bool = False,
     key: str | None = None,
     all: bool = False,
     variant: str | None = None,
@@ -96,18 +110,21 @@ def diff(
 
     An element passes if it is within `atol + rtol * abs(a)` of the reference. `tolerances` names a TOML file that sets
     these by name and by dtype. With `ignore_extra`, `b` may hold tensors that `a` lacks. Selection and renaming apply
-    to `a`, except that `all` applies to both. A difference is reported in the result's `equal`, and is not raised.
+    to `a`, except that `all` applies to both. Side files that differ between two folders are a warning, and with
+    `files` a difference. A difference is not raised: the result's `equal` is false, and so is the result itself.
     """
     keywords = locals()
     allowed = Tolerances(atol, rtol, None if tolerances is None else os.fspath(tolerances))
     pipeline = Pipeline.of(**keywords)
     with ExitStack() as resources:
-        left = resources.enter_context(open_selected(a, keywords, then=[Rename]))
-        right = _open_other(resources, b, all, variant)
-        references, others = left.tensors, right.tensors
-        if not references and not others:
-            remedy = " ".join(left.remarks.notes)
-            raise UnsupportedError("neither side has a tensor to compare", remedy, path=left.source.place.path)
+        variants = choose_variants(a, b, variant)
+        left = resources.enter_context(open_selected(a, keywords | {"variant": variants[0]}, [Rename], _FIRST))
+        right = resources.enter_context(open_selected(b, {"all": all, "variant": variants[1]}, first=_FIRST))
+        references = without_unmatched(left.tensors, right.tensors)
+        others = without_unmatched(right.tensors, left.tensors)
+        if not references:
+            raise _nothing_to_compare(left, right)
+        file_differences, file_warnings = _compare_files(left, right, files, ignore_extra)
         shared = [(tensor, others[name]) for name, tensor in references.items() if name in others]
         converter = DTypeConverter.default()
         pairs = [
@@ -126,36 +143,63 @@ def diff(
         (_describe(pair, findings) for pair in pairs),
         key=lambda each: (not each.failing, -each.max_abs_error, -each.failing),
     )
+    differs = missing or (extra and not ignore_extra) or changes or (files and file_differences)
+    patterns = [*left.remarks.patterns, *allowed.count([each.name for each in tensors])]
+    sides = {"A": left, "B": right}
+    doubts = [f"{label}: {warning}" for label, side in sides.items() for warning in side.remarks.warnings]
     return DiffReport(
         a=left.source.place.path,
         b=right.source.place.path,
-        equal=not (missing or (extra and not ignore_extra) or changes or any(each.failing for each in tensors)),
+        equal=not (differs or any(each.failing for each in tensors)),
         missing=missing,
         extra=extra,
         shape_changes=changes,
         tensors=tuple(tensors),
-        notes=tuple(_notes(left, right, missing)),
-        warnings=tuple(unmatched_warnings([*left.remarks.patterns, *allowed.count([each.name for each in tensors])])),
+        notes=(*_notes("A", left, references, variants[0]), *_notes("B", right, others, variants[1])),
+        warnings=(*unmatched_warnings(patterns), *doubts, *file_warnings),
+        file_differences=file_differences,
+        counts_files=files,
     )
 
 
-def _open_other(resources: ExitStack, path: PathLike, everything: bool, variant: str | None) -> Selected:
-    """A converted folder has no variants, but a copy of the source may have nothing else."""
+def _nothing_to_compare(left: Selected, right: Selected) -> UnsupportedError:
+    cause = "A has no tensor to compare" if right.tensors else "neither side has a tensor to compare"
+    reasons = " ".join((*left.remarks.all_warnings(), *left.remarks.notes))
+    return UnsupportedError(cause, reasons or "Check the path.", path=left.source.place.path)
+
+
+def _compare_files(
+    left: Selected, right: Selected, counts: bool, ignore_extra: bool
+) -> tuple[tuple[FileDifference, ...], list[str]]:
+    """The differences, and the warnings to give where they don't count."""
+    if lone := [side.source for side in (left, right) if not side.source.is_model_folder]:
+        if counts:
+            remedy = "Name the folder that holds it, or leave out --files."
+            raise OptionError("--files compares model folders, and this is not one", remedy, path=lone[0].place.path)
+        return (), []
+    types = [{tensor.dtype for tensor in side.source.index.tensors} for side in (left, right)]
     try:
-        return resources.enter_context(open_selected(path, {"all": everything}))
-    except UnsupportedError:
-        if variant is None:
+        found = compare_side_files(left.source, right.source, types_differ=types[0] != types[1])
+        differences = tuple(each for each in found if not (ignore_extra and each.status == EXTRA))
+    except Error as error:
+        if counts:
             raise
-    return resources.enter_context(open_selected(path, {"all": everything, "variant": variant}))
+        return (), [f"The side files were not compared: {error.path}: {error.cause}."]
+    return differences, [warning_about(differences)] if differences and not counts else []
 
 
 def _dtypes(one: Tensor, left: Selected, two: Tensor, right: Selected) -> tuple[DType, DType]:
-    with located(path=left.source.place.path):
-        reference = readable_dtype(one)
-    with located(path=right.source.place.path, tensor=two.name):
-        other = readable_dtype(two)
-        if reference is not other and not (has_numbers(reference) and has_numbers(other)):
-            raise UnsupportedError(f"{reference} can't be compared with {other}", "Leave it out with --exclude.")
+    try:
+        with located(path=left.source.place.path):
+            reference = readable_dtype(one)
+        with located(path=right.source.place.path, tensor=two.name):
+            other = readable_dtype(two)
+            if reference is not other and not (has_numbers(reference) and has_numbers(other)):
+                raise UnsupportedError(f"{reference} can't be compared with {other}")
+    except UnsupportedError as error:
+        # --exclude applies only to A, which leaves B's tensor over.
+        error.remedy = f"To compare the others, pass --exclude {shell_pattern(origin_of(one).name)} --ignore-extra."
+        raise
     return reference, other
 
 
@@ -173,13 +217,9 @@ def _describe(pair: Pair, findings: Findings) -> TensorDifference:
     )
 
 
-def _notes(left: Selected, right: Selected, missing: tuple[str, ...]) -> Iterator[str]:
-    yield from (f"A: {note}" for note in left.remarks.notes)
-    yield from (f"B: {note}" for note in right.remarks.notes)
-    if recorded := [name for name in missing if _recorded_tie(right, name)]:
-        yield f"B's metadata records {listed(recorded)} as tied to a tensor that it has. --exclude leaves that out."
-
-
-def _recorded_tie(side: Selected, name: str) -> bool:
-    owner = side.source.index.metadata.get(name)
-    return isinstance(owner, str) and owner in side.tensors
+def _notes(label: str, side: Selected, tensors: Mapping[str, Tensor], variant: str | None) -> Iterator[str]:
+    if variant is not None:
+        yield f"{label}: Read the variant {quoted(variant)}."
+    yield from (f"{label}: {note}" for note in side.remarks.notes)
+    if restored := [name for name, tensor in tensors.items() if is_restored(tensor)]:
+        yield f"{label}: Compared {listed(restored)} by the tie that the metadata records."

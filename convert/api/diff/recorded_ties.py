@@ -1,0 +1,35 @@
+"""Brings back the names that `--tied first` left out, so that their values are compared like any others."""
+
+from collections.abc import Container, Mapping
+from dataclasses import replace
+
+from weightcast.formats.core.tensor import Tensor
+from weightcast.models.model import Model
+from weightcast.transforms.base import PlanContext, Transform
+
+# The attributes of a restored tensor. No Reader can give this very object.
+_RESTORED = {"restored": True}
+
+
+class RestoreTies(Transform):
+    """The metadata has each name that was left out as a key, and the name that was kept as its value."""
+
+    def apply(self, model: Model, context: PlanContext) -> Model:
+        restored = {
+            name: replace(model.tensors[owner], name=name, attributes=_RESTORED, origins=())
+            for name, owner in model.metadata.items()
+            if isinstance(name, str) and isinstance(owner, str) and owner in model.tensors and name not in model.tensors
+        }
+        for name, tensor in restored.items() if model.folder else ():
+            restored[name] = replace(tensor, origins=(replace(tensor, name=model.folder + name),))
+        return replace(model, tensors={**model.tensors, **restored}) if restored else model
+
+
+def is_restored(tensor: Tensor) -> bool:
+    return tensor.attributes is _RESTORED
+
+
+def without_unmatched(tensors: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Other metadata may look like a tie by chance, so a restored name counts only if the other side stores it."""
+    stored: Container[str] = {name for name, tensor in others.items() if not is_restored(tensor)}
+    return {name: tensor for name, tensor in tensors.items() if not is_restored(tensor) or name in stored}

@@ -1,0 +1,127 @@
+"""Compares the side files of two model folders: those that a conversion of each would carry."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from weightcast.common.options import from_keywords
+from weightcast.common.reports import Report
+from weightcast.formats.common.errors import DamagedError, UnsupportedError, located
+from weightcast.formats.common.wording import listed, quoted
+from weightcast.formats.dtypes.dtype import DType
+from weightcast.formats.io.byte_source import ByteSource, MemorySource
+from weightcast.formats.registry import formats
+from weightcast.models.config import CONFIG_NAME, Config, editable_copy, parse_config, read_config, with_dtype
+from weightcast.models.open import Source
+from weightcast.places.base import Place
+from weightcast.transforms.base import Output, PlanContext
+from weightcast.transforms.quantization import settings
+from weightcast.transforms.side_files import SideFiles
+
+MISSING, EXTRA, CHANGED = "missing", "extra", "changed"
+
+_CHUNK_BYTES = 1 << 20
+_MOST_NAMED = 8
+# It names the weights file, so it changes with the format.
+_WEIGHTS_KEY = "transformers_weights"
+
+
+@dataclass(frozen=True)
+class FileDifference(Report):
+    """A side file that is not the same in both folders."""
+
+    name: str
+    # missing (from B), extra (in B) or changed.
+    status: str
+    # For a changed JSON file, the paths of the keys that differ.
+    keys: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        if self.keys:
+            return f"{quoted(self.name)} differs in {listed(self.keys, _MOST_NAMED)}"
+        state = {MISSING: "is missing from B", EXTRA: "is only in B", CHANGED: "differs"}[self.status]
+        return f"{quoted(self.name)} {state}"
+
+
+def compare_side_files(a: Source, b: Source, *, types_differ: bool) -> Iterator[FileDifference]:
+    """Where `types_differ`, the weights may have been quantised or dequantised, which adds or removes a scheme."""
+    left, right = _side_files(a), _side_files(b)
+    for name in sorted(left.keys() | right.keys()):
+        file = name.rpartition("/")[2]
+        if name not in left or name not in right:
+            if not (types_differ and file == settings.MODELOPT_SETTINGS):
+                yield FileDifference(name, MISSING if name in left else EXTRA)
+        elif not _same_bytes(left[name], right[name]):
+            one, two = _document(name, left[name]), _document(name, right[name])
+            if one is None or two is None:
+                yield FileDifference(name, CHANGED)
+                continue
+            if file in (CONFIG_NAME, settings.MISTRAL_SETTINGS):
+                one, two = _without_updates(one, two, types_differ)
+            if keys := tuple(_differing_keys(one, two)):
+                yield FileDifference(name, CHANGED, keys)
+
+
+def warning_about(differences: Sequence[FileDifference]) -> str:
+    more = f"; and {len(differences) - _MOST_NAMED:,} more" if len(differences) > _MOST_NAMED else ""
+    return (
+        f"The side files are not the same: {'; '.join(map(str, differences[:_MOST_NAMED]))}{more}. "
+        "Pass --files to count that as a difference."
+    )
+
+
+def _side_files(source: Source) -> dict[str, Place | bytes]:
+    context = PlanContext(source, Output(formats.named("safetensors").load_writer(), is_folder=True))
+    with located(path=source.place.path):
+        models = from_keywords(SideFiles, {}).apply_to_all(source.models, context)
+    return {name: content for model in models for name, content in model.files.items()}
+
+
+def _opened(content: Place | bytes) -> ByteSource:
+    return MemorySource(content, "") if isinstance(content, bytes) else content.open()
+
+
+def _same_bytes(left: Place | bytes, right: Place | bytes) -> bool:
+    with closing(_opened(left)) as one, closing(_opened(right)) as two:
+        ranges = ((start, min(_CHUNK_BYTES, one.size - start)) for start in range(0, one.size, _CHUNK_BYTES))
+        return one.size == two.size and all(one.read(*each) == two.read(*each) for each in ranges)
+
+
+def _document(name: str, content: Place | bytes) -> Config | None:
+    """None unless the file is a JSON object of a size that we parse."""
+    if not name.endswith(".json"):
+        return None
+    try:
+        found = parse_config(content) if isinstance(content, bytes) else read_config(content)
+    except (DamagedError, UnsupportedError):
+        return None
+    return found[0] if found else None
+
+
+def _without_updates(one: Config, two: Config, types_differ: bool) -> list[Config]:
+    """Both configs, made alike in what a conversion keeps true of the weights."""
+    has_scheme = [bool(settings.scheme_in(config, settings.SIDE_FILE_KEYS)) for config in (one, two)]
+    results = []
+    for config in (one, two):
+        if types_differ and not all(has_scheme):
+            config = settings.without_scheme(config, settings.SIDE_FILE_KEYS)
+        config, sections = editable_copy(with_dtype(config, DType.F32))
+        sections[0].pop(_WEIGHTS_KEY, None)
+        results.append(config)
+    return results
+
+
+def _differing_keys(one: Mapping[str, Any], two: Mapping[str, Any]) -> Iterator[str]:
+    pending = [("", one, two)]
+    for start, left, right in pending:
+        for key in {**left, **right}:
+            if isinstance(left.get(key), dict) and isinstance(right.get(key), dict):
+                pending.append((f"{start}{key}.", left[key], right[key]))
+            elif key not in left or key not in right or not _is_same(left[key], right[key]):
+                yield start + key
+
+
+def _is_same(left: object, right: object) -> bool:
+    # Python's JSON has NaN, which is not equal to itself.
+    return left == right or repr(left) == repr(right)
