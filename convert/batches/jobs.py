@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from weightcast.batches.sources import expand
+from weightcast.batches.suggestions import explain_wrong_jobs_file
 from weightcast.common.options import FLAG, TEXT
 from weightcast.common.toml_files import ensure_known_keys, ensure_type, load_toml
-from weightcast.formats.common.errors import OptionError, located
+from weightcast.formats.common.errors import Error, OptionError, located
 from weightcast.formats.common.wording import quoted
 from weightcast.places import is_url
 from weightcast.planning.options import convert_options, parse_options
@@ -33,10 +34,16 @@ class Job(NamedTuple):
     options: dict[str, Any]
     # Where in the file it comes from.
     place: str
+    # The source as the file has it.
+    pattern: str = ""
 
 
 def read_jobs(path: str) -> list[Job]:
-    root = load_toml(path)
+    try:
+        root = load_toml(path)
+    except Error as error:
+        explain_wrong_jobs_file(error, path)
+        raise
     with located(path=path):
         ensure_known_keys(root, ("defaults", "job"), "the top level")
         ensure_type(root.get("job", []), (list,), "`job`, written as [[job]],")
@@ -102,7 +109,7 @@ def _expand(settings: dict[str, Any], folder: str, place: str) -> Iterator[Job]:
     first = sources[0]
     destination = parse_options(first, destinations[first], settings).destination
     destination.ensure_clear(source_is_folder=not os.path.isfile(first) or first.endswith(".json"))
-    return (Job(source, path, settings, place) for source, path in destinations.items() if source not in made)
+    return (Job(source, path, settings, place, pattern) for source, path in destinations.items() if source not in made)
 
 
 def _absolute(path: str, folder: str) -> str:

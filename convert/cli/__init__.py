@@ -3,7 +3,6 @@
 import gc
 import os
 import signal
-import sys
 from types import FrameType
 
 
@@ -20,13 +19,19 @@ def main() -> None:
     gc.set_threshold(1_000_000)
     # We multiply no matrices, and idle BLAS threads would spin on the cores that we need.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="backslashreplace")
+    from weightcast.cli import streams
     from weightcast.cli.commands import weightcast
+    from weightcast.cli.running import FAILED, print_error
 
+    streams.install()
     try:
         weightcast(prog_name="weightcast")
+    except SystemExit as ending:
+        # The help and the version are printed by click, which doesn't look for this.
+        if not ending.code and (lost := streams.lost_output()):
+            print_error(lost)
+            raise SystemExit(FAILED) from None
+        raise
     finally:
         # Python would otherwise look through every object for cycles as it exits.
         gc.freeze()

@@ -10,11 +10,15 @@ import click
 from weightcast import __version__
 from weightcast.cli.parameters import LazyCommand, click_flag, click_options, click_value
 from weightcast.cli.running import FAILED, WRONG_USAGE, run
+from weightcast.formats.common.wording import printable
 
 
 def _output_options() -> list[click.Option]:
     """What every command prints. These are no keywords of the library."""
-    return [click_flag("--json", "Print the report as one JSON document.")]
+    return [
+        click_flag("--json", "Print the report as one JSON document."),
+        click.Option(["-q", "--quiet"], is_flag=True, help="Print only warnings and errors."),
+    ]
 
 
 def _reading_options(*transforms: type) -> list[click.Option]:
@@ -58,13 +62,14 @@ def convert(**arguments: Any) -> None:
 
 
 def _inspect_options() -> list[click.Option]:
+    from weightcast.transforms.rename import Rename
     from weightcast.transforms.select import Select
 
     return [
         click_flag("--hash", "Add the SHA-256 of each tensor's values."),
         click_flag("--stats", "Add range, mean, NaN, inf and zero counts, and what F16 and FP8 would lose."),
         click_flag("--unfold", "List repeated layers one by one."),
-        *_reading_options(Select),
+        *_reading_options(Select, Rename),
     ]
 
 
@@ -97,6 +102,7 @@ def _diff_options() -> list[click.Option]:
         click_value("--rtol", "NUMBER", "Tolerance relative to A's value.  [default: 0]", float),
         click_value("--tolerances", "FILE.toml", "Tolerances by name pattern and by dtype."),
         click_flag("--ignore-extra", "Let B hold tensors that A lacks."),
+        click_flag("--files", "Count differences in two folders' configs and other side files."),
         *_reading_options(Select, Rename),
     ]
 
@@ -127,14 +133,19 @@ def _batch_options() -> list[click.Option]:
     ]
 
 
-@weightcast.command(cls=LazyCommand, options=_batch_options)
+@weightcast.command(cls=LazyCommand, options=_batch_options, context_settings={"allow_extra_args": True})
 @click.argument("jobs", metavar="JOBS.toml")
 def batch(**arguments: Any) -> None:
     """Run many conversions. Running it again resumes."""
     from weightcast.batches.running import batch
-    from weightcast.cli.summaries import batch_summary
+    from weightcast.cli.summaries import batch_failures, batch_summary
 
-    if run(batch, arguments, batch_summary, label="Jobs", unit_is_bytes=False).failed:
+    # A shell expands `batch runs/*.pt`, and click's own error would not say what is wanted instead.
+    if extra := click.get_current_context().args:
+        from weightcast.batches.suggestions import jobs_file_for
+
+        raise click.UsageError(f"batch takes one jobs file. {printable(jobs_file_for([arguments['jobs'], *extra]))}")
+    if run(batch, arguments, batch_summary, label="Jobs", unit_is_bytes=False, failures=batch_failures).failed:
         raise SystemExit(FAILED)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from math import prod
 
 from weightcast.api.inspect import InspectedTensor, InspectionReport
-from weightcast.cli.tables import number_text, paragraph, shape_text, table
+from weightcast.cli.tables import fitted, number_text, paragraph, shape_text, table
 from weightcast.common.reports import json_safe
 from weightcast.formats.common.wording import byte_size, counted
 from weightcast.formats.core.tensor import DENSE
@@ -22,7 +22,7 @@ def listing(report: InspectionReport, unfold: bool) -> Iterator[str]:
     tensors = report.tensors
     elements, size = sum(total.elements for total in report.totals), sum(total.nbytes for total in report.totals)
     yield from paragraph(
-        f"{report.path} ({report.format}): {counted(len(tensors), 'tensor')}, {counted(elements, 'value')}, "
+        f"{fitted(report.path)} ({report.format}): {counted(len(tensors), 'tensor')}, {counted(elements, 'value')}, "
         f"{byte_size(size)}"
     )
     sections = [
@@ -30,7 +30,7 @@ def listing(report: InspectionReport, unfold: bool) -> Iterator[str]:
         _statistics_section(tensors, unfold),
         _loss_section(tensors, unfold),
         _totals_section(report),
-        _titled("Ties", [f"{tensor.name} = {tensor.tied_to}" for tensor in tensors if tensor.tied_to is not None]),
+        _titled("Ties", [f"{fitted(each.name)} = {fitted(each.tied_to)}" for each in tensors if each.tied_to]),
         _titled("Metadata", [f"{key}: {_value_text(value, unfold)}" for key, value in report.metadata.items()]),
         _titled("Named by the pickle (never imported)", report.classes),
         [line for note in report.notes for line in paragraph(note)],
@@ -96,7 +96,7 @@ def _tensor_section(tensors: Sequence[InspectedTensor], unfold: bool) -> Iterato
     if rows:
         yield from table(("Tensor", "", "Type", "Shape", "Size", "Layout"), rows, {1, 4})
     if len(rows) < len(tensors):
-        yield "Repeated layers are folded; --unfold lists each."
+        yield from paragraph("Repeated layers are folded; --unfold lists each.")
     if hashed:
         yield ""
         yield from table(("Tensor", "SHA-256"), [(tensor.name, tensor.sha256 or "-") for tensor in tensors])
@@ -130,11 +130,11 @@ def _loss_section(tensors: Sequence[InspectedTensor], unfold: bool) -> Iterator[
                 yield f"In {dtype}, nothing would {fate}."
                 continue
             values = counted(sum(count for _, count in losers), "value")
-            yield f"In {dtype}, {values} of {counted(len(losers), 'tensor')} would {fate}:"
+            yield from paragraph(f"In {dtype}, {values} of {counted(len(losers), 'tensor')} would {fate}:")
             affected = [tensor for tensor, _ in losers]
             names = [tensor.name for tensor in affected] if unfold else [name for name, _ in fold(affected)]
             shown = names if unfold else names[:_MOST_NAMED]
-            yield from (f"  {name}" for name in shown)
+            yield from (f"  {fitted(name)}" for name in shown)
             if len(shown) < len(names):
                 yield "  and more; --unfold lists each"
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from weightcast.cli import streams
 from weightcast.formats.common.errors import Error, OptionError
 from weightcast.formats.common.wording import byte_size, printable
 
@@ -54,11 +55,16 @@ def run(
     label: str | None = None,
     unit_is_bytes: bool = True,
     failure_status: int = FAILED,
+    failures: Callable[[_Report], Iterable[str]] | None = None,
 ) -> _Report:
-    """A `label` asks for a progress bar."""
-    as_json = arguments.pop("json")
+    """A `label` asks for a progress bar.
+
+    `failures` is for a report of several jobs, whose summary itself shows their errors and warnings. It gives those
+    errors, which --quiet must still print.
+    """
+    as_json, quiet = arguments.pop("json"), arguments.pop("quiet")
     bar = _Bar(label or "", unit_is_bytes)
-    if label and sys.stderr.isatty():
+    if label and not quiet and sys.stderr.isatty():
         arguments["progress"] = bar.update
     try:
         try:
@@ -66,7 +72,7 @@ def run(
         finally:
             bar.close()
     except Error as error:
-        click.echo(f"error: {error}".replace("\n", "\n  "), err=True)
+        print_error(error)
         if as_json:
             _print_json({"error": error.to_dict()})
         raise SystemExit(WRONG_USAGE if isinstance(error, OptionError) else failure_status) from None
@@ -75,11 +81,21 @@ def run(
         raise SystemExit(_INTERRUPTED) from None
     if as_json:
         _print_json(report.to_dict())
-    else:
+    elif not quiet:
         click.echo("\n".join(printable(line) for line in render(report)))
-    for warning in getattr(report, "warnings", ()):
+    for failure in failures(report) if failures and quiet else ():
+        print_error(failure)
+    has_shown_warnings = failures and not (as_json or quiet) and streams.share_a_file()
+    for warning in () if has_shown_warnings else getattr(report, "warnings", ()):
         click.echo(f"warning: {printable(warning)}", err=True)
+    if lost := streams.lost_output("The command did its work, and only its report is lost."):
+        print_error(lost)
+        raise SystemExit(failure_status)
     return report
+
+
+def print_error(error: Error | str) -> None:
+    click.echo("error: " + "\n  ".join(map(printable, str(error).split("\n"))), err=True)
 
 
 def _print_json(document: object) -> None:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from weightcast.cli.tables import paragraph, shape_text, table
+from weightcast.cli.tables import fitted, paragraph, shape_text, table
 from weightcast.formats.common.wording import byte_size, counted
 
 if TYPE_CHECKING:
@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from weightcast.api.verify import VerificationReport
     from weightcast.batches.running import BatchReport
     from weightcast.execution.report import ConversionReport, ConvertedTensor
+
+_MOST_SOURCES = 5
 
 
 def conversion_summary(report: "ConversionReport") -> Iterator[str]:
@@ -22,7 +24,8 @@ def conversion_summary(report: "ConversionReport") -> Iterator[str]:
             yield from table(("File", "Size"), [(file.name, _size(file.size)) for file in report.files], {1})
             yield ""
     verb = "Would convert" if report.dry_run else "Converted"
-    yield from paragraph(f"{verb} {report.source} ({report.source_format}) to {report.destination} ({report.format})")
+    source, destination = fitted(report.source), fitted(report.destination)
+    yield from paragraph(f"{verb} {source} ({report.source_format}) to {destination} ({report.format})")
     casts = Counter(tensor.dtype for tensor in report.tensors if tensor.dtype is not tensor.source_dtype)
     facts = [counted(len(report.tensors), "tensor"), *(f"{count:,} cast to {dtype}" for dtype, count in casts.items())]
     sizes = f"{byte_size(report.checked_bytes + report.unchecked_bytes)} in, {_size(report.output_bytes)} out"
@@ -40,21 +43,36 @@ def conversion_summary(report: "ConversionReport") -> Iterator[str]:
 
 
 def verification_summary(report: "VerificationReport") -> Iterator[str]:
-    yield from paragraph(f"{report.path} ({report.format}): {counted(report.tensor_count, 'tensor')}, structure OK")
+    tensors = counted(report.tensor_count, "tensor")
+    yield from paragraph(f"{fitted(report.path)} ({report.format}): {tensors}, structure OK")
     yield from paragraph(_checksums(report.checked_bytes, report.unchecked_bytes), "  ")
     for note in report.notes:
         yield from paragraph(note, "  ")
 
 
 def batch_summary(report: "BatchReport") -> Iterator[str]:
+    warned: dict[str, list[str]] = {}
     for job in report.jobs:
         if job.error or report.dry_run:
-            yield from paragraph(f"{job.status}: {job.source} -> {job.destination}")
+            yield from paragraph(f"{job.status}: {fitted(job.source)} -> {fitted(job.destination)}")
             yield from (line for text in (job.error or "").splitlines() for line in paragraph(text, "  "))
+        for warning in job.warnings:
+            warned.setdefault(warning, []).append(job.source)
+    # The checkpoints of one run are alike, so hundreds of jobs may have the same warning.
+    for warning, sources in warned.items():
+        more = f" and {len(sources) - _MOST_SOURCES:,} more" if len(sources) > _MOST_SOURCES else ""
+        yield from paragraph(f"warning: {', '.join(map(fitted, sources[:_MOST_SOURCES]))}{more}")
+        yield from paragraph(warning, "  ")
     counts = ", ".join(f"{count:,} {status}" for status, count in Counter(job.status for job in report.jobs).items())
+    if warned:
+        counts += f" ({sum(bool(job.warnings) for job in report.jobs):,} with warnings)"
     written = sum(job.output_bytes or 0 for job in report.jobs if job.status == "converted")
     outcome = "nothing was written" if report.dry_run else f"{byte_size(written)} written in {report.seconds:.1f} s"
     yield from paragraph(f"{counted(len(report.jobs), 'job')}: {counts}; {outcome}")
+
+
+def batch_failures(report: "BatchReport") -> Iterator[str]:
+    return (f"{job.source} -> {job.destination}: {job.status}\n{job.error}" for job in report.jobs if job.error)
 
 
 def doctor_summary(report: "DoctorReport") -> Iterator[str]:

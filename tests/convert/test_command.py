@@ -39,7 +39,7 @@ def on_terminal(*arguments):
 @pytest.mark.parametrize("name", group.commands)
 def test_each_option_is_a_keyword_of_its_function(name):
     parameters = group.commands[name].get_params(click.Context(group))
-    options = {each.name for each in parameters if "--help" not in each.opts} - {"json", "unfold"}
+    options = {each.name for each in parameters if "--help" not in each.opts} - {"json", "quiet", "unfold"}
     assert options == set(inspect.signature(getattr(weightcast, name)).parameters) - {"progress", "cancel", "executor"}
 
 
@@ -115,7 +115,7 @@ def test_thousands_of_tensors_fold_into_a_screen_of_80_columns(tmp_path):
     lines = on_terminal("inspect", source).splitlines()
     assert len(lines) < 15
     assert max(map(len, lines[2:])) <= 80
-    assert "model.language_model.layers.{0-39}.mlp.experts.{0-63}.gate_up_projection.weight" in lines
+    assert sum("{0-39}" in line and "{0-63}" in line and "x2,560" in line for line in lines) == 1
     with_statistics = run("inspect", source, "--stats")
     assert with_statistics.returncode == 0
     assert len(with_statistics.stdout.splitlines()) < 25
