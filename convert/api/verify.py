@@ -1,13 +1,17 @@
 """`verify`: check a checkpoint's structure and every checksum that it stores."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from shlex import quote
 
 from weightcast.api.selected import open_selected
 from weightcast.common.arguments import PathLike
+from weightcast.common.globs import shell_pattern
 from weightcast.common.reports import Report, checked_and_unchecked_bytes
 from weightcast.engine.pipeline import Pipeline, Progress
-from weightcast.formats.common.errors import located
+from weightcast.formats.common.errors import UnsupportedError, located
 from weightcast.formats.common.wording import counted, listed
 from weightcast.formats.core.cursor import Cursor, RawCursor
 from weightcast.formats.core.read_pass import ReadPass
@@ -32,6 +36,7 @@ class VerificationReport(Report):
     unchecked_bytes: int
     algorithms: tuple[str, ...]
     notes: tuple[str, ...]
+    warnings: tuple[str, ...]
 
 
 def verify(
@@ -51,7 +56,8 @@ def verify(
     """
     pipeline = Pipeline.of(**locals())
     with (
-        open_selected(path, {"variant": variant, "all": True}) as (source, by_name, _),
+        _without_exclude(),
+        open_selected(path, {"variant": variant, "all": True}) as (source, by_name, remarks),
         located(path=source.place.path),
     ):
         tensors = by_name.values()
@@ -71,9 +77,20 @@ def verify(
         notes = list(source.index.notes)
         if opaque := [tensor.name for tensor in tensors if tensor.values.refusal()]:
             notes.append(f"weightcast can't interpret {counted(len(opaque), 'tensor')}: {listed(opaque)}.")
-        return VerificationReport(
-            source.place.path, source.index.format, len(tensors), checked, unchecked, algorithms, tuple(notes)
-        )
+        found = len(tensors), checked, unchecked, algorithms
+        return VerificationReport(source.place.path, source.index.format, *found, tuple(notes), remarks.all_warnings())
+
+
+@contextmanager
+def _without_exclude() -> Iterator[None]:
+    """A remedy that names --exclude is of no use here, since this command has no such option."""
+    try:
+        yield
+    except UnsupportedError as error:
+        if "--exclude" in error.remedy and error.tensor is not None and error.path is not None:
+            command = f"weightcast inspect {quote(error.path)} --all --hash --exclude {shell_pattern(error.tensor)}"
+            error.remedy = f"To check the other tensors, run `{command}`."
+        raise
 
 
 def _has_checks(storage: Storage) -> bool:

@@ -116,7 +116,8 @@ def _by_name(tensors: Sequence[Tensor]) -> dict[str, Tensor]:
 
 def name_collision() -> UnsupportedError:
     return UnsupportedError(
-        "two tensors collide on this name", "Take one part with --key, or rename one and save the checkpoint again."
+        "two tensors collide on this name",
+        "Leave both out with --exclude, or rename one and save the checkpoint again.",
     )
 
 

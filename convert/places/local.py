@@ -1,9 +1,11 @@
 """Places in the local file system. The modules that write are imported on first use, to keep start-up short."""
 
 import os
+import re
 from collections.abc import Iterator
 
 from weightcast.formats.common.errors import (
+    MissingFileError,
     OptionError,
     accessing,
     destination_exists,
@@ -49,7 +51,11 @@ class LocalPlace(Place):
         return LocalPlace(folder or ("/" if self.path.startswith("/") else ".")), name
 
     def open(self) -> FileSource:
-        return FileSource(self.path)
+        try:
+            return FileSource(self.path)
+        except MissingFileError as error:
+            error.remedy = hub_suggestion(self.path, self.path) or error.remedy
+            raise
 
     def holds(self, other: Place) -> bool:
         if not isinstance(other, LocalPlace):
@@ -98,6 +104,17 @@ class LocalPlace(Place):
 
     def scratch_dir(self) -> str:
         return os.path.abspath(self.split()[0].path)
+
+
+def hub_suggestion(given: str, path: str) -> str | None:
+    """A remedy for a missing path that was given in the form of a model's name on the Hub, such as `owner/model`."""
+    from weightcast.formats.registry import formats
+
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", given, re.ASCII) or formats.for_path(given):
+        return None
+    if os.path.isdir(os.path.dirname(path)):
+        return None
+    return f"Check the path. If this is a model on the Hugging Face Hub, write it as hf://{given}"
 
 
 def _walk(folder: str, prefix: str, ancestors: frozenset[tuple[int, int]]) -> Iterator[str]:

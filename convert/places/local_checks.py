@@ -49,5 +49,15 @@ def ensure_creatable(path: str) -> None:
         raise _system_error(errno.EPERM)
 
 
+def ensure_appendable(path: str) -> None:
+    """Raise the OSError that opening this file to add to it, or creating it, would raise."""
+    if not os.path.exists(path):
+        ensure_creatable(path)
+    elif os.path.isdir(path):
+        raise _system_error(errno.EISDIR)
+    elif not os.access(path, os.W_OK, effective_ids=os.access in os.supports_effective_ids):
+        raise _system_error(errno.EROFS if os.statvfs(path).f_flag & os.ST_RDONLY else errno.EACCES)
+
+
 def _system_error(number: int) -> OSError:
     return OSError(number, os.strerror(number))

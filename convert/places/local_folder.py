@@ -36,10 +36,11 @@ def ensure_replaceable(path: str, guard: Guard, *, overwrite: bool) -> None:
     with accessing("list", path):
         if not (os.path.isdir(existing) and os.listdir(existing)):
             return
-        if not overwrite:
-            raise destination_exists(path)
+        # The guard comes first, so that --overwrite is advised only where it would be accepted.
         files = sorted(_contents(existing, ""))
         guard.ensure_replaceable(files)
+        if not overwrite:
+            raise destination_exists(path)
     # Old files that cannot be deleted would stay on the disk for ever, under a hidden name.
     with accessing("write", path):
         for folder in {os.path.dirname(file) for file in files} | {""}:

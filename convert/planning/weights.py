@@ -69,7 +69,8 @@ def _ensure_writable(tensors: list[Tensor], writer: Writer) -> None:
         try:
             writer.check(tensor)
         except Error as error:
-            raise error.at(tensor=tensor.name) from None
+            # The remedy decides which name is of use: --exclude sees the source's, and --rename the new one.
+            raise error.at(tensor=tensor.name if "--rename" in error.remedy else origin_of(tensor).name) from None
 
 
 def _describe_layouts(model: Model) -> Iterator[str]:
