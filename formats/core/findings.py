@@ -12,6 +12,18 @@ class Finding(Protocol):
         """Combine this with what was learned about a later piece."""
 
 
+class Tally:
+    """The total of each kind of finding of one node, over all of its bytes."""
+
+    __slots__ = ("totals",)
+
+    def __init__(self) -> None:
+        self.totals: dict[type, Any] = {}
+
+    def add(self, finding: Finding) -> None:
+        _add(self.totals, finding)
+
+
 class Findings:
     """The total of each kind of finding, for each tensor of one run."""
 
@@ -19,8 +31,7 @@ class Findings:
         self.totals: dict[str, dict[type, Any]] = {}
 
     def add(self, tensor: str, finding: Finding) -> None:
-        totals, kind = self.totals.setdefault(tensor, {}), type(finding)
-        totals[kind] = totals[kind].plus(finding) if kind in totals else finding
+        _add(self.totals.setdefault(tensor, {}), finding)
 
     def update(self, other: "Findings") -> None:
         """Take over the findings about other tensors."""
@@ -29,3 +40,8 @@ class Findings:
     def get(self, tensor: str, kind: type[_Kind]) -> _Kind | None:
         totals = self.totals.get(tensor)
         return totals.get(kind) if totals else None
+
+
+def _add(totals: dict[type, Any], finding: Finding) -> None:
+    kind = type(finding)
+    totals[kind] = totals[kind].plus(finding) if kind in totals else finding

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterator
 
 from weightcast.formats.common.errors import CancelledError
 from weightcast.formats.core.cursor import Cursor, RawCursor, Work, pieces
-from weightcast.formats.core.findings import Findings
+from weightcast.formats.core.findings import Findings, Tally
 from weightcast.formats.core.scratch import Scratch
 from weightcast.formats.core.storage import CheckingCursor, Storage
 from weightcast.formats.io.byte_source import ByteSource
@@ -35,6 +35,7 @@ class ReadPass:
         # The most that one worker should hold for a node that needs more than a chunk.
         self.band_bytes = chunk_bytes * max(1, _BAND_CHUNKS // max(2, threads))
         self.scratch = scratch or Scratch()
+        # These are complete only after `finish`.
         self.findings = Findings()
         self.stopped = False
         # The tensor whose nodes are being opened, under which their findings are recorded.
@@ -42,18 +43,33 @@ class ReadPass:
         self._cancel = cancel
         self._verify = verify
         self._checking: set[Storage] = set()
-        self._reporting: set[int] = set()
+        # A tensor's name with the tally of a node that it reads, as often as it opens that node.
+        self._tallies: list[tuple[str, Tally]] = []
         self._preliminary: list[tuple[Cursor, int, int]] = []
 
     def begin_tensor(self, name: str) -> None:
         self.tensor_name = name
-        self._reporting.clear()
 
-    def claim_findings(self, node: object) -> bool:
-        """True only the first time for each tensor, so that a node that is read twice does not count twice."""
-        is_first = id(node) not in self._reporting
-        self._reporting.add(id(node))
-        return is_first
+    def claim_findings(self, node: Hashable) -> Tally | None:
+        """Give the current tensor this node's findings.
+
+        Only the first caller for a node gets its tally, and must then add the findings of all of the node's bytes.
+        """
+        new = Tally()
+        tally = self.scratch.tallies.setdefault(node, new)
+        self._tallies.append((self.tensor_name, tally))
+        return tally if tally is new else None
+
+    def open_to_keep(self, key: Hashable, start: Callable[[], Cursor]) -> Cursor:
+        """Open a cursor whose result will be kept under `key`, and remember which nodes with findings it reads."""
+        earlier = len(self._tallies)
+        cursor = start()
+        self.scratch.tallies_below[key] = list(dict.fromkeys(tally for _, tally in self._tallies[earlier:]))
+        return cursor
+
+    def reuse(self, key: Hashable) -> None:
+        """Give the current tensor the findings behind a kept result, as if it had computed that itself."""
+        self._tallies += [(self.tensor_name, tally) for tally in self.scratch.tallies_below[key]]
 
     def stream(self, storage: Storage) -> Cursor:
         """Open a storage for a caller that will read all of it once, in order."""
@@ -97,6 +113,8 @@ class ReadPass:
     def locate(self, storage: Storage, *, scattered: bool) -> tuple[ByteSource, int]:
         """Say where the decoded bytes can be read in any order, and if `scattered`, also in many small reads."""
         if storage.decoder is None and (storage.source.reads_are_cheap or not scattered):
+            if storage.envelope:
+                self._check_first(storage.envelope)
             self._check_first(storage)
             return storage.source, storage.find_offset()
         return self.spill(storage, lambda: self.stream(storage), storage.size)
@@ -104,9 +122,11 @@ class ReadPass:
     def spill(self, key: Hashable, start: Callable[[], Cursor], size: int, cut: int = 1) -> tuple[ByteSource, int]:
         """Copy a cursor's bytes to the scratch file, unless those of `key` are there already. Say where they lie."""
         file = self.scratch.open_file()
-        if key not in self.scratch.offsets:
+        if key in self.scratch.offsets:
+            self.reuse(key)
+        else:
             # Opening the cursor may itself spill something, so the offset is taken afterwards.
-            cursor = start()
+            cursor = self.open_to_keep(key, start)
             offset = file.size
             for piece in self.read_now(cursor, size, cut):
                 file.write(piece)
@@ -143,7 +163,10 @@ class ReadPass:
             raise CancelledError("cancelled")
 
     def finish(self) -> None:
-        """Assert that every check that was begun has passed, since reports count those bytes as checked."""
+        """Add up the findings. Assert that every check that was begun has passed, since reports count on that."""
+        for name, tally in dict.fromkeys(each for each in self._tallies if each[1].totals):
+            for finding in tally.totals.values():
+                self.findings.add(name, finding)
         if unfinished := sum(not storage.verified for storage in self._checking):
             raise AssertionError(f"A node opened storages in order but did not read {unfinished} of them to the end.")
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable
 from typing import TYPE_CHECKING
 
+from weightcast.formats.core.findings import Tally
 from weightcast.formats.core.storage import Storage
 from weightcast.formats.io.local_file import ScratchFile
 
@@ -18,6 +19,10 @@ class Scratch:
         self._file: ScratchFile | None = None
         # Where the bytes of each spilled storage or node begin.
         self.offsets: dict[Hashable, int] = {}
+        # The findings of each node that has been opened.
+        self.tallies: dict[Hashable, Tally] = {}
+        # For each spilled or reduced node, the tallies of the nodes that were read to make it.
+        self.tallies_below: dict[Hashable, list[Tally]] = {}
         # The results of `Reduced` nodes, which are small enough for memory.
         self.reduced: dict[Hashable, bytes] = {}
         # The checks of the storages that are being read part by part.

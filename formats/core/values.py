@@ -14,6 +14,7 @@ Every node keeps this contract:
   every storage that has a checksum.
 - It never changes a buffer that an input has filled, because a checksum may not have seen those bytes yet.
 - It keeps no results. What it learns while computing, such as a count of overflows, it reports as a `Finding`.
+  A tensor has the findings of each node below it once, even if it takes only a slice of that node.
 
 In return, a node's cursor is only ever asked for whole grains.
 """
@@ -23,9 +24,14 @@ from collections.abc import Sequence
 
 from weightcast.formats.common.errors import Error
 from weightcast.formats.common.frozen import frozen
-from weightcast.formats.core.cursor import Cursor
+from weightcast.formats.core.cursor import Cursor, RawCursor
 from weightcast.formats.core.read_pass import ReadPass
 from weightcast.formats.core.storage import Storage
+
+# The most input that a reader's smallest piece may need.
+_MOST_INPUT_BYTES = 16 << 20
+# A cursor's step suits its own bytes. From this ratio on, it must also be cut down to suit its input.
+_STEEP_RATIO = 16
 
 
 class Values(ABC):
@@ -47,18 +53,30 @@ class Values(ABC):
         """The bytes that can only be made together, such as one element, block or row."""
         return 1
 
+    @property
+    def input_ratio(self) -> int:
+        """About how many bytes of input a worker holds for each byte that it makes. It is large for a row's scale."""
+        return max((node.input_ratio for node in self.inputs), default=1)
+
     def open(self, read_pass: ReadPass, in_order: bool, cut: int) -> Cursor:
         """Start reading. Only one thread at a time may call this.
 
         `in_order` promises that every byte will be asked for once, in order. `cut` promises that each piece begins at
         a multiple of that many bytes, and ends at one or at the end.
         """
-        grain = self.grain
+        grain, ratio = self.grain, self.input_ratio
+        if ratio > 1 and cut > grain and cut * ratio > _MOST_INPUT_BYTES:
+            # The reader's pieces would each need too much input at once, as 1 MiB of per-row scales does.
+            spilled = read_pass.spill(self, lambda: self.open(read_pass, True, grain), self.size, grain)
+            return RawCursor(*spilled, self.size, read_pass.chunk_bytes)
+        cursor = self._make_cursor(read_pass, in_order, grain if cut % grain else cut)
+        if ratio >= _STEEP_RATIO:
+            cursor.step = min(cursor.step, max(1, read_pass.band_bytes // ratio))
         if cut % grain == 0:
-            return self._make_cursor(read_pass, in_order, cut)
+            return cursor
         from weightcast.formats.core.whole_grains import WholeGrainsCursor
 
-        return WholeGrainsCursor(self._make_cursor(read_pass, in_order, grain), grain, self.size, read_pass, in_order)
+        return WholeGrainsCursor(cursor, grain, self.size, read_pass, in_order)
 
     @abstractmethod
     def _make_cursor(self, read_pass: ReadPass, in_order: bool, cut: int) -> Cursor:

@@ -28,6 +28,8 @@ class View(Values):
     # The size of an item, where there are axes.
     grain: int = 1
 
+    input_ratio = 1
+
     def _make_cursor(self, read_pass: ReadPass, in_order: bool, cut: int) -> Cursor:
         if in_order and not self.axes and self.size == self.storage.size:
             return read_pass.stream(self.storage)

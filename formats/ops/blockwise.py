@@ -12,13 +12,10 @@ from math import gcd, lcm
 from typing import NamedTuple
 
 from weightcast.formats.common.frozen import frozen
-from weightcast.formats.core.cursor import Cursor, RawCursor, Work
-from weightcast.formats.core.findings import Finding
+from weightcast.formats.core.cursor import Cursor, Work, pieces
+from weightcast.formats.core.findings import Finding, Tally
 from weightcast.formats.core.read_pass import ReadPass
 from weightcast.formats.core.values import Values
-
-# The most input that a reader's smallest piece may need.
-_MOST_INPUT_BYTES = 16 << 20
 
 
 class Table:
@@ -32,7 +29,7 @@ class Table:
 
     def read(self, start: int, size: int, work: Work) -> memoryview:
         data = work.borrow(size)
-        self._cursor.fill(data, start, work)
+        self._fill(data, start, work)
         return data.toreadonly()
 
     def read_all(self, work: Work) -> memoryview:
@@ -40,9 +37,19 @@ class Table:
         with self._lock:
             if self._all is None:
                 data = memoryview(bytearray(self._size))
-                self._cursor.fill(data, 0, work)
+                self._fill(data, 0, work)
                 self._all = data.toreadonly()
             return self._all
+
+    def _fill(self, data: memoryview, start: int, work: Work) -> None:
+        if len(data) <= self._cursor.step:
+            self._cursor.fill(data, start, work)
+            return
+        # A small table may be computed from a large input, and `work` would hold all of that until its commit.
+        own_work = Work()
+        for offset, length in pieces(len(data), self._cursor.step):
+            self._cursor.fill(data[offset : offset + length], start + offset, own_work)
+            own_work.commit()
 
 
 class Blocks(NamedTuple):
@@ -98,19 +105,22 @@ class Blockwise(Values):
     size: int = field(init=False, compare=False)
     # As many blocks as make whole grains of every stream.
     grain: int = field(init=False, compare=False)
+    input_ratio: int = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
         size = self.ragged_size
         if size is None:
             size = self.streams[0].size // self.in_bytes[0] * self.out_bytes
-        blocks, together = -(-size // self.out_bytes), 1
+        blocks, together, held = -(-size // self.out_bytes), 1, 0
         for stream, width in zip(self.streams, self.in_bytes, strict=True):
             if -(-stream.size // width) != blocks:
                 raise AssertionError(f"An input of {stream.size} bytes does not hold {blocks} blocks of {width} bytes.")
+            held += width * stream.input_ratio
             if stream.grain > 1:
                 together = lcm(together, stream.grain // gcd(stream.grain, width))
         object.__setattr__(self, "size", size)
         object.__setattr__(self, "grain", together * self.out_bytes)
+        object.__setattr__(self, "input_ratio", held // self.out_bytes or 1)
 
     @property
     def inputs(self) -> Sequence[Values]:
@@ -118,26 +128,22 @@ class Blockwise(Values):
 
     def _make_cursor(self, read_pass: ReadPass, in_order: bool, cut: int) -> Cursor:
         grain = self.grain
-        if cut > grain and cut // self.out_bytes * sum(self.in_bytes) > _MOST_INPUT_BYTES:
-            # The reader's pieces would each need too much input at once, as 1 MiB of per-row scales does.
-            spilled = read_pass.spill(self, lambda: self.open(read_pass, True, grain), self.size, grain)
-            return RawCursor(*spilled, self.size, read_pass.chunk_bytes)
-        reports = self.kernel.reports and read_pass.claim_findings(self)
-        if reports and not in_order:
+        tally = read_pass.claim_findings(self) if self.kernel.reports else None
+        if tally and not in_order:
             # Reads in any order may repeat or skip blocks, so the findings need a read of their own.
-            read_pass.read_first(_BlockwiseCursor(self, read_pass, True, grain, True), self.size, grain)
-        cursor = _BlockwiseCursor(self, read_pass, in_order, cut, reports and in_order)
-        # Only a gathering cursor can be fused with a kernel, and each of those has a grain.
-        if self.streams[0].grain > 1 and self.out_bytes < self.in_bytes[0] and self.kernel.is_elementwise:
+            read_pass.read_first(_BlockwiseCursor(self, read_pass, True, grain, tally), self.size, grain)
+        cursor = _BlockwiseCursor(self, read_pass, in_order, cut, tally if in_order else None)
+        # A fused cursor feeds the kernel from one input only, in the items that it gathers, which are its grain.
+        narrows_items = self.out_bytes < self.in_bytes[0] == self.streams[0].grain
+        if narrows_items and len(self.inputs) == 1 and self.kernel.is_elementwise:
             return cursor.fused_with_its_input() or cursor
         return cursor
 
 
 class _BlockwiseCursor(Cursor):
-    def __init__(self, node: Blockwise, read_pass: ReadPass, in_order: bool, cut: int, reports: bool) -> None:
+    def __init__(self, node: Blockwise, read_pass: ReadPass, in_order: bool, cut: int, tally: Tally | None) -> None:
         self._node = node
-        self._findings = read_pass.findings if reports else None
-        self._tensor_name = read_pass.tensor_name
+        self._tally = tally
         self._streams: list[tuple[Cursor, int, int]] = []
         blocks = widest = 1
         for stream, width in zip(node.streams, node.in_bytes, strict=True):
@@ -164,5 +170,5 @@ class _BlockwiseCursor(Cursor):
 
     def _apply(self, out: memoryview, blocks: Blocks) -> None:
         finding = self._node.kernel.apply(out, blocks)
-        if finding is not None and self._findings is not None:
-            blocks.work.defer(self._findings.add, self._tensor_name, finding)
+        if finding is not None and self._tally is not None:
+            blocks.work.defer(self._tally.add, finding)

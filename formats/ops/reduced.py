@@ -40,6 +40,8 @@ class Reduced(Values):
     fold: Fold
     size: int = field()
 
+    input_ratio = 1
+
     @property
     def inputs(self) -> Sequence[Values]:
         return (self.input,)
@@ -48,8 +50,10 @@ class Reduced(Values):
         cursor = _ResultCursor(self, read_pass)
         if self not in read_pass.scratch.reduced:
             frame_bytes = max(1, _FRAME_BYTES // self.block_bytes) * self.block_bytes
-            read_pass.read_first(_FoldingCursor(self, read_pass, frame_bytes, cursor), self.input.size, frame_bytes)
+            folding = read_pass.open_to_keep(self, lambda: _FoldingCursor(self, read_pass, frame_bytes, cursor))
+            read_pass.read_first(folding, self.input.size, frame_bytes)
         else:
+            read_pass.reuse(self)
             cursor.ready.set()
         return cursor
 

@@ -50,6 +50,10 @@ class Reindex(Values):
     def inputs(self) -> Sequence[Values]:
         return (self.input,)
 
+    @property
+    def input_ratio(self) -> int:
+        return 1 if self.axes else self.input.input_ratio
+
     def _make_cursor(self, read_pass: ReadPass, in_order: bool, cut: int) -> Cursor:
         if not self.axes:
             return _ShiftedCursor(self.input.open(read_pass, in_order=False, cut=1), self.offset)

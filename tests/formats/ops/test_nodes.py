@@ -8,10 +8,11 @@ import pytest
 
 from support import normal
 from support.nodes import Collecting, Leaves, NodeContract, nodes_below, run
-from weightcast import DType, DTypeConverter, Tensor, UnsupportedError
+from weightcast import DamagedError, DType, DTypeConverter, Tensor, UnsupportedError
 from weightcast.engine.pipeline import Pipeline
 from weightcast.formats.core.cursor import Cursor
 from weightcast.formats.core.scratch import Scratch
+from weightcast.formats.core.storage import Storage
 from weightcast.formats.core.values import Unreadable, Values
 from weightcast.formats.core.view import View, Whole, strided_view
 from weightcast.formats.dtypes.blocks import BlockType
@@ -248,18 +249,83 @@ def test_a_reduced_value_of_many_frames_is_found_once_for_all_runs():
     assert sum(frames) == large.nbytes
 
 
-def test_a_large_frame_of_a_much_smaller_result_is_not_read_all_at_once():
+@dataclass(frozen=True, eq=False)
+class EveryNthByte(Kernel):
+    """Records the length of each input that it is given."""
+
+    n: int
+    lengths: list
+    reports = True
+
+    def apply(self, out, blocks):
+        self.lengths.append(len(blocks.inputs[0]))
+        out[:] = blocks.inputs[0][:: self.n]
+
+
+@dataclass(frozen=True)
+class LastInput(Kernel):
+    def apply(self, out, blocks):
+        last = blocks.tables[0].read_all(blocks.work)[blocks.first :] if blocks.tables else blocks.inputs[-1]
+        out[:] = last[: len(out)]
+
+
+@pytest.mark.parametrize("frame", [None, 1 << 20])
+@pytest.mark.parametrize("use", ["alone", "joined", "sliced", "second input", "table"])
+def test_the_input_of_a_much_smaller_result_is_not_read_all_at_once(use, frame):
+    data, lengths = normal(1 << 18).view(np.uint8), []
+    small = Blockwise((Leaves().values(data),), (1024,), 1, EveryNthByte(1024, lengths))
+    firsts, plain = data[::1024].tobytes(), Leaves().values(data[:1024])
+    values, expected = {
+        "alone": (small, firsts),
+        "joined": (end_to_end([small, plain], 1), firsts + data[:1024].tobytes()),
+        "sliced": (reindex(small, 1, [1000], [1], 1), firsts[1:1001]),
+        "second input": (Blockwise((plain, small), (1, 1), 1, LastInput()), firsts),
+        "table": (Blockwise((plain,), (1,), 1, LastInput(), (small,)), firsts),
+    }[use]
+    assert run(values, chunk_bytes=4096, frame=frame)[0] == expected
+    assert max(lengths) <= 32 * 4096
+
+
+def test_the_findings_of_a_node_are_counted_in_one_read_for_all_of_its_slices():
     lengths = []
+    node = Blockwise((Leaves().values(A),), (1,), 1, EveryNthByte(1, lengths))
+    rows = [Tensor(str(row), DType.U8, (40,), (1,), reindex(node, 1, [40], [1], row * 40)) for row in range(12)]
+    Pipeline.of().run(rows, Collecting())
+    assert sum(lengths) == 2 * A.nbytes
 
+
+def test_a_later_run_that_reuses_a_spilled_node_has_its_findings():
+    tensor, scratch = Tensor("t", DType.F16, (10, 12), (12, 1), transpose_of_a_cast(Leaves())[0]), Scratch()
+    found = [Pipeline.of().run([tensor], Collecting(), scratch).get("t", Losses) for _ in range(2)]
+    scratch.close()
+    assert found == [Losses(overflowed=12, flushed=12)] * 2
+
+
+def test_a_transpose_is_not_fused_with_a_kernel_of_two_inputs():
     @dataclass(frozen=True)
-    class FirstByte(Kernel):
-        def apply(self, out, blocks):
-            lengths.append(len(blocks.inputs[0]))
-            out[:] = blocks.inputs[0][::4096]
+    class SumAsF16(Kernel):
+        is_elementwise = True
 
-    data = np.arange(1 << 20, dtype=np.int32).view(np.uint8) + 1
-    assert run(Blockwise((Leaves().values(data),), (4096,), 1, FirstByte()), frame=1 << 20)[0] == data[::4096].tobytes()
-    assert max(lengths) == 1 << 20
+        def apply(self, out, blocks):
+            np.frombuffer(out, np.float16)[:] = sum(np.frombuffer(data, np.float32) for data in blocks.inputs)
+
+    matrix = normal(4, 300)
+    turned = reindex(Leaves().values(matrix), 4, [300, 4], [1, 300])
+    assert run(Blockwise((turned, turned), (4, 4), 2, SumAsF16()))[0] == np.float16(matrix.T * 2).tobytes()
+
+
+def test_a_transpose_of_pairs_is_not_fused_with_a_cast_of_single_values():
+    pairs = normal(4, 150, 2)
+    turned = reindex(Leaves().values(pairs), 8, [150, 4], [1, 150])
+    assert run(to_f16(turned))[0] == np.float16(pairs.swapaxes(0, 1)).tobytes()
+
+
+@pytest.mark.parametrize("strides", [[10, 1], [1, 3]])
+def test_the_checksum_of_an_enclosing_storage_covers_any_view(strides):
+    outer = Leaves(damaged=0).storage(A)
+    inner = Storage(outer.source, 0, A.nbytes, envelope=outer)
+    with pytest.raises(DamagedError, match="checksum mismatch"):
+        run(strided_view(inner, 4, [3, 10], strides, 0, A.nbytes))
 
 
 def test_a_refusal_of_an_input_is_the_refusal_of_the_node():
