@@ -43,4 +43,5 @@ PICKLE_FAN_OUT = Limit("the pickle's fan-out (repeat visits to shared objects)",
 
 DECODED_BYTES = Limit("the decompressed size in bytes", 1 << 38)
 EXPANDED_BYTES = Limit("the size in bytes once made dense", 1 << 38)
+QUANTIZED_ROW = Limit("the length of a row of packed weights", 1 << 20)
 SPARSE_EXPANSION = Limit("the ratio of a sparse tensor's parts to their stored size", 64)

@@ -22,6 +22,31 @@ def scale_blocks(
     `row` and `column` say how far into its first block the first value lies.
     """
 
+def unpack_codes(
+    vector: bool,
+    out: memoryview,
+    data: memoryview,
+    levels: bytes | None,
+    scales: memoryview | None,
+    zeros: memoryview | None,
+    biases: memoryview | None,
+    groups: memoryview | None,
+    layout: tuple[int, int, int, int, int, int, int],
+    block: tuple[int, int, int, int],
+    formula: tuple[bool, int, float, float],
+    result: tuple[int, bool, bool],
+    /,
+) -> tuple[int, int] | None:
+    """Returns how many values overflowed and how many became zero, or None if a group lies outside the grids.
+
+    The tuples hold the fields of unpacking.h:
+
+    - `layout`: packing, bits, columns, band_rows, band_bytes, flip and offset
+    - `block`: across, height, width and first_row
+    - `formula`: divides, product_type, factor and addend
+    - `result`: the target type, whether to saturate, and whether to count what overflows F32
+    """
+
 def split_planes(out: memoryview, data: memoryview, width: int, rotate: bool, /) -> None: ...
 def join_planes(out: memoryview, planes: tuple[bytes | memoryview, ...], rotate: bool, /) -> None: ...
 def copy_strided(out: memoryview, data: memoryview, axes: list[tuple[int, int, int]], item_size: int, /) -> None: ...

@@ -7,6 +7,7 @@
 
 /* One line for each family, such as `FAMILY(product_methods) \`, names the table that its bindings define. */
 #define FAMILIES(FAMILY) \
+    FAMILY(unpacking_methods) \
     /* end of the families */
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__

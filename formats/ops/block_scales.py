@@ -7,12 +7,13 @@ from weightcast.formats import native
 from weightcast.formats.common.errors import UnsupportedError
 from weightcast.formats.core.tensor import Tensor, readable_dtype
 from weightcast.formats.core.values import Values
-from weightcast.formats.dtypes import e8m0
+from weightcast.formats.dtypes import levels
 from weightcast.formats.dtypes.converter import DTypeConverter, cast_into
 from weightcast.formats.dtypes.dtype import CASTABLE, DType
 from weightcast.formats.io.strides import row_major_boxes
 from weightcast.formats.ops.blockwise import Blocks, Blockwise, Kernel
 from weightcast.formats.ops.cast import Losses, cast
+from weightcast.formats.ops.codes import byte_codes, unpacked
 
 _F32_BYTES = 4
 
@@ -29,16 +30,10 @@ def scales_as_f32(scale: Tensor, converter: DTypeConverter) -> Values:
     """Scales in U8 are E8M0 exponents, saved by a library that lacks that dtype."""
     dtype = readable_dtype(scale)
     if dtype in (DType.F8_E8M0, DType.U8):
-        return Blockwise((scale.values,), (1,), _F32_BYTES, _PowersOfTwo())
+        return unpacked(scale.values, byte_codes(scale.size, levels.E8M0), None, converter)
     if dtype not in CASTABLE:
         raise UnsupportedError(f"its scale is {dtype}, which --dequantize doesn't apply")
     return cast(scale.values, dtype, DType.F32, converter)
-
-
-@dataclass(frozen=True, slots=True)
-class _PowersOfTwo(Kernel):
-    def apply(self, out: memoryview, blocks: Blocks) -> None:
-        out[:] = e8m0.decode(blocks.inputs[0])
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,6 +16,7 @@ from weightcast.formats.core.cursor import Cursor, Work, pieces
 from weightcast.formats.core.findings import Finding, Tally
 from weightcast.formats.core.read_pass import ReadPass
 from weightcast.formats.core.values import Values
+from weightcast.formats.dtypes.dtype import DType
 
 
 class Table:
@@ -89,6 +90,10 @@ class Kernel(ABC):
         finds them too large, so each is counted once and follows the cast's policy.
         """
         return self
+
+    def rounding_to(self, target: DType, saturate: bool) -> "Kernel | None":
+        """A kernel that also casts this one's F32 results to a smaller type, where doing both at once is quicker."""
+        return None
 
 
 @frozen(slots=True)

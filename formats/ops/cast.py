@@ -28,9 +28,13 @@ def cast(values: Values, source: DType, target: DType, converter: DTypeConverter
     """Round each value once. Both types are in CASTABLE."""
     if source is target:
         return values
+    saturate = converter.on_overflow == "saturate"
     if target.bits < source.bits and type(values) is Blockwise:
+        if source is DType.F32 and (fused := values.kernel.rounding_to(target, saturate)):
+            ratio = source.itemsize // target.itemsize
+            return replace(values, kernel=fused, out_bytes=values.out_bytes // ratio, ragged_size=values.size // ratio)
         values = replace(values, kernel=values.kernel.before_narrowing())
-    kernel = _cast_kernel(source, target, converter.kernel, converter.on_overflow == "saturate")
+    kernel = _cast_kernel(source, target, converter.kernel, saturate)
     return Blockwise((values,), (source.itemsize,), target.itemsize, kernel)
 
 

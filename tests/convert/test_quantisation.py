@@ -114,7 +114,7 @@ def test_scales_that_do_not_fit_are_refused(tmp_path):
 @pytest.mark.parametrize(
     ("name", "config", "method"),
     [
-        ("x.data", {"quant_method": "awq"}, "awq"),
+        ("x.data", {"quant_method": "hqq"}, "hqq"),
         ("x.qweight", None, "GPTQ"),
         ("x.weight.absmax", None, "bitsandbytes"),
     ],

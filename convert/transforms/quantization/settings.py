@@ -1,4 +1,4 @@
-"""The files that describe a quantisation scheme: config.json, Mistral's params.json and ModelOpt's own file."""
+"""The files that describe a quantisation scheme: config.json, Mistral's params.json and the libraries' own files."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -18,24 +18,36 @@ from weightcast.models.model import Model
 from weightcast.places.base import Place
 from weightcast.transforms.base import PlanContext
 
-Scheme = Mapping[str, Any]
+Settings = Mapping[str, Any]
 
 MISTRAL_SETTINGS = "params.json"
 # This file holds nothing but the scheme, and servers take its mere presence to mean that the weights are quantised.
 MODELOPT_SETTINGS = "hf_quant_config.json"
+# These hold nothing but the scheme either. Each comes with the method that it stands for if it names none.
+OWN_SETTINGS = {"quantize_config.json": "gptq", "quant_config.json": "awq", "quantization_config.json": None}
 SIDE_FILE_KEYS = ("quantization", *QUANTIZATION_KEYS)
+# MLX uses the first of the side files' keys in config.json too.
+_CONFIG_KEYS = (*SIDE_FILE_KEYS, "_pre_quantization_dtype")
 
 
-def scheme_in(config: Config | None, keys: tuple[str, ...] = QUANTIZATION_KEYS) -> Scheme:
+def scheme_in(config: Config | None, keys: tuple[str, ...] = QUANTIZATION_KEYS) -> Settings:
     """What the config says of quantisation, which is empty if it says nothing."""
     found = (section.get(key) for section in sections(config or {}) for key in keys)
     return next((value for value in found if value and isinstance(value, dict)), {})
 
 
-def scheme_in_side_files(folder: Place) -> Scheme:
+def scheme_in_side_files(folder: Place) -> Settings:
     for name in (MODELOPT_SETTINGS, MISTRAL_SETTINGS):
         if (found := read_config(folder.child(name))) and (scheme := scheme_in(found[0], SIDE_FILE_KEYS)):
             return scheme
+    return {}
+
+
+def scheme_in_own_file(folder: Place) -> Settings:
+    """What GPTQ's and AWQ's libraries wrote beside the config. Old folders have nothing else."""
+    for name, method in OWN_SETTINGS.items():
+        if (found := read_config(folder.child(name))) and found[0]:
+            return {"quant_method": method, **found[0]} if method else found[0]
     return {}
 
 
@@ -48,13 +60,14 @@ def without_scheme(config: Config, keys: tuple[str, ...] = QUANTIZATION_KEYS) ->
 def as_dequantized(model: Model, context: PlanContext) -> Model:
     """The Model with no file left that would make a loader look for scales."""
     files = dict(model.files)
-    if files.pop(path := model.folder + MODELOPT_SETTINGS, None) is not None:
-        context.remarks.left_out_files.append(path)
-        context.note(f"Left out {quoted(path)}, which describes the quantised weights.")
+    for name in (MODELOPT_SETTINGS, *OWN_SETTINGS):
+        if files.pop(path := model.folder + name, None) is not None:
+            context.remarks.left_out_files.append(path)
+            context.note(f"Left out {quoted(path)}, which describes the quantised weights.")
     if (content := files.get(path := model.folder + MISTRAL_SETTINGS)) is not None:
         found = parse_config(content) if isinstance(content, bytes) else read_config(content)
         if found and (edited := without_scheme(found[0], SIDE_FILE_KEYS)) != found[0]:
             files[path] = json_bytes(edited)
             context.note(f"Removed the quantisation scheme from {quoted(path)}.")
     model = replace(model, files=files)
-    return model if model.config is None else model.with_config(without_scheme(model.config))
+    return model if model.config is None else model.with_config(without_scheme(model.config, _CONFIG_KEYS))

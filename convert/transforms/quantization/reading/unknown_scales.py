@@ -10,9 +10,7 @@ from collections.abc import Container, Iterator, Mapping
 from weightcast.formats.common.errors import Error, UnsupportedError
 from weightcast.formats.common.wording import quoted
 from weightcast.formats.core.tensor import Tensor, origin_of
-from weightcast.formats.dtypes.dtype import CASTABLE
-
-FP8 = frozenset(dtype for dtype in CASTABLE if dtype.bits == 8)
+from weightcast.transforms.quantization.schemes import FP8
 
 _LIKE_A_SCALE = re.compile(r"scale|scaling|a(bs)?max|(^|[._])(sf|zp|zeros|zero_point)$", re.IGNORECASE)
 # Ordinary models have parameters with these names.
@@ -41,10 +39,14 @@ def refusals_for_unknown_scales(tensors: Mapping[str, Tensor], known: Container[
     return refusals
 
 
+def is_like_a_scale(last_part: str) -> bool:
+    return bool(_LIKE_A_SCALE.search(last_part)) and not _LEARNT.search(last_part)
+
+
 def _weights_beside(name: str, by_module: Mapping[str, list[str]]) -> Iterator[str]:
     """The FP8 tensors that this name could be the scale of."""
     module, _, last = name.rpartition(".")
-    if not _LIKE_A_SCALE.search(last) or _LEARNT.search(last):
+    if not is_like_a_scale(last):
         return
     yield from by_module.get(module, ())
     # As in `X_scale` for `X.weight`.

@@ -1,0 +1,201 @@
+"""compressed-tensors' integers and 4-bit floats. Its FP8 layers are left to fp8.py.
+
+A config may have several groups, each with its own targets. A layer's group is told by which of them fits the layer's
+shapes, because targets name classes and modules, which a file does not show.
+"""
+
+import struct
+from functools import partial
+from math import prod
+from typing import NamedTuple
+
+from weightcast.formats.common.errors import UnsupportedError
+from weightcast.formats.common.wording import quoted
+from weightcast.formats.core.tensor import Tensor, checked_shape
+from weightcast.formats.core.values import Values
+from weightcast.formats.dtypes.converter import DTypeConverter
+from weightcast.formats.dtypes.dtype import DType
+from weightcast.formats.ops.codes import Codes, Grids, Packing, byte_codes, unpacked
+from weightcast.transforms.quantization.reading.four_bit_floats import mxfp4, nvfp4, shape_of_pairs
+from weightcast.transforms.quantization.reading.parts import (
+    ALL,
+    FLOATS,
+    WORDS,
+    as_block,
+    as_f32,
+    ceil_div,
+    checked,
+    config_groups,
+    misfit,
+    read_descriptor,
+    weight_settings,
+    whole_number,
+)
+from weightcast.transforms.quantization.reading.survey import START_AGAIN, Dense, Survey, unreadable_layout
+from weightcast.transforms.quantization.settings import Settings
+
+_FORMATS = (
+    None,
+    "dense",
+    "float-quantized",
+    "int-quantized",
+    "naive-quantized",
+    "pack-quantized",
+    "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
+    "mxfp8-quantized",
+    "mixed-precision",
+)
+_OPTIONAL = ("_zero_point", "_g_idx", "_shape", "_global_scale")
+_ACTIVATION_PARTS = ("input_scale", "input_zero_point", "input_global_scale", "output_scale", "output_zero_point")
+
+
+class _Layout(NamedTuple):
+    bits: int
+    packing: Packing
+    height: int
+    width: int
+
+
+def find_layers(survey: Survey) -> None:
+    _check_settings(survey.settings)
+    for module in survey.with_ending(".weight_packed"):
+        name = f"{module}.weight"
+        is_float = survey.tensors[f"{name}_packed"].dtype is DType.U8
+        parts = [f"{name}_scale"] if is_float else [f"{name}_scale", f"{name}_shape"]
+        decode = partial(_decode_floats if is_float else _decode_packed, survey, name)
+        survey.claim(name, f"{name}_packed", parts, decode, [name + ending for ending in _OPTIONAL])
+    for module in survey.with_ending(".weight_scale"):
+        name = f"{module}.weight"
+        dtype, parts = getattr(survey.get(name), "dtype", None), [name + ending for ending in _OPTIONAL]
+        if dtype is DType.I8:
+            survey.claim(name, name, [f"{name}_scale"], partial(_decode_bytes, survey, name), parts)
+        elif dtype in FLOATS and survey.settings.get("format") == "dense":
+            # The weights were saved as they were before rounding, and the scales only say how to round them.
+            survey.drop([f"{name}_scale", *parts, *(f"{module}.{part}" for part in _ACTIVATION_PARTS)])
+
+
+def _check_settings(settings: Settings) -> None:
+    if settings.get("transform_config"):
+        raise unreadable_layout("compressed-tensors and rotated by its transform_config")
+    for key in ("sparsity_config", "moe_sparsity_config"):
+        if sparsity := settings.get(key):
+            stored_as = sparsity.get("format") if isinstance(sparsity, dict) else sparsity
+            if stored_as != "dense":
+                raise unreadable_layout(f"compressed-tensors in the sparse format {quoted(stored_as)}")
+    for group in (settings, *config_groups(settings)):
+        if group.get("format") not in _FORMATS:
+            raise unreadable_layout(f"compressed-tensors in the format {quoted(group['format'])}")
+
+
+def _decode_floats(survey: Survey, name: str, converter: DTypeConverter) -> Dense:
+    packed, scales = survey.tensors[f"{name}_packed"], survey.tensors[f"{name}_scale"]
+    floats = [each for each in weight_settings(survey.settings) if each.get("type") == "float"]
+    if survey.get(f"{name}_g_idx") or not all(each.get("symmetric", True) for each in floats):
+        raise UnsupportedError(
+            "its 4-bit floats have zero points or a g_idx, which --dequantize doesn't apply", START_AGAIN
+        )
+    overall = survey.get(f"{name}_global_scale")
+    if overall is None and scales.dtype is DType.F8_E4M3:
+        raise survey.missing(f"{name}_global_scale")
+    if overall is None:
+        return mxfp4(packed.values, shape_of_pairs(packed), scales, converter)
+    return nvfp4(packed.values, shape_of_pairs(packed), scales, overall, converter, divides=True)
+
+
+def _decode_bytes(survey: Survey, name: str, converter: DTypeConverter) -> Dense:
+    weight = survey.tensors[name]
+    shape = checked(weight, (DType.I8,), (None,) * max(2, len(weight.shape))).shape
+    layout = _layout(survey, name, shape, None)
+    return _scaled(survey, name, weight, shape, Codes(weight.size, shape[-1], 8, is_signed=True), layout, converter)
+
+
+def _decode_packed(survey: Survey, name: str, converter: DTypeConverter) -> Dense:
+    packed = survey.tensors[f"{name}_packed"]
+    described = checked(survey.tensors[f"{name}_shape"], (DType.I64, DType.I32), (max(2, len(packed.shape)),))
+    code = "q" if described.dtype is DType.I64 else "i"
+    shape = checked_shape(struct.unpack(f"<{described.size}{code}", read_descriptor(described)))
+    layout = _layout(survey, name, shape, checked(packed, WORDS, (*shape[:-1], None)).shape[-1])
+    codes = Codes(prod(shape), shape[-1], layout.bits, layout.packing, offset=1 << (layout.bits - 1), padding=4)
+    return _scaled(survey, name, packed, shape, codes, layout, converter)
+
+
+def _layout(survey: Survey, name: str, shape: tuple[int, ...], words: int | None) -> _Layout:
+    """`words` is the length of a packed row, or None if each code has a byte."""
+    scales = survey.tensors[f"{name}_scale"]
+    # Each layout that fits, with whether its groups are symmetric.
+    fitting: dict[_Layout, list[bool]] = {}
+    for weights in weight_settings(survey.settings):
+        bits = whole_number(weights, "num_bits") or 8
+        if weights.get("type", "int") == "int" and 1 <= bits <= 8 and (block := _block(weights, shape, scales)):
+            for packing in _packings(shape[-1], bits, words):
+                layout = _Layout(8 if words is None else bits, packing, *block)
+                fitting.setdefault(layout, []).append(weights.get("symmetric", True) is True)
+    if len(fitting) != 1:
+        stored = f"its shape {list(shape)}{'' if words is None else f' in rows of {words:,} words'}"
+        amount = "more than one layout" if fitting else "no group"
+        raise misfit(f"{amount} of the config fits {stored} and its scales' shape {list(scales.shape)}")
+    [(layout, symmetric)] = fitting.items()
+    # A whole folder shows by itself which layers have zero points. A lone shard does not.
+    if f"{name}_zero_point" not in survey.tensors and not (any(symmetric) if survey.is_whole else all(symmetric)):
+        raise survey.missing(f"{name}_zero_point")
+    return layout
+
+
+def _block(weights: Settings, shape: tuple[int, ...], scales: Tensor) -> tuple[int, int] | None:
+    """The rows and columns that share a scale, if this group's strategy gives the scales that the layer has."""
+    rows, columns = prod(shape[:-1]), shape[-1]
+    group = whole_number(weights, "group_size") or 0
+    strategy = weights.get("strategy") or ("group" if group > 0 else "channel" if group else "tensor")
+    block = None
+    if strategy in ("tensor", "channel"):
+        block = (1 if strategy == "channel" else ALL), ALL
+    elif strategy == "group" and group > 0:
+        block = 1, group
+    elif strategy == "block" and len(shape) == 2:
+        block = as_block(weights.get("block_structure"))
+    if block is None:
+        return None
+    down, across = ceil_div(rows, block[0]), ceil_div(columns, block[1])
+    fits = scales.size == down * across and (across == 1 or scales.shape[-1:] == (across,))
+    return (min(block[0], rows or 1), min(block[1], columns or 1)) if fits else None
+
+
+def _packings(columns: int, bits: int, words: int | None) -> list[Packing]:
+    """Old releases put only whole codes into a word, which differs where their size does not divide 32."""
+    found = [Packing.ALONG] if words in (None, ceil_div(columns * bits, 32)) else []
+    if 32 % bits and words == ceil_div(columns, 32 // bits):
+        found.append(Packing.ALONG_IN_WORDS)
+    return found
+
+
+def _scaled(
+    survey: Survey,
+    name: str,
+    stored: Tensor,
+    shape: tuple[int, ...],
+    codes: Codes,
+    layout: _Layout,
+    converter: DTypeConverter,
+) -> Dense:
+    if survey.get(f"{name}_global_scale"):
+        raise UnsupportedError("its integers have a global scale, which --dequantize doesn't apply", START_AGAIN)
+    scales = checked(survey.tensors[f"{name}_scale"], FLOATS)
+    zero_points, g_idx = survey.get(f"{name}_zero_point"), survey.get(f"{name}_g_idx")
+    zeros = _zeros(zero_points, scales, layout, converter) if zero_points else None
+    groups = checked(g_idx, WORDS, shape[-1:]).values if g_idx else None
+    grids = Grids(as_f32(scales, converter), layout.height, layout.width, zeros, groups=groups)
+    return Dense(unpacked(stored.values, codes, grids, converter), shape, scales.dtype)
+
+
+def _zeros(points: Tensor, scales: Tensor, layout: _Layout, converter: DTypeConverter) -> Values:
+    if points.dtype is DType.I8:
+        checked(points, (DType.I8,), scales.shape)
+        return unpacked(points.values, byte_codes(points.size, is_signed=True), None, converter)
+    rows, across = checked(scales, FLOATS, (None, None)).shape
+    in_words = layout.packing is Packing.ALONG_IN_WORDS
+    words = ceil_div(rows, 32 // layout.bits) if in_words else ceil_div(rows * layout.bits, 32)
+    checked(points, WORDS, (words, across))
+    packing = Packing.DOWN_IN_WORDS if in_words else Packing.DOWN
+    codes = Codes(scales.size, across, layout.bits, packing, offset=1 << (layout.bits - 1))
+    return unpacked(points.values, codes, None, converter)

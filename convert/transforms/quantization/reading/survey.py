@@ -1,0 +1,122 @@
+"""What a scheme's module is given, and what it gives back.
+
+Its function `find_layers(survey)` looks through `survey.unclaimed` and calls `survey.claim` for each layer that it
+recognises. That goes by names and dtypes alone, because it also runs when a checkpoint is only copied. It raises if the
+settings describe something that it can't read. A layer's `decode` runs only for --dequantize: it checks the shapes,
+may read tiny descriptors, and builds the values.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from weightcast.formats.common.errors import Error, UnsupportedError
+from weightcast.formats.common.wording import quoted
+from weightcast.formats.core.tensor import Tensor, origin_of
+from weightcast.formats.core.values import Values
+from weightcast.formats.dtypes.converter import DTypeConverter
+from weightcast.formats.dtypes.dtype import DType
+from weightcast.models.config import Config
+from weightcast.transforms.quantization.schemes import Tensors
+from weightcast.transforms.quantization.settings import Settings
+
+WHOLE_FOLDER = "convert the whole folder, with --dequantize."
+START_AGAIN = "Change only its format, or start from the model that it was quantised from."
+
+
+class Dense(NamedTuple):
+    """A layer's weight in F32."""
+
+    values: Values
+    shape: tuple[int, ...]
+    # The type that the scheme's own library gives, which counts only where no config names one.
+    dtype: DType | None = None
+    warning: str | None = None
+
+
+class Layer(NamedTuple):
+    # The name that the dense weight gets.
+    name: str
+    # The tensor that holds the codes. Patterns and reports know the weight by it.
+    codes: str
+    # The other tensors that the weight is made from.
+    parts: tuple[str, ...]
+    decode: Callable[[DTypeConverter], Dense]
+    # False where the codes are floats. Then a checkpoint's other tensors may still be cast.
+    is_packed: bool = True
+
+
+class Survey:
+    """One Model's tensors, selected or not, as they are divided among layers."""
+
+    def __init__(
+        self, tensors: Tensors, config: Config, settings: Settings, method: str | None, is_whole: bool
+    ) -> None:
+        self.tensors = tensors
+        self.config = config
+        self.settings = settings
+        self.method = method
+        # False for a lone file, which may be one shard of many.
+        self.is_whole = is_whole
+        self.unclaimed = dict(tensors)
+        # By the names of their codes.
+        self.layers: dict[str, Layer] = {}
+        # The layers' parts, and the other tensors that mean nothing once the weights are dense.
+        self.auxiliaries: set[str] = set()
+        # The tensors that not even --dequantize would get right, each with the reason.
+        self.refusals: dict[str, Error] = {}
+        # The metadata keys that describe the scheme begin so.
+        self.metadata_prefixes: tuple[str, ...] = ()
+        # What to tell a user who dequantises.
+        self.warnings: list[str] = []
+
+    def with_ending(self, ending: str) -> Iterator[str]:
+        """What comes before this ending in the names of unclaimed tensors."""
+        return iter([name.removesuffix(ending) for name in self.unclaimed if name.endswith(ending)])
+
+    def claim(
+        self,
+        name: str,
+        codes: str,
+        parts: Iterable[str],
+        decode: Callable[[DTypeConverter], Dense],
+        optional: Iterable[str] = (),
+        is_packed: bool = True,
+    ) -> None:
+        """A layer that lacks its codes or one of its `parts` is refused instead."""
+        needed = [codes, *parts]
+        present = [each for each in (*needed, *optional) if each in self.tensors]
+        if missing := [each for each in needed if each not in self.tensors]:
+            self.refuse(present, self.missing(missing[0]))
+        elif name != codes and name in self.tensors:
+            cause = f"it is a packed form of {quoted(origin_of(self.tensors[name]).name)}, which is also here"
+            self.refuse(present, UnsupportedError(cause, START_AGAIN))
+        else:
+            self.layers[codes] = Layer(name, codes, tuple(present[1:]), decode, is_packed)
+            self.unclaimed.pop(codes, None)
+            self.drop(present[1:])
+
+    def drop(self, names: Iterable[str]) -> None:
+        """Take those of these tensors that exist for auxiliaries."""
+        self.auxiliaries.update([name for name in names if self.unclaimed.pop(name, None)])
+
+    def refuse(self, names: Iterable[str], error: Error) -> None:
+        for name in names:
+            self.unclaimed.pop(name, None)
+            self.refusals.setdefault(name, error)
+
+    def missing(self, name: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"it is a part of a quantised layer, but {quoted(name)} is not here",
+            "The checkpoint is incomplete. Download it again."
+            if self.is_whole
+            else f"That may lie in another shard: {WHOLE_FOLDER}",
+        )
+
+    def get(self, name: str) -> Tensor | None:
+        return self.tensors.get(name)
+
+
+def unreadable_layout(description: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"the checkpoint is quantised with {description}, which can't be cast or dequantised", START_AGAIN
+    )

@@ -1,0 +1,107 @@
+"""The table of the quantisation schemes that can be read, and the quick look for signs of them.
+
+Every conversion imports this module. A scheme's own module in reading/ is imported only if a checkpoint shows signs of
+that scheme. It has a function `find_layers(survey)`, which reading/survey.py describes.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from weightcast.formats.core.tensor import Tensor
+from weightcast.formats.dtypes.dtype import CASTABLE, DType
+
+Tensors = Mapping[str, Tensor]
+
+FP8 = frozenset(dtype for dtype in CASTABLE if dtype.bits == 8)
+# What follows `X.` in the name of the scale of `X.weight`: in transformers' fine-grained FP8, in compressed-tensors,
+# ModelOpt and ComfyUI, in old ComfyUI, and in Mistral's own files.
+WEIGHT_SCALES = ("weight_scale_inv", "weight_scale", "scale_weight", "qscale_weight")
+# DeepSeek's own files use this name. So do norms, so it counts only beside a matrix.
+_PLAIN_SCALE = "scale"
+# Fused experts have no `.weight`, and append these to their own name.
+_APPENDED_SCALES = ("_scale_inv", "_scale")
+_PLAIN_FLOATS = frozenset(CASTABLE) - FP8
+
+
+def scale_of(name: str, tensors: Tensors) -> str | None:
+    """The name of this weight's scale, if it has one."""
+    if name == "weight" or name.endswith(".weight"):
+        candidates = [name.removesuffix("weight") + scale for scale in WEIGHT_SCALES]
+        plain = tensors.get(plain_name := name.removesuffix("weight") + _PLAIN_SCALE)
+        if plain is not None and plain.dtype not in FP8 and len(tensors[name].shape) >= 2:
+            candidates.append(plain_name)
+    else:
+        candidates = [name + ending for ending in _APPENDED_SCALES]
+    return next((candidate for candidate in candidates if candidate in tensors), None)
+
+
+def is_scaled_integer(tensor: Tensor, tensors: Tensors) -> bool:
+    is_weight = tensor.name.endswith("weight") or len(tensor.shape) > 2
+    return is_weight and tensor.dtype not in CASTABLE and scale_of(tensor.name, tensors) is not None
+
+
+def _is_mlx_weight(tensor: Tensor, tensors: Tensors) -> bool:
+    return tensor.dtype is DType.U32 and tensor.name.removesuffix("weight") + "scales" in tensors
+
+
+def _is_mxfp4_blocks(tensor: Tensor, tensors: Tensors) -> bool:
+    return tensor.dtype is DType.U8 and tensor.name.endswith(("_blocks", ".blocks")) and tensor.shape[2:][-1:] == (16,)
+
+
+class Scheme(NamedTuple):
+    name: str
+    # The name of its module in reading/.
+    module: str
+    # What settings call it. reading/methods.py also derives these from settings that name no method.
+    methods: tuple[str, ...]
+    # A tensor whose name ends so is a sign of the scheme.
+    endings: tuple[str, ...] = ()
+    # So is one for which this holds. It is not asked about floats of 16 bits or more.
+    holds_codes: Callable[[Tensor, Tensors], bool] = lambda tensor, tensors: False
+    # Whether other layouts have the same names and shapes, so that it is read only where settings name it.
+    needs_settings: bool = True
+
+    def is_shown_by(self, tensor: Tensor, tensors: Tensors) -> bool:
+        return tensor.name.endswith(self.endings) or (
+            tensor.dtype not in _PLAIN_FLOATS and self.holds_codes(tensor, tensors)
+        )
+
+
+# One checkpoint may mix schemes. Each takes its layers from what the schemes above it have left.
+SCHEMES = (
+    Scheme("ModelOpt NVFP4", "modelopt", ("modelopt", "modelopt_fp4"), ("weight_scale_2",)),
+    Scheme(
+        "compressed-tensors",
+        "compressed_tensors",
+        ("compressed-tensors", "compressed_tensors"),
+        (".weight_packed", ".weight_global_scale"),
+        is_scaled_integer,
+    ),
+    Scheme("GPTQ", "gptq", ("gptq",), (".qweight", ".qzeros", ".g_idx")),
+    Scheme("AWQ", "awq", ("awq",), (".qweight", ".qzeros")),
+    Scheme("MLX", "mlx", ("mlx",), holds_codes=_is_mlx_weight),
+    Scheme(
+        "bitsandbytes",
+        "bitsandbytes",
+        ("bitsandbytes",),
+        (".absmax", ".nested_absmax", ".quant_map", ".SCB", ".bitsandbytes__nf4", ".bitsandbytes__fp4"),
+        needs_settings=False,
+    ),
+    Scheme("MXFP4", "gpt_oss", ("mxfp4",), holds_codes=_is_mxfp4_blocks, needs_settings=False),
+    Scheme(
+        "FP8",
+        "fp8",
+        ("fp8", "fbgemm_fp8", "mxfp8"),
+        WEIGHT_SCALES,
+        lambda tensor, _: tensor.dtype in FP8,
+        needs_settings=False,
+    ),
+)
+
+_ENDINGS = tuple(ending for scheme in SCHEMES for ending in scheme.endings)
+
+
+def schemes_shown_by(tensors: Tensors) -> list[Scheme]:
+    """An ordinary checkpoint costs one look at each tensor."""
+    unusual = [each for name, each in tensors.items() if each.dtype not in _PLAIN_FLOATS or name.endswith(_ENDINGS)]
+    return [scheme for scheme in SCHEMES if any(scheme.is_shown_by(tensor, tensors) for tensor in unusual)]

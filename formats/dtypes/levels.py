@@ -1,0 +1,20 @@
+"""What each code of a small float type stands for, as a table of F32."""
+
+import struct
+
+from weightcast.formats.dtypes import e8m0
+
+
+def _with_signs(magnitudes: list[float]) -> bytes:
+    return struct.pack(f"<{2 * len(magnitudes)}f", *magnitudes, *(-each for each in magnitudes))
+
+
+E2M1 = _with_signs([0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0])
+E4M3 = _with_signs(
+    [
+        *(code / 512 for code in range(8)),
+        *((8 + code % 8) * 2.0 ** (code // 8 - 10) for code in range(8, 127)),
+        float("nan"),
+    ]
+)
+E8M0 = e8m0.decode(bytes(range(256)))
