@@ -39,6 +39,7 @@ PICKLE_BYTES = Limit("the size of the pickle in bytes", 1 << 30)
 PICKLE_MEMORY = Limit("the memory for a pickle's objects in bytes", 1 << 32)
 PICKLE_EXPANSION = Limit("the ratio of a large pickle's memory to its stored size", 64, _UNPACK)
 PICKLE_INFLATION = Limit("the ratio of a large pickle to its deflated size", 100, _UNPACK)
+GZIP_INFLATION = Limit("the ratio of a large gzipped file to its stored size", 100, _UNPACK)
 PICKLE_FAN_OUT = Limit("the pickle's fan-out (repeat visits to shared objects)", 200_000)
 
 DECODED_BYTES = Limit("the decompressed size in bytes", 1 << 38)

@@ -5,6 +5,7 @@ is needed. `zipfile` is not used because it gives no data offsets, can't read fr
 truncated zip from a file of another kind.
 """
 
+import re
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ _END = struct.Struct("<12xIIH")
 _LOCATOR = struct.Struct("<4s4xQ4x")
 _END64 = struct.Struct("<4s36xQQ")
 
+_DESKTOP_FILES = re.compile(r"__MACOSX/|/(\.DS_Store|\._|Thumbs\.db|desktop\.ini)")
 _ENCRYPTED_FLAG = 1
 _STORED, _DEFLATED = 0, 8
 _TAIL_BYTES = 0xFFFF + _END.size + _LOCATOR.size
@@ -141,6 +143,11 @@ class _DataFinder:
 
     def __call__(self) -> int:
         return self.archive.data_offset(self.record)
+
+
+def is_desktop_file(name: str) -> bool:
+    """Whether this is one of the files that desktops add to a folder that they show or zip."""
+    return _DESKTOP_FILES.search(name) is not None
 
 
 def first_record(head: bytes) -> tuple[str, int] | None:

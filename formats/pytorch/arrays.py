@@ -9,6 +9,7 @@ from weightcast.formats.core.storage import Storage
 from weightcast.formats.core.tensor import Tensor, checked_counts, checked_shape, ensure_size
 from weightcast.formats.core.view import strided_view
 from weightcast.formats.dtypes.dtype import DType
+from weightcast.formats.dtypes.numpy_codes import NUMPY_CODES
 from weightcast.formats.io.byte_source import MemorySource
 from weightcast.formats.io.strides import dense_strides
 from weightcast.formats.pytorch.pickle_arguments import python_2_bytes
@@ -18,24 +19,42 @@ _PACKAGES = ("numpy.core", "numpy._core")
 _RECONSTRUCT = frozenset(f"{package}.multiarray._reconstruct" for package in _PACKAGES)
 # Protocol 5 uses this instead.
 _FROM_BUFFER = frozenset(f"{package}.numeric._frombuffer" for package in _PACKAGES)
+# This is called on the parts of a numpy array.
+_JAX_ARRAY = "jax._src.array._reconstruct_array"
+_MAKE_FROM_BUFFER = Name(min(_FROM_BUFFER))
+# No library has this name. It marks an array that is a tensor of Paddle's, which may be 0-d and has BF16 as uint16.
+_PADDLE_TENSOR = Name("weightcast.paddle_tensor")
 
-_DTYPES = {
-    **{f"{name[0].lower()}{DType(name).itemsize}": DType(name) for name in ("F64", "F32", "F16", "C64", "C128")},
-    **{f"{kind.lower()}{bits // 8}": DType(f"{kind}{bits}") for kind in "IU" for bits in (8, 16, 32, 64)},
-    **{f"ml_dtypes.{dtype.numpy_name}": dtype for dtype in DType if dtype.bits >= 8},
-    "b1": DType.BOOL,
-}
+_DTYPES = NUMPY_CODES | {f"ml_dtypes.{dtype.numpy_name}": dtype for dtype in DType if dtype.bits >= 8}
 
 
 def is_array(call: Call) -> bool:
     parts = _parts(call)
-    return parts is not None and parts[0] != () and _dtype(parts[1]) is not None
+    if parts is None or dtype_of_array(parts[1]) is None:
+        return False
+    return parts[0] != () or call.function is _PADDLE_TENSOR
+
+
+def is_numpy(call: Call) -> bool:
+    """Whether this is an array of any shape and type."""
+    return call.function is not _PADDLE_TENSOR and _parts(call) is not None
+
+
+def as_paddle_tensor(array: Call) -> Call:
+    return Call(_PADDLE_TENSOR, (array,))
+
+
+def array_call(data: Span, dtype: object, shape: tuple[int, ...], order: object) -> Call:
+    """An array as numpy itself would have pickled it."""
+    return Call(_MAKE_FROM_BUFFER, (data, dtype, shape, order))
 
 
 def array_tensor(call: Call, name: str) -> Tensor | None:
     parts = _parts(call)
-    if parts is None or (dtype := _dtype(parts[1])) is None:
+    if parts is None or (dtype := dtype_of_array(parts[1])) is None:
         return None
+    if dtype is DType.U16 and call.function is _PADDLE_TENSOR:
+        dtype = DType.BF16
     shape_node, dtype_node, fortran, data_node, axis_order = parts
     shape = checked_shape(shape_node)
     storage = span_storage(as_span(data_node), dtype, prod(shape))
@@ -60,15 +79,19 @@ def object_elements(call: Call) -> list[object] | None:
 
 def _parts(call: Call) -> tuple[Any, ...] | None:
     """Shape, dtype, whether it is in Fortran order, data, and any other order of axes."""
+    if call.function is _PADDLE_TENSOR and isinstance(array := call.arguments[0], Call):
+        call = array
     if call.name in _RECONSTRUCT and isinstance(call.state, tuple) and len(call.state) in (4, 5):
         return (*call.state[-4:], None)
+    if call.name == _JAX_ARRAY and len(call.arguments) > 2 and isinstance(state := call.arguments[2], tuple):
+        return (*state[1:], None) if len(state) == 5 else None
     if call.name in _FROM_BUFFER and len(call.arguments) >= 4:
         data, dtype, shape, order, *rest = call.arguments
         return shape, dtype, order == "F", data, rest[0] if rest and order == "K" else None
     return None
 
 
-def _dtype(node: object) -> DType | None:
+def dtype_of_array(node: object) -> DType | None:
     if not isinstance(node, Call) or node.name != "numpy.dtype" or not node.arguments:
         return None
     code = node.arguments[0].text if isinstance(node.arguments[0], Name) else node.arguments[0]
@@ -84,12 +107,12 @@ def as_span(node: object) -> Span:
     return Span(MemorySource(data, ""), 0, len(data))
 
 
-def span_storage(span: Span, dtype: DType, count: int) -> Storage:
+def span_storage(span: Span, dtype: DType, count: int, label: str = "") -> Storage:
     """A span that should hold this many values. Only decoding text can prove that it does."""
     size = dtype.nbytes(count)
     if span.is_text and size <= span.size <= 2 * size:
-        return Storage(span.source, span.offset, size, decoder=Latin1Cursor, stored_size=span.size)
-    storage = Storage(span.source, span.offset, span.size)
+        return Storage(span.source, span.offset, size, decoder=Latin1Cursor, stored_size=span.size, label=label)
+    storage = Storage(span.source, span.offset, span.size, label=label)
     ensure_size(storage, dtype, count)
     return storage
 

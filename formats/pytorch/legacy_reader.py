@@ -13,7 +13,7 @@ from weightcast.formats.pytorch.pickle_budget import Budget
 _MAGIC = 0x1950A86A20F9469CFC6C
 _MAGIC_SPELLINGS = (_MAGIC.to_bytes(10, "little"), str(_MAGIC).encode())
 _VERSION = 1001
-_COUNT_BYTES = 8
+COUNT_BYTES = 8
 
 
 class LegacyReader(Reader):
@@ -39,7 +39,7 @@ class LegacyReader(Reader):
         for key in keys.root:
             find_data = _DataFinder(source, end, declared[key])
             storages[key] = Storage(source, find_data, declared[key].size, label=key)
-            end += _COUNT_BYTES + declared[key].size
+            end += COUNT_BYTES + declared[key].size
         if end > source.size:
             raise truncated(source, end - source.size, exactly=True)
         if end < source.size:
@@ -56,10 +56,10 @@ class _DataFinder:
         self._expected = storage_id.size // storage_id.dtype.itemsize
 
     def __call__(self) -> int:
-        found = int.from_bytes(self._source.read(self._offset, _COUNT_BYTES), "little")
+        found = int.from_bytes(self._source.read(self._offset, COUNT_BYTES), "little")
         if found != self._expected:
             raise DamagedError(f"its storage is marked as {found:,} elements, and should be {self._expected:,}")
-        return self._offset + _COUNT_BYTES
+        return self._offset + COUNT_BYTES
 
 
 def load_pickles(source: ByteSource, budget: Budget) -> list[unpickler.Pickle]:

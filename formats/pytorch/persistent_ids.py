@@ -1,6 +1,6 @@
 """The persistent ids by which a pickle refers to storages."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from weightcast.formats.common.errors import DamagedError, UnsupportedError
 from weightcast.formats.common.wording import quoted
@@ -52,3 +52,8 @@ def parse_storage_id(node: object) -> StorageId:
     if start + length > count:
         raise DamagedError("its storage view is out of range")
     return StorageId(key, dtype, codes, count * dtype.itemsize, start * dtype.itemsize, length * dtype.itemsize)
+
+
+def with_key(node: Any, key: str) -> Persistent:
+    """A reference that `parse_storage_id` has accepted, under another key."""
+    return Persistent((*node.id[:2], key, *node.id[3:]))

@@ -108,6 +108,8 @@ class Pickle(NamedTuple):
     end: int
     persistents: list[Persistent]
     names: list[str]
+    # How much of it was stepped over as binary data.
+    span_bytes: int = 0
 
 
 class Dialect:
@@ -155,6 +157,7 @@ class _Machine:
         # What the budget has yet to hear of: memory beyond the operations' fixed costs, and bytes stepped over.
         self.spent = 0
         self.skipped = 0
+        self.span_bytes = 0
         self.stack: list[Any] = []
         self.marks: list[int] = []
         # Picklers number their memo from 0 upward, and a list takes a fraction of a dict's memory.
@@ -169,7 +172,7 @@ class _Machine:
             position = self._run_batch(position)
         if not self.stack:
             raise DamagedError("the pickle holds nothing")
-        return Pickle(self.stack.pop(), self.base - position, self.persistents, sorted(self.names))
+        return Pickle(self.stack.pop(), self.base - position, self.persistents, sorted(self.names), self.span_bytes)
 
     def _run_batch(self, position: int) -> int:
         data, stack, memo, operations, costs = self.data, self.stack, self.memo, _OPERATIONS, OBJECT_COSTS
@@ -197,6 +200,7 @@ class _Machine:
         except (LookupError, TypeError, ValueError, struct.error) as error:
             needed = self._end_of_operation(position, error)
         self.budget.charge(spent + self.spent + OPERATION_COST * done, abs(position) - first - self.skipped)
+        self.span_bytes += self.skipped
         self.spent = self.skipped = 0
         return position if needed is None else self._read_on(position, needed)
 

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 
 from weightcast.formats.common import limits
-from weightcast.formats.common.errors import DamagedError, Error, UnknownFormatError
-from weightcast.formats.common.wording import listed, quoted
+from weightcast.formats.common.errors import DamagedError, Error
+from weightcast.formats.common.wording import quoted
 from weightcast.formats.containers.zip import (
     CENTRAL_MAGIC,
     Archive,
     NoDirectoryError,
     first_record,
+    is_desktop_file,
 )
 from weightcast.formats.core.read_pass import ReadPass
 from weightcast.formats.core.reader import HEAD_BYTES, Index, Reader
@@ -17,14 +18,11 @@ from weightcast.formats.core.storage import Storage
 from weightcast.formats.io.byte_source import CUT_SHORT_REMEDY, ByteSource, MemorySource, WindowSource, truncated
 from weightcast.formats.pytorch import unpickler
 from weightcast.formats.pytorch.index import Graph, build_index
+from weightcast.formats.pytorch.other_zips import MAIN_PICKLE, PACKAGE_MARK, explain_zip
 from weightcast.formats.pytorch.persistent_ids import is_storage, parse_storage_id
 from weightcast.formats.pytorch.pickle_budget import Budget
 
-_MAIN_PICKLE = "data.pkl"
-_CONSTANTS_PICKLE = "constants.pkl"
-_CHECKPOINT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".zt", ".tar", ".jit")
-# What desktops add to a folder that they show or zip.
-_DESKTOP_FILES = ("__MACOSX/", "/.DS_Store", "/._", "/Thumbs.db", "/desktop.ini")
+CONSTANTS_PICKLE = "constants.pkl"
 _SMALL_RECORD_BYTES = 256 << 10
 # A larger pickle is checked, and then interpreted where it lies, so that the arrays in it take no memory.
 _HELD_PICKLE_BYTES = 8 << 20
@@ -57,43 +55,35 @@ def parse_archive(archive: Archive) -> Index:
 
 def load_graphs(archive: Archive) -> tuple[list[Graph], list[Storage], bool]:
     """The pickles with their storages, the archive's other records, and whether its numbers are big-endian."""
-    names = [name for name in archive.records if not any(ending in name for ending in _DESKTOP_FILES)]
+    names = [name for name in archive.records if not is_desktop_file(name)]
     folder = _find_folder(names or list(archive.records))
     # With CRC computation turned off, torch writes 0 for every record.
-    has_crc = archive.records[folder + _MAIN_PICKLE].crc != 0
+    has_crc = archive.records[folder + MAIN_PICKLE].crc != 0
     records = {
         name.removeprefix(folder): archive.storage(archive.records[name], has_crc=has_crc)
         for name in names
         if name.startswith(folder)
     }
     budget = Budget(archive.source.stored_size)
-    byte_order = bytes(_read(records["byteorder"], 64)).strip() if "byteorder" in records else b"little"
-    if byte_order not in (b"little", b"big"):
+    big_endian = "byteorder" in records and is_big_endian(bytes(_read(records["byteorder"], 64)))
+    graphs = [_take_graph(records, MAIN_PICKLE, "data/", "", budget)]
+    if CONSTANTS_PICKLE in records:
+        graphs.append(_take_graph(records, CONSTANTS_PICKLE, "constants/", "constants.", budget))
+    return graphs, list(records.values()), big_endian
+
+
+def is_big_endian(byte_order: bytes) -> bool:
+    """Interpret the record `byteorder`."""
+    if byte_order.strip() not in (b"little", b"big"):
         raise DamagedError(f"the byte order {quoted(byte_order.decode(errors='replace'))} is unknown")
-    graphs = [_take_graph(records, _MAIN_PICKLE, "data/", "", budget)]
-    if _CONSTANTS_PICKLE in records:
-        graphs.append(_take_graph(records, _CONSTANTS_PICKLE, "constants/", "constants.", budget))
-    return graphs, list(records.values()), byte_order == b"big"
+    return byte_order.strip() == b"big"
 
 
 def _find_folder(names: list[str]) -> str:
-    pickles_found = [name for name in names if name.rpartition("/")[2] == _MAIN_PICKLE]
-    if len(pickles_found) == 1:
-        return pickles_found[0].removesuffix(_MAIN_PICKLE)
-    if pickles_found:
-        raise UnknownFormatError(
-            f"this zip holds several checkpoints: {listed(pickles_found)}",
-            "Unzip it, and zip the folder of the one that you want by itself.",
-        )
-    if inner := [name for name in names if name.lower().endswith(_CHECKPOINT_SUFFIXES)]:
-        raise UnknownFormatError(
-            f"this is an ordinary zip with a checkpoint inside it: {listed(inner)}",
-            "Unzip it, and convert that member.",
-        )
-    raise UnknownFormatError(
-        f"this zip is not a PyTorch checkpoint: it has no {_MAIN_PICKLE}, and holds {listed(names) or 'nothing'}",
-        "If one of its members is the checkpoint, unzip it and convert that.",
-    )
+    pickles = [name for name in names if name.rpartition("/")[2] == MAIN_PICKLE]
+    if len(pickles) == 1 and f"{pickles[0].partition('/')[0]}/{PACKAGE_MARK}" not in names:
+        return pickles[0].removesuffix(MAIN_PICKLE)
+    raise explain_zip(names)
 
 
 def _take_graph(records: dict[str, Storage], name: str, folder: str, prefix: str, budget: Budget) -> Graph:
@@ -132,7 +122,7 @@ def _pieces(storage: Storage) -> Iterator[memoryview]:
 def _explain_lost_directory(source: ByteSource) -> Error:
     """The pickle comes first and declares every storage's size, which tells how long the file should be."""
     name, offset = first_record(source.read(0, min(source.size, HEAD_BYTES))) or ("", 0)
-    if not name.endswith(_MAIN_PICKLE):
+    if not name.endswith(MAIN_PICKLE):
         return truncated(source, None)
     try:
         pickle = unpickler.read(WindowSource(source, offset, max(0, min(source.size - offset, _SALVAGE_BYTES))))
@@ -140,7 +130,7 @@ def _explain_lost_directory(source: ByteSource) -> Error:
     except Error:
         return truncated(source, None)
     sizes = {storage.key: storage.size for storage in storages}
-    names = [f"{name.removesuffix(_MAIN_PICKLE)}data/{key}" for key in sizes]
+    names = [f"{name.removesuffix(MAIN_PICKLE)}data/{key}" for key in sizes]
     directory = sum(_ENTRY_BYTES + len(each) for each in (name, *names)) + _END_BYTES
     records = sum(_HEADER_BYTES + len(each) for each in names) + sum(sizes.values())
     missing = offset + pickle.end + records + directory - source.size

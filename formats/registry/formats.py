@@ -18,6 +18,7 @@ BUILT_IN = (
         "safetensors.writer:SafetensorsWriter",
         suffixes=(".safetensors", ".sft"),
         folder_suffix=".safetensors",
+        title="safetensors",
     ),
     Format(
         "ztensor",
@@ -26,6 +27,7 @@ BUILT_IN = (
         magic=(b"\x89ZT2\r\n\x1a\n",),
         suffixes=(".zt",),
         folder_suffix=".zt",
+        title="zTensor",
     ),
     Format(
         "pytorch",
@@ -35,6 +37,7 @@ BUILT_IN = (
         suffixes=(".pt", ".pth", ".ckpt", ".bin"),
         folder_suffix=".bin",
         folder_stem="pytorch_model",
+        title="PyTorch",
     ),
     Format("ztensor-1", "ztensor.generation1_reader:Generation1Reader", magic=(b"ZTEN0001", b"ZTEN1000")),
     Format("ztensor-1.1", writer="ztensor.generation1_writer:Generation11Writer", folder_suffix=".zt"),
@@ -47,6 +50,11 @@ BUILT_IN = (
         is_index=True,
     ),
     Format("index-json", "registry.shard_index:ShardedReader", is_index=True),
+    Format("npy", "npy.reader:NpyReader", magic=(b"\x93NUMPY",), title="numpy", after_plug_ins=True),
+    Format("npz", "npy.reader:NpzReader", magic=(b"PK\x03\x04",), title="numpy", after_plug_ins=True),
+    Format("nemo", "pytorch.nemo_reader:NemoReader", title="NeMo", after_plug_ins=True),
+    Format("pytorch-tar", "pytorch.tar_reader:TarReader", after_plug_ins=True),
+    Format("pickle", "pickles.reader:PickleReader", title="pickle, joblib, Paddle", after_plug_ins=True),
 )
 
 

@@ -4,9 +4,17 @@ import re
 
 from weightcast.formats.common import limits
 from weightcast.formats.common.errors import DamagedError, Error, UnknownFormatError
+from weightcast.formats.io.byte_source import ByteSource
+from weightcast.formats.pytorch.other_zips import OTHER_FRAMEWORK_REMEDY
+from weightcast.formats.registry import formats
 
 _UNPACK = "Unpack it, and convert the checkpoint inside."
-_READS = "weightcast reads PyTorch, safetensors and zTensor checkpoints."
+*_TITLES, _LAST_TITLE = dict.fromkeys(
+    title for each in formats.BUILT_IN if each.reader and each.title for title in each.title.split(", ")
+)
+_READS = f"weightcast reads {', '.join(_TITLES)} and {_LAST_TITLE} files."
+_HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
+_HDF5 = "this is an HDF5 file, as Keras and TensorFlow write, which weightcast doesn't read"
 
 # A pattern for the start of the file, the cause and the remedy. The first match wins.
 _LOOKALIKES: list[tuple[bytes, type[Error], str, str]] = [
@@ -24,14 +32,7 @@ _LOOKALIKES: list[tuple[bytes, type[Error], str, str]] = [
         "The download probably met a login or error page. Use the file's direct link, and download it again.",
     ),
     (
-        rb"(\./)?(\./@PaxHeader|sys_info|pickle|tensors|storages)\0.{200,260}ustar|\./\./@PaxHeader\0.*ustar",
-        UnknownFormatError,
-        "this is a tar archive, probably the old tar format of torch 0.1, which weightcast doesn't read",
-        "If you trust it, load it with torch.load(weights_only=False) and save it again. Unpack any other tar.",
-    ),
-    (rb".{257}ustar", UnknownFormatError, "this is a tar archive, not a checkpoint", _UNPACK),
-    (
-        rb"\x1f\x8b|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d|7z\xbc\xaf|Rar!",
+        rb"\x1f\x8b|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d|7z\xbc\xaf|Rar!|\x04\x22\x4d\x18|\x5d\0\0.\0",
         UnknownFormatError,
         "this is a compressed archive, not a checkpoint",
         _UNPACK,
@@ -43,13 +44,26 @@ _LOOKALIKES: list[tuple[bytes, type[Error], str, str]] = [
         "An index is plain JSON, with no comments, and names only weights files.",
     ),
     (rb"GGUF", UnknownFormatError, "this is a GGUF file", _READS),
-    (rb"\x89HDF", UnknownFormatError, "this is an HDF5 file", _READS),
-    (rb"\x93NUMPY", UnknownFormatError, "this is a numpy .npy file", "Load it with numpy, and use weightcast.create."),
+    (rb"\x89HDF", UnknownFormatError, _HDF5, OTHER_FRAMEWORK_REMEDY),
     (
-        rb"\x80[\x02-\x05]",
+        # The version of the format, and then one of the other fields of a model.
+        rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]",
         UnknownFormatError,
-        "this is a plain pickle, which torch.save did not write, or one cut short within its first bytes",
-        "If you trust it, load it with pickle and save it with torch.save.",
+        "this looks like an ONNX model, which weightcast doesn't read",
+        OTHER_FRAMEWORK_REMEDY,
+    ),
+    (
+        # Maps with text keys, and somewhere an array: a shape, and the name of a dtype.
+        rb"([\x81-\x8f]|\xde..)([\xa1-\xbf]|\xd9.)[ -~].*(\x93[\x90-\x9f].{0,40}(float|int|bool)|__msgpack_chunked)",
+        UnknownFormatError,
+        "this looks like a Flax checkpoint (msgpack), which weightcast doesn't read",
+        OTHER_FRAMEWORK_REMEDY,
+    ),
+    (
+        rb"ZF0x[0-9a-f]+L? ",
+        UnknownFormatError,
+        "this is a compressed file of joblib before 0.10, which weightcast doesn't read",
+        "Have the program that made it save its arrays with numpy.savez.",
     ),
     (
         rb"\0{64}",
@@ -60,7 +74,11 @@ _LOOKALIKES: list[tuple[bytes, type[Error], str, str]] = [
 ]
 
 
-def explain(head: bytes) -> Error:
+def explain(source: ByteSource, head: bytes) -> Error:
+    # HDF5 allows a block of anything at its start, whose size is a power of two.
+    for offset in (512 << shift for shift in range(8)):
+        if offset + len(_HDF5_MAGIC) <= source.size and source.read(offset, len(_HDF5_MAGIC)) == _HDF5_MAGIC:
+            return UnknownFormatError(_HDF5, OTHER_FRAMEWORK_REMEDY)
     for pattern, kind, cause, remedy in _LOOKALIKES:
         if re.match(pattern, head, re.DOTALL):
             return kind(cause, remedy)

@@ -5,7 +5,7 @@ from importlib.metadata import EntryPoint, entry_points
 from inspect import isabstract
 from typing import Any, NamedTuple
 
-from weightcast.formats.common.errors import Error, UnsupportedError
+from weightcast.formats.common.errors import Error, UnknownFormatError, UnsupportedError
 from weightcast.formats.common.wording import quoted
 from weightcast.formats.core.reader import Index, Reader
 from weightcast.formats.core.writer import Writer
@@ -71,22 +71,27 @@ def _broken(plugin: Plugin, fault: str) -> str:
     return f" The plug-in {quoted(plugin.name)} of {plugin.package} is broken: {fault}."
 
 
-def parse(source: ByteSource, head: bytes, refusal: Error) -> Index:
-    """Offer a file that no built-in Reader takes to the plug-ins. If none wants it either, raise `refusal`."""
-    refusal.remedy += describe_faults(READER_GROUP)
+def offer(source: ByteSource, head: bytes, refusals: list[Error], faults: list[str]) -> Index | None:
+    """Let the first plug-in that takes the file parse it.
+
+    One that declines it goes to the front of `refusals`, and each that is broken adds a sentence to `faults`.
+    """
+    faults.append(describe_faults(READER_GROUP))
     for plugin in discover(READER_GROUP):
         try:
             reader: Reader | None = plugin.kind and plugin.kind()
             if reader is None or not reader.recognises(head):
                 continue
         except Exception as error:
-            refusal.remedy += _broken(plugin, f"{type(error).__name__}: {error}")
+            faults.append(_broken(plugin, f"{type(error).__name__}: {error}"))
             continue
         try:
             return reader.parse(source)
+        except UnknownFormatError as declined:
+            refusals.insert(0, declined)
         except Error:
             raise
         except Exception as error:
             cause = f"the plug-in {quoted(plugin.name)} failed on it: {type(error).__name__}: {error}"
             raise UnsupportedError(cause, f"Check the file, or report this to {plugin.package}.") from error
-    raise refusal
+    return None

@@ -34,6 +34,10 @@ class Format(NamedTuple):
     folder_claim: FolderClaim | None = None
     # Whether a file of this format only points to others. It can't itself be a shard then.
     is_index: bool = False
+    # What people call it. Messages list the formats that can be read by these titles.
+    title: str = ""
+    # Whether installed plug-ins are offered a file first, because they could read this format before weightcast did.
+    after_plug_ins: bool = False
 
     def load_reader(self) -> Reader:
         reader: Reader = _load(self.reader)()

@@ -11,7 +11,7 @@ from weightcast.formats.registry import formats
 
 needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="the sample files are not beside the checkout")
 OWN = expected_hashes(GOLDEN) | expected_hashes(GOLDEN / "frozen")
-SAMPLE_FOLDERS = [SAMPLES / name for name in ("real", "made", "ztensor") if SAMPLES.is_dir()]
+SAMPLE_FOLDERS = [SAMPLES / name for name in ("real", "made", "ztensor", "frameworks") if SAMPLES.is_dir()]
 SAMPLED = {
     path: each
     for folder in SAMPLE_FOLDERS
@@ -77,6 +77,33 @@ def test_bad_samples_are_refused_with_cause_and_remedy(tmp_path, file, cause):
     assert cause in result.stderr
     assert len(result.stderr.splitlines()) == 2
     assert listing(tmp_path) == []
+
+
+@needs_samples
+@pytest.mark.parametrize(
+    ("file", "cause"),
+    [
+        ("bad/tensor_parallel.nemo", "split among parallel ranks"),
+        ("bad/void_fp8.npz", "raw bytes"),
+        ("not-read/flax.msgpack", "Flax"),
+        ("not-read/keras3.keras", "Keras"),
+        ("not-read/keras3.weights.h5", "HDF5"),
+        ("not-read/raw.onnx", "ONNX"),
+    ],
+)
+def test_other_frameworks_samples_are_refused_by_name(tmp_path, file, cause):
+    with pytest.raises(weightcast.UnsupportedError) as caught:
+        weightcast.convert(SAMPLES / "frameworks" / file, tmp_path / "out.safetensors")
+    assert cause in caught.value.cause
+
+
+@needs_samples
+@pytest.mark.parametrize("name", ["plain_pickle", "numpy_pickle", "joblib_dump"])
+def test_reported_files_give_their_tensors(tmp_path, name):
+    case = json.loads((SAMPLES / "reported/cases.json").read_text())[name]
+    weightcast.convert(SAMPLES / "reported" / case["convert"][0], tmp_path / "out.safetensors")
+    expected = {name: (each["dtype"], each["shape"], each["sha256"]) for name, each in case["tensors"].items()}
+    assert hashes(tmp_path / "out.safetensors") == expected
 
 
 # The corpus says only at which stage a file must fail. These are the causes that it must fail for.

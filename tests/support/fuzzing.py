@@ -5,10 +5,12 @@ Where a checksum would stop nearly every mutation at the door, it is repaired fi
 
 import collections
 import contextlib
+import gzip
 import json
 import struct
 import tempfile
 import zipfile
+import zlib
 from functools import cache
 from pathlib import Path
 
@@ -19,6 +21,7 @@ import zstandard
 
 import weightcast
 from support import GOLDEN, normal
+from support import other_files as other
 from support import torch_files as pt
 from support.plain_files import Generation2, dense, seekable
 from weightcast.common.reports import json_safe
@@ -63,7 +66,8 @@ def siblings():
         chunks = [(slice(0, 3), slice(start, start + 2)) for start in (0, 2)]
         made = pt.save_distributed(Path(folder) / "dcp", {"model.w": (normal(3, 4), chunks)})
         return {path.name: path.read_bytes() for path in made.iterdir()} | {
-            "a": golden("frozen/safetensors.safetensors")
+            "a": golden("frozen/safetensors.safetensors"),
+            "data/0": normal(4).tobytes(),
         }
 
 
@@ -163,12 +167,59 @@ def older_seeds():
     return [sparse, *map(golden, names)]
 
 
+def npy_seeds():
+    arrays = normal(3, 4), normal(2, 3, 2).T.astype(">f2")
+    return [other.npy(array, version) for array in arrays for version in ((1, 0), (3, 0))]
+
+
+def npz_seeds():
+    arrays = {"w": normal(3, 4), "t": normal(2, 3).T, "text": np.array(["a"]), "records": np.zeros(1, "i4,f4")}
+    return [other.npz(arrays), other.npz(arrays, np.savez_compressed)]
+
+
+def plain_pickle_seeds():
+    arrays = {"w": normal(80), "t": normal(2, 3).T}
+    mixed = arrays | {"torch": other.embedded(normal(3)), "text": np.array(["a"]), "objects": np.array([None, arrays])}
+    return [
+        *(pt.dumps(mixed, protocol)[0] for protocol in (0, 2, 5)),
+        other.joblib(mixed),
+        pt.dumps(other.paddle_state(arrays, sliced="w") | {"inner": other.paddle_tensor(normal(2))}, 4)[0],
+        pt.dumps({"unzipped": pt.tensor(normal(4))})[0],
+    ]
+
+
+def tar_seeds():
+    weights = made(pt.save, pt.tensors({"w": normal(4)}))
+    archives = other.tar({"./" + "long/" * 30 + "model_weights.ckpt": weights}), other.torch_tar({"w": normal(2, 2)})
+    return [archive.rstrip(b"\0") + bytes(16) for archive in archives]
+
+
+def tar_file(data):
+    data = bytearray(data)
+    for start in range(0, len(data) - 511, 512):
+        if data[start + 257 : start + 262] == b"ustar":
+            data[start + 148 : start + 156] = b" " * 8
+            data[start + 148 : start + 156] = b"%06o\0 " % sum(data[start : start + 512])
+    return bytes(data + bytes(-len(data) % 512))
+
+
+def gzip_seeds():
+    pickled = other.joblib({"w": normal(40)})
+    joined = gzip.compress(pickled[:50], mtime=0) + gzip.compress(pickled[50:], mtime=0)
+    return [zlib.compress(pickled), joined, gzip.compress(tar_file(tar_seeds()[0]), 0, mtime=0)]
+
+
 # Each target's seeds, and how its input becomes a file.
 TARGETS = {
     "json": (json_seeds, bytes),
     "zip": (zip_seeds, bytes),
     "pickle": (pickle_seeds, bytes),
     "dcp": (lambda: [siblings()[".metadata"]], bytes),
+    "npy": (npy_seeds, bytes),
+    "npz": (npz_seeds, bytes),
+    "plain-pickle": (plain_pickle_seeds, bytes),
+    "tar": (tar_seeds, tar_file),
+    "gzip": (gzip_seeds, bytes),
     "ztensor-1": (older_seeds, bytes),
     "ztensor-2": (generation_2_seeds, generation_2_file),
 }

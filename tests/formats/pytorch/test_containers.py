@@ -1,8 +1,6 @@
 """The zip and the legacy stream."""
 
-import io
 import re
-import tarfile
 import zipfile
 
 import ml_dtypes
@@ -90,16 +88,6 @@ def test_a_checkpoint_inside_an_ordinary_zip_is_named(tmp_path):
     path = pt.write_zip(tmp_path / "in.pt", {"README": b"", "best.pth": b"PK"}, "run/")
     with pytest.raises(weightcast.UnsupportedError, match=r"'run/best\.pth'\nUnzip"):
         weightcast.open(path)
-
-
-@pytest.mark.parametrize("tar_format", [tarfile.PAX_FORMAT, tarfile.GNU_FORMAT])
-def test_the_old_tar_format_is_explained(tmp_path, tar_format):
-    with tarfile.open(tmp_path / "in.pth", "w", format=tar_format) as archive:
-        member = tarfile.TarInfo("sys_info")
-        member.mtime = 1.5
-        archive.addfile(member, io.BytesIO())
-    with pytest.raises(weightcast.UnsupportedError, match="old tar format"):
-        weightcast.open(tmp_path / "in.pth")
 
 
 @pytest.mark.parametrize(
