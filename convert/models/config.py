@@ -1,12 +1,12 @@
 """A model's config.json: reading it, and what it says of the weights' type."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import closing
 from typing import Any
 
 from weightcast.formats.common import limits
-from weightcast.formats.common.errors import MissingFileError, located
+from weightcast.formats.common.errors import Error, MissingFileError, located
 from weightcast.formats.common.strict_json import parse_object
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.places.base import Place
@@ -19,6 +19,8 @@ Config = Mapping[str, Any]
 
 # In the order in which loaders heed them.
 _DTYPE_KEYS = ("dtype", "torch_dtype")
+# Where this key is present, transformers loads the file that it names, and looks for no other.
+WEIGHTS_KEY = "transformers_weights"
 # A model can't be built in FP8, so a config never names it.
 _LOADABLE = {dtype.numpy_name: dtype for dtype in (DType.F64, DType.F32, DType.F16, DType.BF16)}
 
@@ -40,6 +42,17 @@ def read_config(place: Place) -> tuple[Config, bytes] | None:
 def parse_config(data: bytes) -> tuple[Config, bytes]:
     config = parse_object(data, "the config", last_key_wins=True)
     return config, data if json.detect_encoding(data) == "utf-8" else json_bytes(config)
+
+
+def named_weights(folder: Place, files: Collection[str]) -> str | None:
+    """The weights file that the folder's config names, if it names one that is there."""
+    try:
+        found = read_config(folder.child(CONFIG_NAME)) if CONFIG_NAME in files else None
+    except Error:
+        # Listing tensors needs no config, and a conversion reports the fault when it reads that file itself.
+        return None
+    name = found[0].get(WEIGHTS_KEY) if found else None
+    return name if isinstance(name, str) and name in files else None
 
 
 def json_bytes(document: object) -> bytes:
@@ -78,6 +91,15 @@ def with_dtype(config: Config, dtype: DType) -> Config:
             if dtype in _LOADABLE.values() and _dtype_named(section.get(key)) not in (None, dtype):
                 section[key] = dtype.numpy_name
     return edited
+
+
+def with_weights_file(config: Config, file: str) -> Config:
+    """The config, naming this file if it names any. transformers refuses a name there that is not safetensors."""
+    if config.get(WEIGHTS_KEY) is None:
+        return config
+    if file.endswith((".safetensors", ".safetensors.index.json")):
+        return {**config, WEIGHTS_KEY: file}
+    return {key: value for key, value in config.items() if key != WEIGHTS_KEY}
 
 
 def _dtype_named(value: object) -> DType | None:

@@ -22,8 +22,10 @@ class Component(NamedTuple):
     files: tuple[str, ...] = ()
 
 
-def find_components(files: list[str], variant: str | None) -> tuple[list[Component], list[str]]:
-    """Return the components, and notes on the choices that were made."""
+def find_components(
+    files: list[str], variant: str | None, named: str | None = None
+) -> tuple[list[Component], list[str]]:
+    """Return the components, and notes on the choices that were made. `named` is the file that the config names."""
     if claim := formats.claim_on(files):
         return [Component("", claim[0], "model", claim[1])], []
     sets: dict[str, list[WeightsName]] = {}
@@ -32,6 +34,10 @@ def find_components(files: list[str], variant: str | None) -> tuple[list[Compone
         entry = file_names.parse_entry(file)
         if entry and not file_names.is_training_state(path) and not file.startswith(("consolidated", ".")):
             sets.setdefault(folder + slash, []).append(entry)
+    if named is not None and variant is None:
+        sets.pop(named[: named.rfind("/") + 1], None)
+        entry = file_names.parse_entry(named) or WeightsName(named, "model", ".safetensors", None, False)
+        sets[""] = [entry._replace(variant=None)]
     variants = sorted({entry.variant for entries in sets.values() for entry in entries if entry.variant})
     if variant is not None and variant not in variants:
         raise UnsupportedError(

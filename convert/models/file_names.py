@@ -28,7 +28,7 @@ _SINGLE = rf"{_KNOWN_STEM}{_VARIANT}(?<!\d{{5}})SUFFIX"
 _SHARD = rf"{_KNOWN_STEM}{_VARIANT}-\d+-of-\d+(?:\.[^./]+)?SUFFIX"
 
 _TRAINING_STATE = (
-    r"(^|/)(checkpoint-\d+|global_step\d+)/"
+    r"(^|/)((tmp-)?checkpoint-\d+|global_step\d+|wandb|mlruns|lightning_logs)/"
     r"|(^|/)(training_args\.bin|trainer_state\.json|(optimizer|scheduler|scaler|sampler|rng_state|random_states)"
     r"(_\d+)?\.(pt|pth|bin|pkl|safetensors))$"
 )
@@ -71,11 +71,12 @@ def has_checkpoint_suffix(path: str) -> bool:
     return path.endswith(_CHECKPOINT_SUFFIXES)
 
 
-def could_be_ours(file: str, source_stem: str) -> bool:
-    """Whether a conversion with other options could have written weights under this name."""
+def could_be_ours(file: str, source_stem: str, variant: str | None = None) -> bool:
+    """Whether a conversion to this variant, with other options, could have written weights under this name."""
     for each in (each for each in formats.writable() if each.folder_suffix and each.reader):
         stem, suffix = re.escape(output_stem(source_stem, each)), re.escape(each.folder_suffix)
-        if re.fullmatch(rf"{stem}({suffix}(\.index\.json)?|-\d+-of-\d+{suffix})", file):
+        mark = re.escape(_mark(variant))
+        if re.fullmatch(rf"{stem}({mark}(-\d+-of-\d+)?{suffix}|{suffix}\.index{mark}\.json)", file):
             return True
     return False
 
@@ -85,14 +86,19 @@ def output_stem(source_stem: str, format: Format) -> str:
     return format.folder_stem if source_stem in ("model", "pytorch_model") else source_stem
 
 
-def shard_names(stem: str, suffix: str, count: int) -> list[str]:
+def shard_names(stem: str, suffix: str, count: int, variant: str | None = None) -> list[str]:
+    stem += _mark(variant)
     if count == 1:
         return [stem + suffix]
     return [f"{stem}-{number:05}-of-{count:05}{suffix}" for number in range(1, count + 1)]
 
 
-def index_name(stem: str, suffix: str) -> str:
-    return f"{stem}{suffix}.index.json"
+def index_name(stem: str, suffix: str, variant: str | None = None) -> str:
+    return f"{stem}{suffix}.index{_mark(variant)}.json"
+
+
+def _mark(variant: str | None) -> str:
+    return "" if variant is None else f".{variant}"
 
 
 def is_shard(file: str) -> bool:

@@ -38,9 +38,14 @@ class Model:
     pinned: Mapping[str, Error] = field(default_factory=dict)
     # The tied tensors that are reported but not written, each with the name that stands for it.
     dropped_ties: Mapping[str, str] = field(default_factory=dict)
+    # The folder that --files-from names.
+    files_from: Place | None = None
 
     def with_config(self, config: Config) -> "Model":
         """Use this config from now on. If it is no different, config.json keeps its bytes."""
         if config == self.config:
             return self
+        # The user has left the file out.
+        if self.config is not None and self.folder + CONFIG_NAME not in self.files:
+            return replace(self, config=config)
         return replace(self, config=config, files={**self.files, self.folder + CONFIG_NAME: json_bytes(config)})

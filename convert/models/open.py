@@ -14,7 +14,7 @@ from weightcast.formats.core.values import Unreadable
 from weightcast.formats.io.byte_source import ByteSource
 from weightcast.formats.registry import formats, parsing
 from weightcast.models import file_names
-from weightcast.models.config import CONFIG_NAME
+from weightcast.models.config import CONFIG_NAME, named_weights
 from weightcast.models.discovery import Component, find_components
 from weightcast.models.model import Model
 from weightcast.places.base import Place
@@ -76,7 +76,7 @@ class Source:
 
     def _find_components(self, variant: str | None) -> tuple[list[Component], list[str]]:
         if self.is_folder:
-            return find_components(self.list_files(), variant)
+            return find_components(self.list_files(), variant, named_weights(self.folder, self.list_files()))
         if variant is not None:
             raise OptionError("--variant chooses among the weights of a folder, and this is not one")
         name = self.place.split()[1]

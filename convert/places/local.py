@@ -14,6 +14,7 @@ from weightcast.formats.io.local_file import FileSource
 from weightcast.places import recovery
 from weightcast.places.base import Guard, Place, StagedFile, StagedFolder
 from weightcast.places.local_checks import ensure_creatable, ensure_room
+from weightcast.places.local_parents import first_to_create, nearest_folder
 
 # Git and the Hub's client keep their records in these folders. They are not part of a model, and are never listed.
 _PRIVATE_FOLDERS = (".git", ".cache")
@@ -75,9 +76,9 @@ class LocalPlace(Place):
                 raise OptionError("the destination is not a regular file", "Name a file to write.", path=self.path)
             if not overwrite:
                 raise destination_exists(self.path)
-        ensure_room(self.split()[0].path, size)
+        ensure_room(nearest_folder(self.path), size)
         with accessing("write", self.path):
-            ensure_creatable(self.path)
+            ensure_creatable(first_to_create(self.path))
 
     def check_folder_destination(self, size: int, guard: Guard, *, overwrite: bool) -> None:
         from weightcast.places.local_folder import ensure_replaceable
@@ -87,9 +88,9 @@ class LocalPlace(Place):
             with accessing("restore", self.path):
                 ensure_creatable(recovery.backup_path(self.path))
         ensure_replaceable(self.path, guard, overwrite=overwrite)
-        ensure_room(os.path.dirname(real_path), size)
+        ensure_room(nearest_folder(real_path), size)
         with accessing("write", self.path):
-            ensure_creatable(real_path)
+            ensure_creatable(first_to_create(real_path))
 
     def stage_file(self, *, overwrite: bool, fsync: bool) -> StagedFile:
         from weightcast.places.local_file import LocalStagedFile
@@ -103,7 +104,7 @@ class LocalPlace(Place):
         return LocalStagedFolder(self.path, guard, overwrite=overwrite, fsync=fsync)
 
     def scratch_dir(self) -> str:
-        return os.path.abspath(self.split()[0].path)
+        return os.path.abspath(nearest_folder(self.path))
 
 
 def hub_suggestion(given: str, path: str) -> str | None:

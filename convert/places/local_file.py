@@ -15,6 +15,7 @@ from weightcast.formats.io.byte_source import ByteSource
 from weightcast.formats.io.local_file import DescriptorSource, write_all
 from weightcast.places import hidden_names
 from weightcast.places.base import StagedFile
+from weightcast.places.local_parents import making_parents, nearest_folder
 
 # Smaller writes are collected, since a system call for each would cost more than the copy.
 _BUFFER_BYTES = 128 << 10
@@ -34,7 +35,8 @@ class LocalStagedFile(StagedFile):
         self._fsync = fsync
         self._buffer = bytearray()
         self._written_back = 0
-        self._folder, self._name = os.path.split(os.path.join(os.getcwd(), path) if path[0] != "/" else path)
+        self._destination = os.path.join(os.getcwd(), path) if path[0] != "/" else path
+        self._folder, self._name = nearest_folder(self._destination), os.path.basename(path)
         self._hidden_path = os.path.join(self._folder, hidden_names.hidden_name(self._name))
         self._cleanup = ExitStack()
         with accessing("write", self._path):
@@ -80,22 +82,25 @@ class LocalStagedFile(StagedFile):
     def publish(self) -> None:
         with accessing("write", self._path):
             self._complete()
-            destination = os.path.join(self._folder, self._name)
-            try:
-                self._link(destination)
-            except FileExistsError:
-                if not self._overwrite:
-                    raise destination_exists(self._path) from None
-                if self._is_unnamed:
-                    hidden_names.remove_abandoned(self._folder, self._name)
-                    self._link(self._hidden_path)
-                os.replace(self._hidden_path, destination)
+            with making_parents(self._destination) as made:
+                self._take_name()
             self.discard()
             if self._fsync:
-                sync_folder(self._folder)
+                sync_parents(self._destination, *made)
 
     def discard(self) -> None:
         self._cleanup.close()
+
+    def _take_name(self) -> None:
+        try:
+            self._link(self._destination)
+        except FileExistsError:
+            if not self._overwrite:
+                raise destination_exists(self._path) from None
+            if self._is_unnamed:
+                hidden_names.remove_abandoned(self._folder, self._name)
+                self._link(self._hidden_path)
+            os.replace(self._hidden_path, self._destination)
 
     def _flush(self) -> None:
         if self._buffer:
@@ -132,6 +137,12 @@ def _open_unnamed(folder: str) -> int | None:
         with suppress(OSError):
             return os.open(folder, os.O_TMPFILE | os.O_RDWR, _MODE)
     return None
+
+
+def sync_parents(*paths: str) -> None:
+    """Make the names of these new files or folders last."""
+    for path in paths:
+        sync_folder(os.path.dirname(path))
 
 
 def sync_folder(path: str) -> None:

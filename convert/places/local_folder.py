@@ -13,7 +13,8 @@ from weightcast.formats.common.errors import DestinationExistsError, OptionError
 from weightcast.places import hidden_names, recovery
 from weightcast.places.base import Guard, StagedFile, StagedFolder
 from weightcast.places.local_checks import ensure_writable
-from weightcast.places.local_file import LocalStagedFile, sync_folder
+from weightcast.places.local_file import LocalStagedFile, sync_folder, sync_parents
+from weightcast.places.local_parents import making_parents, nearest_folder
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
@@ -67,10 +68,10 @@ class LocalStagedFolder(StagedFolder):
         self._guard = guard
         self._overwrite = overwrite
         self._fsync = fsync
-        self._parent, name = os.path.split(self._path)
-        self._hidden_path = os.path.join(self._parent, hidden_names.hidden_name(name))
+        parent, name = nearest_folder(self._path), os.path.basename(self._path)
+        self._hidden_path = os.path.join(parent, hidden_names.hidden_name(name))
         self._cleanup = ExitStack()
-        hidden_names.remove_abandoned(self._parent, name)
+        hidden_names.remove_abandoned(parent, name)
         with accessing("write", path):
             os.mkdir(self._hidden_path)
             descriptor = os.open(self._hidden_path, os.O_RDONLY)
@@ -93,12 +94,13 @@ class LocalStagedFolder(StagedFolder):
                     sync_folder(folder)
             if os.path.isdir(self._path):
                 os.chmod(self._hidden_path, stat.S_IMODE(os.stat(self._path).st_mode))
-            if not (self._overwrite and os.path.isdir(self._path)):
-                os.rename(self._hidden_path, self._path)
-            elif not _exchange(self._hidden_path, self._path):
-                self._replace_in_two_steps()
+            with making_parents(self._path) as made:
+                if not (self._overwrite and os.path.isdir(self._path)):
+                    os.rename(self._hidden_path, self._path)
+                elif not _exchange(self._hidden_path, self._path):
+                    self._replace_in_two_steps()
             if self._fsync:
-                sync_folder(self._parent)
+                sync_parents(self._path, *made)
 
     def discard(self) -> None:
         self._cleanup.close()

@@ -1,5 +1,6 @@
 """The destination: its format, its compression, and whether it is one file or a folder."""
 
+import re
 from dataclasses import dataclass
 
 from weightcast.common.options import NUMBER, SIZE, TEXT, flag, option
@@ -20,6 +21,16 @@ def _describe_formats() -> str:
     return f"The format to write: {', '.join(dict.fromkeys(each.name for each in formats.writable()))}."
 
 
+def _parse_variant(given: object, flag: str) -> str:
+    # A name that ends in five digits could not be told from the number of a shard.
+    if not isinstance(given, str) or not re.fullmatch(r"\w[\w-]*(?<!\d{5})", given, re.ASCII):
+        raise OptionError(
+            f"{flag} can't be {quoted(given)}",
+            "Use a name such as fp16: letters, digits, _ and -, not ending in five digits.",
+        )
+    return given
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Writing:
     """The options that say how the result is written."""
@@ -30,6 +41,7 @@ class Writing:
     max_shard_size: int | None = option(
         SIZE, "SIZE", "Write a folder with shards of at most this size.  [default: 5GB]"
     )
+    save_variant: str | None = option(TEXT, "NAME", "Write a folder with model.NAME.safetensors.", _parse_variant)
     overwrite: bool = flag("Replace an existing destination.", changes_output=False)
     verify: bool = flag("Read the output back and check it before publishing.")
     strict: bool = flag("Refuse the conversion if there is any warning.")
@@ -49,11 +61,13 @@ class Destination:
         self.place = place
         self._is_format_named = writing.to is not None
         is_marked_as_folder = place.is_marked_as_folder()
-        self._must_be_folder = is_marked_as_folder or writing.max_shard_size is not None
+        self._is_marked_as_folder = is_marked_as_folder
+        needs_folder = "shards need" if writing.max_shard_size else "a variant needs" if writing.save_variant else None
+        self._must_be_folder = is_marked_as_folder or needs_folder is not None
         by_suffix = None if is_marked_as_folder else formats.for_path(place.path)
         self._must_be_file = by_suffix is not None
         if self._must_be_file and self._must_be_folder:
-            raise OptionError("shards need a folder, and this names a file", "Drop the suffix.", path=place.path)
+            raise OptionError(f"{needs_folder} a folder, and this names a file", "Drop the suffix.", path=place.path)
         self.format = by_suffix if by_suffix and not writing.to else formats.named(writing.to or _FOLDER_FORMAT)
         self.writer = self.format.load_writer()
         self.compression = choose_compression(self.writer, writing.compress, writing.level)
@@ -63,8 +77,20 @@ class Destination:
 
     def ensure_clear(self, *, source_is_folder: bool) -> None:
         """Refuse a file whose format nothing names. An unknown suffix is more likely a mistake than a folder's name."""
-        if not (self._must_be_file or self._is_format_named or self.is_folder(source_is_folder=source_is_folder)):
-            raise _unknown_suffix(self.place)
+        name = self.place.split()[1]
+        if not self.is_folder(source_is_folder=source_is_folder):
+            if not (self._must_be_file or self._is_format_named):
+                raise _unknown_suffix(self.place)
+        elif "." in name and not self._is_marked_as_folder:
+            from weightcast.planning.suffixes import suffix_fault
+
+            if fault := suffix_fault(name):
+                raise OptionError(
+                    fault,
+                    f"End it with {formats.usual_suffixes()} for one file, or with / if you do mean a folder."
+                    + formats.writer_faults(),
+                    path=self.place.path,
+                )
 
 
 def choose_format(place: Place, to: str | None) -> Format:

@@ -4,12 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
+from weightcast.common.globs import shell_pattern
 from weightcast.formats.common import limits
-from weightcast.formats.common.errors import DestinationExistsError
+from weightcast.formats.common.errors import DestinationExistsError, UnsupportedError
 from weightcast.formats.common.wording import counted, listed
 from weightcast.formats.registry.record import Format
 from weightcast.models import file_names
-from weightcast.models.config import json_bytes
+from weightcast.models.config import json_bytes, with_weights_file
 from weightcast.models.model import Model
 from weightcast.places.base import Place
 from weightcast.planning.weights import WeightsFile
@@ -29,21 +30,42 @@ def least_size(content: Content) -> int | None:
     return len(content) if isinstance(content, bytes) else content.size
 
 
-def lay_out(weights: Sequence[Sequence[WeightsFile]], format: Format) -> dict[str, Content]:
+def lay_out(weights: Sequence[Sequence[WeightsFile]], format: Format, variant: str | None) -> dict[str, Content]:
     """`weights` has the files of each Model.
 
     In an object store files appear one by one, and the model must not load until it is whole. So the files that loaders
     look for come last.
     """
-    side_files = {path: content for shards in weights for path, content in shards[0].model.files.items()}
-    files = {path: _side_file(side_files[path]) for path in sorted(side_files)}
+    side_files: dict[str, Place | bytes] = {}
+    written: dict[str, Content] = {}
     for shards in reversed(weights):
-        for path, content in _weights_and_index(shards, format):
-            files.pop(path, None)
-            files[path] = content
+        model = shards[0].model
+        own = dict(_weights_and_index(shards, format, variant))
+        if model.config is not None:
+            model = model.with_config(with_weights_file(model.config, list(own)[-1].removeprefix(model.folder)))
+        _ensure_no_rival(model, own, format, variant)
+        side_files |= model.files
+        written |= own
+    files = {path: _side_file(side_files[path]) for path in sorted(side_files) if path not in written} | written
     if file_names.PIPELINE_ENTRY in files:
         files[file_names.PIPELINE_ENTRY] = files.pop(file_names.PIPELINE_ENTRY)
     return files
+
+
+def _ensure_no_rival(model: Model, own: Mapping[str, Content], format: Format, variant: str | None) -> None:
+    """Refuse a copied file that a loader would take in place of the converted weights, or mix with them."""
+    rivals = []
+    for path in model.files:
+        file = path.removeprefix(model.folder)
+        entry = file_names.parse_entry(file)
+        is_preferred = entry and file_names.preference(entry.suffix) <= file_names.preference(format.folder_suffix)
+        if path in own or (is_preferred and file_names.could_be_ours(file, model.stem, variant)):
+            rivals.append(path)
+    if rivals:
+        raise UnsupportedError(
+            f"a loader could take a copy of {listed(rivals)} in place of the converted weights",
+            f"Add {' '.join(f'--exclude-files {shell_pattern(path)}' for path in rivals)} to leave that out.",
+        )
 
 
 def _side_file(content: Place | bytes) -> Content:
@@ -53,10 +75,13 @@ def _side_file(content: Place | bytes) -> Content:
         return Copy(content, file.size)
 
 
-def _weights_and_index(shards: Sequence[WeightsFile], format: Format) -> Iterator[tuple[str, Content]]:
+def _weights_and_index(
+    shards: Sequence[WeightsFile], format: Format, variant: str | None
+) -> Iterator[tuple[str, Content]]:
+    """The file that a loader opens comes last."""
     model, suffix = shards[0].model, format.folder_suffix
     stem = file_names.output_stem(model.stem, format)
-    named = dict(zip(file_names.shard_names(stem, suffix, len(shards)), shards, strict=True))
+    named = dict(zip(file_names.shard_names(stem, suffix, len(shards), variant), shards, strict=True))
     yield from ((model.folder + name, shard) for name, shard in named.items())
     if len(shards) > 1:
         tensors = [(tensor, name) for name, shard in named.items() for tensor in shard.tensors]
@@ -67,13 +92,14 @@ def _weights_and_index(shards: Sequence[WeightsFile], format: Format) -> Iterato
         }
         text = json_bytes(index)
         limits.INDEX_BYTES.enforce_on_output(len(text), limits.FEWER_TENSORS)
-        yield model.folder + file_names.index_name(stem, suffix), text
+        yield model.folder + file_names.index_name(stem, suffix, variant), text
 
 
 class FolderGuard:
     """Lets --overwrite replace only files that this conversion writes, or would write with other options."""
 
-    def __init__(self, files: Mapping[str, Content], models: Sequence[Model]) -> None:
+    def __init__(self, files: Mapping[str, Content], models: Sequence[Model], variant: str | None = None) -> None:
+        self._variant = variant
         self._files = files
         self._stems = {model.folder: model.stem for model in models}
 
@@ -90,4 +116,6 @@ class FolderGuard:
 
     def _could_be_ours(self, path: str) -> bool:
         folder, slash, file = path.rpartition("/")
-        return folder + slash in self._stems and file_names.could_be_ours(file, self._stems[folder + slash])
+        return folder + slash in self._stems and file_names.could_be_ours(
+            file, self._stems[folder + slash], self._variant
+        )

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from weightcast.formats.common.errors import UnsupportedError, located
 from weightcast.formats.common.wording import counted, listed, quoted
+from weightcast.models.file_names import ADAPTER_STEM
 from weightcast.models.model import Model
 from weightcast.models.open import Source
 from weightcast.places import place_at
@@ -15,6 +16,7 @@ from weightcast.planning.files import Content, FolderGuard, lay_out
 from weightcast.planning.options import Options
 from weightcast.planning.weights import plan_weights
 from weightcast.transforms.base import Output, PlanContext, Remarks
+from weightcast.transforms.side_files import SideFiles
 
 
 class Plan(NamedTuple):
@@ -39,14 +41,15 @@ def plan(options: Options) -> Iterator[Plan]:
     """The inputs stay open until the `with` block ends."""
     source = Source(place_at(options.source), options.opening.variant)
     with closing(PlanContext(source)) as context, located(path=source.place.path):
-        options.destination.ensure_clear(source_is_folder=source.is_model_folder)
-        is_folder = options.destination.is_folder(source_is_folder=source.is_model_folder)
+        borrows = any(isinstance(each, SideFiles) and each.files_from for each in options.transforms)
+        options.destination.ensure_clear(source_is_folder=source.is_model_folder or borrows)
+        is_folder = options.destination.is_folder(source_is_folder=source.is_model_folder or borrows)
         max_shard_bytes = options.writing.max_shard_size or DEFAULT_SHARD_BYTES
         context.output = Output(options.destination.writer, is_folder, max_shard_bytes if is_folder else None)
         _ensure_apart(options.destination.place, source, is_folder)
         models = _transformed(options, context, is_folder)
         files = _files(options, models, context, is_folder)
-        guard = FolderGuard(files, models) if is_folder else None
+        guard = FolderGuard(files, models, options.writing.save_variant) if is_folder else None
         yield Plan(options, context.opened, context.other_inputs, models, files, guard, context.remarks)
 
 
@@ -78,8 +81,19 @@ def _files(options: Options, models: Sequence[Model], context: PlanContext, is_f
     for model in models:
         if not model.tensors:
             context.warn(f"No tensor of {quoted(model.folder or '.')} is left, so its weights file is empty.")
+    weights = [plan_weights(model, destination, _shard_bytes(model, options, context), context) for model in models]
+    return lay_out(weights, destination.format, options.writing.save_variant)
+
+
+def _shard_bytes(model: Model, options: Options, context: PlanContext) -> int | None:
     max_bytes = options.writing.max_shard_size or DEFAULT_SHARD_BYTES
-    return lay_out([plan_weights(model, destination, max_bytes, context) for model in models], destination.format)
+    if model.stem != ADAPTER_STEM:
+        return max_bytes
+    if sum(tensor.nbytes for tensor in model.tensors.values()) > max_bytes:
+        context.note("Wrote the adapter as one file, since peft can't load shards.")
+    if options.writing.save_variant:
+        context.warn("peft doesn't look for variants, so it won't find the adapter under this name.")
+    return None
 
 
 def _ensure_apart(target: Place, source: Source, writes_folder: bool) -> None:

@@ -79,7 +79,7 @@ class PlanContext:
         self.opened.append(Source(self.use(path), variant))
         return self.opened[-1]
 
-    def use(self, path: PathLike) -> Place:
+    def use(self, path: PathLike | Place) -> Place:
         """As `open`, for a further file or folder that need not hold weights."""
         place = place_at(path)
         self.other_inputs.append((place, version_digest(place)))

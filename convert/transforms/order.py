@@ -2,6 +2,7 @@
 
 from weightcast.transforms.base import Transform
 from weightcast.transforms.cast import Cast
+from weightcast.transforms.compare_with_base import CompareWithBase
 from weightcast.transforms.metadata import EditMetadata
 from weightcast.transforms.quantization.dequantize import Dequantize
 from weightcast.transforms.rename import Rename
@@ -18,5 +19,6 @@ TRANSFORMS: tuple[type[Transform], ...] = (
     Rename,
     WarnOfWrappers,
     Ties,
+    CompareWithBase,
     EditMetadata,
 )

@@ -1,70 +1,81 @@
 """Gives each Model its config, and chooses which of the folder's other files go with it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from weightcast.common.globs import Globs
+from weightcast.common.options import PATH, TEXTS, option
 from weightcast.formats.common.errors import UnsupportedError
-from weightcast.formats.common.wording import listed, quoted
+from weightcast.formats.common.wording import quoted
 from weightcast.models import file_names
 from weightcast.models.config import CONFIG_NAME, read_config
 from weightcast.models.model import Model
+from weightcast.models.open import Source
+from weightcast.models.side_file_rules import LeftOut, component_of
 from weightcast.places.base import Place
 from weightcast.transforms.base import PlanContext, Transform
+from weightcast.transforms.file_choice import FileChoice
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SideFiles(Transform):
-    """A lone weights file stands only for itself, so it gets neither."""
+    """A lone weights file stands only for itself, so it gets neither, unless --files-from asks for them."""
+
+    files_from: str | None = option(
+        PATH, "FOLDER", "Take the config, tokenizer and other side files from there.", reads_config=True
+    )
+    exclude_files: Globs = option(TEXTS, "GLOB", "Leave out side files that match.", Globs)
+    include_files: Globs = option(TEXTS, "GLOB", "Copy side files that are left out by default, such as logs.", Globs)
 
     def apply_to_all(self, models: Sequence[Model], context: PlanContext) -> Sequence[Model]:
-        if not context.source.is_model_folder:
-            return models
-        files: dict[str, dict[str, Place | bytes]] = {model.folder: {} for model in models}
-        if context.output and context.output.is_folder:
-            for path in _wanted_files(models, context):
-                # A file that lies in no component's folder, such as a pipeline's scheduler, goes with the first Model.
-                owner = max((folder for folder in files if path.startswith(folder)), default=models[0].folder)
-                files[owner][path] = context.source.folder.child(path)
-        elif context.output:
-            context.note("Only the weights were written. Name a folder as the destination to carry the other files.")
-        return [_with_files(model, files[model.folder]) for model in models]
+        source, output = context.source, context.output
+        writes_folder = bool(output and output.is_folder)
+        stems = {model.folder: model.stem for model in models}
+        choice = FileChoice(self.include_files, self.exclude_files, stems, context)
+        files: dict[str, Place] = {}
+        configs = {model.folder: model.place.child(CONFIG_NAME) for model in models if source.is_model_folder}
+        if source.is_model_folder and writes_folder:
+            chosen = choice.choose(source.folder, _other_files(source, stems, choice), source.weight_files())
+            files = {path: source.folder.child(path) for path in chosen}
+        elif output and not writes_folder and (source.is_model_folder or self.files_from):
+            remark = context.warn if self.files_from else context.note
+            remark("Only the weights were written. Name a folder as the destination to carry the other files.")
+        models = [_with_config(model, configs.get(model.folder)) for model in models]
+        if self.files_from is not None:
+            from weightcast.transforms.borrowed_files import Lender
+
+            lender = Lender(self.files_from, models, context)
+            if writes_folder:
+                files |= lender.choose_files(choice)
+            models = [lender.lend_config(model) for model in models]
+        choice.count_matches()
+        return _with_files(models, files, choice)
 
 
-def _with_files(model: Model, files: dict[str, Place | bytes]) -> Model:
-    config = None
-    if found := read_config(model.place.child(CONFIG_NAME)):
-        config, files[model.folder + CONFIG_NAME] = found
-    return replace(model, config=config, files=files)
-
-
-def _wanted_files(models: Sequence[Model], context: PlanContext) -> list[str]:
-    source = context.source
+def _other_files(source: Source, stems: Mapping[str, str], choice: FileChoice) -> list[str]:
     converted = source.weight_files()
-    stems = {model.folder: model.stem for model in models}
-    wanted, stale, training = [], [], []
-    for path in source.list_files():
-        if path in converted:
-            continue
+    paths = [path for path in source.list_files() if path not in converted]
+    for path in paths if not source.is_folder else ():
         folder, slash, file = path.rpartition("/")
-        # An adapter beside its base model is not another copy of the same weights.
-        is_extra_adapter = (
-            file.startswith(file_names.ADAPTER_STEM) and stems.get(folder + slash) != file_names.ADAPTER_STEM
-        )
-        if file_names.is_training_state(path) or path.endswith(file_names.STATE_SUFFIX):
-            training.append(path)
-        elif not source.is_folder and folder + slash not in stems and file_names.parse_entry(file):
+        is_component = file_names.parse_entry(file) and choice.default_reason(path) in (None, LeftOut.WEIGHTS)
+        if is_component and folder + slash not in stems:
             raise UnsupportedError(
                 f"the index covers only a part of its folder, which also has {quoted(path)}", "Convert the folder."
             )
-        elif file_names.is_weights(path) and not is_extra_adapter:
-            stale.append(path)
-        else:
-            wanted.append(path)
-    context.remarks.left_out_files += [*stale, *training]
-    if stale:
-        context.note(f"Left out other weights, which would be stale: {listed(stale, 6)}.")
-    if training:
-        context.note(f"Left out training state: {listed(training, 6)}.")
-    for path in filter(file_names.has_checkpoint_suffix, wanted):
-        context.note(f"Copied {quoted(path)} as it is, since no loader takes it for the weights.")
-    return wanted
+    return paths
+
+
+def _with_config(model: Model, place: Place | None) -> Model:
+    if place is None or (found := read_config(place)) is None:
+        return model
+    return replace(model, config=found[0], files={model.folder + CONFIG_NAME: found[1]})
+
+
+def _with_files(models: Sequence[Model], files: Mapping[str, Place], choice: FileChoice) -> list[Model]:
+    owned: dict[str, dict[str, Place | bytes]] = {model.folder: {} for model in models}
+    for path, place in files.items():
+        # A file that lies in no component's folder, such as a pipeline's scheduler, goes with the first Model.
+        owned.get(component_of(path, owned), owned[models[0].folder])[path] = place
+    for model in models:
+        owned[model.folder] |= {path: data for path, data in model.files.items() if not choice.is_excluded(path)}
+    return [replace(model, files=owned[model.folder]) for model in models]

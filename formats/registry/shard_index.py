@@ -1,7 +1,12 @@
-"""A JSON index and the shards that it names, as one checkpoint. The two must agree exactly."""
+"""A JSON index and the shards that it names, as one checkpoint.
+
+Loaders use the index only to find the files, and then take whatever those hold. So the two may disagree, with a
+warning, as long as no tensor is lost or doubled.
+"""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,10 +17,13 @@ from weightcast.formats.common.wording import counted, listed, quoted
 from weightcast.formats.core.reader import Index, Reader, merge_indexes
 from weightcast.formats.io.byte_source import ByteSource
 from weightcast.formats.registry import parsing
+from weightcast.formats.registry.tied_names import is_tied_by_config
 
 _MISMATCH_REMEDY = "The index and the shards come from different saves. Download the whole folder again."
 # These describe the old shards rather than the model.
 _LAYOUT_KEYS = ("total_size", "total_parameters")
+# Each try is a request where the folder is remote.
+_MOST_SHARDS_TRIED = 300
 
 
 class ShardedReader(Reader):
@@ -34,48 +42,104 @@ class ShardedReader(Reader):
                 "Pass the model's folder, its weights file or its `.index.json`.",
             )
         limits.TENSORS.enforce(len(weight_map))
-        expected: dict[str, set[str]] = {}
         for name, file in weight_map.items():
             if not isinstance(file, str):
                 raise DamagedError("the index gives it no file name", tensor=name)
-            expected.setdefault(file, set()).add(name)
-        shards = {file: _parse_shard(shard, expected[file]) for file, shard in _open_all(source, sorted(expected))}
+        shards = {file: _parse_shard(shard) for file, shard in _open_all(source, sorted(set(weight_map.values())))}
         merged = merge_indexes(list(shards.values())) if shards else Index("index-json", [])
         metadata, notes = _merged_metadata(document.get("metadata"), shards)
-        return replace(merged, metadata=metadata, default_key=None, notes=[*notes, *merged.notes], shards=list(shards))
+        warnings = [*_reconcile(weight_map, _find_homes(shards, source), metadata, source), *merged.warnings]
+        notes += merged.notes
+        return replace(merged, metadata=metadata, default_key=None, notes=notes, shards=list(shards), warnings=warnings)
 
 
 def _open_all(index: ByteSource, files: list[str]) -> list[tuple[str, ByteSource]]:
-    opened, missing = [], []
-    for file in files:
-        try:
-            opened.append((file, index.sibling(file)))
-        except MissingFileError:
-            missing.append(file)
+    found = {file: _sibling(index, file) for file in files}
+    missing = [file for file, source in found.items() if source is None]
+    if len(missing) == len(files) > 0 and (others := _find_other_shards(index, files[0])):
+        raise DamagedError(
+            f"the index belongs to another build of the model: it names {counted(len(files), 'shard')}, such as "
+            f"{quoted(files[0])}, but the folder holds a complete set of {len(others):,}: {listed(others)}",
+            "Replace the index with the one that was saved with these shards, or fetch the shards that it names.",
+        )
     if missing:
         raise DamagedError(
             f"{counted(len(missing), 'shard')} of {len(files):,} {'is' if len(missing) == 1 else 'are'} missing: "
             f"{listed(missing, 10)}",
             "Finish the download, so that every file that the index names lies beside it.",
         )
-    return opened
+    return [(file, source) for file, source in found.items() if source is not None]
 
 
-def _parse_shard(source: ByteSource, expected: set[str]) -> Index:
+def _sibling(index: ByteSource, file: str) -> ByteSource | None:
+    try:
+        return index.sibling(file)
+    except MissingFileError:
+        return None
+
+
+def _find_other_shards(index: ByteSource, example: str) -> list[str]:
+    """A complete set of shards that are named like this one, but for their number. A Reader can't list its folder."""
+    match = re.fullmatch(r"(.*)-(\d+)-of-(\d{1,6})(\..*)", example)
+    if match is None:
+        return []
+    stem, number, total, suffix = match.groups()
+    for count in range(1, min(_MOST_SHARDS_TRIED, 4 * int(total) + 16) + 1):
+        names = [f"{stem}-{each:0{len(number)}}-of-{count:0{len(total)}}{suffix}" for each in range(1, count + 1)]
+        if all(_sibling(index, name) is not None for name in names):
+            return names
+    return []
+
+
+def _parse_shard(source: ByteSource) -> Index:
     with located(path=source.path):
         shard = parsing.parse(source, as_shard=True)
-        names = {tensor.name for tensor in shard.tensors}
-        if len(names) < len(shard.tensors):
+        if len({tensor.name for tensor in shard.tensors}) < len(shard.tensors):
             raise DamagedError("two tensors of this shard have one name")
-        if absent := sorted(expected - names):
-            raise DamagedError(
-                f"the index lists {listed(absent)} in this shard, but the shard does not contain that", _MISMATCH_REMEDY
-            )
-        if extra := sorted(names - expected):
-            raise DamagedError(
-                f"this shard holds {listed(extra)}, which the index does not list in it", _MISMATCH_REMEDY
-            )
         return shard
+
+
+def _find_homes(shards: Mapping[str, Index], index: ByteSource) -> dict[str, str]:
+    """The shard that holds each tensor."""
+    homes: dict[str, str] = {}
+    for file, shard in shards.items():
+        for tensor in shard.tensors:
+            if (first := homes.setdefault(tensor.name, file)) != file:
+                cause = f"this shard holds {quoted(tensor.name)}, and so does {quoted(first)}"
+                raise DamagedError(cause, _MISMATCH_REMEDY, path=index.sibling(file).path)
+    return homes
+
+
+def _reconcile(
+    weight_map: Mapping[str, str], homes: Mapping[str, str], metadata: Mapping[str, Any], index: ByteSource
+) -> Iterator[str]:
+    """Yield a warning for each way in which the index is wrong but harmless. Refuse it if a tensor is lost."""
+    if unstored := [name for name in weight_map if name not in homes]:
+        config = _read_config(index)
+        for name in unstored:
+            # safetensors records a tie that it leaves out in the metadata, under the name that is left out.
+            is_recorded = isinstance(owner := metadata.get(name), str) and owner in homes
+            if not is_recorded and not is_tied_by_config(name, homes, config):
+                file = weight_map[name]
+                absent = sorted(each for each in unstored if weight_map[each] == file)
+                raise DamagedError(
+                    f"the index lists {listed(absent)} in this shard, but the shard does not contain that",
+                    _MISMATCH_REMEDY,
+                    path=index.sibling(file).path,
+                )
+        yield f"The index lists {listed(unstored)}, which is not stored. That is a tied name, which loaders fill in."
+    if unlisted := [name for name in homes if name not in weight_map]:
+        yield f"Took {counted(len(unlisted), 'tensor')} that the shards hold but the index omits: {listed(unlisted)}."
+    if moved := [name for name, file in homes.items() if weight_map.get(name, file) != file]:
+        yield f"The index names the wrong shard for {listed(moved)}, which was found in another."
+
+
+def _read_config(index: ByteSource) -> Mapping[str, Any]:
+    if (file := _sibling(index, "config.json")) is None:
+        return {}
+    with located(path=file.path):
+        limits.INDEX_BYTES.enforce(file.size)
+        return parse_object(file.read(0, file.size), "the config", last_key_wins=True)
 
 
 def _merged_metadata(own: object, shards: Mapping[str, Index]) -> tuple[dict[str, Any], list[str]]:

@@ -75,7 +75,6 @@ def test_a_warning_goes_to_standard_error_and_into_the_json(tmp_path):
     ("arguments", "status", "kind", "cause"),
     [
         (("convert", "absent.pt", "o.zt"), 1, "MissingFileError", "absent.pt: can't open"),
-        (("convert", MODEL, "absent/o.zt"), 1, "MissingFileError", "absent: can't write into this folder"),
         (("convert", MODEL, "o.safetensor"), 2, "OptionError", "suffix names no format"),
         (("convert", MODEL, "o.zt", "--dtype", "f17"), 2, "OptionError", "unknown dtype 'f17'"),
         (("convert", MODEL, "https://127.0.0.1/o.zt"), 2, "OptionError", "can't write to 'https://'"),

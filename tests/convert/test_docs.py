@@ -28,6 +28,7 @@ def test_the_examples_run(tmp_path, page):
     for name in ("model.pt", "runs/first.pt", "runs/second.pt"):
         shutil.copy(GOLDEN / "model.pt", tmp_path / name)
     weightcast.convert(GOLDEN / "model.pt", tmp_path / "model", max_shard_size="10kB")
+    (tmp_path / "model/config.json").write_text('{"dtype": "float32"}')
     scripts = {"sh": "", "python": ""}
     for language, code in EXAMPLES[page]:
         if language == "toml":

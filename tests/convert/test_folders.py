@@ -137,7 +137,6 @@ SECOND = "pytorch_model-00002-of-00002.bin"
         (lambda model: os.truncate(model / SECOND, 900), DamagedError, f"{SECOND}: the file is truncated"),
         (lambda model: (model / "pytorch_model.bin.index.json").unlink(), DamagedError, "the shard .* but no index"),
         (lambda model: edit_index(model, {"ghost": SECOND}), DamagedError, "lists 'ghost' in this shard"),
-        (lambda model: edit_index(model, {"layers.4.weight": None}), DamagedError, "holds 'layers.4.weight'"),
         (lambda model: edit_index(model, {"x": "../other.bin"}), DamagedError, "not inside its folder"),
         (lambda model: edit_index(model, {"x": str(model.parent / "x.bin")}), DamagedError, "not inside its folder"),
         (lambda model: edit_index(model, {"x": "pytorch_model.bin.index.json"}), UnsupportedError, "named as a shard"),

@@ -12,7 +12,15 @@ from weightcast.formats.common.wording import listed, quoted
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.io.byte_source import ByteSource, MemorySource
 from weightcast.formats.registry import formats
-from weightcast.models.config import CONFIG_NAME, Config, editable_copy, parse_config, read_config, with_dtype
+from weightcast.models.config import (
+    CONFIG_NAME,
+    WEIGHTS_KEY,
+    Config,
+    editable_copy,
+    parse_config,
+    read_config,
+    with_dtype,
+)
 from weightcast.models.open import Source
 from weightcast.places.base import Place
 from weightcast.transforms.base import Output, PlanContext
@@ -23,8 +31,6 @@ MISSING, EXTRA, CHANGED = "missing", "extra", "changed"
 
 _CHUNK_BYTES = 1 << 20
 _MOST_NAMED = 8
-# It names the weights file, so it changes with the format.
-_WEIGHTS_KEY = "transformers_weights"
 
 
 @dataclass(frozen=True)
@@ -107,7 +113,7 @@ def _without_updates(one: Config, two: Config, types_differ: bool) -> list[Confi
         if types_differ and not all(has_scheme):
             config = settings.without_scheme(config, settings.SIDE_FILE_KEYS)
         config, sections = editable_copy(with_dtype(config, DType.F32))
-        sections[0].pop(_WEIGHTS_KEY, None)
+        sections[0].pop(WEIGHTS_KEY, None)
         results.append(config)
     return results
 

@@ -1,0 +1,158 @@
+"""Compares the finished Model with the weights in the folder of --files-from, which fit the config by definition.
+
+A loader fills a tensor that it doesn't find with random values, and only logs that. So this is the last moment at which
+a wrong prefix or a lost layer is likely to be noticed.
+"""
+
+import re
+import shlex
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+from weightcast.formats.common.errors import Error
+from weightcast.formats.common.wording import counted, listed, quoted
+from weightcast.formats.registry.tied_names import is_tied_by_config
+from weightcast.models import file_names
+from weightcast.models.config import read_config
+from weightcast.models.model import Model
+from weightcast.models.open import Source
+from weightcast.places.base import Place
+from weightcast.transforms.base import PlanContext, Transform
+from weightcast.transforms.quantization.settings import MISTRAL_SETTINGS, MODELOPT_SETTINGS, scheme_in
+
+# A shape is None where only an index could be read.
+Shapes = Mapping[str, tuple[int, ...] | None]
+
+# Older releases of transformers saved these buffers. Loaders compute them, and ignore them in a file.
+_COMPUTED = r"\.(position_ids|token_type_ids|inv_freq|masked_bias|(attn|attention|crossattention)\.bias)$"
+# Loaders take either spelling.
+_OLD_ENDINGS = {
+    "LayerNorm.gamma": "LayerNorm.weight",
+    "LayerNorm.beta": "LayerNorm.bias",
+    ".weight_g": ".parametrizations.weight.original0",
+    ".weight_v": ".parametrizations.weight.original1",
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CompareWithBase(Transform):
+    """It changes nothing, and only warns."""
+
+    def apply_to_all(self, models: Sequence[Model], context: PlanContext) -> Sequence[Model]:
+        base = next((model.files_from for model in models if model.files_from), None)
+        if base is None:
+            return models
+        shapes = _read_shapes(base, context)
+        for model in (model for model in models if model.files_from):
+            warnings = list(_compare(model, shapes, quoted(base.path))) if shapes else []
+            if shapes and not warnings:
+                subject = "names" if None in shapes[model.folder].values() else "names and shapes"
+                context.note(f"The tensors' {subject} agree with those in {quoted(base.path)}.")
+            for warning in (*warnings, *_check_scheme(model)):
+                context.warn(warning)
+        return models
+
+
+def _read_shapes(base: Place, context: PlanContext) -> dict[str, Shapes]:
+    """By component. Only headers are read, and a folder may well have an index without its shards."""
+    files = base.files()
+    entries = {path: entry for path in files if (entry := file_names.parse_entry(path.rpartition("/")[2]))}
+    variants = {entry.variant for entry in entries.values()}
+    reason = "it has no weights"
+    if any(map(file_names.has_checkpoint_suffix, files)):
+        try:
+            with closing(
+                Source(base, None if None in variants else min(filter(None, variants), default=None))
+            ) as source:
+                return {
+                    model.folder: {name: tensor.shape for name, tensor in model.tensors.items()}
+                    for model in source.models
+                    if model.stem != file_names.ADAPTER_STEM
+                }
+        except Error as error:
+            reason = error.cause
+    names: dict[str, Shapes] = {}
+    for path, entry in entries.items():
+        found = read_config(base.child(path)) if entry.is_index and not file_names.is_training_state(path) else None
+        if found and isinstance(weight_map := found[0].get("weight_map"), dict):
+            names.setdefault(path.removesuffix(entry.file), dict.fromkeys(weight_map))
+    if not names:
+        context.note(f"The tensors were not compared with {quoted(base.path)}: {reason}.")
+    return names
+
+
+def _compare(model: Model, components: Mapping[str, Shapes], base: str) -> Iterator[str]:
+    if (expected := components.get(model.folder)) is None:
+        yield (
+            f"The weights are written in {quoted(model.folder or '.')}, but {base} has its own in "
+            f"{listed([folder or '.' for folder in components])}. Give --files-from the folder that these belong in."
+        )
+        return
+    config = model.config or {}
+    prefix = _optional_prefix(model.tensors, expected, str(config.get("model_type")))
+    ours = {_plain(name, prefix): name for name in model.tensors if not re.search(_COMPUTED, name)}
+    theirs = {_plain(name, prefix): name for name in expected if not re.search(_COMPUTED, name)}
+    shared = [name for name in ours if name in theirs]
+    found = {ours[name] for name in shared}
+    missing = [
+        full for name, full in theirs.items() if name not in ours and not is_tied_by_config(name, shared, config)
+    ]
+    extra = [
+        full
+        for name, full in ours.items()
+        if name not in theirs and model.tensors[full].owner not in found and not is_tied_by_config(name, shared, config)
+    ]
+    if missing:
+        yield (
+            f"The output lacks {counted(len(missing), 'tensor')} that {base} has, which a loader would fill with "
+            f"random values: {listed(missing)}.{_prefix_advice(extra, missing)}"
+        )
+    if extra:
+        yield (
+            f"The output has {counted(len(extra), 'tensor')} that {base} lacks, which a loader may ignore: "
+            f"{listed(extra)}."
+        )
+    shapes = {ours[name]: expected[theirs[name]] for name in shared}
+    if unlike := [name for name, shape in shapes.items() if shape not in (None, model.tensors[name].shape)]:
+        first = unlike[0]
+        yield (
+            f"The shapes of {counted(len(unlike), 'tensor')} differ from those in {base}, so the config may not fit: "
+            f"{quoted(first)} is {list(model.tensors[first].shape)} here, and {list(shapes[first] or ())} there."
+        )
+
+
+def _check_scheme(model: Model) -> Iterator[str]:
+    has_own_file = any(model.folder + name in model.files for name in (MISTRAL_SETTINGS, MODELOPT_SETTINGS))
+    if model.pinned and model.config is not None and not scheme_in(model.config) and not has_own_file:
+        yield (
+            "The weights are quantised, but the config names no scheme, so a loader would ignore their scales. "
+            "Pass --dequantize to apply them."
+        )
+
+
+def _optional_prefix(ours: Collection[str], theirs: Collection[str], model_type: str) -> str:
+    """transformers adds or removes the name of a model's trunk, such as `bert.`, if only one side has it."""
+    ours_first, theirs_first = ({name.partition(".")[0] for name in names} for names in (ours, theirs))
+    everywhere = ours_first | theirs_first
+    trunks = sorted(each for each in everywhere if each == "transformer" or (len(each) > 2 and each in model_type))
+    trunk = trunks[0] if trunks else "model"
+    return trunk + "." if trunk in ours_first ^ theirs_first else ""
+
+
+def _plain(name: str, prefix: str) -> str:
+    for old, new in _OLD_ENDINGS.items():
+        if name.endswith(old):
+            name = name.removesuffix(old) + new
+    return name.removeprefix(prefix)
+
+
+def _prefix_advice(extra: Sequence[str], missing: Sequence[str]) -> str:
+    """Names the wrapper, if the missing tensors are there under one."""
+    wanted = set(missing)
+    parts = extra[0].split(".") if extra else []
+    for count in range(1, len(parts)):
+        prefix = ".".join(parts[:count]) + "."
+        if 2 * sum(name.removeprefix(prefix) in wanted for name in extra) > len(extra):
+            return f" They are there under a prefix: add --strip-prefix {shlex.quote(prefix)} to remove it."
+    return ""

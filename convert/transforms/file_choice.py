@@ -1,0 +1,95 @@
+"""Chooses the side files to copy, by the default rules and the user's patterns, and reports the choice."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from weightcast.common.globs import Globs, PatternCount, shell_pattern
+from weightcast.formats.common.wording import counted, listed, quoted
+from weightcast.models import file_names
+from weightcast.models.side_file_rules import LeftOut, reason_to_leave_out
+from weightcast.models.weights_hashes import holds_hash_of
+from weightcast.places.base import Place
+from weightcast.transforms.base import PlanContext
+
+_MOST_COPIES_SHOWN = 40
+_MOST_LEFT_OUT_SHOWN = 10
+# A model is of no use without these, so a stale hash in one is only reported.
+_NEEDED_ENDINGS = (".md", "config.json", file_names.PIPELINE_ENTRY)
+
+
+class FileChoice:
+    """--exclude-files beats --include-files, which beats the default rules. A pattern may also name a whole folder."""
+
+    def __init__(self, include: Globs, exclude: Globs, stems: Mapping[str, str], context: PlanContext) -> None:
+        self._include = include
+        self._exclude = exclude
+        self._stems = stems
+        self._context = context
+        self._seen: list[str] = []
+
+    def default_reason(self, path: str) -> LeftOut | None:
+        return reason_to_leave_out(path, self._stems)
+
+    def is_excluded(self, path: str) -> bool:
+        return _matches(self._exclude, path)
+
+    def choose(self, folder: Place, paths: Sequence[str], weights: Collection[str], origin: str = "") -> list[str]:
+        """`weights` are the files of the folder that hold its model. `origin` says which folder this is, in notes."""
+        self._seen += paths
+        wanted = []
+        left_out: dict[str, list[str]] = {}
+        for path in paths:
+            if why := self._why_not(folder.child(path), path, weights):
+                left_out.setdefault(why, []).append(path)
+            else:
+                wanted.append(path)
+        if wanted:
+            self._context.note(f"Copied {counted(len(wanted), 'file')}{origin}: {listed(wanted, _MOST_COPIES_SHOWN)}.")
+        for why, group in left_out.items():
+            self._context.remarks.left_out_files += group
+            self._context.note(f"Left out {why}{origin}: {listed(_summarized(group, paths), _MOST_LEFT_OUT_SHOWN)}.")
+        for path in wanted:
+            if file_names.has_checkpoint_suffix(path) and not _matches(self._include, path):
+                self._context.note(f"Copied {quoted(path)} as it is, since no loader takes it for the weights.")
+        return wanted
+
+    def count_matches(self) -> None:
+        for globs in (self._include, self._exclude):
+            for pattern in globs.patterns:
+                single = Globs([pattern], globs.option)
+                matches = sum(_matches(single, path) for path in self._seen)
+                self._context.count([PatternCount(globs.option, pattern, matches)])
+
+    def _why_not(self, place: Place, path: str, weights: Collection[str]) -> str | None:
+        if self.is_excluded(path):
+            return "files by pattern"
+        reason = LeftOut.WEIGHTS if path in weights else self.default_reason(path)
+        if _matches(self._include, path):
+            if reason is LeftOut.SECRETS and path not in self._include.patterns:
+                self._context.warn(
+                    f"{quoted(path)} may hold secrets, and a pattern copied it. "
+                    f"To leave it out, add --exclude-files {shell_pattern(path)}."
+                )
+            return None
+        if reason is None and holds_hash_of(place, weights):
+            if not path.endswith(_NEEDED_ENDINGS):
+                return LeftOut.HASHES.value
+            self._context.warn(f"{quoted(path)} gives a hash of the old weights. Update it in the output.")
+        return reason.value if reason else None
+
+
+def _matches(globs: Globs, path: str) -> bool:
+    if not globs:
+        return False
+    return globs.matches(path) or any(globs.matches(folder) or globs.matches(folder[:-1]) for folder in _folders(path))
+
+
+def _folders(path: str) -> list[str]:
+    """The folders that hold a file, from the outermost. Each ends with a slash."""
+    return [path[: index + 1] for index, char in enumerate(path) if char == "/"]
+
+
+def _summarized(group: Sequence[str], everything: Sequence[str]) -> list[str]:
+    """The paths of the group, with one name for each folder that lies wholly in it."""
+    members = set(group)
+    shared = {folder for path in everything if path not in members for folder in _folders(path)}
+    return list(dict.fromkeys(next((each for each in _folders(path) if each not in shared), path) for path in group))
