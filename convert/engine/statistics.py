@@ -54,7 +54,8 @@ class Measurer(Consumer):
         self._total: _Piece | None = None
 
     def frame_bytes(self, tensor: Tensor) -> int:
-        # The last frame of an odd count of F4 values must be short, to be told from the others.
+        # An odd count of F4 values ends with half a byte of padding. `prepare` knows the last frame only by its being
+        # shorter than the others.
         return _FRAME_BYTES if tensor.dtype is not DType.F4 else _frame_with_remainder(tensor.nbytes)
 
     def prepare(self, tensor: Tensor, data: memoryview, work: Work) -> _Piece | None:

@@ -11,7 +11,8 @@ from weightcast.formats.core.writer import Consumer
 from weightcast.formats.io.byte_source import MemorySource
 
 _MOST_PIECES = 128
-# A unit is closed once it holds this fraction of a chunk. At 1, a step just short of a chunk would always be doubled.
+# A unit is closed once it holds this fraction of a chunk. If it had to be full, a piece just short of a chunk would
+# always be joined by a second one.
 _FULL = 0.75
 
 

@@ -12,7 +12,7 @@ from weightcast.formats.ops.blockwise import Blocks, Blockwise, Kernel
 
 
 class Losses(NamedTuple):
-    """The finding of arithmetic that some results did not fit.
+    """How many results of some arithmetic were too large for their type, or so small that they became zero.
 
     Nodes only count. Overflow is refused after the checksums have passed, because corrupt data can look like overflow.
     """
