@@ -24,6 +24,7 @@ def convert(
     variant: str | None = None,
     include: Patterns = None,
     exclude: Patterns = None,
+    allow_partial: bool = False,
     strip_prefix: Patterns = None,
     rename: Rules = None,
     to: str | None = None,

@@ -68,7 +68,7 @@ def doctor() -> DoctorReport:
         machine=f"{platform.system()} {platform.machine()}",
         kernel=kernel,
         kernels=kernels,
-        reads=(*(each.name for each in formats.BUILT_IN if each.reader), *extra_readers),
+        reads=(*(each.name for each in formats.BUILT_IN if each.reader or each.folder_reader), *extra_readers),
         writes=tuple(dict.fromkeys(each.name for each in formats.writable())),
         plugins=tuple(PluginStatus(each.group, each.name, each.package, each.fault) for each in found),
         extras=tuple(

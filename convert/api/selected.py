@@ -14,6 +14,7 @@ from weightcast.places import place_at
 from weightcast.transforms.base import PlanContext, Remarks, Transform
 from weightcast.transforms.select import Select
 from weightcast.transforms.ties import with_ties
+from weightcast.transforms.whole_model import WholeModel
 
 
 class Selected(NamedTuple):
@@ -32,7 +33,7 @@ def open_selected(
     first: Sequence[type[Transform]] = (),
 ) -> Iterator[Selected]:
     """`keywords` has the options for opening, for selecting, and for the transforms to apply before and after."""
-    kinds: list[type[Transform]] = [*first, Select, *then]
+    kinds: list[type[Transform]] = [*first, Select, WholeModel, *then]
     transforms = [from_keywords(kind, keywords) for kind in kinds]
     source = Source(place_at(path), from_keywords(Opening, keywords).variant)
     with closing(PlanContext(source)) as context:

@@ -1,13 +1,25 @@
 """Finds the weights of a model folder: one set for each of its components."""
 
+import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from weightcast.formats.common.errors import DamagedError, UnsupportedError
+from weightcast.formats.common.errors import DamagedError, Error, UnsupportedError
 from weightcast.formats.common.wording import listed, quoted
 from weightcast.formats.registry import formats
 from weightcast.models import file_names
+from weightcast.models.config import named_weights
 from weightcast.models.file_names import WeightsName
+from weightcast.models.folder_files import FolderFiles
+
+if TYPE_CHECKING:
+    from weightcast.formats.core.folder import Claim, FolderReader
+
+_ACCELERATE_FULL_STATE = "pytorch_model_fsdp.bin"
+# verl may also export the same weights to these subfolders. They are not components of the model.
+_VERL_EXPORTS = {"huggingface/", "lora_adapter/"}
+# A single file that someone has made from the training checkpoint beside it.
+_EXPORT = r"(?i)(?!.*(optim|config|args|rank)).*(model|weights|merged|final|consolidated|fp32)"
 
 
 class Component(NamedTuple):
@@ -20,12 +32,31 @@ class Component(NamedTuple):
     stem: str
     # The other files that its format claims.
     files: tuple[str, ...] = ()
+    # For a training checkpoint, which has no entry file: what joins its files, and what it has claimed.
+    joining: "tuple[FolderReader, Claim] | None" = None
 
 
-def find_components(
-    files: list[str], variant: str | None, named: str | None = None
-) -> tuple[list[Component], list[str]]:
-    """Return the components, and notes on the choices that were made. `named` is the file that the config names."""
+def find_components(folder: FolderFiles, variant: str | None) -> tuple[list[Component], list[str]]:
+    """Return the components, and notes on the choices that were made."""
+    components, notes = search(folder, variant)
+    if not components:
+        from weightcast.models.no_weights import explain
+
+        raise explain(folder, _lone_candidates(folder.files), _has_weights)
+    return components, notes
+
+
+def training_component(folder: FolderFiles) -> Component | None:
+    """The checkpoint that training has left as many files, if the folder has one."""
+    for reader in (each.load_folder_reader() for each in formats.with_folder_readers(folder.files)):
+        if claim := reader.claim(folder):
+            return Component("", claim.files[0], "model", claim.files, (reader, claim))
+    return None
+
+
+def search(listing: FolderFiles, variant: str | None) -> tuple[list[Component], list[str]]:
+    """As `find_components`, but it may find none. Weights that are ready to load beat a training checkpoint."""
+    files = listing.files
     if claim := formats.claim_on(files):
         return [Component("", claim[0], "model", claim[1])], []
     sets: dict[str, list[WeightsName]] = {}
@@ -34,7 +65,7 @@ def find_components(
         entry = file_names.parse_entry(file)
         if entry and not file_names.is_training_state(path) and not file.startswith(("consolidated", ".")):
             sets.setdefault(folder + slash, []).append(entry)
-    if named is not None and variant is None:
+    if variant is None and (named := named_weights(listing.place, files)) is not None:
         sets.pop(named[: named.rfind("/") + 1], None)
         entry = file_names.parse_entry(named) or WeightsName(named, "model", ".safetensors", None, False)
         sets[""] = [entry._replace(variant=None)]
@@ -44,9 +75,12 @@ def find_components(
             f"the folder has no weights of the variant {quoted(variant)}",
             f"Its variants are {listed(variants)}." if variants else "It has no variants, so leave out --variant.",
         )
+    if variant is None and "" not in sets and (found := _training_or_its_export(listing, sets)):
+        return found
     _ensure_shards_have_index(files, sets)
     if not sets:
-        return [_lone_checkpoint(files)], []
+        lone = _lone_checkpoint(listing)
+        return [lone] if lone else [], []
     components = []
     notes: list[str] = []
     for folder, entries in sorted(sets.items()):
@@ -54,6 +88,23 @@ def find_components(
         components.append(Component(folder, chosen.file, chosen.stem))
         notes += _describe_choice(folder, chosen, others, variant)
     return components, notes
+
+
+def _training_or_its_export(
+    listing: FolderFiles, sets: dict[str, list[WeightsName]]
+) -> tuple[list[Component], list[str]] | None:
+    training = training_component(listing)
+    if training is None or training.joining is None:
+        return None
+    claim = training.joining[1]
+    claimed = {*claim.files, *claim.training_state}
+    if {folder for folder, entries in sets.items() if folder + entries[0].file not in claimed} - _VERL_EXPORTS:
+        return None
+    exported = [file for file in _lone_candidates(listing.files) if file not in claimed and re.match(_EXPORT, file)]
+    if len(exported) != 1 or exported[0].endswith(".bin"):
+        return [training], list(claim.notes)
+    note = f"Preferred {quoted(exported[0])} to the training checkpoint of {quoted(training.entry)}."
+    return [Component("", exported[0], "model")], [note]
 
 
 def _by_preference(folder: str, entries: list[WeightsName], variant: str | None) -> list[WeightsName]:
@@ -96,20 +147,26 @@ def _ensure_shards_have_index(files: list[str], sets: dict[str, list[WeightsName
             )
 
 
-def _lone_checkpoint(files: list[str]) -> Component:
-    candidates = [
+def _lone_candidates(files: list[str]) -> list[str]:
+    return [
         file
         for file in files
         if "/" not in file and file_names.has_checkpoint_suffix(file) and not file_names.is_training_state(file)
     ]
+
+
+def _lone_checkpoint(folder: FolderFiles) -> Component | None:
+    candidates = _lone_candidates(folder.files)
+    if _ACCELERATE_FULL_STATE in folder.files:
+        return Component("", _ACCELERATE_FULL_STATE, "model")
     if len(candidates) == 1 and not candidates[0].endswith(".bin"):
         return Component("", candidates[0], "model")
-    if any(file.endswith(".distcp") for file in files):
-        raise DamagedError(
-            "the folder is a distributed checkpoint without its hidden .metadata file",
-            "Copy the folder again with its hidden files, or wait until the save has finished.",
-        )
-    raise UnsupportedError(
-        "the folder has no weights under a usual name, such as model.safetensors or pytorch_model.bin",
-        f"Name the file to read; it may be {listed(candidates)}." if candidates else "Name the file or folder to read.",
-    )
+    return None
+
+
+def _has_weights(folder: FolderFiles) -> bool:
+    try:
+        components, _ = search(folder, None)
+    except Error:
+        return False
+    return bool(components)

@@ -7,15 +7,16 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 
 from weightcast.common.options import TEXT, option
-from weightcast.formats.common.errors import MissingFileError, OptionError, UnsupportedError, located
+from weightcast.formats.common.errors import DamagedError, MissingFileError, OptionError, UnsupportedError, located
+from weightcast.formats.common.wording import printable, quoted
 from weightcast.formats.core.reader import Index, merge_indexes
 from weightcast.formats.core.tensor import Tensor, listed_as, renamed
 from weightcast.formats.core.values import Unreadable
-from weightcast.formats.io.byte_source import ByteSource
 from weightcast.formats.registry import formats, parsing
 from weightcast.models import file_names
-from weightcast.models.config import CONFIG_NAME, named_weights
-from weightcast.models.discovery import Component, find_components
+from weightcast.models.config import CONFIG_NAME
+from weightcast.models.discovery import Component, find_components, training_component
+from weightcast.models.folder_files import FolderFiles
 from weightcast.models.model import Model
 from weightcast.places.base import Place
 
@@ -38,8 +39,7 @@ class Source:
         self.variant = variant
         self.is_folder = place.is_folder()
         self.folder = place if self.is_folder else place.split()[0]
-        self._listing: list[str] | None = None
-        self._open_files: list[ByteSource] = []
+        self._files = FolderFiles(self.folder)
         with located(path=place.path), ExitStack() as on_failure:
             on_failure.callback(self.close)
             self._components, notes = self._find_components(variant)
@@ -57,9 +57,19 @@ class Source:
 
     def list_files(self) -> list[str]:
         """Every file below the folder. It is listed only once."""
-        if self._listing is None:
-            self._listing = self.folder.files()
-        return self._listing
+        return self._files.files
+
+    def entry_of(self, model: Model) -> str:
+        """The file that was opened for this Model's component, relative to that component's folder."""
+        return next(part.entry for part in self._components if part.folder == model.folder)
+
+    def training_state(self) -> set[str]:
+        """What training saved along with the weights that were joined, such as the optimizer's own rank files."""
+        return {file for part in self._components if part.joining for file in part.joining[1].training_state}
+
+    def side_folder(self) -> str:
+        """The subfolder, with its slash, whose files belong at the top of a model folder. Usually there is none."""
+        return next((part.joining[1].side_folder for part in self._components if part.joining), "")
 
     def weight_files(self) -> set[str]:
         """The files that hold or index the tensors, relative to the folder."""
@@ -67,32 +77,65 @@ class Source:
         return {part.folder + file for part, model in pairs for file in (part.entry, *part.files, *model.index.shards)}
 
     def ensure_unchanged(self) -> None:
-        for file in self._open_files:
+        for file in self._files.opened():
             file.ensure_unchanged()
 
     def close(self) -> None:
-        for file in self._open_files:
-            file.close()
+        self._files.close()
 
     def _find_components(self, variant: str | None) -> tuple[list[Component], list[str]]:
         if self.is_folder:
-            return find_components(self.list_files(), variant, named_weights(self.folder, self.list_files()))
+            return find_components(self._files, variant)
         if variant is not None:
             raise OptionError("--variant chooses among the weights of a folder, and this is not one")
         name = self.place.split()[1]
+        if _is_rank_metadata(name) and name in self.list_files() and (whole := training_component(self._files)):
+            return [whole], []
         entry = file_names.parse_entry(name)
         return [Component("", name, entry.stem if entry else "model")], []
 
     def _open_model(self, component: Component) -> Model:
         folder = component.folder
-        self._open_files.append((self.folder.child(folder + component.entry) if self.is_folder else self.place).open())
-        index = parsing.parse(self._open_files[-1])
+        index = self._parse(component)
         tensors = index.tensors
         if folder:
             index = _inside(folder, index)
             tensors = [renamed(tensor, tensor.name.removeprefix(folder)) for tensor in index.tensors]
-        place = self.folder.child(folder.rstrip("/")) if folder else self.folder
+        home = (folder or self.side_folder()).rstrip("/")
+        place = self.folder.child(home) if home else self.folder
         return Model(_by_name(tensors), index.metadata, index, place, folder, component.stem)
+
+    def _parse(self, component: Component) -> Index:
+        if component.joining:
+            reader, claim = component.joining
+            return _with_adapter_warning(reader.parse(self._files, claim))
+        file = self._files.open(component.folder + component.entry, None if self.is_folder else self.place)
+        try:
+            return parsing.parse(file)
+        except DamagedError:
+            if component.entry.endswith(".distcp"):
+                raise UnsupportedError(
+                    "this is one rank's data file of a distributed checkpoint, which needs its metadata",
+                    f"Convert the folder '{printable(self.folder.path)}' to get the whole model.",
+                ) from None
+            raise
+
+
+def _is_rank_metadata(name: str) -> bool:
+    """Such a file stands for its whole distributed checkpoint, as `.metadata` does."""
+    return name.startswith("__") and name.endswith(".metadata")
+
+
+def _with_adapter_warning(index: Index) -> Index:
+    """peft renames an adapter's tensors when it saves one, but a training checkpoint has the names from memory."""
+    name = next((tensor.name for tensor in index.tensors if ".lora_A." in tensor.name), None)
+    if name is None:
+        return index
+    warning = (
+        f"This holds a LoRA adapter under the names that peft uses in training, such as {quoted(name)}. Only "
+        "load_state_dict on the same PeftModel takes those; from_pretrained would ignore them."
+    )
+    return replace(index, warnings=[*index.warnings, warning])
 
 
 def _inside(folder: str, index: Index) -> Index:
@@ -101,6 +144,7 @@ def _inside(folder: str, index: Index) -> Index:
         tensors=[listed_as(tensor, folder + tensor.name) for tensor in index.tensors],
         other_values=[folder + name for name in index.other_values],
         default_key=None,
+        partial=index.partial and index.partial._replace(tensors=frozenset()),
     )
 
 
@@ -127,7 +171,7 @@ def source_versions(place: Place, uses_config: bool) -> dict[str, str]:
     folder, name = place.split()
     if not versions:
         raise MissingFileError("can't open: there is no such file or folder", "Check the path.", path=place.path)
-    if "" in versions and (name.endswith(".json") or formats.claim_on([name])):
+    if "" in versions and (name.endswith(".json") or _is_rank_metadata(name) or formats.claim_on([name])):
         with closing(Source(place)) as source:
             side_files = {file for file in source.list_files() if not file_names.has_checkpoint_suffix(file)}
             files = side_files | source.weight_files()

@@ -43,7 +43,8 @@ _RULES = {
         r"(optimizer|pytorch_model_fsdp)_\d+",
         r"latest(_universal|_checkpointed_iteration\.txt)?|(zero_to_fp32|ds_to_universal)\.py"
         r"|(ds|deepspeed|fsdp)_config[\w.-]*\.(json|ya?ml)|.*_(optim|model)_states\.pt"
-        r"|(optim|extra_state)_world_size_\d+_rank_\d+\.pt|(dl_state_dict|custom_checkpoint)(_\d+)?\.(bin|pkl)",
+        r"|(optim|extra_state)_world_size_\d+_rank_\d+\.pt|(dl_state_dict|custom_checkpoint)(_\d+)?\.(bin|pkl)"
+        r"|model_world_size_\d+_rank_\d+\.pt|optimizer(_\d+)?_rank\d+\.bin|shard-\d+-model-\d+-of-\d+\.safetensors",
     ),
     LeftOut.HASHES: (
         r"",

@@ -77,6 +77,8 @@ class PlanContext:
         refused, and a batch redoes its job once they have changed.
         """
         self.opened.append(Source(self.use(path), variant))
+        for transform in self.applied:
+            transform.admit(self.opened[-1], self)
         return self.opened[-1]
 
     def use(self, path: PathLike | Place) -> Place:
@@ -129,6 +131,9 @@ class Transform:
 
     def apply_to_all(self, models: Sequence[Model], context: PlanContext) -> Sequence[Model]:
         return [self.apply(model, context) for model in models]
+
+    def admit(self, source: Source, context: PlanContext) -> None:
+        """Judge the further weights that a later transform has opened. Raise to refuse them."""
 
     def review(self, outcome: Outcome) -> Iterable[str]:
         """Judge what only the data could show, after every checksum has passed and before anything is published.

@@ -47,7 +47,8 @@ class Lender:
             self._paths = [path for path in self._paths if not source.place.holds(place.child(path))]
         self._is_adapter = all(model.stem == file_names.ADAPTER_STEM for model in models)
         self._beside = [] if source.is_model_folder else self._find_files_beside()
-        self._own = set(source.list_files() if source.is_model_folder else self._beside)
+        own = source.list_files() if source.is_model_folder else self._beside
+        self._own = {path.removeprefix(source.side_folder()) for path in own}
 
     def choose_files(self, choice: FileChoice) -> dict[str, Place]:
         """The files to copy, other than those of a source that is a folder."""

@@ -25,9 +25,10 @@ class FileChoice:
         self._stems = stems
         self._context = context
         self._seen: list[str] = []
+        self._training_state = context.source.training_state()
 
     def default_reason(self, path: str) -> LeftOut | None:
-        return reason_to_leave_out(path, self._stems)
+        return LeftOut.TRAINING if path in self._training_state else reason_to_leave_out(path, self._stems)
 
     def is_excluded(self, path: str) -> bool:
         return _matches(self._exclude, path)

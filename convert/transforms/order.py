@@ -9,10 +9,12 @@ from weightcast.transforms.rename import Rename
 from weightcast.transforms.select import Select
 from weightcast.transforms.side_files import SideFiles
 from weightcast.transforms.ties import Ties
+from weightcast.transforms.whole_model import WholeModel
 from weightcast.transforms.wrappers import WarnOfWrappers
 
 TRANSFORMS: tuple[type[Transform], ...] = (
     Select,
+    WholeModel,
     SideFiles,
     Dequantize,
     Cast,

@@ -36,7 +36,7 @@ class SideFiles(Transform):
         configs = {model.folder: model.place.child(CONFIG_NAME) for model in models if source.is_model_folder}
         if source.is_model_folder and writes_folder:
             chosen = choice.choose(source.folder, _other_files(source, stems, choice), source.weight_files())
-            files = {path: source.folder.child(path) for path in chosen}
+            files = {path.removeprefix(source.side_folder()): source.folder.child(path) for path in chosen}
         elif output and not writes_folder and (source.is_model_folder or self.files_from):
             remark = context.warn if self.files_from else context.note
             remark("Only the weights were written. Name a folder as the destination to carry the other files.")

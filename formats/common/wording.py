@@ -1,6 +1,7 @@
 """Wording for messages. Text from a file passes through here, so that it can't steer a terminal."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 
 _LONGEST_QUOTE = 200
 _SIZE_UNITS = ("kB", "MB", "GB", "TB", "PB", "EB")
@@ -24,6 +25,11 @@ def quoted(value: object) -> str:
 def listed(names: Sequence[str], most: int = 3) -> str:
     shown = ", ".join(quoted(name) for name in names[:most])
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+
+
+def in_natural_order(names: Iterable[str]) -> list[str]:
+    """Sorted with each run of digits as a number, so that `checkpoint-900` comes before `checkpoint-1000`."""
+    return sorted(names, key=lambda name: (re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name), name))
 
 
 def counted(count: int, noun: str) -> str:

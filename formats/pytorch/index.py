@@ -1,6 +1,7 @@
 """From pickles and their storages to an Index. The zip and the legacy stream share this."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from weightcast.formats.common.errors import DamagedError, Error
@@ -10,11 +11,15 @@ from weightcast.formats.core.storage import Storage
 from weightcast.formats.core.tensor import Tensor, listed_as
 from weightcast.formats.pytorch.arrays import array_tensor
 from weightcast.formats.pytorch.persistent_ids import StorageId
-from weightcast.formats.pytorch.rebuild import Rebuilder
+from weightcast.formats.pytorch.rebuild import Rebuilder, names_sharded_class
 from weightcast.formats.pytorch.tree import Found, find_tensors
 from weightcast.formats.pytorch.unpickler import Pickle
 
 _WRAPPER_SUBCLASS = "torch._utils._rebuild_wrapper_subclass"
+# Each of DeepSpeed's files has at least one of these.
+_DEEPSPEED_KEYS = frozenset(
+    ("ds_version", "ds_config", "dp_world_size", "param_shapes", "optimizer_state_dict.partition_count")
+)
 
 
 class Graph(NamedTuple):
@@ -30,7 +35,7 @@ def build_index(
     trees = [find_tensors(graph.pickle.root, graph.prefix) for graph in graphs]
     tensors, unreached = [], []
     for graph, tree in zip(graphs, trees, strict=True):
-        finder = _StorageFinder(graph.storages)
+        finder = StorageFinder(graph.storages)
         tensors += _rebuild(tree.tensors, Rebuilder(finder.find, big_endian))
         unreached += [storage for key, storage in graph.storages.items() if key not in finder.reached]
     classes = sorted({name for graph in graphs for name in graph.pickle.names})
@@ -43,7 +48,7 @@ def build_index(
         notes.append(f"Found {counted(len(incidental), 'tensor')} that state_dict() would omit: {listed(incidental)}.")
     if _WRAPPER_SUBCLASS in classes:
         notes.append("Tensor subclasses that only wrap other tensors are given as those parts.")
-    return Index(
+    index = Index(
         format_name,
         tensors,
         default_key=trees[0].default_key,
@@ -53,6 +58,16 @@ def build_index(
         classes=classes,
         notes=notes,
     )
+    root = graphs[0].pickle.root
+    if names_sharded_class(classes):
+        from weightcast.formats.pytorch.partial import with_sharded_tensors
+
+        return with_sharded_tensors(index, root, Rebuilder(StorageFinder(graphs[0].storages).find, big_endian))
+    if not _DEEPSPEED_KEYS.isdisjoint(trees[0].other_values):
+        from weightcast.formats.pytorch.partial import deepspeed_partial
+
+        return replace(index, partial=deepspeed_partial(root))
+    return index
 
 
 def _rebuild(found: list[Found], rebuilder: Rebuilder) -> list[Tensor]:
@@ -68,7 +83,7 @@ def _rebuild(found: list[Found], rebuilder: Rebuilder) -> list[Tensor]:
     return tensors
 
 
-class _StorageFinder:
+class StorageFinder:
     def __init__(self, storages: Mapping[str, Storage]) -> None:
         self._storages = storages
         self.reached: set[str] = set()

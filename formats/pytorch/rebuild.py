@@ -1,6 +1,6 @@
 """Turns the calls by which torch would rebuild a tensor into descriptors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -79,6 +79,22 @@ def is_tensor(call: Call) -> bool:
     if call.name in _PARAMETER_CALLS and call.arguments and isinstance(inner := call.arguments[0], Call):
         return inner.name in _RECIPES
     return call.name in _RECIPES
+
+
+def sharded_call(call: Call) -> Call | None:
+    """The call that would rebuild a DTensor or a ShardedTensor, if this is one or a parameter around one."""
+    if call.name in _PARAMETER_CALLS and call.arguments and isinstance(call.arguments[0], Call):
+        call = call.arguments[0]
+    if call.name in _TYPED_CALLS and len(call.arguments) > 3 and isinstance(kind := call.arguments[1], Name):
+        return call if names_sharded_class([kind.text]) else None
+    return None
+
+
+def names_sharded_class(names: Iterable[str]) -> bool:
+    """Releases of torch have kept these classes in different modules."""
+    return any(
+        name.startswith("torch.distributed.") and name.endswith((".DTensor", ".ShardedTensor")) for name in names
+    )
 
 
 def python_state(call: Call) -> object:

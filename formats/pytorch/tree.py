@@ -13,7 +13,7 @@ from weightcast.formats.common import limits
 from weightcast.formats.core.tensor import BARE_NAME
 from weightcast.formats.pytorch.arrays import is_array
 from weightcast.formats.pytorch.members import Member, Role, is_module, members, tensor_members
-from weightcast.formats.pytorch.rebuild import is_tensor
+from weightcast.formats.pytorch.rebuild import is_tensor, sharded_call
 from weightcast.formats.pytorch.unpickler import Call, Dict
 
 _WEIGHTS_KEYS = ("state_dict", "model_state_dict", "model", "module")
@@ -49,9 +49,10 @@ def default_key(paths: Iterable[tuple[str, bool]]) -> str | None:
     return None if any(key.startswith(f"{chosen}.") for key in kinds) else chosen
 
 
-def find_tensors(root: object, prefix: str = "") -> Tree:
-    walk = _Walk()
-    if isinstance(root, Call) and (is_tensor(root) or is_array(root)):
+def find_tensors(root: object, prefix: str = "", *, keeps_sharded: bool = False) -> Tree:
+    """With `keeps_sharded`, a DTensor or ShardedTensor is found as one tensor, and not as the tensors that it wraps."""
+    walk = _Walk(keeps_sharded)
+    if isinstance(root, Call) and (is_tensor(root) or is_array(root) or (keeps_sharded and sharded_call(root))):
         walk.run([(BARE_NAME, root, Role.PLAIN)], prefix, None)
     else:
         walk.run(members(root), prefix, root)
@@ -81,7 +82,8 @@ class _Frame:
 
 
 class _Walk:
-    def __init__(self) -> None:
+    def __init__(self, keeps_sharded: bool) -> None:
+        self._keeps_sharded = keeps_sharded
         self.tensors: list[Found] = []
         self.other_values: list[str] = []
         self.top_level: list[tuple[str, bool]] = []
@@ -121,7 +123,9 @@ class _Walk:
             frame.reaches = min(frame.reaches, reached)
             return
         name = (frame.prefix + key[: limits.NAME_LENGTH.most + 1])[: limits.NAME_LENGTH.most + 1]
-        if isinstance(node, Call) and (is_tensor(node) or is_array(node)):
+        if self._keeps_sharded and isinstance(node, Call) and sharded_call(node):
+            self._add(Found(name, node, frame.incidental or role is Role.INCIDENTAL), key)
+        elif isinstance(node, Call) and (is_tensor(node) or is_array(node)):
             self._add(Found(name, node, frame.incidental or role is Role.INCIDENTAL), key)
             if attributes := self._members(node, tensor_members):
                 self._enter(node, key, role, name + ".", attributes).tensors -= 1

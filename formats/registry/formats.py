@@ -47,7 +47,20 @@ BUILT_IN = (
         "pytorch-dcp",
         "pytorch.distributed_reader:DistributedReader",
         folder_claim=FolderClaim(entry=r"\.metadata", parts=r".*\.distcp"),
+        folder_reader="training.dcp_reader:DistributedFolderReader",
+        folder_sign=r"\.metadata$",
         is_index=True,
+    ),
+    Format("deepspeed", folder_reader="training.zero_reader:ZeroReader", folder_sign=r"_(model|optim)_states\.pt$"),
+    Format(
+        "safetensors-ranks",
+        folder_reader="training.safetensors_reader:SafetensorsRanksReader",
+        folder_sign=r"shard-\d+-model-",
+    ),
+    Format(
+        "pytorch-ranks",
+        folder_reader="training.rank_reader:RankFilesReader",
+        folder_sign=r"\d.*\.(pt|pth|bin|ckpt|pth\.tar)$",
     ),
     Format("index-json", "registry.shard_index:ShardedReader", is_index=True),
     Format("npy", "npy.reader:NpyReader", magic=(b"\x93NUMPY",), title="numpy", after_plug_ins=True),
@@ -97,6 +110,13 @@ def claim_on(files: Sequence[str]) -> tuple[str, tuple[str, ...]] | None:
         if entry := next((file for file in files if re.fullmatch(claim.entry, file)), None):
             return entry, tuple(file for file in files if re.fullmatch(claim.parts, file))
     return None
+
+
+def with_folder_readers(files: Sequence[str]) -> Iterator[Format]:
+    """The formats whose FolderReader may find a checkpoint among these files."""
+    for each in BUILT_IN:
+        if each.folder_reader and any(map(re.compile(each.folder_sign).search, files)):
+            yield each
 
 
 def writer_faults() -> str:

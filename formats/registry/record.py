@@ -1,10 +1,13 @@
 """The record that declares a format."""
 
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from weightcast.formats.core.reader import Reader
 from weightcast.formats.core.writer import Writer
+
+if TYPE_CHECKING:
+    from weightcast.formats.core.folder import FolderReader
 
 
 class FolderClaim(NamedTuple):
@@ -32,6 +35,10 @@ class Format(NamedTuple):
     # What transformers calls its weights in that folder.
     folder_stem: str = "model"
     folder_claim: FolderClaim | None = None
+    # For a checkpoint whose files no entry file names: its FolderReader, as `module:Class`, and a regular expression.
+    # The reader is imported only for a folder in which some path contains a match.
+    folder_reader: str = ""
+    folder_sign: str = ""
     # Whether a file of this format only points to others. It can't itself be a shard then.
     is_index: bool = False
     # What people call it. Messages list the formats that can be read by these titles.
@@ -41,6 +48,10 @@ class Format(NamedTuple):
 
     def load_reader(self) -> Reader:
         reader: Reader = _load(self.reader)()
+        return reader
+
+    def load_folder_reader(self) -> "FolderReader":
+        reader: FolderReader = _load(self.folder_reader)()
         return reader
 
     def load_writer(self) -> type[Writer]:

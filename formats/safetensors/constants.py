@@ -4,6 +4,8 @@ from weightcast.formats.dtypes.dtype import DType
 
 LENGTH_BYTES = 8
 METADATA_KEY = "__metadata__"
+# torch's distributed checkpoints put this key into the metadata of each rank's files.
+SHARDING_KEY = "DCP_SHARDING_INFO"
 # The reference library writes tensors in this order of dtypes, which keeps each one aligned without padding.
 _DTYPE_ORDER = (
     "U64 I64 F64 C64 F32 U32 I32 BF16 F16 U16 I16 "

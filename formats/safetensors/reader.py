@@ -11,7 +11,7 @@ from weightcast.formats.core.storage import Storage
 from weightcast.formats.core.tensor import Tensor, checked_counts, checked_shape
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.io.byte_source import ByteSource, trailing_bytes, truncated
-from weightcast.formats.safetensors.constants import DTYPES, LENGTH_BYTES, METADATA_KEY
+from weightcast.formats.safetensors.constants import DTYPES, LENGTH_BYTES, METADATA_KEY, SHARDING_KEY
 
 
 class SafetensorsReader(Reader):
@@ -47,7 +47,12 @@ class SafetensorsReader(Reader):
             raise truncated(source, end - source.size, exactly=True)
         if end < source.size:
             raise trailing_bytes(source, end)
-        return Index("safetensors", tensors, metadata)
+        index = Index("safetensors", tensors, metadata)
+        if SHARDING_KEY not in metadata:
+            return index
+        from weightcast.formats.safetensors.sharding import judged
+
+        return judged(index, source.path)
 
 
 def _parse_entry(entry: object) -> tuple[DType, tuple[int, ...], int, int]:

@@ -5,8 +5,7 @@ import random
 import pytest
 
 import weightcast
-from support.fuzzing import TARGETS, Folder, exercise
-from weightcast.formats.registry import parsing
+from support.fuzzing import TARGETS, exercise, parse
 
 
 def mutated(data, generator):
@@ -25,12 +24,12 @@ def test_only_our_errors_escape_from_mutated_files(target):
     make_seeds, as_file = TARGETS[target]
     generator, seeds, outcomes = random.Random(target), make_seeds(), set()
     for seed in seeds:
-        parsing.parse(Folder(as_file(seed), "model.zt"))
+        parse(as_file(seed))
     for _ in range(600):
         file = as_file(mutated(generator.choice(seeds), generator))
         exercise(file)
         try:
-            outcomes.add(bool(parsing.parse(Folder(file, "model.zt"))))
+            outcomes.add(bool(parse(file)))
         except weightcast.Error:
             outcomes.add(False)
     assert outcomes == {True, False}

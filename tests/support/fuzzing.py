@@ -20,7 +20,7 @@ import xxhash
 import zstandard
 
 import weightcast
-from support import GOLDEN, normal
+from support import GOLDEN, fuzzing_folders, normal
 from support import other_files as other
 from support import torch_files as pt
 from support.plain_files import Generation2, dense, seekable
@@ -43,10 +43,15 @@ class Folder(MemorySource):
         return MemorySource(siblings()[name], name)
 
 
+def parse(data):
+    """`data` is a file's bytes, or a folder."""
+    return data.parse() if isinstance(data, fuzzing_folders.MemoryFolder) else parsing.parse(Folder(data, "model.zt"))
+
+
 def exercise(data):
     """Only weightcast.Error may come out of reading a file."""
     with contextlib.suppress(weightcast.Error):
-        index = parsing.parse(Folder(data, "model.zt"))
+        index = parse(data)
         json.dumps(json_safe(index.metadata))
         for tensor in index.tensors[:20]:
             json.dumps(json_safe(tensor.attributes))
@@ -222,4 +227,5 @@ TARGETS = {
     "gzip": (gzip_seeds, bytes),
     "ztensor-1": (older_seeds, bytes),
     "ztensor-2": (generation_2_seeds, generation_2_file),
+    **fuzzing_folders.TARGETS,
 }

@@ -80,6 +80,13 @@ def command_in(message):
     return shlex.split(found[1])
 
 
+def folder_in(message):
+    """The path that the remedy, which is the last line of an error, puts between quotes."""
+    found = re.search(r"(?<!\w)'(.+)'(?!\w)", message.splitlines()[-1])
+    assert found, f"This names no folder:\n{message}"
+    return found[1]
+
+
 def tensor_in(message):
     """The name of the tensor that an error is about."""
     found = re.search(r"tensor ('.*?'): ", message)

@@ -1,0 +1,47 @@
+"""The files of a source's folder, as Readers and discovery see them."""
+
+from collections.abc import Sequence
+
+from weightcast.formats.io.byte_source import ByteSource
+from weightcast.places.base import Place
+
+# Only this many files keep their descriptors, so that a thousand ranks stay within the system's limit on open files.
+_MOST_DESCRIPTORS = 32
+
+
+class FolderFiles:
+    """Lists a folder at most once, and opens each file at most once. It owns the files that it has opened."""
+
+    def __init__(self, place: Place, files: list[str] | None = None) -> None:
+        self.place = place
+        self._files = files
+        self._opened: dict[str, ByteSource] = {}
+
+    @property
+    def files(self) -> list[str]:
+        if self._files is None:
+            self._files = self.place.files()
+        return self._files
+
+    def open(self, name: str, place: Place | None = None) -> ByteSource:
+        """`place` is the file as the user spelled it, where they named the file itself."""
+        if name not in self._opened:
+            self._opened[name] = (place or self.place.child(name)).open()
+            if len(self._opened) > _MOST_DESCRIPTORS:
+                self._opened[name].release_descriptor()
+        return self._opened[name]
+
+    def path_of(self, name: str) -> str:
+        return self.place.child(name).path
+
+    def subfolder(self, name: str) -> "FolderFiles":
+        """It needs no listing of its own, but the caller must close it."""
+        inside = [path.removeprefix(f"{name}/") for path in self.files if path.startswith(f"{name}/")]
+        return FolderFiles(self.place.child(name), inside)
+
+    def opened(self) -> Sequence[ByteSource]:
+        return list(self._opened.values())
+
+    def close(self) -> None:
+        for file in self._opened.values():
+            file.close()

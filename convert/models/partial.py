@@ -1,0 +1,89 @@
+"""Tells whether what was opened is only a piece of a model: by what its Reader found, by its name, or by its shapes."""
+
+import re
+from collections.abc import Collection
+from contextlib import closing
+
+from weightcast.formats.common.errors import Error
+from weightcast.formats.common.wording import listed, quoted
+from weightcast.formats.core.reader import Index, Partial
+from weightcast.formats.core.tensor import Tensor, origin_of
+from weightcast.formats.dtypes.dtype import CASTABLE
+from weightcast.models.config import read_config
+from weightcast.places.base import Place
+
+_META_FILE = r"consolidated\.(\d\d)\.(pth|pt|safetensors)"
+_DEEPSPEED_LAYER_FILE = r"(layer_\d+-model_\d+-|(layer_\d+_)?expert_\d+_mp_rank_\d+_)model_states\.pt"
+_PARAMETER = r"(?:.*[._])?(weight|bias)(_[gv]|_[ih]h_l\d+\w*)?|.*\.(gate_up_proj|down_proj)"
+_EXPORT = "Load the checkpoint in its training program, and export the whole model from there."
+_META_REMEDY = (
+    "Nothing in these files says how they were split, so weightcast doesn't join them. Use the model's release for "
+    "transformers, or make one with the convert_llama_weights_to_hf.py of transformers."
+)
+
+
+def find_partial(folder: Place, file: str, index: Index, taken: Collection[Tensor]) -> Partial | None:
+    """`taken` are those of the index's tensors that the user has asked for."""
+    if (partial := index.partial) is not None:
+        pieces = {id(tensor.values) for tensor in index.tensors if tensor.name in partial.tensors}
+        if not pieces or any(id(tensor.values) in pieces for tensor in taken):
+            return partial
+    return _by_name(folder, file, index) or _ungathered(taken)
+
+
+def _by_name(folder: Place, file: str, index: Index) -> Partial | None:
+    if file.endswith(".distcp"):
+        return Partial("one rank's data file of a distributed checkpoint")
+    if file.endswith("model_states.pt") and re.fullmatch(_DEEPSPEED_LAYER_FILE, file):
+        return Partial("one layer or expert of a DeepSpeed checkpoint", remedy=_EXPORT)
+    if not file.startswith("consolidated.") or not (match := re.fullmatch(_META_FILE, file)):
+        return None
+    what = "one of several files that each hold a slice of the tensors"
+    neighbour = f"consolidated.{1 if match[1] == '00' else 0:02}.{match[2]}"
+    if _exists(folder.child(neighbour)):
+        return Partial(f"{what}, as does {quoted(neighbour)}", remedy=_META_REMEDY)
+    if match[1] != "00" or _has_sliced_embedding(folder, index):
+        return Partial(f"{what}, and the others are missing", remedy=_META_REMEDY)
+    return None
+
+
+def _exists(place: Place) -> bool:
+    try:
+        with closing(place.open()):
+            return True
+    except Error:
+        return False
+
+
+def _has_sliced_embedding(folder: Place, index: Index) -> bool:
+    """Llama 1 and 2 split the embedding's columns, and Llama 3 its rows."""
+    shapes = {tensor.name: tensor.shape for tensor in index.tensors}
+    embedding, norm = shapes.get("tok_embeddings.weight", ()), shapes.get("norm.weight", ())
+    if len(embedding) != 2 or len(norm) != 1:
+        return False
+    settings = read_config(folder.child("params.json"))
+    rows = settings[0].get("vocab_size") if settings else None
+    return embedding[1] < norm[0] or (type(rows) is int and 2 * embedding[0] <= rows)
+
+
+def _ungathered(tensors: Collection[Tensor]) -> Partial | None:
+    """While a model is sharded, ZeRO-3 and FSDP leave an empty vector in place of each large parameter.
+
+    Whole models have empty tensors too, but few of them, or under names that are not those of parameters.
+    """
+    if flat := [origin_of(tensor).name for tensor in tensors if tensor.name.endswith("_flat_param")]:
+        return Partial(f"FSDP's local state dict, in which {quoted(flat[0])} is a nameless slice", remedy=_EXPORT)
+    if sum(tensor.shape == (0,) for tensor in tensors) < 2:
+        return None
+    is_parameter = re.compile(_PARAMETER).fullmatch
+    parameters = [tensor for tensor in tensors if tensor.dtype in CASTABLE and is_parameter(tensor.name)]
+    empty = [origin_of(tensor).name for tensor in parameters if tensor.shape == (0,)]
+    has_matrix = any(len(tensor.shape) > 1 and tensor.size for tensor in tensors)
+    is_many = len(empty) >= 5 and 10 * len(empty) >= len(parameters)
+    is_most = len(empty) >= 2 and (2 * len(empty) > len(parameters) or not has_matrix)
+    if not is_many and not is_most:
+        return None
+    return Partial(
+        f"a state dict that was saved without gathering its ranks: {len(empty):,} of its {len(parameters):,} "
+        f"parameters are empty ({listed(empty, 1)})"
+    )
