@@ -7,25 +7,28 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass
-from typing import Any, TextIO
+from typing import Any
 
 from weightcast.batches.executors import Submit, on_dask, on_executor, on_local_processes
 from weightcast.batches.jobs import OPTIONS, Job, make_jobs, read_jobs
+from weightcast.batches.log import Log
 from weightcast.batches.ownership import foreign_files, is_unchanged, not_ours
 from weightcast.batches.state import Record, State
-from weightcast.batches.tasks import JobResult, Outcome, Task
+from weightcast.batches.tasks import JobResult, Outcome, Task, plan_task
 from weightcast.common.arguments import PathLike, positive
 from weightcast.common.reports import Report
 from weightcast.engine.pipeline import Progress
-from weightcast.formats.common.errors import CancelledError, Error, OptionError, accessing
+from weightcast.formats.common.errors import CancelledError, Error, MissingFileError, OptionError
 from weightcast.models.file_names import STATE_SUFFIX
 from weightcast.models.open import source_versions, version_digest
 from weightcast.places import place_at
+from weightcast.places.local import hub_suggestion
 
 _POLL_SECONDS = 0.1
+_PLANNING_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -71,9 +74,10 @@ def batch(
         all_jobs = make_jobs(jobs, {}, os.getcwd())
     with ExitStack() as resources:
         ledger = resources.enter_context(closing(State(None if state is None else os.fspath(state), read_only=dry_run)))
-        log_file = None if log is None or dry_run else resources.enter_context(_open_log(os.fspath(log)))
+        log_file = None if log is None else resources.enter_context(closing(Log(os.fspath(log), dry_run=dry_run)))
         run = _Batch(all_jobs, ledger, log_file, progress, cancel)
-        tasks = run.triage(dry_run)
+        tasks, rehearsals = run.triage(dry_run)
+        run.rehearse(rehearsals)
         if tasks:
             if executor is not None:
                 run.execute(tasks, on_executor(executor))
@@ -92,18 +96,12 @@ def batch(
     )
 
 
-def _open_log(path: str) -> TextIO:
-    with accessing("write the log", path):
-        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-        return open(path, "a", encoding="utf-8", buffering=1)
-
-
 class _Batch:
     def __init__(
         self,
         jobs: list[Job],
         state: State,
-        log: TextIO | None,
+        log: Log | None,
         progress: Progress | None,
         cancel: threading.Event | None,
     ) -> None:
@@ -115,21 +113,25 @@ class _Batch:
         self._cancel = cancel
         self._inputs: dict[str, str] = {}
 
-    def triage(self, dry_run: bool) -> list[Task]:
-        """Settle the jobs that need no worker, and return the others."""
-        tasks = []
+    def triage(self, dry_run: bool) -> tuple[list[Task], list[Task]]:
+        """Settle the jobs that need no work. Return those to run, and those that are only to be planned."""
+        tasks: list[Task] = []
+        rehearsals: list[Task] = []
         for job in self._jobs:
             self._tick()
+            is_dry = dry_run or job.options.get("dry_run", False)
             try:
-                verdict = self._judge(job, dry_run or job.options.get("dry_run", False))
+                verdict = self._judge(job, is_dry)
             except Error as error:
+                if isinstance(error, MissingFileError) and error.path == job.source:
+                    error.remedy = hub_suggestion(job.pattern, job.source) or error.remedy
                 verdict = JobResult.of_failure(job, error)
             if isinstance(verdict, Task):
-                tasks.append(verdict)
+                (rehearsals if is_dry else tasks).append(verdict)
             else:
                 self._finish(verdict)
         self._tick()
-        return tasks
+        return tasks, rehearsals
 
     def _judge(self, job: Job, dry_run: bool) -> Task | JobResult:
         options = {key: value for key, value in sorted(job.options.items()) if OPTIONS[key].changes_output}
@@ -144,12 +146,23 @@ class _Batch:
             and is_unchanged(versions, previous)
             and _has_same_other_inputs(record)
         ):
-            return JobResult(job.source, job.destination, "skipped", output_bytes=record.get("output_bytes"))
+            size, warnings = record.get("output_bytes"), tuple(record.get("warnings", ()))
+            return JobResult(job.source, job.destination, "skipped", output_bytes=size, warnings=warnings)
         # A worker can still prove it ours, if it is exactly what the job would write.
         may_be_ours = record is not None and record["inputs"] in (None, inputs) and not dry_run
         if not (job.options.get("overwrite") or may_be_ours) and (foreign := foreign_files(target, versions, previous)):
             raise not_ours(target, foreign)
-        return JobResult(job.source, job.destination, "planned") if dry_run else Task(job, previous)
+        return Task(job, previous)
+
+    def rehearse(self, tasks: list[Task]) -> None:
+        """Planning reads only indexes, so it needs no workers. Threads overlap the waits for remote sources."""
+        pool = ThreadPoolExecutor(_PLANNING_THREADS, "weightcast-plan")
+        try:
+            for result in pool.map(plan_task, tasks):
+                self._finish(result)
+                self._tick()
+        finally:
+            pool.shutdown(cancel_futures=True)
 
     def execute(self, tasks: list[Task], place: AbstractContextManager[Submit]) -> None:
         pending: dict[Future[Outcome], Job] = {}
@@ -177,14 +190,15 @@ class _Batch:
             record = Record(inputs=self._inputs[job.destination], output=output, output_bytes=result.output_bytes or 0)
             if other_inputs:
                 record["other_inputs"] = dict(other_inputs)
+            if result.warnings:
+                record["warnings"] = list(result.warnings)
             self._state.put([(job.destination, record)])
         self._finish(result)
 
     def _finish(self, result: JobResult) -> None:
         self.results[result.destination] = result
         if self._log:
-            with accessing("write the log", self._log.name):
-                self._log.write(json.dumps({"time": time.strftime("%FT%TZ", time.gmtime()), **result.to_dict()}) + "\n")
+            self._log.append(result)
 
     def _tick(self) -> None:
         if self._progress:

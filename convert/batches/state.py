@@ -10,6 +10,7 @@ from weightcast.batches.ownership import OutputRecord
 from weightcast.formats.common.errors import OptionError, UnsupportedError, accessing
 from weightcast.formats.io.local_file import write_all
 from weightcast.places import is_url
+from weightcast.places.local_checks import ensure_appendable
 
 _HEADER = {"weightcast_batch_state": 1}
 
@@ -21,6 +22,8 @@ class Record(TypedDict):
     output_bytes: NotRequired[int]
     # The version of each input other than the source, such as an adapter, by its path.
     other_inputs: NotRequired[dict[str, str]]
+    # A run that skips the job repeats them, since the run that did the job may never have got to its summary.
+    warnings: NotRequired[list[str]]
 
 
 class State:
@@ -29,9 +32,13 @@ class State:
         self._path = path
         self._records: dict[str, Record] = {}
         self._descriptor: int | None = None
-        if path is None or (read_only and not os.path.exists(path)):
+        if path is None:
             return
         with accessing("use the state file (--state names another)", path):
+            if read_only:
+                ensure_appendable(path)
+                if not os.path.exists(path):
+                    return
             self._descriptor = os.open(path, os.O_RDONLY if read_only else os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
             try:
                 self._load(self._descriptor, read_only)

@@ -35,6 +35,21 @@ class JobResult(Report):
     warnings: tuple[str, ...] = ()
 
     @classmethod
+    def of_report(cls, job: Job, report: ConversionReport, seconds: float) -> "JobResult":
+        return cls(
+            job.source,
+            job.destination,
+            "planned" if report.dry_run else "converted",
+            source_bytes=report.checked_bytes + report.unchecked_bytes,
+            output_bytes=report.output_bytes,
+            seconds=seconds,
+            overflowed=report.overflowed,
+            flushed=report.flushed,
+            notes=report.notes,
+            warnings=report.warnings,
+        )
+
+    @classmethod
     def of_failure(cls, job: Job, error: BaseException, seconds: float = 0.0) -> "JobResult":
         status = "cancelled" if isinstance(error, CancelledError) else "failed"
         text = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
@@ -63,19 +78,20 @@ def run_task(task: Task, cancel: threading.Event | None = None) -> Outcome:
         record = record_output(target)
     except Exception as error:
         return Outcome(JobResult.of_failure(job, error, time.perf_counter() - started))
-    result = JobResult(
-        job.source,
-        job.destination,
-        "converted",
-        source_bytes=report.checked_bytes + report.unchecked_bytes,
-        output_bytes=report.output_bytes,
-        seconds=time.perf_counter() - started,
-        overflowed=report.overflowed,
-        flushed=report.flushed,
-        notes=report.notes,
-        warnings=report.warnings,
-    )
-    return Outcome(result, record, report.other_inputs)
+    return Outcome(JobResult.of_report(job, report, time.perf_counter() - started), record, report.other_inputs)
+
+
+def plan_task(task: Task) -> JobResult:
+    """The job's own dry run."""
+    job, started = task.job, time.perf_counter()
+    try:
+        target = place_at(job.destination, writing=True)
+        options: dict[str, Any] = job.options | {"dry_run": True}
+        if (versions := target.versions()) and not foreign_files(target, versions, task.previous):
+            options["overwrite"] = True
+        return JobResult.of_report(job, convert(job.source, target, **options), time.perf_counter() - started)
+    except Exception as error:
+        return JobResult.of_failure(job, error, time.perf_counter() - started)
 
 
 def _convert(task: Task, target: Place, options: dict[str, Any]) -> ConversionReport:
