@@ -69,7 +69,10 @@ def parts_with_weights(tensors: Mapping[str, Tensor], containers: Container[str]
 
 def _may_be_wrapped_by_name(names: Collection[str]) -> bool:
     text = "\n".join(names)
-    return any(hint in text for hint in ("state", "model_weights.", "params_ema.", "app.model."))
+    return any(
+        hint in text
+        for hint in ("state_dict", "model_state.", "model_weights.", "params_ema.", "app.model.", "n_averaged")
+    )
 
 
 def _keys_below(
@@ -91,6 +94,9 @@ def _keys_below(
 
     def is_container(key: str) -> bool:
         if start + key in containers or re.fullmatch(_ONLY_WRAPPERS, key) or start + key in ("app", "app.model"):
+            return True
+        # torch's AveragedModel keeps its count beside the model that it wraps.
+        if key == "module" and start + "n_averaged" in tensors:
             return True
         # A flat file records no containers. There, only an optimizer beside it shows that `model` is not a layer.
         return has_optimizer and not (containers or has_loose_weights) and None not in map(_rank, groups)

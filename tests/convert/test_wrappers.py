@@ -53,6 +53,7 @@ LAYOUTS = {
     "basicsr": ({"params": weights("", OTHER), "params_ema": weights()}, "params_ema"),
     "any one name": ({"my net": weights(), "epoch": 3}, "'my net'"),
     "an optimizer by another name": ({"G": weights(), "opt": adam()}, "G"),
+    "averaged": ({"n_averaged": scalar(), **weights("module.")}, "module"),
     "a list": ([weights(), adam()], "0"),
     "two levels": ({"app": {"model": weights(), "optim": adam()}}, "app.model"),
     "within the default": ({"model": {"state_dict": weights(), "optimizer": adam()}}, "model.state_dict"),
