@@ -1,14 +1,8 @@
 """What a person sees."""
 
-import contextlib
-import fcntl
 import inspect
 import json
 import os
-import pty
-import struct
-import subprocess
-import termios
 
 import click
 import ml_dtypes
@@ -16,24 +10,12 @@ import numpy as np
 import pytest
 
 import weightcast
-from support import GOLDEN, command_line, normal, run
+from support import GOLDEN, normal, run
 from support.plain_files import save_safetensors
+from support.terminal import on_terminal
 from weightcast.cli.commands import weightcast as group
 
 MODEL = GOLDEN / "model.pt"
-
-
-def on_terminal(*arguments):
-    parent, child = pty.openpty()
-    fcntl.ioctl(child, termios.TIOCSWINSZ, struct.pack("HHHH", 24, 80, 0, 0))
-    with subprocess.Popen(command_line(*arguments), stdout=child, stderr=child, env=os.environ | {"TERM": "xterm"}):
-        os.close(child)
-        shown = b""
-        with contextlib.suppress(OSError):
-            while data := os.read(parent, 4096):
-                shown += data
-    os.close(parent)
-    return shown.decode()
 
 
 @pytest.mark.parametrize("name", group.commands)

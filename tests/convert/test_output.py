@@ -1,14 +1,9 @@
 """Where the command's text goes: a narrow terminal, a pipe, a closed stream or a full disk."""
 
-import contextlib
-import fcntl
 import json
 import os
-import pty
 import re
-import struct
 import subprocess
-import termios
 
 import numpy as np
 import pytest
@@ -18,25 +13,13 @@ from hypothesis import strategies as st
 from support import GOLDEN, command_line, contents, normal
 from support.plain_files import save_safetensors
 from support.remedies import attempt, succeed
+from support.terminal import on_terminal
 from weightcast.cli.shortening import shortened, width_of
 
 MODEL = GOLDEN / "model.pt"
 LONG = "model.vision_tower.vision_model.encoder.layers.{}.self_attention.{}_projection.parametrizations.weight"
 NAMES = [LONG.format(layer, part) for layer in (7, 1234) for part in ("query", "value")]
 needs_full_device = pytest.mark.skipif(not os.path.exists("/dev/full"), reason="There is no /dev/full.")
-
-
-def on_terminal(*arguments, columns=80, **options):
-    parent, child = pty.openpty()
-    fcntl.ioctl(child, termios.TIOCSWINSZ, struct.pack("HHHH", 24, columns, 0, 0))
-    with subprocess.Popen(command_line(*arguments), stdout=child, **{"stderr": subprocess.DEVNULL} | options):
-        os.close(child)
-        shown = b""
-        with contextlib.suppress(OSError):
-            while data := os.read(parent, 4096):
-                shown += data
-    os.close(parent)
-    return shown.decode()
 
 
 def in_shell(redirection, *arguments):
@@ -63,7 +46,7 @@ def wide(tmp_path, monkeypatch):
     ids=lambda arguments: arguments[0],
 )
 def test_tables_fit_the_terminal_with_every_number_whole(wide, arguments, columns):
-    shown, piped = on_terminal(*arguments, columns=columns), attempt(*arguments).stdout
+    shown, piped = on_terminal(*arguments, columns=columns, stderr=subprocess.DEVNULL), attempt(*arguments).stdout
     assert [line for line in shown.splitlines() if len(line) > columns and not re.fullmatch(r"  \w{64}", line)] == []
     numbers = r"[0-9a-f]{64}|-?\d+(?:[.,]\d+)*(?:e[-+]\d+)?(?: kB| bytes)?"
     assert set(re.findall(numbers, shown)) <= set(re.findall(numbers, piped))
@@ -90,7 +73,7 @@ def test_a_shortened_name_fits_and_cuts_no_number(name, width):
     ids=lambda arguments: arguments[0],
 )
 def test_quiet_prints_nothing_when_all_is_well(tmp_path, arguments):
-    assert on_terminal(*arguments, "--quiet", cwd=tmp_path, stderr=subprocess.STDOUT) == ""
+    assert on_terminal(*arguments, "--quiet", cwd=tmp_path) == ""
 
 
 def test_quiet_keeps_warnings_errors_and_json(tmp_path):

@@ -199,7 +199,7 @@ def test_a_wrapper_around_one_layer_comes_off(tmp_path, out, part):
     assert contents(out) == described(WEIGHTS)
 
 
-@pytest.mark.parametrize("order", itertools.permutations(["module.", "_orig_mod.", "model."]), ids="".join)
+@pytest.mark.parametrize("order", [*itertools.permutations(["module.", "_orig_mod.", "model."])], ids="".join)
 def test_stacked_prefixes_strip_in_any_order_and_each_once(tmp_path, out, order):
     source = save_safetensors(tmp_path / "in", prefixed("module._orig_mod.model.model."))
     assert weightcast.convert(source, out, strip_prefix=order).warnings == ()

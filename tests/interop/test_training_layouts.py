@@ -1,4 +1,4 @@
-"""What torch itself saves during training is warned of, and the advice gives a state dict that the plain model loads."""
+"""What torch saves during training is warned of, and the advice gives a state dict that the plain model loads."""
 
 import pytest
 import torch
