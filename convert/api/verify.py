@@ -4,11 +4,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from shlex import quote
 
 from weightcast.api.selected import open_selected
 from weightcast.common.arguments import PathLike
-from weightcast.common.globs import shell_pattern
+from weightcast.common.globs import shell_pattern, shell_word
 from weightcast.common.reports import Report, checked_and_unchecked_bytes
 from weightcast.engine.pipeline import Pipeline, Progress
 from weightcast.formats.common.errors import UnsupportedError, located
@@ -88,7 +87,9 @@ def _without_exclude() -> Iterator[None]:
         yield
     except UnsupportedError as error:
         if "--exclude" in error.remedy and error.tensor is not None and error.path is not None:
-            command = f"weightcast inspect {quote(error.path)} --all --hash --exclude {shell_pattern(error.tensor)}"
+            command = (
+                f"weightcast inspect {shell_word(error.path)} --all --hash --exclude {shell_pattern(error.tensor)}"
+            )
             error.remedy = f"To check the other tensors, run `{command}`."
         raise
 

@@ -8,6 +8,7 @@ from weightcast.batches.tasks import JobResult
 from weightcast.formats.common.errors import access_error, accessing
 from weightcast.formats.io.local_file import write_all
 from weightcast.places.local_checks import ensure_appendable
+from weightcast.places.local_parents import first_to_create
 
 _ACTION = "write the log"
 
@@ -21,7 +22,7 @@ class Log:
         self._separator = ""
         with accessing(_ACTION, path):
             if dry_run:
-                ensure_appendable(_first_to_create(path))
+                ensure_appendable(first_to_create(path))
                 return
             os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
             # A full disk may have torn the last line, which must not swallow the next.
@@ -47,13 +48,6 @@ class Log:
         if descriptor is not None:
             with accessing(_ACTION, self._path):
                 os.close(descriptor)
-
-
-def _first_to_create(path: str) -> str:
-    """The outermost of the path's missing folders, or else the path itself."""
-    while (folder := os.path.dirname(path)) and not os.path.lexists(folder):
-        path = folder
-    return path
 
 
 def _ends_within_a_line(path: str) -> bool:

@@ -60,6 +60,13 @@ def unmatched_warnings(counts: Iterable[PatternCount]) -> list[str]:
     ]
 
 
+def shell_word(text: str) -> str:
+    """The text as one argument, quoted only if it must be. Few runs need this, so its module is imported late."""
+    import shlex
+
+    return shlex.quote(text)
+
+
 def shell_pattern(name: str, ending: str = "") -> str:
     """A quoted argument that matches this name, whatever its case, followed by the pattern `ending`."""
     pattern = re.sub(r"([*?[])", r"[\1]", name) + ending

@@ -6,9 +6,8 @@ where that choice leaves optimizer state or a wrapper's name in the result, a wa
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from shlex import quote
 
-from weightcast.common.globs import shell_pattern
+from weightcast.common.globs import shell_pattern, shell_word
 from weightcast.formats.common.wording import counted, listed, quoted
 from weightcast.formats.core.tensor import Tensor, origin_of
 from weightcast.models.model import Model
@@ -64,7 +63,7 @@ class _Layout:
             text = f"{self._about_state()}. Pass {' '.join(flags)} to leave that out, or --all to keep everything."
             parts = [self._outer + part for part in parts_with_weights(self._others, self._containers)]
             if len(parts) > 1 and not self._model.folder:
-                text += f" To take just one of {listed(parts)}, pass for example --key {quote(parts[0])} instead."
+                text += f" To take just one of {listed(parts)}, pass for example --key {shell_word(parts[0])} instead."
             return text
         if flags:
             return (
@@ -86,9 +85,9 @@ class _Layout:
         # Patterns see names without the key, so a key would upset those that chose this part. A component has no key.
         if self._model.folder or (self._model.unselected and not outside and not self._roots):
             excluded = self._excluding([*self._roots, *_tops(outside, key.count(".") + 1)])
-            flags = [*excluded, f"--strip-prefix {quote(start)}", *flags]
+            flags = [*excluded, f"--strip-prefix {shell_word(start)}", *flags]
         else:
-            flags = [f"--key {quote(self._outer + key)}", *self._excluding(_below(start, self._roots)), *flags]
+            flags = [f"--key {shell_word(self._outer + key)}", *self._excluding(_below(start, self._roots)), *flags]
         problem = f"weights' names begin with {quoted(start)}, which a loader won't expect"
         problem = f"{self._about_state()}. The {problem}" if self._roots else f"The {problem}"
         text = f"{problem}. Pass {' '.join(flags)} to take only that part, or --all to keep everything."
@@ -130,7 +129,7 @@ def _unwrapping(names: Sequence[str]) -> tuple[list[str], list[str]]:
     text = "\n" + "\n".join(names)
     for part in _WRAPPER_PARTS:
         if part in text and (f".{part}" in text or f"\n{part}" in text):
-            flags.append(f"--rename {quote(re.escape(part) + '=')}")
+            flags.append(f"--rename {shell_word(re.escape(part) + '=')}")
             found.append(part)
     return flags, list(dict.fromkeys(found))
 

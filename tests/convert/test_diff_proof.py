@@ -123,11 +123,24 @@ def test_one_changed_byte_counts_and_the_layout_of_json_does_not(tmp_path):
     assert not weightcast.diff(a, b, files=True)
 
 
-def test_what_a_conversion_updates_or_leaves_out_is_no_difference(tmp_path):
-    source = folder(tmp_path / "in", {"w": np.ones((4, 4), np.float32)})
-    for name in ("optimizer.pt", "tf_model.h5"):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"to": "pytorch"},
+        {"max_shard_size": 200},
+        {"save_variant": "bf16"},
+        {"include_files": ["manifest.json", "wandb"]},
+    ],
+    ids=str,
+)
+def test_what_a_conversion_updates_or_leaves_out_is_no_difference(tmp_path, options):
+    config = CONFIG | {"transformers_weights": "model.safetensors"}
+    source = folder(tmp_path / "in", {"w": np.ones((40, 4), np.float32), "v": np.ones(99, np.float32)}, config)
+    (source / "wandb").mkdir()
+    for name in ("optimizer.pt", "tf_model.h5", ".env", "wandb/run.log", "SHA256SUMS"):
         (source / name).write_bytes(b"left out")
-    weightcast.convert(source, tmp_path / "out", dtype="bf16", to="pytorch")
+    (source / "manifest.json").write_text(json.dumps({"model.safetensors": "a" * 64}))
+    weightcast.convert(source, tmp_path / "out", dtype="bf16", **options)
     assert "The side files agree." in succeed("diff", source, tmp_path / "out", "--files")
 
 
@@ -138,12 +151,14 @@ SCHEME = {"quantization_config": {"quant_method": "fp8"}}
 def test_a_scheme_may_go_only_with_the_quantised_weights(tmp_path):
     source = folder(tmp_path / "in", SCALED, CONFIG | SCHEME)
     (source / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    (source / "params.json").write_text('{"dim": 2, "quantization": {"qformat_weight": "fp8_e4m3"}}')
     weightcast.convert(source, tmp_path / "out", dequantize=True)
     assert weightcast.diff(source, tmp_path / "out", exclude="*_scale", files=True)
     lost = weightcast.diff(source, folder(tmp_path / "lost", SCALED), files=True).file_differences
     assert [str(each) for each in lost] == [
         "'config.json' differs in 'quantization_config'",
         "'hf_quant_config.json' is missing from B",
+        "'params.json' is missing from B",
     ]
 
 

@@ -52,11 +52,12 @@ class FileDifference(Report):
 
 def compare_side_files(a: Source, b: Source, *, types_differ: bool) -> Iterator[FileDifference]:
     """Where `types_differ`, the weights may have been quantised or dequantised, which adds or removes a scheme."""
-    left, right = _side_files(a), _side_files(b)
-    for name in sorted(left.keys() | right.keys()):
+    (left, skipped_in_a), (right, skipped_in_b) = _side_files(a), _side_files(b)
+    # A list of hashes is left out only beside the weights that it names, which may be on just one side.
+    for name in sorted({*left, *right} - {*skipped_in_a, *skipped_in_b}):
         file = name.rpartition("/")[2]
         if name not in left or name not in right:
-            if not (types_differ and file == settings.MODELOPT_SETTINGS):
+            if not (types_differ and file in (settings.MODELOPT_SETTINGS, *settings.OWN_SETTINGS)):
                 yield FileDifference(name, MISSING if name in left else EXTRA)
         elif not _same_bytes(left[name], right[name]):
             one, two = _document(name, left[name]), _document(name, right[name])
@@ -77,11 +78,13 @@ def warning_about(differences: Sequence[FileDifference]) -> str:
     )
 
 
-def _side_files(source: Source) -> dict[str, Place | bytes]:
+def _side_files(source: Source) -> tuple[dict[str, Place | bytes], list[str]]:
+    """The files that a conversion would carry, and the names of those that it would leave out."""
     context = PlanContext(source, Output(formats.named("safetensors").load_writer(), is_folder=True))
     with located(path=source.place.path):
         models = from_keywords(SideFiles, {}).apply_to_all(source.models, context)
-    return {name: content for model in models for name, content in model.files.items()}
+    carried = {name: content for model in models for name, content in model.files.items()}
+    return carried, context.remarks.left_out_files
 
 
 def _opened(content: Place | bytes) -> ByteSource:
