@@ -145,7 +145,7 @@ def test_what_a_conversion_updates_or_leaves_out_is_no_difference(tmp_path, opti
 
 
 SCALED = {"a.weight": np.ones((2, 2), ml_dtypes.float8_e4m3fn), "a.weight_scale": np.float32([1]), "b": normal(2)}
-SCHEME = {"quantization_config": {"quant_method": "fp8"}}
+SCHEME = {"quantization_config": {"quant_method": "fp8"}, "_pre_quantization_dtype": "float32"}
 
 
 def test_a_scheme_may_go_only_with_the_quantised_weights(tmp_path):
@@ -156,7 +156,7 @@ def test_a_scheme_may_go_only_with_the_quantised_weights(tmp_path):
     assert weightcast.diff(source, tmp_path / "out", exclude="*_scale", files=True)
     lost = weightcast.diff(source, folder(tmp_path / "lost", SCALED), files=True).file_differences
     assert [str(each) for each in lost] == [
-        "'config.json' differs in 'quantization_config'",
+        "'config.json' differs in 'quantization_config', '_pre_quantization_dtype'",
         "'hf_quant_config.json' is missing from B",
         "'params.json' is missing from B",
     ]

@@ -114,7 +114,7 @@ def _without_updates(one: Config, two: Config, types_differ: bool) -> list[Confi
     results = []
     for config in (one, two):
         if types_differ and not all(has_scheme):
-            config = settings.without_scheme(config, settings.SIDE_FILE_KEYS)
+            config = settings.without_scheme(config, settings.CONFIG_KEYS)
         config, sections = editable_copy(with_dtype(config, DType.F32))
         sections[0].pop(WEIGHTS_KEY, None)
         results.append(config)

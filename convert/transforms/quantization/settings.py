@@ -27,7 +27,7 @@ MODELOPT_SETTINGS = "hf_quant_config.json"
 OWN_SETTINGS = {"quantize_config.json": "gptq", "quant_config.json": "awq", "quantization_config.json": None}
 SIDE_FILE_KEYS = ("quantization", *QUANTIZATION_KEYS)
 # MLX uses the first of the side files' keys in config.json too.
-_CONFIG_KEYS = (*SIDE_FILE_KEYS, "_pre_quantization_dtype")
+CONFIG_KEYS = (*SIDE_FILE_KEYS, "_pre_quantization_dtype")
 
 
 def scheme_in(config: Config | None, keys: tuple[str, ...] = QUANTIZATION_KEYS) -> Settings:
@@ -70,4 +70,4 @@ def as_dequantized(model: Model, context: PlanContext) -> Model:
             files[path] = json_bytes(edited)
             context.note(f"Removed the quantisation scheme from {quoted(path)}.")
     model = replace(model, files=files)
-    return model if model.config is None else model.with_config(without_scheme(model.config, _CONFIG_KEYS))
+    return model if model.config is None else model.with_config(without_scheme(model.config, CONFIG_KEYS))
