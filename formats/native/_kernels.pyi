@@ -60,3 +60,31 @@ def reserve(descriptor: int, size: int, /) -> None:
 
 def start_writeback(descriptor: int, offset: int, size: int, /) -> None:
     """Starts writing a range to disk without waiting for it, if the system supports that."""
+
+def add_product(
+    values: memoryview,
+    left: memoryview,
+    right: memoryview,
+    scratch: memoryview,
+    columns: int,
+    rank: int,
+    scale: float,
+    coarseness: float,
+    smallest_normal: float,
+    vector: bool,
+    /,
+) -> bool:
+    """This and the next three are described in merging.h."""
+
+def add_and_divide(totals: memoryview, values: memoryview, divisor: float, vector: bool, /) -> bool: ...
+def sum_squares(sums: memoryview, values: memoryview, columns: int, by_columns: bool, vector: bool, /) -> None: ...
+def set_lengths(
+    out: memoryview,
+    values: memoryview,
+    lengths: memoryview,
+    sums: memoryview,
+    columns: int,
+    by_columns: bool,
+    vector: bool,
+    /,
+) -> bool: ...

@@ -5,9 +5,10 @@
 #include <fcntl.h>
 #include <string.h>
 
-/* One line for each family, such as `FAMILY(product_methods) \`, names the table that its bindings define. */
+/* Each family has a line here, which names the table that its bindings define. */
 #define FAMILIES(FAMILY) \
     FAMILY(unpacking_methods) \
+    FAMILY(merging_methods) \
     /* end of the families */
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__

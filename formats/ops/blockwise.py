@@ -23,7 +23,7 @@ class Table:
     """An input of which a kernel may read any part at any time, such as a tensor's scales."""
 
     def __init__(self, values: Values, read_pass: ReadPass) -> None:
-        self._size = values.size
+        self.size = values.size
         self._cursor = values.open(read_pass, in_order=False, cut=1)
         self._lock = threading.Lock()
         self._all: memoryview | None = None
@@ -37,7 +37,7 @@ class Table:
         """Read a small table once, and keep it for the tensor's other pieces."""
         with self._lock:
             if self._all is None:
-                data = memoryview(bytearray(self._size))
+                data = memoryview(bytearray(self.size))
                 self._fill(data, 0, work)
                 self._all = data.toreadonly()
             return self._all

@@ -1,0 +1,28 @@
+"""The node that makes its input once, into the scratch file, for many later reads of small parts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from weightcast.formats.core.cursor import Cursor, RawCursor
+from weightcast.formats.core.read_pass import ReadPass
+from weightcast.formats.core.values import Values
+
+
+@dataclass(frozen=True, slots=True)
+class Spilled(Values):
+    """This pays where each part would cost as much as the whole, as one slice along the innermost axis does."""
+
+    input: Values
+
+    @property
+    def size(self) -> int:
+        return self.input.size
+
+    @property
+    def inputs(self) -> Sequence[Values]:
+        return (self.input,)
+
+    def _make_cursor(self, read_pass: ReadPass, in_order: bool, cut: int) -> Cursor:
+        grain = self.input.grain
+        place = read_pass.spill(self.input, lambda: self.input.open(read_pass, True, grain), self.size, grain)
+        return RawCursor(*place, self.size, read_pass.chunk_bytes)

@@ -1,0 +1,55 @@
+"""The kernels of adapters and averages, built for 64-bit Arm. See test_neon.py for what this needs."""
+
+import subprocess
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from support import ROOT, normal
+from support.adapters import ordered_product
+from weightcast.formats.ops.lengths import set_lengths_portably, sum_squares_portably
+
+W = normal(9, 293)
+
+
+@pytest.fixture(scope="module")
+def arm(tmp_path_factory):
+    program, native = tmp_path_factory.mktemp("arm") / "driver", ROOT / "formats/native"
+    flags = ["-O3", "-fno-trapping-math", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", "-static", f"-I{native}"]
+    sources = [ROOT / "tests/arm/merging_driver.c", native / "merging.c"]
+    subprocess.run(["aarch64-linux-gnu-gcc", *flags, *sources, "-lm", "-o", program], check=True)
+
+    def call(kernel, arrays, *numbers):
+        command = ["qemu-aarch64", program, kernel, *map(str, (*W.shape, *numbers))]
+        return subprocess.run(command, input=b"".join(map(np.ndarray.tobytes, arrays)), capture_output=True, check=True)
+
+    return call
+
+
+@pytest.mark.parametrize(("coarseness", "product_type"), [(0, np.float32), (1 << 16, ml_dtypes.bfloat16)])
+def test_the_product_is_summed_in_order(arm, coarseness, product_type):
+    left, right = normal(9, 7, seed=1), normal(7, 293, seed=2)
+    result = arm("product", (W, left, right), 7, coarseness)
+    assert result.stdout == (W + ordered_product(left, right, 0.75).astype(product_type)).tobytes()
+    assert result.stderr == b"1"
+
+
+def test_a_product_that_is_not_finite_is_noticed(arm):
+    right = np.ones((1, 293), np.float32)
+    right[0, 5] = np.inf
+    assert arm("product", (W, W[:, :1], right), 1).stderr == b"0"
+
+
+def test_the_mean_agrees_with_numpy(arm):
+    other = normal(*W.shape, seed=1)
+    assert arm("mean", (W, other), 3).stdout == ((W + other) / np.float32(3)).tobytes()
+
+
+@pytest.mark.parametrize("by_columns", [0, 1])
+def test_lengths_give_the_portable_bytes(arm, by_columns):
+    lengths = normal(W.shape[by_columns], seed=1)
+    out, sums = bytearray(W.nbytes), bytearray(2 * lengths.nbytes)
+    sum_squares_portably(sums, W.tobytes(), W.shape[1], by_columns)
+    set_lengths_portably(out, W.tobytes(), lengths.tobytes(), sums, W.shape[1], by_columns)
+    assert arm("lengths", (W, lengths), by_columns).stdout == out
