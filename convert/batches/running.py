@@ -23,7 +23,7 @@ from weightcast.common.reports import Report
 from weightcast.engine.pipeline import Progress
 from weightcast.formats.common.errors import CancelledError, Error, MissingFileError, OptionError
 from weightcast.models.file_names import STATE_SUFFIX
-from weightcast.models.open import source_versions, version_digest
+from weightcast.models.open import ABSENT, source_versions, version_digest
 from weightcast.places import place_at
 from weightcast.places.local import hub_suggestion
 
@@ -134,7 +134,9 @@ class _Batch:
         return tasks, rehearsals
 
     def _judge(self, job: Job, dry_run: bool) -> Task | JobResult:
-        options = {key: value for key, value in sorted(job.options.items()) if OPTIONS[key].changes_output}
+        options = {
+            key: self._recorded(key, value) for key, value in sorted(job.options.items()) if OPTIONS[key].changes_output
+        }
         uses_config = any(OPTIONS[key].reads_config for key in options)
         described = json.dumps([source_versions(place_at(job.source), uses_config), options])
         inputs = self._inputs[job.destination] = hashlib.sha256(described.encode()).hexdigest()
@@ -144,7 +146,7 @@ class _Batch:
             record
             and record["inputs"] == inputs
             and is_unchanged(versions, previous)
-            and _has_same_other_inputs(record)
+            and self._has_same_other_inputs(record)
         ):
             size, warnings = record.get("output_bytes"), tuple(record.get("warnings", ()))
             return JobResult(job.source, job.destination, "skipped", output_bytes=size, warnings=warnings)
@@ -163,6 +165,15 @@ class _Batch:
                 self._tick()
         finally:
             pool.shutdown(cancel_futures=True)
+
+    def _recorded(self, option: str, value: Any) -> Any:
+        if not OPTIONS[option].kind.is_path:
+            return value
+        return self._state.relative(value) if isinstance(value, str) else list(map(self._state.relative, value))
+
+    def _has_same_other_inputs(self, record: Record) -> bool:
+        places = ((place_at(self._state.absolute(path)), old) for path, old in record.get("other_inputs", {}).items())
+        return all((version_digest(place) if place.versions() else ABSENT) == old for place, old in places)
 
     def execute(self, tasks: list[Task], place: AbstractContextManager[Submit]) -> None:
         pending: dict[Future[Outcome], Job] = {}
@@ -189,7 +200,7 @@ class _Batch:
         if output is not None:
             record = Record(inputs=self._inputs[job.destination], output=output, output_bytes=result.output_bytes or 0)
             if other_inputs:
-                record["other_inputs"] = dict(other_inputs)
+                record["other_inputs"] = {self._state.relative(path): each for path, each in other_inputs.items()}
             if result.warnings:
                 record["warnings"] = list(result.warnings)
             self._state.put([(job.destination, record)])
@@ -205,10 +216,6 @@ class _Batch:
             self._progress(len(self.results), len(self._jobs))
         if self._cancel is not None and self._cancel.is_set() and len(self.results) < len(self._jobs):
             raise CancelledError("cancelled", "Run the batch again to resume.")
-
-
-def _has_same_other_inputs(record: Record) -> bool:
-    return all(version_digest(place_at(path)) == version for path, version in record.get("other_inputs", {}).items())
 
 
 def _submitted(submit: Submit, task: Task) -> Future[Outcome]:

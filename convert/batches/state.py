@@ -20,7 +20,7 @@ class Record(TypedDict):
     inputs: str | None
     output: OutputRecord
     output_bytes: NotRequired[int]
-    # The version of each input other than the source, such as an adapter, by its path.
+    # The version of each input other than the source, such as an adapter, by its relative path.
     other_inputs: NotRequired[dict[str, str]]
     # A run that skips the job repeats them, since the run that did the job may never have got to its summary.
     warnings: NotRequired[list[str]]
@@ -70,12 +70,12 @@ class State:
             write_all(descriptor, b"\n" if data else json.dumps(_HEADER).encode() + b"\n")
 
     def get(self, destination: str) -> Record | None:
-        return self._records.get(self._key(destination))
+        return self._records.get(self.relative(destination))
 
     def put(self, records: Iterable[tuple[str, Record]]) -> None:
         if self._path is None or self._descriptor is None:
             return
-        lines = [json.dumps({"destination": self._key(path), **record}) + "\n" for path, record in records]
+        lines = [json.dumps({"destination": self.relative(path), **record}) + "\n" for path, record in records]
         with accessing("write", self._path):
             write_all(self._descriptor, "".join(lines).encode())
             os.fsync(self._descriptor)
@@ -85,11 +85,16 @@ class State:
             os.close(self._descriptor)
             self._descriptor = None
 
-    def _key(self, destination: str) -> str:
-        """Relative, so that a project's folder can be moved."""
-        if is_url(destination) or self._path is None:
-            return destination.rstrip("/")
-        return os.path.relpath(destination, os.path.dirname(os.path.abspath(self._path)))
+    def relative(self, path: str) -> str:
+        """A path as it is recorded. It starts from the state file, so that a project's folder can be moved."""
+        if is_url(path) or self._path is None:
+            return path.rstrip("/")
+        return os.path.relpath(path, os.path.dirname(os.path.abspath(self._path)))
+
+    def absolute(self, recorded: str) -> str:
+        if is_url(recorded) or self._path is None:
+            return recorded
+        return os.path.normpath(os.path.join(os.path.dirname(os.path.abspath(self._path)), recorded))
 
 
 def _parsed(line: bytes) -> Any:

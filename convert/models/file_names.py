@@ -57,6 +57,12 @@ def parse_entry(file: str) -> WeightsName | None:
     return None
 
 
+def may_be_index(file: str) -> bool:
+    """An index may have any name that ends with .json, but not that of a config or of a tokenizer's file."""
+    others = ("config.json", "tokenizer.json", "added_tokens.json", "special_tokens_map.json", "vocab.json")
+    return file.endswith(".json") and not file.endswith(others)
+
+
 def is_training_state(path: str) -> bool:
     return bool(re.search(_TRAINING_STATE, path))
 

@@ -22,6 +22,8 @@ from weightcast.places.base import Place
 
 # The layout of what stands in for two tensors that have one name.
 AMBIGUOUS = "ambiguous"
+# The version of a file that was looked for, and is not there.
+ABSENT = "absent"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -171,7 +173,7 @@ def source_versions(place: Place, uses_config: bool) -> dict[str, str]:
     folder, name = place.split()
     if not versions:
         raise MissingFileError("can't open: there is no such file or folder", "Check the path.", path=place.path)
-    if "" in versions and (name.endswith(".json") or _is_rank_metadata(name) or formats.claim_on([name])):
+    if "" in versions and (file_names.may_be_index(name) or _is_rank_metadata(name) or formats.claim_on([name])):
         with closing(Source(place)) as source:
             side_files = {file for file in source.list_files() if not file_names.has_checkpoint_suffix(file)}
             files = side_files | source.weight_files()

@@ -17,7 +17,7 @@ from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.core.writer import Writer
 from weightcast.formats.dtypes.converter import OVERFLOW_POLICIES
 from weightcast.models.model import Model
-from weightcast.models.open import Source, version_digest
+from weightcast.models.open import ABSENT, Source, version_digest
 from weightcast.places import place_at
 from weightcast.places.base import Place
 
@@ -86,6 +86,10 @@ class PlanContext:
         place = place_at(path)
         self.other_inputs.append((place, version_digest(place)))
         return place
+
+    def miss(self, place: Place) -> None:
+        """Record that a file would have been used if it were there. A batch redoes its job once it appears."""
+        self.other_inputs.append((place, ABSENT))
 
     def note(self, text: str) -> None:
         """Say what was done, where the user might not expect it."""
