@@ -2,7 +2,7 @@
 
 import threading
 
-from weightcast.common.arguments import PathLike, Patterns, Rules
+from weightcast.common.arguments import PathLike, Paths, Patterns, Rules
 from weightcast.engine.pipeline import Progress
 from weightcast.execution.report import ConversionReport
 from weightcast.execution.run import run_conversion
@@ -19,6 +19,8 @@ def convert(
     cast: Rules = None,
     on_overflow: str = "error",
     dequantize: bool = False,
+    average: Paths = None,
+    adapter: Paths = None,
     key: str | None = None,
     all: bool = False,
     variant: str | None = None,

@@ -8,6 +8,8 @@ from weightcast.formats.common.errors import OptionError
 from weightcast.formats.common.wording import quoted
 
 PathLike = str | os.PathLike[str]
+# One path, or several.
+Paths = PathLike | Iterable[PathLike] | None
 # One pattern, or several.
 Patterns = str | Iterable[str] | None
 # A mapping, pairs, or the command line's `KEY=VALUE`.

@@ -3,6 +3,7 @@
 from weightcast.transforms.base import Transform
 from weightcast.transforms.cast import Cast
 from weightcast.transforms.compare_with_base import CompareWithBase
+from weightcast.transforms.merge import Merge
 from weightcast.transforms.metadata import EditMetadata
 from weightcast.transforms.quantization.dequantize import Dequantize
 from weightcast.transforms.rename import Rename
@@ -17,6 +18,7 @@ TRANSFORMS: tuple[type[Transform], ...] = (
     WholeModel,
     SideFiles,
     Dequantize,
+    Merge,
     Cast,
     Rename,
     WarnOfWrappers,

@@ -12,6 +12,8 @@ from weightcast.transforms.base import Arithmetic, Outcome, PlanContext
 from weightcast.transforms.quantization.schemes import schemes_shown_by
 from weightcast.transforms.quantization.settings import scheme_in
 
+NOTHING_TO_DEQUANTIZE = "--dequantize found no quantised weights."
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Dequantize(Arithmetic):
@@ -22,7 +24,7 @@ class Dequantize(Arithmetic):
     def apply_to_all(self, models: Sequence[Model], context: PlanContext) -> Sequence[Model]:
         results = super().apply_to_all(models, context)
         if self.dequantize and all(result is model for result, model in zip(results, models, strict=True)):
-            context.warn("--dequantize found no quantised weights.")
+            context.warn(NOTHING_TO_DEQUANTIZE)
         return results
 
     def apply(self, model: Model, context: PlanContext) -> Model:

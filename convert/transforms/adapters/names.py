@@ -1,0 +1,69 @@
+"""Finds the tensor that an adapter means.
+
+An adapter names the modules of a loaded model, and transformers renames many tensors while it loads them. So where a
+name is not in the file, both sides are reduced to a common form. Only a single match counts.
+"""
+
+import re
+from collections.abc import Iterable
+from functools import cached_property
+
+# Modules that only wrap a model, and that one side may have and the other lack.
+_WRAPPERS = frozenset(
+    {
+        *("model", "module", "_orig_mod", "base_model", "language_model", "transformer", "backbone", "vision_model"),
+        *("bert", "roberta", "distilbert", "deberta", "electra", "gpt_neox", "vit", "wav2vec2"),
+    }
+)
+_RENAMES = tuple(
+    (re.compile(old), new)
+    for old, new in (
+        (r"\.(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)(?=\.)", ""),
+        (r"^vision_tower\.vision_model\.", "vision_tower."),
+        (r"^embed_out\.", "lm_head."),
+        (r"LayerNorm\.gamma$", "LayerNorm.weight"),
+        (r"LayerNorm\.beta$", "LayerNorm.bias"),
+        # Mixtral and Granite.
+        (r"\.block_sparse_moe\.", ".mlp."),
+        (r"\.mlp\.input_linear\.weight$", ".mlp.experts.gate_up_proj"),
+        (r"\.mlp\.output_linear\.weight$", ".mlp.experts.down_proj"),
+        (r"\.router\.layer\.", ".router."),
+        # Vision transformers.
+        (r"^encoder\.layer\.", "layers."),
+        (r"\.attention\.(?:attention|self)\.(q|k|v)(?:uery|ey|alue)\.", r".attention.\1_proj."),
+        (r"\.attention\.output\.dense\.", ".attention.o_proj."),
+        (r"\.intermediate\.dense\.", ".mlp.fc1."),
+        (r"\.output\.dense\.", ".mlp.fc2."),
+    )
+)
+
+
+class Names:
+    """The names of a base model's tensors."""
+
+    def __init__(self, names: Iterable[str], model_type: str) -> None:
+        self._names = dict.fromkeys(names)
+        # transformers often calls the module that holds a model after its type.
+        self._wrappers = _WRAPPERS | {model_type.replace("-", "_")}
+
+    def find(self, name: str) -> str | None:
+        if name in self._names:
+            return name
+        matches = self._by_common_form.get(self.common_form(name), ())
+        return matches[0] if len(matches) == 1 else None
+
+    def common_form(self, name: str) -> str:
+        first, dot, rest = name.partition(".")
+        while dot and first in self._wrappers:
+            name = rest
+            first, dot, rest = name.partition(".")
+        for old, new in _RENAMES:
+            name = old.sub(new, name)
+        return name
+
+    @cached_property
+    def _by_common_form(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for name in self._names:
+            found.setdefault(self.common_form(name), []).append(name)
+        return found

@@ -1,0 +1,105 @@
+"""The tensors of one Model while an adapter is merged into them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from weightcast.formats.common.errors import Error, UnsupportedError
+from weightcast.formats.common.wording import quoted
+from weightcast.formats.core.tensor import Tensor, computed, listed_as, origin_of, readable_dtype
+from weightcast.formats.core.values import Values
+from weightcast.formats.dtypes.converter import DTypeConverter
+from weightcast.formats.dtypes.dtype import CASTABLE, DType
+from weightcast.formats.ops.cast import cast
+from weightcast.formats.ops.reindex import reindex
+from weightcast.models.config import Config
+from weightcast.models.model import Model
+from weightcast.transforms.adapters.names import Names
+from weightcast.transforms.operands import still_quantized, stored_type
+
+CHECK_THE_BASE = "Check that the source is the model that the adapter was trained on."
+_NO_MERGE = "an adapter can't be merged into them"
+
+
+class Weights:
+    """It holds the unselected tensors too: an adapter's key may mean one of them, though it is then not merged."""
+
+    def __init__(self, model: Model, config: Config, wants: Callable[[str], bool], converter: DTypeConverter) -> None:
+        self.model = model
+        # A lone file has no config of its own, and then this is the one beside it.
+        self.config = config
+        self.model_type = str(config.get("model_type", ""))
+        self.converter = converter
+        self.tensors = {**model.tensors, **model.unselected}
+        self.names = Names(self.tensors, self.model_type)
+        # The tensors that the adapter has changed or added.
+        self.changed: set[str] = set()
+        # Those of them of which nothing is left.
+        self.replaced: set[str] = set()
+        self._wants = wants
+        self._pinned = set(model.pinned)
+
+    def is_wanted(self, name: str) -> bool:
+        return name in self.model.tensors or (
+            name not in self.model.unselected and self._wants(self.model.folder + name)
+        )
+
+    def add(self, name: str, like: Tensor) -> None:
+        """Give the model a further tensor, which patterns and reports know by its own name."""
+        origin = listed_as(origin_of(like), self.model.folder + name)
+        self.tensors[name] = replace(like, name=name, tied_to=None, origins=(origin,))
+        if like is self.tensors.get(like.name) and like.name in self._pinned:
+            self._pinned.add(name)
+
+    def reindex_names(self) -> None:
+        self.names = Names(self.tensors, self.model_type)
+
+    def to_change(self, name: str) -> Tensor | None:
+        """The tensor, which must hold plain numbers. It is None if it won't be written."""
+        self.changed.add(name)
+        if not self.is_wanted(name):
+            return None
+        tensor = self.tensors[name]
+        if name in self._pinned or tensor.block_type:
+            raise still_quantized(tensor, _NO_MERGE).at(path=self.model.place.path)
+        readable_dtype(tensor)
+        return tensor
+
+    def set(self, name: str, values: Values, shape: tuple[int, ...] | None = None) -> None:
+        """`values` are F32."""
+        tensor = self.tensors[name]
+        self.tensors[name] = computed(tensor, values, DType.F32, shape=shape, rounds_to=stored_type(tensor))
+
+    def f32(self, tensor: Tensor, shape: tuple[int, ...] = (), strides: tuple[int, ...] = ()) -> Values:
+        """A float tensor's values as F32, perhaps rearranged."""
+        dtype = float_type(tensor)
+        values = reindex(tensor.values, dtype.itemsize, shape, strides) if shape else tensor.values
+        return cast(values, dtype, DType.F32, self.converter)
+
+    def not_found(self, name: str, key: Tensor) -> Error:
+        """`name` is what the adapter's `key` was expected to be merged into."""
+        module = self.names.common_form(name).rpartition(".")[0]
+        for each in self.model.pinned:
+            # A packed layer has no `weight`, only its codes and scales.
+            if each in self.tensors and self.names.common_form(each).startswith(f"{module}."):
+                return still_quantized(self.tensors[each], _NO_MERGE).at(path=self.model.place.path)
+        ending = "." + ".".join(name.split(".")[-2:])
+        similar = next((each for each in self.tensors if f".{each}".endswith(ending)), None)
+        hint = f" Its names are like {quoted(similar)}." if similar else ""
+        return UnsupportedError(
+            f"the source has no single tensor that {quoted(name)} could mean",
+            f"{CHECK_THE_BASE}{hint} If only the names differ, first convert the adapter alone with --rename.",
+            tensor=key.name,
+        )
+
+
+def float_type(tensor: Tensor) -> DType:
+    dtype = readable_dtype(tensor)
+    if dtype not in CASTABLE:
+        raise UnsupportedError(f"{quoted(origin_of(tensor).name)} is {dtype}, and not of a float type", CHECK_THE_BASE)
+    return dtype
+
+
+def misfit(key: Tensor, name: str, shape: tuple[int, ...], made: tuple[int, ...]) -> UnsupportedError:
+    return UnsupportedError(
+        f"it is made for a tensor of {list(made)}, but {quoted(name)} is {list(shape)}", CHECK_THE_BASE, tensor=key.name
+    )
