@@ -6,7 +6,6 @@ On a terminal, text is fitted to its width. In a pipe, every row is one line and
 import os
 import re
 import sys
-import textwrap
 from collections import Counter
 from collections.abc import Container, Iterator, Mapping, Sequence
 
@@ -36,6 +35,8 @@ def paragraph(text: str, indent: str = "") -> list[str]:
     width = terminal_width()
     if width is None:
         return [indent + text]
+    import textwrap
+
     # Printable text has no NUL, so one can stand for a space.
     glued = re.sub(_UNBREAKABLE, lambda match: match[0].replace(" ", "\0"), printable(text))
     wrapper = textwrap.TextWrapper(width, indent, indent + _GAP, break_long_words=False, break_on_hyphens=False)

@@ -163,21 +163,23 @@ class _Run:
         self._read_pass.stopped = True
 
     def _produce(self, unit: list[Piece], work: Work) -> BaseException | None:
+        # This is `work.defer` without its cost, which counts where tensors are tiny.
+        defer = work.deferred.append
         try:
             for tensor, cursor, start, length, total, consumer in unit:
-                work.defer(self._note, tensor)
+                defer((self._note, (tensor,)))
                 out = work.borrow(length)
                 cursor.fill(out, start, work)
                 if consumer is None:
                     continue
                 if start == 0:
-                    work.defer(consumer.begin, tensor)
+                    defer((consumer.begin, (tensor,)))
                 frame_bytes = consumer.frame_bytes(tensor) or length or 1
                 for offset in range(0, length, frame_bytes):
                     frame = out[offset : offset + frame_bytes]
-                    work.defer(consumer.write, tensor, frame, consumer.prepare(tensor, frame, work))
+                    defer((consumer.write, (tensor, frame, consumer.prepare(tensor, frame, work))))
                 if start + length == total:
-                    work.defer(consumer.end, tensor)
+                    defer((consumer.end, (tensor,)))
         except BaseException as error:
             return error
         return None

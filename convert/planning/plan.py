@@ -62,6 +62,8 @@ def _transformed(options: Options, context: PlanContext, is_folder: bool) -> Seq
             "Convert it to a folder, or convert one component's own file.",
         )
     models = context.apply(options.transforms, models)
+    if misfiled := [name for model in models for name, tensor in model.tensors.items() if name != tensor.name]:
+        raise AssertionError(f"A transform put tensors under names that are not theirs: {listed(misfiled)}.")
     target = options.destination.place
     for other in context.opened[1:]:
         _ensure_apart(target, other, is_folder)

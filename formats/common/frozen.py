@@ -20,7 +20,8 @@ def frozen(*, slots: bool = False) -> Callable[[_Class], _Class]:
         kind: Any = dataclass(plain, frozen=True, slots=slots, eq=False, repr=False)
         key = attrgetter("__class__", *(each.name for each in fields(kind) if each.compare))
         kind.__eq__ = lambda self, other: key(self) == key(other) if type(other) is type(self) else NotImplemented
-        kind.__hash__ = lambda self: hash(key(self))
+        if "__hash__" not in vars(plain):
+            kind.__hash__ = lambda self: hash(key(self))
         kind.__repr__ = _repr
         return kind
 

@@ -2,7 +2,7 @@
 
 import mmap
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol, TypeVar, cast
 
 from weightcast.formats.io.byte_source import ByteSource
@@ -89,11 +89,12 @@ class RawCursor(Cursor):
         self._source.read_into(out, self._offset + start)
 
 
-def pieces(size: int, step: int, cut: int = 1) -> Iterator[tuple[int, int]]:
-    """Yield the start and length of pieces of about `step` bytes, which begin at multiples of `cut`.
+def pieces(size: int, step: int, cut: int = 1) -> Iterable[tuple[int, int]]:
+    """The start and length of pieces of about `step` bytes, which begin at multiples of `cut`.
 
     Empty data has one empty piece, so that it is checked like any other.
     """
     step = step - step % cut or cut
-    for start in range(0, size or 1, step):
-        yield start, min(step, size - start)
+    if size <= step:
+        return ((0, size),)
+    return ((start, min(step, size - start)) for start in range(0, size, step))

@@ -33,6 +33,9 @@ class Findings:
     def add(self, tensor: str, finding: Finding) -> None:
         _add(self.totals.setdefault(tensor, {}), finding)
 
+    def __bool__(self) -> bool:
+        return bool(self.totals)
+
     def update(self, other: "Findings") -> None:
         """Take over the findings about other tensors."""
         self.totals.update(other.totals)

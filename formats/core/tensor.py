@@ -134,8 +134,11 @@ def readable_dtype(tensor: Tensor) -> DType:
 
 def item_bytes(tensor: Tensor) -> int:
     """The size of one element or block of a tensor whose bytes can be had. Any other tensor is refused."""
-    if tensor.block_type and not unreadable(tensor):
-        return tensor.block_type.nbytes
+    if tensor.values.refusal() is None:
+        if tensor.dtype:
+            return tensor.dtype.itemsize
+        if tensor.block_type:
+            return tensor.block_type.nbytes
     return readable_dtype(tensor).itemsize
 
 

@@ -40,6 +40,10 @@ class View(Values):
 
         return GatheringCursor(source, offset + self.offset, self.axes, self.grain, read_pass)
 
+    def __hash__(self) -> int:
+        # Every tensor's values are hashed, so this takes only the fields that tell views apart in practice.
+        return hash((self.storage, self.offset, self.size))
+
     def find_storages(self) -> Sequence[Storage]:
         return (self.storage,)
 

@@ -127,6 +127,10 @@ class Blockwise(Values):
         object.__setattr__(self, "grain", together * self.out_bytes)
         object.__setattr__(self, "input_ratio", held // self.out_bytes or 1)
 
+    def __hash__(self) -> int:
+        # Few nodes share their streams, and hashing the kernel too would take several times as long.
+        return hash(self.streams)
+
     @property
     def inputs(self) -> Sequence[Values]:
         return self.streams + self.tables

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from json.encoder import encode_basestring
 from typing import Any
 
 from weightcast.formats.common import limits
@@ -52,7 +53,7 @@ class SafetensorsWriter(Writer):
             fields, size = described[kind]
             start = self._data_bytes
             self._data_bytes += size
-            entries.append(f'{encode(tensor.name)}:{{{fields},"data_offsets":[{start},{self._data_bytes}]}}')
+            entries.append(f'{encode_basestring(tensor.name)}:{{{fields},"data_offsets":[{start},{self._data_bytes}]}}')
         text = f"{{{','.join(entries)}}}".encode()
         text += b" " * (-len(text) % 8)
         limits.INDEX_BYTES.enforce_on_output(len(text), limits.SMALLER_FILES)

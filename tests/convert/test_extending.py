@@ -132,7 +132,13 @@ class FooWriter(Writer):
     format = "foo"
     suffixes = (".foo",)
 
+    checked = 0
+
+    def check(self, tensor):
+        self.checked += 1
+
     def arrange(self, tensors):
+        assert self.checked == len(tensors)
         self.header = json.dumps([(each.name, each.dtype, each.shape, each.nbytes) for each in tensors]).encode()
         return tensors
 
