@@ -14,7 +14,7 @@ from weightcast.formats.pytorch.legacy_reader import LegacyReader
 from weightcast.formats.pytorch.zip_reader import ZipReader
 
 _WEIGHTS = "model_weights.ckpt"
-_RANK_FOLDER = re.compile(r"(^|/)(mp|tp)_rank_\d+\w*/")
+_RANK_FOLDER = re.compile(r"(^|/)(mp|tp)_rank_\d\w*/")
 _DISTRIBUTED = re.compile(r"(^|/)(model_)?weights/")
 
 
