@@ -10,7 +10,8 @@ from contextlib import closing
 from weightcast.formats.common.errors import DamagedError, Error, UnsupportedError
 from weightcast.formats.common.wording import listed, printable, quoted
 from weightcast.formats.core.reader import Partial
-from weightcast.formats.registry import parsing
+from weightcast.formats.registry import formats, parsing
+from weightcast.models.file_names import is_training_state
 from weightcast.models.folder_files import FolderFiles
 from weightcast.models.partial import find_partial
 
@@ -38,6 +39,11 @@ def explain(folder: FolderFiles, candidates: list[str], has_weights: Callable[[F
         saves = {path.rpartition("/")[0] for path in folder.files if path.endswith(".metadata")}
         if lacking := sorted({path.rpartition("/")[0] for path in data} - saves):
             return _lacks_metadata(quoted(lacking[0]))
+    # Such files may as well be datasets, so they are only suggested.
+    suffixes = tuple(suffix for each in formats.BUILT_IN if not each.writer for suffix in each.suffixes)
+    whole += [
+        file for file in folder.files if "/" not in file and file.endswith(suffixes) and not is_training_state(file)
+    ]
     return UnsupportedError(
         "the folder has no weights under a usual name, such as model.safetensors or pytorch_model.bin",
         f"Name the file to read; it may be {listed(whole)}." if whole else "Name the file or folder to read.",

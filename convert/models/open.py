@@ -180,6 +180,9 @@ def source_versions(place: Place, uses_config: bool) -> dict[str, str]:
         versions = {file: folder.child(file).versions().get("", "") for file in sorted(files)}
     elif "" in versions and uses_config:
         versions[CONFIG_NAME] = folder.child(CONFIG_NAME).versions().get("", "")
+    if "" in versions and name == "data.pkl":
+        # An unzipped PyTorch checkpoint has its data in the folder beside this file.
+        versions |= {f"data/{file}": version for file, version in folder.child("data").versions().items()}
     return {file: version for file, version in versions.items() if not file.endswith(file_names.STATE_SUFFIX)}
 
 

@@ -86,7 +86,7 @@ def suffix_fault(name: str) -> str | None:
     _, dot, suffix = name.lower().rstrip(". ").rpartition(".")
     if not dot:
         return None
-    if suffix in _OTHER_FORMATS:
+    if suffix in _OTHER_FORMATS or any(f".{suffix}" in each.suffixes for each in formats.BUILT_IN if not each.writer):
         return f"weightcast doesn't write .{suffix} files"
     is_ours = any(f".{suffix}" in each.suffixes for each in formats.BUILT_IN)
     if is_ours or suffix in _NEAR_MISSES or get_close_matches(suffix, _LONG_NAMES, cutoff=_LEAST_LIKENESS):

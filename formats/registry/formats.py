@@ -63,11 +63,24 @@ BUILT_IN = (
         folder_sign=r"\d.*\.(pt|pth|bin|ckpt|pth\.tar)$",
     ),
     Format("index-json", "registry.shard_index:ShardedReader", is_index=True),
-    Format("npy", "npy.reader:NpyReader", magic=(b"\x93NUMPY",), title="numpy", after_plug_ins=True),
-    Format("npz", "npy.reader:NpzReader", magic=(b"PK\x03\x04",), title="numpy", after_plug_ins=True),
-    Format("nemo", "pytorch.nemo_reader:NemoReader", title="NeMo", after_plug_ins=True),
+    Format(
+        "npy", "npy.reader:NpyReader", magic=(b"\x93NUMPY",), suffixes=(".npy",), title="numpy", after_plug_ins=True
+    ),
+    Format(
+        "npz", "npy.reader:NpzReader", magic=(b"PK\x03\x04",), suffixes=(".npz",), title="numpy", after_plug_ins=True
+    ),
+    Format("nemo", "pytorch.nemo_reader:NemoReader", suffixes=(".nemo",), title="NeMo", after_plug_ins=True),
     Format("pytorch-tar", "pytorch.tar_reader:TarReader", after_plug_ins=True),
-    Format("pickle", "pickles.reader:PickleReader", title="pickle, joblib, Paddle", after_plug_ins=True),
+    Format(
+        "pickle",
+        "pickles.reader:PickleReader",
+        suffixes=(".pkl", ".pickle", ".joblib", ".pdparams"),
+        title="pickle, joblib, Paddle",
+        after_plug_ins=True,
+    ),
+    Format(
+        "pytorch-unzipped", folder_reader="pickles.unzipped_folder:UnzippedFolderReader", folder_sign=r"(^|/)data\.pkl$"
+    ),
 )
 
 

@@ -98,7 +98,7 @@ def test_other_frameworks_samples_are_refused_by_name(tmp_path, file, cause):
 
 
 @needs_samples
-@pytest.mark.parametrize("name", ["plain_pickle", "numpy_pickle", "joblib_dump"])
+@pytest.mark.parametrize("name", ["plain_pickle", "numpy_pickle", "joblib_dump", "unzipped"])
 def test_reported_files_give_their_tensors(tmp_path, name):
     case = json.loads((SAMPLES / "reported/cases.json").read_text())[name]
     weightcast.convert(SAMPLES / "reported" / case["convert"][0], tmp_path / "out.safetensors")
