@@ -65,7 +65,8 @@ def concat(shape: tuple[int, ...], item_size: int, parts: Sequence[Part]) -> Val
     filled = sorted((part for part in parts if prod(part.shape)), key=lambda part: part.corner)
     if any(part.values.size != prod(part.shape) * item_size for part in filled):
         raise DamagedError("a chunk's size does not match its shape")
-    _ensure_tiling(shape, filled)
+    if not _are_all_rows(shape, filled):
+        _ensure_tiling(shape, filled)
     return filled[0].values if len(filled) == 1 else Concat(shape, item_size, tuple(filled))
 
 
@@ -76,6 +77,18 @@ def end_to_end(inputs: Iterable[Values], item_size: int) -> Values:
         parts.append(Part((count,), (values.size // item_size,), values))
         count += values.size // item_size
     return concat((count,), item_size, parts)
+
+
+def _are_all_rows(shape: tuple[int, ...], parts: Sequence[Part]) -> bool:
+    """The usual case is quick to prove: each part begins at the row where the one before it ends."""
+    if not shape:
+        return False
+    row, row_shape, zeros = 0, shape[1:], (0,) * (len(shape) - 1)
+    for corner, size, _ in parts:
+        if corner != (row, *zeros) or size[1:] != row_shape:
+            return False
+        row += size[0]
+    return row == shape[0]
 
 
 def _ensure_tiling(shape: tuple[int, ...], parts: Sequence[Part]) -> None:

@@ -86,15 +86,17 @@ def sharded_call(call: Call) -> Call | None:
     if call.name in _PARAMETER_CALLS and call.arguments and isinstance(call.arguments[0], Call):
         call = call.arguments[0]
     if call.name in _TYPED_CALLS and len(call.arguments) > 3 and isinstance(kind := call.arguments[1], Name):
-        return call if names_sharded_class([kind.text]) else None
+        return call if _is_sharded_class(kind.text) else None
     return None
 
 
 def names_sharded_class(names: Iterable[str]) -> bool:
+    return any(map(_is_sharded_class, names))
+
+
+def _is_sharded_class(name: str) -> bool:
     """Releases of torch have kept these classes in different modules."""
-    return any(
-        name.startswith("torch.distributed.") and name.endswith((".DTensor", ".ShardedTensor")) for name in names
-    )
+    return name.endswith((".DTensor", ".ShardedTensor")) and name.startswith("torch.distributed.")
 
 
 def python_state(call: Call) -> object:

@@ -10,9 +10,8 @@ from weightcast.formats.core.tensor import Tensor, checked_counts
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.io.strides import dense_strides, dot
 from weightcast.formats.pytorch.call_arguments import dtype_of, size_of
-from weightcast.formats.pytorch.members import members
 from weightcast.formats.pytorch.rebuild import Rebuilder, is_tensor, sharded_call
-from weightcast.formats.pytorch.unpickler import Call
+from weightcast.formats.pytorch.unpickler import Call, Dict
 
 GATHER_REMEDY = (
     "Load the checkpoint in its training program, and save the full state dict, for which torch has "
@@ -103,7 +102,7 @@ class ShardedParser:
         dtype, shape, state = dtype_of(arguments[1]), size_of(arguments[2]), call.arguments[3]
         if isinstance(state, tuple) and len(state) > 2:
             return self._sharded_tensor(dtype, shape, state)
-        fields = _fields(call)
+        fields = _attributes(state)
         spec = _fields(fields.get("_spec"))
         mesh = self._mesh(spec.get("mesh"))
         local = self._local(fields.get("_local_tensor"))
@@ -182,7 +181,7 @@ def _cuts(spec: dict[str, object], mesh: Mesh, dimensions: int) -> tuple[Cut, ..
             cuts.append(Cut(mesh_axis, axis % dimensions, factor))
         elif kind != "Replicate":
             raise UnsupportedError(f"its placement {quoted(kind)} is unknown", GATHER_REMEDY)
-    if all(cut.split_factor is None for cut in cuts):
+    if len(cuts) > 1 and all(cut.split_factor is None for cut in cuts):
         _ensure_usual_order(spec.get("shard_order"))
     return tuple(cuts)
 
@@ -196,11 +195,13 @@ def _ensure_usual_order(entries: object) -> None:
 
 def _in_order_of_effect(cuts: tuple[Cut, ...], mesh_sizes: _Counts) -> list[Cut]:
     """FSDP shards what tensor parallelism has already cut, although it comes first in the mesh."""
-    for cut in cuts:
+    if len(cuts) == 1 and cuts[0].split_factor is None:
+        return list(cuts)
+    for cut in (cut for cut in cuts if cut.split_factor is not None):
         others = [other for other in cuts if other.axis == cut.axis and other is not cut]
         later = prod(mesh_sizes[other.mesh_axis] for other in others)
         follows_plain_cuts = all(other.split_factor is None and other.mesh_axis > cut.mesh_axis for other in others)
-        if cut.split_factor is not None and not (follows_plain_cuts and later == cut.split_factor):
+        if not follows_plain_cuts or later != cut.split_factor:
             raise UnsupportedError(
                 "it has a _StridedShard placement other than that of FSDP over tensor parallelism", GATHER_REMEDY
             )
@@ -208,7 +209,15 @@ def _in_order_of_effect(cuts: tuple[Cut, ...], mesh_sizes: _Counts) -> list[Cut]
 
 
 def _fields(node: object) -> dict[str, object]:
-    return {key: value for key, value, _ in members(node)}
+    """An object's attributes, or else its state or arguments by their positions. `members` would take far longer."""
+    return _attributes(node.arguments if node.state is None else node.state) if isinstance(node, Call) else {}
+
+
+def _attributes(state: object) -> dict[str, object]:
+    # An object with slots has a pair of states.
+    if isinstance(state, tuple) and len(state) == 2 and isinstance(state[1], Dict):
+        return state[1].by_text() | (state[0].by_text() if isinstance(state[0], Dict) else {})
+    return state.by_text() if isinstance(state, Dict) else dict(zip("012", _items(state), strict=False))
 
 
 def _items(node: object) -> Sequence[object]:

@@ -1,7 +1,6 @@
 """Joins what the ranks have saved under one name into the whole tensor."""
 
 from collections.abc import Mapping
-from math import prod
 
 from weightcast.formats.common.errors import DamagedError, UnsupportedError, located
 from weightcast.formats.common.wording import quoted
@@ -26,23 +25,23 @@ def join(name: str, by_file: Mapping[str, Sharded]) -> Tensor:
         return Tensor(name, dtype, shape, dense_strides(shape), Unreadable(refusal))
     sizes = _mesh_sizes(name, by_file)
     boxes: dict[tuple[tuple[int, ...], tuple[int, ...]], tuple[str, Tensor]] = {}
-    for file, sharded in by_file.items():
-        with located(tensor=name):
+    with located(tensor=name):
+        for file, sharded in by_file.items():
             for corner, local in sharded.boxes(sizes):
                 if local.dtype is not dtype:
                     raise DamagedError(f"it is {dtype}, but its piece in {quoted(file)} is {local.dtype}")
                 holder, copy = boxes.setdefault((corner, local.shape), (file, local))
                 if copy is not local and differ((copy, local)):
                     raise ranks.foreign(file, f"it should be a replica of {quoted(holder)}, but has other values")
-    parts = [_part(corner, local, dtype) for (corner, size), (_, local) in boxes.items() if prod(size)]
-    with located(tensor=name):
+        parts = [_part(corner, local, dtype) for (corner, size), (_, local) in boxes.items() if 0 not in size]
         return Tensor(name, dtype, shape, dense_strides(shape), concat(shape, dtype.itemsize, parts))
 
 
 def _part(corner: tuple[int, ...], local: Tensor, dtype: DType) -> Part:
     """FSDP pads its storages, and such a view would otherwise be read twice, once for its checksum."""
-    is_contiguous = isinstance(local.values, View) and not local.values.axes
-    values = share(local.values, dtype.itemsize, 0, local.size) if is_contiguous else local.values
+    values = local.values
+    if isinstance(values, View) and not values.axes and values.size < values.storage.size:
+        values = share(values, dtype.itemsize, 0, local.size)
     return Part(corner, local.shape, values)
 
 

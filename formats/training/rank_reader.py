@@ -10,6 +10,7 @@ from weightcast.formats.common.wording import counted, listed, quoted
 from weightcast.formats.core.folder import Claim, Folder, FolderReader
 from weightcast.formats.core.reader import Index
 from weightcast.formats.core.tensor import Tensor, listed_as
+from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.pytorch.members import mapping_items
 from weightcast.formats.pytorch.partial import EXPORT_REMEDY
 from weightcast.formats.pytorch.rebuild import names_sharded_class, sharded_call
@@ -25,6 +26,9 @@ _NOT_WEIGHTS = re.compile(r"(?i)optim|extra_state|rng|random_state|sched|scaler|
 _OTHER_SAVE = re.compile(r"(checkpoint|global_step|step|epoch|iter)[-_]?\d+/")
 _VERL_SIDE_FOLDER = "huggingface/"
 _STEP_KEYS = ("step", "global_step", "global_steps", "iteration", "epoch")
+
+# A dtype, and the whole shape if the tensor is sharded.
+_Kind = tuple[DType | None, tuple[int, ...] | None]
 
 
 class _RankFile(NamedTuple):
@@ -139,10 +143,12 @@ def _load(folder: Folder, name: str) -> _RankFile:
         tree, parser = find_tensors(file.root, keeps_sharded=True), ShardedParser(file.rebuilder)
         entries: dict[str, Sharded | Tensor] = {}
         for key, call, _ in tree.tensors:
-            with located(tensor=key):
+            try:
                 if key in entries:
                     raise UnsupportedError("two tensors collide on this name", "Rename one, and save again.")
                 entries[key] = parser.parse(call, key) if sharded_call(call) else file.tensor(call, key)
+            except Error as error:
+                raise error.at(tensor=key) from None
     positions = (entry.position for entry in entries.values() if isinstance(entry, Sharded) and entry.position)
     steps = tuple((key, value) for key, value in mapping_items(file.root) if key in _STEP_KEYS and type(value) is int)
     index = Index(
@@ -199,11 +205,17 @@ def _ensure_alike(files: Mapping[str, _RankFile]) -> None:
     ranks.agreed({name: file.steps for name, file in files.items()}, "step", lambda steps: str(dict(steps)))
     ranks.agreed({name: frozenset(file.entries) for name, file in files.items()}, "tensors' names", None)
     for key in next(iter(files.values())).entries:
-        ranks.agreed({name: _describe(file.entries[key]) for name, file in files.items()}, f"tensor {quoted(key)}", str)
+        kinds = {name: _kind(file.entries[key]) for name, file in files.items()}
+        if len(set(kinds.values())) > 1:
+            ranks.agreed(kinds, f"tensor {quoted(key)}", _describe)
 
 
-def _describe(entry: Sharded | Tensor) -> str:
-    return f"sharded {entry.dtype} {list(entry.shape)}" if isinstance(entry, Sharded) else f"plain {entry.dtype}"
+def _kind(entry: Sharded | Tensor) -> _Kind:
+    return entry.dtype, entry.shape if isinstance(entry, Sharded) else None
+
+
+def _describe(kind: _Kind) -> str:
+    return f"plain {kind[0]}" if kind[1] is None else f"sharded {kind[0]} {list(kind[1])}"
 
 
 def _judge_plain_tensors(files: Mapping[str, _RankFile], unlike: list[str]) -> list[str]:

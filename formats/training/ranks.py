@@ -38,6 +38,8 @@ def foreign(file: str, evidence: str) -> DamagedError:
 
 def agreed(by_file: Mapping[str, _Value], subject: str, show: Callable[[_Value], str] | None = quoted) -> _Value:
     """The value that all files must share. Otherwise the first file that differs from most of them is refused."""
+    if len(values := set(by_file.values())) == 1:
+        return values.pop()
     [(usual, _)] = Counter(by_file.values()).most_common(1)
     witness = next(file for file, value in by_file.items() if value == usual)
     for file, value in by_file.items():
