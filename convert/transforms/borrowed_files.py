@@ -32,7 +32,9 @@ class Lender:
 
     def __init__(self, path: str, models: Sequence[Model], context: PlanContext) -> None:
         place = place_at(path)
-        if not place.is_folder() and place.versions():
+        if not place.is_folder():
+            # A path that leads nowhere gets the usual error, with its advice.
+            place.open().close()
             raise OptionError(
                 "--files-from takes a folder, and this is not one",
                 "Name the folder that holds the config and the tokenizer.",
@@ -128,8 +130,9 @@ class Lender:
         return sorted(name for name in names if _exists(folder.child(name)))
 
     def _own_settings(self, path: str) -> Mapping[str, object]:
+        source = self._context.source
         try:
-            found = read_config(self._context.source.folder.child(path))
+            found = read_config(source.folder.child(source.side_folder() + path))
         except Error:
             return {}
         return found[0] if found else {}

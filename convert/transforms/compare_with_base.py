@@ -9,6 +9,7 @@ import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from math import prod
 
 from weightcast.formats.common.errors import Error
 from weightcast.formats.common.wording import counted, listed, quoted
@@ -24,8 +25,11 @@ from weightcast.transforms.quantization.settings import MISTRAL_SETTINGS, MODELO
 # A shape is None where only an index could be read.
 Shapes = Mapping[str, tuple[int, ...] | None]
 
-# Older releases of transformers saved these buffers. Loaders compute them, and ignore them in a file.
-_COMPUTED = r"\.(position_ids|token_type_ids|inv_freq|masked_bias|(attn|attention|crossattention)\.bias)$"
+# Older releases of transformers saved these. Loaders compute them or have no use for them, and ignore them in a file.
+_IGNORED = (
+    r"\.(position_ids|token_type_ids|inv_freq|masked_bias|(attn|attention|crossattention)\.bias"
+    r"|EncDecAttention\.relative_attention_bias\.weight)$"
+)
 # Loaders take either spelling.
 _OLD_ENDINGS = {
     "LayerNorm.gamma": "LayerNorm.weight",
@@ -91,8 +95,8 @@ def _compare(model: Model, components: Mapping[str, Shapes], base: str) -> Itera
         return
     config = model.config or {}
     prefix = _optional_prefix(model.tensors, expected, str(config.get("model_type")))
-    ours = {_plain(name, prefix): name for name in model.tensors if not re.search(_COMPUTED, name)}
-    theirs = {_plain(name, prefix): name for name in expected if not re.search(_COMPUTED, name)}
+    ours = {_plain(name, prefix): name for name in model.tensors if not re.search(_IGNORED, name)}
+    theirs = {_plain(name, prefix): name for name in expected if not re.search(_IGNORED, name)}
     shared = [name for name in ours if name in theirs]
     found = {ours[name] for name in shared}
     missing = [
@@ -103,22 +107,34 @@ def _compare(model: Model, components: Mapping[str, Shapes], base: str) -> Itera
         for name, full in ours.items()
         if name not in theirs and model.tensors[full].owner not in found and not is_tied_by_config(name, shared, config)
     ]
-    if missing:
-        yield (
-            f"The output lacks {counted(len(missing), 'tensor')} that {base} has, which a loader would fill with "
-            f"random values: {listed(missing)}.{_prefix_advice(extra, missing)}"
-        )
-    if extra:
-        yield (
-            f"The output has {counted(len(extra), 'tensor')} that {base} lacks, which a loader may ignore: "
-            f"{listed(extra)}."
-        )
+    yield from _describe_names(model, missing, extra, expected, base)
     shapes = {ours[name]: expected[theirs[name]] for name in shared}
     if unlike := [name for name, shape in shapes.items() if shape not in (None, model.tensors[name].shape)]:
         first = unlike[0]
         yield (
             f"The shapes of {counted(len(unlike), 'tensor')} differ from those in {base}, so the config may not fit: "
             f"{quoted(first)} is {list(model.tensors[first].shape)} here, and {list(shapes[first] or ())} there."
+        )
+
+
+def _describe_names(model: Model, missing: list[str], extra: list[str], expected: Shapes, base: str) -> Iterator[str]:
+    advice = _prefix_advice(extra, missing)
+    missing_size = sum(prod(expected[name] or ()) for name in missing)
+    if missing and not advice and missing_size == sum(model.tensors[name].size for name in extra):
+        yield (
+            f"The output has {listed(extra, 2)} where {base} has {listed(missing, 2)}. transformers 5 has names of its "
+            "own for some models, and loads those. Any other loader would miss these tensors, and use random values."
+        )
+        return
+    if missing:
+        yield (
+            f"The output lacks {counted(len(missing), 'tensor')} that {base} has, which a loader would miss and might "
+            f"fill with random values: {listed(missing)}.{advice}"
+        )
+    if extra:
+        yield (
+            f"The output has {counted(len(extra), 'tensor')} that {base} lacks, which a loader may ignore: "
+            f"{listed(extra)}."
         )
 
 

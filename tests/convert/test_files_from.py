@@ -114,8 +114,12 @@ def test_scaled_weights_under_a_dense_config_are_a_warning(tmp_path):
         ({"lm_head.weight": None}, "lacks 1 tensor .* random values: 'lm_head.weight'"),
         ({"v_head.weight": normal(2)}, "has 1 tensor .* may ignore: 'v_head.weight'"),
         ({"lm_head.weight": normal(9, 2)}, r"'lm_head.weight' is \[9, 2\] here, and \[8, 2\] there"),
+        (
+            {"model.norm.weight": None, "model.ln.weight": normal(2)},
+            "has 'model.ln.weight' where .* 'model.norm.weight'",
+        ),
     ],
-    ids=["missing", "extra", "shape"],
+    ids=["missing", "extra", "shape", "renamed"],
 )
 def test_what_a_loader_would_miss_is_a_warning(tmp_path, base, change, expected):
     arrays = {name: array for name, array in (ARRAYS | change).items() if array is not None}
@@ -169,7 +173,7 @@ def test_one_file_cannot_carry_side_files(tmp_path, base):
 @pytest.mark.parametrize(
     ("folder", "out", "cause"),
     [
-        ("absent", "out", "no such file or folder"),
+        ("absent", "out", "No such file"),
         ("base/final.pt", "out", "takes a folder"),
         ("base/config.json", "out", "takes a folder"),
         ("base", "base/out", "lies inside it"),
@@ -178,6 +182,12 @@ def test_one_file_cannot_carry_side_files(tmp_path, base):
 def test_a_wrong_folder_is_refused(tmp_path, base, folder, out, cause):
     with pytest.raises(weightcast.Error, match=cause):
         weightcast.convert(bare(tmp_path), tmp_path / out, files_from=tmp_path / folder)
+
+
+def test_a_bare_name_of_a_model_is_pointed_to_the_hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(weightcast.FileAccessError, match="write it as hf://org/base"):
+        weightcast.convert(bare(tmp_path), "out", files_from="org/base")
 
 
 def test_a_batch_redoes_its_job_when_the_folder_changes(tmp_path, base):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import numpy as np
 import pytest
@@ -147,6 +148,16 @@ def test_a_files_suffix_does_not_become_a_folders_name_unless_a_slash_says_so(tm
     assert os.listdir(tmp_path) == ["in"]
     succeed("convert", model, f"{tmp_path / name}/", *options)
     assert contents(tmp_path / name) == described(ARRAYS)
+
+
+def test_each_suffix_that_the_refusal_offers_gives_one_file(tmp_path, model):
+    remedy = refusal("convert", model, tmp_path / "m.onnx").splitlines()[1]
+    suffixes = re.findall(r" (\.\w+)", remedy)
+    assert ".safetensors" in suffixes
+    for suffix in {".safetensors", ".zt", ".pt"} & set(suffixes):
+        succeed("convert", model, out := tmp_path / f"m{suffix}")
+        assert out.is_file()
+        assert contents(out) == described(ARRAYS)
 
 
 @pytest.mark.parametrize(
