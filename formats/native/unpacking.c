@@ -1,7 +1,8 @@
 /* Turns packed codes into floats, one tile of a row at a time.
  *
  * A tile is unpacked to bytes, widened, scaled and rounded while it lies in the first-level cache. Each step is a flat
- * loop without branches, which the compiler vectorises. Only the look-up of 16 levels needs intrinsics.
+ * loop without branches, which the compiler vectorises. The look-up of 16 levels needs intrinsics. With AVX2, a tile
+ * in which nothing can overflow goes from bytes to results in one loop, which is about twice as fast.
  */
 #include "unpacking.h"
 
@@ -19,11 +20,28 @@
 #define RUN 8
 #define ALIGNED __attribute__((aligned(64)))
 
-/* A level and a scale within these bounds have a product that can neither overflow nor vanish. */
+/* A level and a scale within these bounds have a product that can neither overflow nor vanish, in F32 or BF16. */
 #define SAFE_LEVEL 0x1p40f
-#define SAFE_SCALE 0x1p80f
+#define SAFE_SCALE 0x1p60f
 
 typedef void look_up_16(float *out, const uint8_t *codes, const loose_f32 *levels, int count);
+
+/* A tile of plain products. Each entry of `scales` and `zeros` serves `width` codes, and `left` codes remain of the
+ * first. `width` is 1, or like `left` and `count` a multiple of QUICK_RUN. */
+#define QUICK_RUN 16
+struct quick_tile {
+    const uint8_t *codes;
+    const loose_f32 *scales, *zeros;
+    int64_t width, left;
+    int count;
+};
+/* Writes BF16 to `rounded`, or if that is NULL, F32 to `values`. */
+typedef void scale_quickly(uint8_t *rounded, float *values, const struct codes *codes, struct quick_tile tile);
+
+struct vector_unit {
+    look_up_16 *look_up;
+    scale_quickly *scale;
+};
 
 INLINE float as_f32(uint32_t bits) { float value; memcpy(&value, &bits, 4); return value; }
 INLINE uint32_t f32_bits(float value) { uint32_t bits; memcpy(&bits, &value, 4); return bits; }
@@ -180,11 +198,46 @@ INLINE void join_rows(struct codes *codes, const struct factors *factors) {
     codes->columns = codes->count;
 }
 
-INLINE void unpack_rows(look_up_16 *look_up, uint8_t *out, struct codes codes, const struct factors *factors,
+INLINE void scale_in_steps(float *restrict values, const struct factors *factors, int64_t grid_row, int64_t column, int count,
+                           int plain, struct scaling *scaling) {
+    float scales[TILE + RUN] ALIGNED, shifts[TILE + RUN] ALIGNED;
+    if (factors->zeros) {
+        const loose_f32 *zeros = spread(shifts, factors->zeros + grid_row, factors, column, count);
+        for (int i = 0; i < count; i++) values[i] -= zeros[i];
+    }
+    const loose_f32 *each = spread(scales, factors->scales + grid_row, factors, column, count), *biases = shifts;
+    if (plain) {
+        for (int i = 0; i < count; i++) values[i] *= each[i];
+        return;
+    }
+    /* Adding -0 changes nothing, not even the sign of a zero. */
+    if (factors->biases) biases = spread(shifts, factors->biases + grid_row, factors, column, count);
+    else for (int i = 0; i < count; i++) shifts[i] = -0.0f;
+    scale_and_count(values, each, biases, factors, scaling, count);
+}
+
+INLINE void scale_at_once(scale_quickly *scale, uint8_t *rounded, float *values, const uint8_t *bytes, const struct codes *codes,
+                          const struct factors *factors, int64_t grid_row, int64_t column, int count) {
+    float scales[TILE + RUN] ALIGNED, zeros[TILE + RUN] ALIGNED;
+    struct quick_tile tile = {bytes, NULL, NULL, 1, 1, count};
+    if (!factors->groups && factors->width % QUICK_RUN == 0) {
+        const int64_t first = grid_row + column / factors->width;
+        tile.width = factors->width, tile.left = tile.width - column % tile.width;
+        tile.scales = factors->scales + first;
+        if (factors->zeros) tile.zeros = factors->zeros + first;
+    } else {
+        tile.scales = spread(scales, factors->scales + grid_row, factors, column, count);
+        if (factors->zeros) tile.zeros = spread(zeros, factors->zeros + grid_row, factors, column, count);
+    }
+    scale(rounded, values, codes, tile);
+}
+
+INLINE void unpack_rows(struct vector_unit unit, uint8_t *out, struct codes codes, const struct factors *factors,
                         struct scaling *scaling, const struct cast_kernel *rounding, struct cast *cast) {
-    uint8_t bytes[TILE + RUN] ALIGNED = {0};
-    float values[TILE + RUN] ALIGNED, scales[TILE + RUN] ALIGNED, shifts[TILE + RUN] ALIGNED;
-    const int plain = !factors->scales || is_plain(&codes, factors, (codes.count - 1) / codes.columns + 1);
+    uint8_t unpacked[TILE + RUN] ALIGNED = {0};
+    float values[TILE + RUN] ALIGNED;
+    const int plain = factors->scales && is_plain(&codes, factors, (codes.count - 1) / codes.columns + 1);
+    const int may_be_quick = unit.scale && plain && (!codes.levels || codes.bits == 4);
     join_rows(&codes, factors);
     for (int64_t row = 0, left = codes.count; left; row++) {
         const uint8_t *band = codes.data + row / codes.band_rows * codes.band_bytes;
@@ -192,23 +245,16 @@ INLINE void unpack_rows(look_up_16 *look_up, uint8_t *out, struct codes codes, c
         const int64_t length = left < codes.columns ? left : codes.columns;
         for (int64_t column = 0; column < length; column += TILE) {
             const int count = (int)(length - column < TILE ? length - column : TILE);
-            widen(values, unpack(bytes, &codes, band, (int)(row % codes.band_rows), column, count), &codes, look_up, count);
-            if (factors->zeros) {
-                const loose_f32 *zeros = spread(shifts, factors->zeros + grid_row, factors, column, count);
-                for (int i = 0; i < count; i++) values[i] -= zeros[i];
+            const uint8_t *bytes = unpack(unpacked, &codes, band, (int)(row % codes.band_rows), column, count);
+            uint8_t *rounded = NULL;
+            if (may_be_quick && count % QUICK_RUN == 0) {
+                if (cast->target == BF16) rounded = out;
+                scale_at_once(unit.scale, rounded, values, bytes, &codes, factors, grid_row, column, count);
+            } else {
+                widen(values, bytes, &codes, unit.look_up, count);
+                if (factors->scales) scale_in_steps(values, factors, grid_row, column, count, plain, scaling);
             }
-            if (factors->scales) {
-                const loose_f32 *each = spread(scales, factors->scales + grid_row, factors, column, count), *biases = shifts;
-                if (plain) {
-                    for (int i = 0; i < count; i++) values[i] *= each[i];
-                } else {
-                    /* Adding -0 changes nothing, not even the sign of a zero. */
-                    if (factors->biases) biases = spread(shifts, factors->biases + grid_row, factors, column, count);
-                    else for (int i = 0; i < count; i++) shifts[i] = -0.0f;
-                    scale_and_count(values, each, biases, factors, scaling, count);
-                }
-            }
-            rounding->run(cast, out, (const uint8_t *)values, (size_t)count);
+            if (!rounded) rounding->run(cast, out, (const uint8_t *)values, (size_t)count);
             out += (size_t)count * float_size(cast->target);
         }
         left -= length;
@@ -216,13 +262,59 @@ INLINE void unpack_rows(look_up_16 *look_up, uint8_t *out, struct codes codes, c
 }
 
 #if defined(__x86_64__)
+AVX2 INLINE __m256i eight_bytes(const uint8_t *codes) { return _mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)codes)); }
+
+AVX2 INLINE __m256 eight_levels(__m256i index, __m256 low, __m256 high) {
+    const __m256 is_high = _mm256_castsi256_ps(_mm256_slli_epi32(index, 28));
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(low, index), _mm256_permutevar8x32_ps(high, index), is_high);
+}
+
 AVX2 static void look_up_in_vectors(float *out, const uint8_t *codes, const loose_f32 *levels, int count) {
     const __m256 low = _mm256_loadu_ps((const void *)levels), high = _mm256_loadu_ps((const void *)(levels + 8));
-    for (int i = 0; i < count; i += 8) {
-        const __m256i index = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)(codes + i)));
-        const __m256 is_high = _mm256_castsi256_ps(_mm256_slli_epi32(index, 28));
-        _mm256_storeu_ps(out + i, _mm256_blendv_ps(_mm256_permutevar8x32_ps(low, index), _mm256_permutevar8x32_ps(high, index), is_high));
+    for (int i = 0; i < count; i += 8) _mm256_storeu_ps(out + i, eight_levels(eight_bytes(codes + i), low, high));
+}
+
+/* Rounds 16 finite values to the nearest BF16, and ties to even. */
+AVX2 INLINE void store_bf16(uint8_t *out, const __m256 *values) {
+    __m256i halves[2];
+    for (int half = 0; half < 2; half++) {
+        const __m256i bits = _mm256_castps_si256(values[half]);
+        const __m256i is_odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
+        halves[half] = _mm256_srli_epi32(_mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7FFF)), is_odd), 16);
     }
+    _mm256_storeu_si256((void *)out, _mm256_permute4x64_epi64(_mm256_packus_epi32(halves[0], halves[1]), 0xD8));
+}
+
+AVX2 INLINE void scale_runs(uint8_t *rounded, float *values, const struct codes *codes, struct quick_tile tile, int has_levels, int by_column) {
+    const __m256 none = _mm256_setzero_ps();
+    const __m256 low = has_levels ? _mm256_loadu_ps((const void *)codes->levels) : none;
+    const __m256 high = has_levels ? _mm256_loadu_ps((const void *)(codes->levels + 8)) : none;
+    const __m256i flip = _mm256_set1_epi32(codes->flip), offset = _mm256_set1_epi32(codes->offset);
+    for (int64_t i = 0, end = by_column ? tile.count : tile.left, group = 0; i < tile.count; end += tile.width, group++) {
+        __m256 scale = _mm256_set1_ps(tile.scales[group]), zero = tile.zeros ? _mm256_set1_ps(tile.zeros[group]) : none;
+        for (const int64_t stop = end < tile.count ? end : tile.count; i < stop; i += QUICK_RUN) {
+            __m256 results[2];
+            for (int half = 0; half < 2; half++) {
+                const int64_t at = i + 8 * half;
+                const __m256i index = eight_bytes(tile.codes + at);
+                const __m256 level = has_levels ? eight_levels(index, low, high)
+                                                : _mm256_cvtepi32_ps(_mm256_sub_epi32(_mm256_xor_si256(index, flip), offset));
+                if (by_column) scale = _mm256_loadu_ps((const void *)(tile.scales + at));
+                if (by_column && tile.zeros) zero = _mm256_loadu_ps((const void *)(tile.zeros + at));
+                results[half] = _mm256_mul_ps(_mm256_sub_ps(level, zero), scale);
+            }
+            if (rounded) store_bf16(rounded + 2 * i, results);
+            else for (int half = 0; half < 2; half++) _mm256_storeu_ps(values + i + 8 * half, results[half]);
+        }
+    }
+}
+
+/* Each case passes constants, so that the compiler makes a loop for it. */
+AVX2 static void scale_in_vectors(uint8_t *rounded, float *values, const struct codes *codes, struct quick_tile tile) {
+    if (codes->levels && tile.width == 1) scale_runs(rounded, values, codes, tile, 1, 1);
+    else if (codes->levels) scale_runs(rounded, values, codes, tile, 1, 0);
+    else if (tile.width == 1) scale_runs(rounded, values, codes, tile, 0, 1);
+    else scale_runs(rounded, values, codes, tile, 0, 0);
 }
 #define HAS_VECTORS has_avx2()
 #elif defined(__aarch64__)
@@ -238,15 +330,17 @@ static void look_up_in_vectors(float *out, const uint8_t *codes, const loose_f32
             vst1q_u8((uint8_t *)(out + i + 4 * half), vqtbl4q_u8(table, vreinterpretq_u8_u32(vmlaq_n_u32(places, halves[half], 0x04040404))));
     }
 }
+#define scale_in_vectors NULL
 #define HAS_VECTORS 1
 #else
 #define look_up_in_vectors NULL
+#define scale_in_vectors NULL
 #define HAS_VECTORS 0
 #endif
 
 AVX2 static void unpack_in_vectors(uint8_t *out, struct codes codes, const struct factors *factors, struct scaling *scaling,
                                    const struct cast_kernel *rounding, struct cast *cast) {
-    unpack_rows(look_up_in_vectors, out, codes, factors, scaling, rounding, cast);
+    unpack_rows((struct vector_unit){look_up_in_vectors, scale_in_vectors}, out, codes, factors, scaling, rounding, cast);
 }
 
 /* Most files list each column's group although the groups are in order, and then the list need not be followed. */
@@ -267,7 +361,7 @@ int unpack_codes(int vector, uint8_t *out, struct codes codes, struct factors fa
     const int plain_kernel = find_cast_kernels(kernels) - 1;
     struct scaling scaling = {cast->saturate || !counts_overflow, 0, 0};
     if (vector && HAS_VECTORS) unpack_in_vectors(out, codes, &factors, &scaling, &kernels[0], cast);
-    else unpack_rows(NULL, out, codes, &factors, &scaling, &kernels[plain_kernel], cast);
+    else unpack_rows((struct vector_unit){NULL, NULL}, out, codes, &factors, &scaling, &kernels[plain_kernel], cast);
     if (counts_overflow) cast->overflowed += scaling.overflowed;
     cast->flushed += scaling.flushed;
     return 1;
