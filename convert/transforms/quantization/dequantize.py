@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from weightcast.common.options import flag
 from weightcast.models.model import Model
 from weightcast.transforms.base import Arithmetic, Outcome, PlanContext
-from weightcast.transforms.quantization.schemes import schemes_shown_by
+from weightcast.transforms.quantization.schemes import signs_in
 from weightcast.transforms.quantization.settings import scheme_in
 
 NOTHING_TO_DEQUANTIZE = "--dequantize found no quantised weights."
@@ -28,8 +28,8 @@ class Dequantize(Arithmetic):
         return results
 
     def apply(self, model: Model, context: PlanContext) -> Model:
-        shown = schemes_shown_by({**model.tensors, **model.unselected} if model.unselected else model.tensors)
-        if not shown and not scheme_in(model.config):
+        shown, is_doubtful = signs_in({**model.tensors, **model.unselected} if model.unselected else model.tensors)
+        if not (shown or is_doubtful or scheme_in(model.config)):
             return model
         from weightcast.transforms.quantization.reading import checkpoint
 

@@ -98,10 +98,27 @@ SCHEMES = (
     ),
 )
 
-_ENDINGS = tuple(ending for scheme in SCHEMES for ending in scheme.endings)
+# Ordinary models have such tensors too. But so may a shard with a part of a layer, which only the settings can tell.
+_DOUBTFUL_ENDINGS = (".scales", "_scales", ".biases", ".weight_shape", ".weight_zero_point")
+_DOUBTFUL_WEIGHTS = (DType.I8, DType.U8, DType.U32)
+_ENDINGS = (*(ending for scheme in SCHEMES for ending in scheme.endings), *_DOUBTFUL_ENDINGS)
 
 
-def schemes_shown_by(tensors: Tensors) -> list[Scheme]:
+class Signs(NamedTuple):
+    schemes: list[Scheme]
+    # Whether some tensor could be a part of a quantised layer, although it shows no scheme.
+    is_doubtful: bool
+
+
+def signs_in(tensors: Tensors) -> Signs:
     """An ordinary checkpoint costs one look at each tensor."""
     unusual = [each for name, each in tensors.items() if each.dtype not in _PLAIN_FLOATS or name.endswith(_ENDINGS)]
-    return [scheme for scheme in SCHEMES if any(scheme.is_shown_by(tensor, tensors) for tensor in unusual)]
+    return Signs(
+        [scheme for scheme in SCHEMES if any(scheme.is_shown_by(tensor, tensors) for tensor in unusual)],
+        any(map(_is_doubtful, unusual)),
+    )
+
+
+def _is_doubtful(tensor: Tensor) -> bool:
+    is_weight = tensor.dtype in _DOUBTFUL_WEIGHTS and tensor.name.endswith("weight")
+    return is_weight or tensor.name.endswith(_DOUBTFUL_ENDINGS)

@@ -50,16 +50,17 @@ def protected(model: Model, shown: Sequence[Scheme], context: PlanContext) -> Mo
         if name in model.tensors and any(part in model.unselected for part in layer.parts)
     ]:
         context.warn(f"The scales of {listed(orphans)} were left out, and the weights mean nothing alone.")
-    if any(layer.is_packed for layer in survey.layers.values()):
+    if survey.is_packed():
         cause = f"the checkpoint is quantised with {names}, and a plain cast would give wrong values"
-        reason = next(iter(survey.refusals.values()), UnsupportedError(cause, _REMEDY))
+        refusals = (error.at(tensor=origin_of(survey.tensors[name]).name) for name, error in survey.refusals.items())
+        reason = next(refusals, UnsupportedError(cause, _REMEDY))
         return replace(model, pinned=dict.fromkeys(model.tensors, reason))
     weight, scale = (
         UnsupportedError(f"it is {role}, and a plain cast would give wrong values", _REMEDY)
         for role in ("a scaled FP8 weight", "a scale of an FP8 weight")
     )
     pinned = dict.fromkeys(survey.auxiliaries, scale) | dict.fromkeys(survey.layers, weight) | survey.refusals
-    return replace(model, pinned=pinned)
+    return replace(model, pinned=pinned) if pinned else model
 
 
 def dequantized(model: Model, shown: Sequence[Scheme], on_overflow: str, context: PlanContext) -> Model:

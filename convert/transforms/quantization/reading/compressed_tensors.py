@@ -4,6 +4,7 @@ A config may have several groups, each with its own targets. A layer's group is 
 shapes, because targets name classes and modules, which a file does not show.
 """
 
+import re
 import struct
 from functools import partial
 from math import prod
@@ -128,7 +129,7 @@ def _layout(survey: Survey, name: str, shape: tuple[int, ...], words: int | None
     for weights in weight_settings(survey.settings):
         bits = whole_number(weights, "num_bits") or 8
         if weights.get("type", "int") == "int" and 1 <= bits <= 8 and (block := _block(weights, shape, scales)):
-            for packing in _packings(shape[-1], bits, words):
+            for packing in _packings(shape[-1], bits, words, survey.settings.get("version")):
                 layout = _Layout(8 if words is None else bits, packing, *block)
                 fitting.setdefault(layout, []).append(weights.get("symmetric", True) is True)
     if len(fitting) != 1:
@@ -161,11 +162,15 @@ def _block(weights: Settings, shape: tuple[int, ...], scales: Tensor) -> tuple[i
     return (min(block[0], rows or 1), min(block[1], columns or 1)) if fits else None
 
 
-def _packings(columns: int, bits: int, words: int | None) -> list[Packing]:
+def _packings(columns: int, bits: int, words: int | None, version: object) -> list[Packing]:
     """Old releases put only whole codes into a word, which differs where their size does not divide 32."""
     found = [Packing.ALONG] if words in (None, ceil_div(columns * bits, 32)) else []
     if 32 % bits and words == ceil_div(columns, 32 // bits):
         found.append(Packing.ALONG_IN_WORDS)
+    # Short rows may fit both. Then the version decides, if it is one whose packing we know.
+    if len(found) == 2 and (release := re.match(r"(\d{1,9})\.(\d{1,9})", str(version))):
+        number = int(release[1]), int(release[2])
+        return found[1:] if number <= (0, 12) else found[:1] if number >= (0, 21) else found
     return found
 
 

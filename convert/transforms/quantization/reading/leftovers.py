@@ -7,12 +7,16 @@ from weightcast.formats.common.errors import UnsupportedError
 from weightcast.formats.common.wording import quoted
 from weightcast.formats.core.tensor import Tensor, origin_of
 from weightcast.formats.dtypes.dtype import CASTABLE, DType
-from weightcast.transforms.quantization.reading.survey import START_AGAIN, WHOLE_FOLDER, Survey, unreadable_layout
+from weightcast.transforms.quantization.reading.survey import (
+    MAY_BE_DENSE,
+    START_AGAIN,
+    WHOLE_FOLDER,
+    Survey,
+    unreadable_layout,
+)
 from weightcast.transforms.quantization.reading.unknown_scales import is_like_a_scale, refusals_for_unknown_scales
 from weightcast.transforms.quantization.schemes import FP8, WEIGHT_SCALES, Scheme, is_scaled_integer
 
-# The methods whose config may stand over weights that are all dense.
-_MAY_BE_DENSE = (None, "fp8", "fbgemm_fp8", "mxfp8", "modelopt", "compressed-tensors", "compressed_tensors")
 _LIKE_A_LAYOUT = re.compile(r"idx|perm|rot|hadamard|transform|mask|meta|quant", re.IGNORECASE)
 
 
@@ -28,9 +32,7 @@ def refuse_leftovers(survey: Survey, shown: Sequence[Scheme]) -> None:
     known = survey.auxiliaries | survey.refusals.keys()
     tensors = {name: tensor for name, tensor in survey.tensors.items() if name not in known}
     survey.refusals |= refusals_for_unknown_scales(tensors, ())
-    if not survey.layers and survey.method not in _MAY_BE_DENSE:
-        for name, error in survey.refusals.items():
-            raise error.at(tensor=origin_of(survey.tensors[name]).name)
+    if not survey.layers and survey.method not in MAY_BE_DENSE and survey.is_whole and not survey.refusals:
         raise UnsupportedError(
             f"the config says that the checkpoint is quantised with {survey.method}, but no tensor is stored that way",
             "If its weights are dense, remove those settings from config.json. Otherwise change only its format.",
@@ -40,6 +42,8 @@ def refuse_leftovers(survey: Survey, shown: Sequence[Scheme]) -> None:
 def _unclaimed(survey: Survey, tensor: Tensor, schemes: Sequence[Scheme]) -> UnsupportedError:
     if is_scaled_integer(tensor, survey.tensors) and (survey.settings or not tensor.name.endswith("weight")):
         return unreadable_layout("integer weights and their scales, in a layout that weightcast doesn't know")
+    if f"{tensor.name.rpartition('.')[0]}.comfy_quant" in survey.tensors:
+        return unreadable_layout("ComfyUI's NVFP4 or another of its packed layouts")
     names = " or ".join(scheme.name for scheme in schemes)
     if any(survey.method in scheme.methods or not scheme.needs_settings for scheme in schemes):
         cause = f"it belongs to a layer that is quantised with {names}, but the rest of that layer is not here"
@@ -54,7 +58,7 @@ def _unclaimed(survey: Survey, tensor: Tensor, schemes: Sequence[Scheme]) -> Uns
 
 def _refuse_orphans(survey: Survey) -> None:
     """The weights and scales whose partners the config promises, but which are not here."""
-    is_fp8 = survey.method in _MAY_BE_DENSE
+    is_fp8 = survey.method in MAY_BE_DENSE
     for name, tensor in list(survey.unclaimed.items()):
         if name.endswith(WEIGHT_SCALES):
             cause, part = "it is a scale, but its FP8 weight is not here", "weight"
@@ -62,6 +66,8 @@ def _refuse_orphans(survey: Survey) -> None:
             cause, part = "it is a scaled FP8 weight, but its scale is not here", "scale"
         elif _is_integer_weight(tensor):
             cause, part = "it is a quantised weight, but its scale is not here", "scale"
+        elif name.endswith((".weight_shape", ".weight_zero_point")):
+            cause, part = "it describes a quantised weight, which is not here", "weight"
         elif not is_fp8 and _is_lone_scale(survey, tensor):
             cause, part = "it is a scale, but its weight is not here", "weight"
         else:

@@ -14,11 +14,13 @@ from weightcast.formats.common.wording import quoted
 from weightcast.formats.core.tensor import Tensor, origin_of
 from weightcast.formats.core.values import Values
 from weightcast.formats.dtypes.converter import DTypeConverter
-from weightcast.formats.dtypes.dtype import DType
+from weightcast.formats.dtypes.dtype import CASTABLE, DType
 from weightcast.models.config import Config
 from weightcast.transforms.quantization.schemes import Tensors
 from weightcast.transforms.quantization.settings import Settings
 
+# The methods whose config may stand over weights that are all dense or FP8.
+MAY_BE_DENSE = (None, "fp8", "fbgemm_fp8", "mxfp8", "modelopt", "compressed-tensors", "compressed_tensors")
 WHOLE_FOLDER = "convert the whole folder, with --dequantize."
 START_AGAIN = "Change only its format, or start from the model that it was quantised from."
 
@@ -111,6 +113,14 @@ class Survey:
             if self.is_whole
             else f"That may lie in another shard: {WHOLE_FOLDER}",
         )
+
+    def is_packed(self) -> bool:
+        """Whether there are packed layers, or parts of them. Then no tensor at all may be cast."""
+        if any(layer.is_packed for layer in self.layers.values()):
+            return True
+        if self.method not in MAY_BE_DENSE:
+            return bool(self.refusals)
+        return bool(self.settings) and any(self.tensors[name].dtype not in CASTABLE for name in self.refusals)
 
     def get(self, name: str) -> Tensor | None:
         return self.tensors.get(name)
