@@ -1,0 +1,37 @@
+"""The kernel that unpacks quantised weights, built for 64-bit Arm and run under qemu-user."""
+
+import io
+import struct
+import subprocess
+
+import pytest
+
+from support import ROOT
+from support.unpacking import authoritative, random_call
+
+
+@pytest.fixture(scope="module")
+def program(tmp_path_factory):
+    path, native = tmp_path_factory.mktemp("arm") / "driver", ROOT / "formats/native"
+    sources = [ROOT / "tests/arm/unpacking_driver.c", native / "unpacking.c", native / "casts.c"]
+    flags = ["-O3", "-fno-trapping-math", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", "-static", f"-I{native}"]
+    subprocess.run(["aarch64-linux-gnu-gcc", *flags, *sources, "-o", path], check=True)
+    return path
+
+
+def encoded(vector, size, arguments):
+    *buffers, layout, block, formula, result = arguments
+    sizes = [len(each or b"") for each in buffers]
+    header = struct.pack("<21q2d3q", vector, size, *sizes, *layout, *block, *formula, *result)
+    return header + b"".join(filter(None, buffers))
+
+
+@pytest.mark.parametrize("vector", [True, False])
+def test_it_gives_the_bytes_and_counts_of_numpy(program, vector):
+    calls = [random_call(seed) for seed in range(400)]
+    data = b"".join(encoded(vector, *call) for call in calls)
+    output = io.BytesIO(subprocess.run(["qemu-aarch64", program], input=data, capture_output=True, check=True).stdout)
+    for seed, call in enumerate(calls):
+        expected, counts = authoritative(*call)
+        assert output.read(len(expected)) == expected, seed
+        assert struct.unpack("<2Q", output.read(16)) == counts, seed
