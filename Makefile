@@ -45,7 +45,7 @@ fuzz: .venv/installed
 	$(DEV)/python -m pip install --quiet --group fuzz
 	$(DEV)/python tests/fuzz/run.py $(TARGETS)
 
-bench: .venv-references/installed
+bench: .venv-references/installed .venv-llmcompressor/installed
 	$(REFERENCES)/python -m pip install --quiet --group bench
 	$(REFERENCES)/python -m pip install --quiet --force-reinstall --no-deps --target build/bench/installed --upgrade .
 	$(REFERENCES)/python benchmarks/run.py $(CASES)
@@ -60,7 +60,7 @@ sanitize: .venv/installed
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
 		PYTHONMALLOC=malloc PYTHONPATH=build/sanitized $(DEV)/pytest tests/formats/dtypes tests/formats/ops \
 		tests/formats/ztensor tests/formats/test_native.py tests/convert/test_quantisation.py \
-		tests/convert/test_dequantising.py tests/convert/merging
+		tests/convert/test_dequantising.py tests/convert/test_quantize.py tests/convert/merging
 
 neon: .venv/installed
 	$(DEV)/pytest tests/arm
@@ -86,6 +86,13 @@ clean:
 .venv-references/installed: $(PACKAGE_INPUTS) | .venv-references/bin/python
 	$(REFERENCES)/python -m pip install --quiet torch==2.13.0
 	$(REFERENCES)/python $(INSTALL) '.[remote,cluster]' --group test --group references
+	touch $@
+
+# It pins older releases of transformers and compressed-tensors. torch comes first, so that pip takes no other build.
+.venv-llmcompressor/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet torch==2.13.0
+	$(@D)/bin/python -m pip install --quiet torch==2.13.0 llmcompressor==0.15.0
 	touch $@
 
 .venv-seaweedfs/bin/weed:

@@ -15,6 +15,8 @@ CASES = declared("CASES")
 PROGRAMS = {
     "weightcast": [sys.executable, "-m", "weightcast"],
     "peer": [sys.executable, str(HERE / "peers.py")],
+    # A peer whose pins need an environment of its own.
+    "llmcompressor": [str(HERE.parent / ".venv-llmcompressor/bin/python"), str(HERE / "peers.py")],
     "python": [sys.executable],
 }
 # A wheel's install, with its compiled bytecode, rather than the links to the checkout.

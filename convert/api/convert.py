@@ -21,6 +21,8 @@ def convert(
     dequantize: bool = False,
     average: Paths = None,
     adapter: Paths = None,
+    quantize: str | None = None,
+    group_size: int | None = None,
     key: str | None = None,
     all: bool = False,
     variant: str | None = None,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from weightcast.cli.tables import fitted, paragraph, shape_text, table
-from weightcast.formats.common.wording import byte_size, counted
+from weightcast.formats.common.wording import byte_size, counted, quoted
 
 if TYPE_CHECKING:
     from weightcast.api.doctor import DoctorReport
@@ -26,7 +26,7 @@ def conversion_summary(report: "ConversionReport") -> Iterator[str]:
     verb = "Would convert" if report.dry_run else "Converted"
     source, destination = fitted(report.source), fitted(report.destination)
     yield from paragraph(f"{verb} {source} ({report.source_format}) to {destination} ({report.format})")
-    casts = Counter(tensor.dtype for tensor in report.tensors if tensor.dtype is not tensor.source_dtype)
+    casts = Counter(each.dtype for each in report.tensors if each.dtype is not each.source_dtype and not each.quantized)
     facts = [counted(len(report.tensors), "tensor"), *(f"{count:,} cast to {dtype}" for dtype, count in casts.items())]
     sizes = f"{byte_size(report.checked_bytes + report.unchecked_bytes)} in, {_size(report.output_bytes)} out"
     files = f" as {len(report.files):,} files" if len(report.files) > 1 else ""
@@ -38,7 +38,7 @@ def conversion_summary(report: "ConversionReport") -> Iterator[str]:
         yield from paragraph(_checksums(report.checked_bytes, report.unchecked_bytes), "  ")
     if report.verified:
         yield "  The output was read back and matches."
-    for note in report.notes:
+    for note in (*report.notes, *_errors(report)):
         yield from paragraph(note, "  ")
 
 
@@ -92,6 +92,13 @@ def doctor_summary(report: "DoctorReport") -> Iterator[str]:
         yield from paragraph(advice)
 
 
+def _errors(report: "ConversionReport") -> Iterator[str]:
+    errors = [(each.relative_error, each.name) for each in report.tensors if each.relative_error is not None]
+    if errors:
+        (median, _), (worst, name) = sorted(errors)[len(errors) // 2], max(errors)
+        yield f"The relative RMS error is {median:.2%} at the median, and {worst:.2%} at worst, in {quoted(name)}."
+
+
 def _checksums(checked: int, unchecked: int) -> str:
     if not unchecked:
         return f"Checksums verified for all {byte_size(checked)} of tensor data."
@@ -108,6 +115,7 @@ def _planned(tensor: "ConvertedTensor") -> tuple[str, ...]:
     dtype = f"{tensor.dtype}" if tensor.dtype is tensor.source_dtype else f"{tensor.source_dtype} -> {tensor.dtype}"
     notes = [
         f"was {tensor.source_name}" if tensor.source_name != tensor.name else "",
+        tensor.quantized or "",
         f"tied to {tensor.tied_to}" if tensor.tied_to is not None else "",
         "left out" if tensor.file is None else "",
     ]

@@ -10,6 +10,7 @@ from weightcast.formats.common.frozen import frozen
 from weightcast.formats.core.tensor import origin_of
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.ops.cast import Losses
+from weightcast.formats.ops.distortion import Distortion
 from weightcast.planning.files import least_size
 from weightcast.planning.plan import Plan
 from weightcast.planning.weights import WeightsFile
@@ -31,6 +32,10 @@ class ConvertedTensor(Report):
     file: str | None
     overflowed: int
     flushed: int
+    # The scheme, for the codes and scales that --quantize made.
+    quantized: str | None = None
+    # For codes: the RMS of their error over the RMS of the weights. A dry run does not know it.
+    relative_error: float | None = None
 
 
 @frozen()
@@ -110,7 +115,9 @@ def make_report(
 
 
 def _describe_tensors(plan: Plan, results: Mapping[str, FileResult]) -> Iterator[ConvertedTensor]:
-    losses, lossless = outcome(plan, results).found(Losses), Losses()
+    found = outcome(plan, results)
+    losses, lossless = found.found(Losses), Losses()
+    errors = {tensor: each.relative_rms for tensor, each in found.found(Distortion).items()}
     for model in plan.models:
         homes = {
             tensor.name: name
@@ -121,4 +128,5 @@ def _describe_tensors(plan: Plan, results: Mapping[str, FileResult]) -> Iterator
         for name, tensor in model.tensors.items():
             origin = origin_of(tensor)
             described = tensor.dtype, origin.dtype, tensor.shape, tensor.nbytes, origin.layout, tensor.tied_to
-            yield ConvertedTensor(name, origin.name, *described, homes.get(name), *losses.get(tensor, lossless))
+            measured = *losses.get(tensor, lossless), model.quantized.get(name), errors.get(tensor)
+            yield ConvertedTensor(name, origin.name, *described, homes.get(name), *measured)

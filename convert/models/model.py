@@ -36,6 +36,8 @@ class Model:
     unselected: Mapping[str, Tensor] = field(default_factory=dict)
     # The tensors whose dtype must not change, each with the error that says why.
     pinned: Mapping[str, Error] = field(default_factory=dict)
+    # The tensors that --quantize made, codes and scales alike, each with the name of its scheme.
+    quantized: Mapping[str, str] = field(default_factory=dict)
     # The tied tensors that are reported but not written, each with the name that stands for it.
     dropped_ties: Mapping[str, str] = field(default_factory=dict)
     # The folder that --files-from names.

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from weightcast.common.arguments import PathLike
-from weightcast.common.globs import PatternCount, unmatched_warnings
-from weightcast.common.options import choice
+from weightcast.common.globs import Globs, PatternCount, unmatched_warnings
+from weightcast.common.options import TEXTS, choice, option
 from weightcast.formats.core.findings import Finding, Findings
 from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.core.writer import Writer
@@ -152,3 +152,10 @@ class Arithmetic(Transform):
     """The base of transforms whose results may overflow, which all follow one policy."""
 
     on_overflow: str = choice("overflow policy", OVERFLOW_POLICIES, "For a value that the new type can't hold.")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Keeping(Arithmetic):
+    """The base of transforms that lose precision, from which the same patterns protect a tensor."""
+
+    keep: Globs = option(TEXTS, "GLOB", "Don't cast or quantise tensors that match.", Globs)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from weightcast.common.arguments import Rules, as_pairs
 from weightcast.common.globs import Globs, shell_pattern
-from weightcast.common.options import RULES, TEXT, TEXTS, option
+from weightcast.common.options import RULES, TEXT, option
 from weightcast.formats.common.errors import CastOverflowError, Error
 from weightcast.formats.common.wording import counted, listed, quoted
 from weightcast.formats.core.tensor import Tensor, computed, origin_of
@@ -17,7 +17,7 @@ from weightcast.formats.ops.cast import Losses, cast
 from weightcast.models import file_names
 from weightcast.models.config import CONFIG_NAME, Config, read_config, with_dtype
 from weightcast.models.model import Model
-from weightcast.transforms.base import Arithmetic, Outcome, PlanContext
+from weightcast.transforms.base import Keeping, Outcome, PlanContext
 from weightcast.transforms.kept_in_f32 import KeptInF32
 
 _MOST_KEEPS_SHOWN = 30
@@ -36,7 +36,7 @@ class CastRules(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Cast(Arithmetic):
+class Cast(Keeping):
     """--keep beats --cast, whose first match beats what the model needs in F32, which beats --dtype.
 
     Values computed in F32 are rounded here, and only here.
@@ -45,7 +45,6 @@ class Cast(Arithmetic):
     dtype: DType | None = option(
         TEXT, "TYPE", "Cast float tensors: bf16, f16, f32, f64, f8_e4m3, f8_e5m2, ...", lambda given, _: castable(given)
     )
-    keep: Globs = option(TEXTS, "GLOB", "Don't cast tensors that match.", Globs)
     cast: CastRules = option(RULES, "GLOB=TYPE", "Cast tensors that match to their own type.", CastRules.parse)
 
     def apply_to_all(self, models: Sequence[Model], context: PlanContext) -> Sequence[Model]:
@@ -75,7 +74,8 @@ class Cast(Arithmetic):
         if unscaled and context.output:
             context.warn(
                 f"Cast {counted(len(unscaled), 'tensor')} to FP8 without scales. That is not the scaled FP8 that "
-                "servers such as vLLM expect, and small weights lose most of their precision."
+                "servers such as vLLM expect, and small weights lose most of their precision. "
+                "For that, pass --quantize fp8 in place of the cast."
             )
         model = replace(model, tensors=tensors)
         if model.config is None or (overall := self._overall_dtype(model)) is None:
@@ -160,11 +160,11 @@ def _config_beside(model: Model, context: PlanContext) -> Config | None:
 def _overflow_error(counts: dict[Tensor, int]) -> CastOverflowError:
     """One error names every tensor, so that a single further run is enough."""
     first, *others = counts
+    # A quantised tensor's codes report on the cast that came before them.
+    target = first.rounds_to if first.rounds_to and first.dtype is not DType.F32 else first.dtype
     # No cast to F32 or F64 overflows, except from F64. Otherwise it was the arithmetic before the cast that did.
-    is_from_arithmetic = first.dtype in (DType.F32, DType.F64) and origin_of(first).dtype is not DType.F64
-    cause = (
-        f"{counted(counts[first], 'value')} would overflow {'F32 when computed' if is_from_arithmetic else first.dtype}"
-    )
+    is_from_arithmetic = target in (DType.F32, DType.F64) and origin_of(first).dtype is not DType.F64
+    cause = f"{counted(counts[first], 'value')} would overflow {'F32 when computed' if is_from_arithmetic else target}"
     if others:
         cause += f", as would {sum(counts[each] for each in others):,} in {counted(len(others), 'more tensor')}"
     if is_from_arithmetic:

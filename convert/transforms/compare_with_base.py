@@ -1,4 +1,4 @@
-"""Compares the finished Model with the weights in the folder of --files-from, which fit the config by definition.
+"""Compares the finished, dense Model with the weights in the folder of --files-from, which fit the config.
 
 A loader fills a tensor that it doesn't find with random values, and only logs that. So this is the last moment at which
 a wrong prefix or a lost layer is likely to be noticed.
@@ -8,7 +8,7 @@ import re
 import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 from weightcast.formats.common.errors import Error
@@ -21,6 +21,7 @@ from weightcast.models.open import Source
 from weightcast.places.base import Place
 from weightcast.transforms.base import PlanContext, Transform
 from weightcast.transforms.quantization.settings import MISTRAL_SETTINGS, MODELOPT_SETTINGS, scheme_in
+from weightcast.transforms.ties import with_ties
 
 # A shape is None where only an index could be read.
 Shapes = Mapping[str, tuple[int, ...] | None]
@@ -49,7 +50,11 @@ class CompareWithBase(Transform):
             return models
         shapes = _read_shapes(base, context)
         for model in (model for model in models if model.files_from):
-            warnings = list(_compare(model, shapes, quoted(base.path))) if shapes else []
+            warnings = (
+                list(_compare(replace(model, tensors=with_ties(model.tensors)), shapes, quoted(base.path)))
+                if shapes
+                else []
+            )
             if shapes and not warnings:
                 subject = "names" if None in shapes[model.folder].values() else "names and shapes"
                 context.note(f"The tensors' {subject} agree with those in {quoted(base.path)}.")

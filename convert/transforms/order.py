@@ -6,6 +6,7 @@ from weightcast.transforms.compare_with_base import CompareWithBase
 from weightcast.transforms.merge import Merge
 from weightcast.transforms.metadata import EditMetadata
 from weightcast.transforms.quantization.dequantize import Dequantize
+from weightcast.transforms.quantization.quantize import Quantize
 from weightcast.transforms.rename import Rename
 from weightcast.transforms.select import Select
 from weightcast.transforms.side_files import SideFiles
@@ -22,7 +23,8 @@ TRANSFORMS: tuple[type[Transform], ...] = (
     Cast,
     Rename,
     WarnOfWrappers,
-    Ties,
     CompareWithBase,
+    Quantize,
+    Ties,
     EditMetadata,
 )

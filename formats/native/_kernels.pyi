@@ -47,6 +47,26 @@ def unpack_codes(
     - `result`: the target type, whether to saturate, and whether to count what overflows F32
     """
 
+def quantize_rows(
+    out: memoryview,
+    sums: memoryview,
+    data: memoryview,
+    dtype: int,
+    method: int,
+    part: int,
+    columns: int,
+    height: int,
+    width: int,
+    global_scale: bytes,
+    vector: bool,
+    /,
+) -> float:
+    """Writes the codes, scales or zero points of whole rows, and returns their largest magnitude.
+
+    With the codes, `sums` gets two doubles for each band: the sum of the squared errors, and of the squared weights.
+    """
+
+def largest_magnitude(data: memoryview, dtype: int, vector: bool, /) -> float: ...
 def split_planes(out: memoryview, data: memoryview, width: int, rotate: bool, /) -> None: ...
 def join_planes(out: memoryview, planes: tuple[bytes | memoryview, ...], rotate: bool, /) -> None: ...
 def copy_strided(out: memoryview, data: memoryview, axes: list[tuple[int, int, int]], item_size: int, /) -> None: ...

@@ -9,6 +9,7 @@
 #define FAMILIES(FAMILY) \
     FAMILY(unpacking_methods) \
     FAMILY(merging_methods) \
+    FAMILY(quantizing_methods) \
     /* end of the families */
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__

@@ -1,0 +1,1 @@
+"""Quantises a model without calibration data, for vLLM and transformers."""

@@ -1,0 +1,52 @@
+"""The schemes for vLLM and transformers, under llmcompressor's names for them."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from weightcast.formats.dtypes.dtype import DType
+from weightcast.formats.ops.quantizing.grid import Grid, Method
+
+PACKED_INTEGERS = "pack-quantized"
+# The sizes to suggest, best first. vLLM's fast kernels take the first three.
+GROUP_SIZES = (128, 64, 32, 16, 8)
+
+
+class Preset(NamedTuple):
+    name: str
+    method: Method
+    # compressed-tensors' name for the way that the tensors are stored. DeepSeek's layout is not one of its formats.
+    format: str | None
+    # The columns and rows that share a scale. No width means a whole row.
+    width: int | None = None
+    height: int = 1
+    # Whether the server is to quantise the layers' inputs too, as they arrive.
+    quantizes_inputs: bool = False
+    # transformers 5.27 restores routed experts with code of its own, which knows only some schemes. It fails on the
+    # others, or for NVFP4 drops the global scale and gives garbage.
+    serves_experts: bool = True
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.method in (Method.FP8, Method.FP8_BY_INVERSE)
+
+    def fits(self, widths: Iterable[int]) -> bool:
+        return not any(columns % (self.width or 1) for columns in widths)
+
+    def grid(self, dtype: DType, columns: int) -> Grid:
+        return Grid(self.method, dtype, columns, self.height, self.width or columns)
+
+
+PRESETS = {
+    preset.name: preset
+    for preset in (
+        Preset("fp8_dynamic", Method.FP8, "float-quantized", quantizes_inputs=True),
+        Preset("fp8_block", Method.FP8, "float-quantized", 128, 128, quantizes_inputs=True, serves_experts=False),
+        Preset("fp8_deepseek", Method.FP8_BY_INVERSE, None, 128, 128, quantizes_inputs=True),
+        Preset("w8a8", Method.INT8, "int-quantized", quantizes_inputs=True, serves_experts=False),
+        Preset("w8a16", Method.UINT8, PACKED_INTEGERS, 128),
+        Preset("w4a16", Method.UINT4, PACKED_INTEGERS, 128),
+        Preset("w4a16_asym", Method.UINT4_ASYMMETRIC, PACKED_INTEGERS, 128, serves_experts=False),
+        Preset("nvfp4a16", Method.NVFP4, "nvfp4-pack-quantized", 16, serves_experts=False),
+        Preset("mxfp4a16", Method.MXFP4, "mxfp4-pack-quantized", 32),
+    )
+}

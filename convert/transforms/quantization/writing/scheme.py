@@ -1,0 +1,83 @@
+"""What --quantize asks of a scheme, whichever kind of file it is for."""
+
+import glob
+import re
+import shlex
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+
+from weightcast.common.globs import Globs, shell_pattern
+from weightcast.formats.common.errors import OptionError, UnsupportedError
+from weightcast.formats.common.wording import counted
+from weightcast.formats.core.tensor import Tensor, origin_of
+from weightcast.formats.dtypes.converter import DTypeConverter
+from weightcast.formats.ops.distortion import Distortion
+from weightcast.models.model import Model
+from weightcast.transforms.base import Outcome, PlanContext
+
+_MOST_KEEPS_SHOWN = 30
+_NUMBER = re.compile(r"\.\d+\.")
+
+
+class Scheme(ABC):
+    """A scheme lists the tensors that it makes in `Model.quantized`, and its kernels return a `Distortion`.
+
+    The report then has each tensor's scheme and error, and the summary names the worst.
+    """
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @abstractmethod
+    def apply(
+        self, models: Sequence[Model], keep: Globs, converter: DTypeConverter, context: PlanContext
+    ) -> Sequence[Model]: ...
+
+    def with_group_size(self, group_size: int) -> "Scheme":
+        raise OptionError(f"{self.name} has no group size to choose", "Leave out --group-size.")
+
+    def kept_along(self, model: Model, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """All that --keep must match for these quantised tensors of the Model to stay dense."""
+        return tensors
+
+    def review(self, outcome: Outcome) -> Iterable[str]:
+        found = outcome.found(Distortion)
+        unfit = [tensor for tensor, each in found.items() if each.is_not_finite or each.is_too_large]
+        if not unfit:
+            return ()
+        patterns = []
+        for model in outcome.models:
+            own = [tensor for tensor in unfit if model.tensors.get(tensor.name) is tensor]
+            patterns += patterns_for(self.kept_along(model, own), model)
+        if found[unfit[0]].is_not_finite:
+            cause = "it holds NaN or infinite weights, which can't be quantised"
+        else:
+            cause = "it holds weights so near the limit of their type that they could come back as infinity"
+        if others := len(unfit) - 1:
+            cause += f"; {counted(others, 'more tensor')} can't be quantised either"
+        remedy = f"The checkpoint may be damaged. To leave that dense, add {keep_flags(patterns)}."
+        raise UnsupportedError(cause, remedy, tensor=origin_of(unfit[0]).name)
+
+
+def patterns_for(tensors: Sequence[Tensor], model: Model) -> list[str]:
+    """Globs for a shell that match these tensors and no others. Where that allows, `*` stands for numbers."""
+    names = dict.fromkeys(origin_of(tensor).name for tensor in tensors)
+    others = {origin_of(tensor).name for tensor in model.tensors.values()} - names.keys()
+    patterns: dict[str, str] = {}
+    for count in (0, 1):
+        # First every number is tried as a wildcard, and then only the last, such as an expert's.
+        groups: dict[str, list[str]] = {}
+        for name in names:
+            if name not in patterns:
+                groups.setdefault(_NUMBER.sub(".*.", glob.escape(name)[::-1], count=count)[::-1], []).append(name)
+        for pattern, members in groups.items():
+            if len(members) > 1 and not any(map(Globs(pattern, "--keep").matches, others)):
+                patterns |= dict.fromkeys(members, shlex.quote(pattern))
+    return [patterns.get(name) or shell_pattern(name) for name in names]
+
+
+def keep_flags(patterns: Iterable[str]) -> str:
+    flags = [f"--keep {pattern}" for pattern in dict.fromkeys(patterns)]
+    more = f" and so on for {len(flags) - _MOST_KEEPS_SHOWN:,} more" if len(flags) > _MOST_KEEPS_SHOWN else ""
+    return " ".join(flags[:_MOST_KEEPS_SHOWN]) + more

@@ -1,0 +1,37 @@
+"""The finding of every kernel that quantises: how far the codes, times their scales, lie from the weights."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+# Sums are whole numbers of the inverse of this, so adding them is exact and their order does not matter. It is fine
+# enough for the square of the smallest F32.
+_STEPS = 2.0**360
+
+
+class Distortion(NamedTuple):
+    """The same tensor gives the same totals, however it is cut into pieces and whichever thread comes first."""
+
+    squared_error: int = 0
+    squared_weights: int = 0
+    # Whether some weights could not be quantised. Their codes mean nothing, and the conversion must be refused.
+    is_not_finite: bool = False
+    is_too_large: bool = False
+
+    @classmethod
+    def of_sums(cls, squared_errors: Iterable[float], squared_weights: Iterable[float]) -> "Distortion":
+        """Each sum must be finite, and cover a part of the tensor that does not depend on the size of the pieces."""
+        error, weights = (sum(map(int, map(_STEPS.__mul__, sums))) for sums in (squared_errors, squared_weights))
+        return cls(error, weights)
+
+    def plus(self, later: "Distortion") -> "Distortion":
+        return Distortion(
+            self.squared_error + later.squared_error,
+            self.squared_weights + later.squared_weights,
+            self.is_not_finite or later.is_not_finite,
+            self.is_too_large or later.is_too_large,
+        )
+
+    @property
+    def relative_rms(self) -> float:
+        """The RMS of the error over the RMS of the weights. A tensor of zeros has no error."""
+        return float((self.squared_error / self.squared_weights) ** 0.5) if self.squared_weights else 0.0

@@ -1,0 +1,1 @@
+"""Matrices rounded to the nearest of a few codes, with a scale for each row, group or block."""
