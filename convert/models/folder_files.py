@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from weightcast.formats.common.errors import Error
 from weightcast.formats.io.byte_source import ByteSource
 from weightcast.places.base import Place
 
@@ -45,3 +46,12 @@ class FolderFiles:
     def close(self) -> None:
         for file in self._opened.values():
             file.close()
+
+
+def file_exists(place: Place) -> bool:
+    """Whether a file can be opened there. This lists nothing, since the folder may be vast or not ours to list."""
+    try:
+        place.open().close()
+    except Error:
+        return False
+    return True

@@ -1,6 +1,7 @@
 """Opens whatever the user names, be it a file, an index or a folder of components."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -65,6 +66,10 @@ class Source:
         """The file that was opened for this Model's component, relative to that component's folder."""
         return next(part.entry for part in self._components if part.folder == model.folder)
 
+    @property
+    def is_training_checkpoint(self) -> bool:
+        return any(part.joining for part in self._components)
+
     def training_state(self) -> set[str]:
         """What training saved along with the weights that were joined, such as the optimizer's own rank files."""
         return {file for part in self._components if part.joining for file in part.joining[1].training_state}
@@ -105,7 +110,8 @@ class Source:
             tensors = [renamed(tensor, tensor.name.removeprefix(folder)) for tensor in index.tensors]
         home = (folder or self.side_folder()).rstrip("/")
         place = self.folder.child(home) if home else self.folder
-        return Model(_by_name(tensors), index.metadata, index, place, folder, component.stem)
+        stem = file_names.ADAPTER_STEM if component.joining and _is_saved_adapter(index) else component.stem
+        return Model(_by_name(tensors), index.metadata, index, place, folder, stem)
 
     def _parse(self, component: Component) -> Index:
         if component.joining:
@@ -128,9 +134,14 @@ def _is_rank_metadata(name: str) -> bool:
     return name.startswith("__") and name.endswith(".metadata")
 
 
+def _is_saved_adapter(index: Index) -> bool:
+    """With FSDP, the Trainer saves only a PEFT model's adapter, under the names that peft loads."""
+    return any("base_model." in each.name and each.name.endswith(".lora_A.weight") for each in index.tensors)
+
+
 def _with_adapter_warning(index: Index) -> Index:
     """peft renames an adapter's tensors when it saves one, but a training checkpoint has the names from memory."""
-    name = next((tensor.name for tensor in index.tensors if ".lora_A." in tensor.name), None)
+    name = next((tensor.name for tensor in index.tensors if re.search(r"\.lora_A\.[^.]+\.weight$", tensor.name)), None)
     if name is None:
         return index
     warning = (

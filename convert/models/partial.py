@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Collection
-from contextlib import closing
 
-from weightcast.formats.common.errors import Error
 from weightcast.formats.common.wording import listed, quoted
 from weightcast.formats.core.reader import Index, Partial
 from weightcast.formats.core.tensor import Tensor, origin_of
 from weightcast.formats.dtypes.dtype import CASTABLE
 from weightcast.models.config import read_config
+from weightcast.models.folder_files import file_exists
 from weightcast.places.base import Place
 
 _META_FILE = r"consolidated\.(\d\d)\.(pth|pt|safetensors)"
@@ -40,19 +39,11 @@ def _by_name(folder: Place, file: str, index: Index) -> Partial | None:
         return None
     what = "one of several files that each hold a slice of the tensors"
     neighbour = f"consolidated.{1 if match[1] == '00' else 0:02}.{match[2]}"
-    if _exists(folder.child(neighbour)):
+    if file_exists(folder.child(neighbour)):
         return Partial(f"{what}, as does {quoted(neighbour)}", remedy=_META_REMEDY)
     if match[1] != "00" or _has_sliced_embedding(folder, index):
         return Partial(f"{what}, and the others are missing", remedy=_META_REMEDY)
     return None
-
-
-def _exists(place: Place) -> bool:
-    try:
-        with closing(place.open()):
-            return True
-    except Error:
-        return False
 
 
 def _has_sliced_embedding(folder: Place, index: Index) -> bool:

@@ -9,6 +9,7 @@ from weightcast.formats.common.errors import UnsupportedError
 from weightcast.formats.common.wording import quoted
 from weightcast.models import file_names
 from weightcast.models.config import CONFIG_NAME, read_config
+from weightcast.models.folder_files import file_exists
 from weightcast.models.model import Model
 from weightcast.models.open import Source
 from weightcast.models.side_file_rules import LeftOut, component_of
@@ -48,6 +49,8 @@ class SideFiles(Transform):
             if writes_folder:
                 files |= lender.choose_files(choice)
             models = [lender.lend_config(model) for model in models]
+        elif writes_folder and source.is_training_checkpoint and _lacks_config(models[0]):
+            context.note(_describe_missing_config(source))
         choice.count_matches()
         return _with_files(models, files, choice)
 
@@ -63,6 +66,20 @@ def _other_files(source: Source, stems: Mapping[str, str], choice: FileChoice) -
                 f"the index covers only a part of its folder, which also has {quoted(path)}", "Convert the folder."
             )
     return paths
+
+
+def _lacks_config(model: Model) -> bool:
+    return model.config is None and model.stem != file_names.ADAPTER_STEM
+
+
+def _describe_missing_config(source: Source) -> str:
+    """Training often saves the config one folder above the ranks' files, or not at all."""
+    from shlex import quote
+
+    above = source.folder.split()[0]
+    if source.folder.split()[1] not in (".", "..") and file_exists(above.child(CONFIG_NAME)):
+        return f"The {CONFIG_NAME} lies in the folder above. To take it, add --files-from {quote(above.path)}."
+    return f"There is no {CONFIG_NAME}. --files-from adds the config and tokenizer of the model that was trained."
 
 
 def _with_config(model: Model, place: Place | None) -> Model:

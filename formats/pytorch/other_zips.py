@@ -34,7 +34,8 @@ def explain_zip(names: Sequence[str]) -> UnknownFormatError:
     if checkpoints := [name for name in names if name.lower().endswith(CHECKPOINT_SUFFIXES)]:
         return UnknownFormatError(
             f"this is an ordinary zip with a checkpoint inside it: {listed(checkpoints)}",
-            "Unzip it, and convert that member.",
+            # Several may well be the ranks or shards of one model.
+            f"Unzip it, and convert {'that member' if len(checkpoints) == 1 else 'the folder that they are in'}.",
         )
     return UnknownFormatError(
         f"this zip is not a PyTorch checkpoint: it has no {MAIN_PICKLE}, and holds {listed(names) or 'nothing'}",

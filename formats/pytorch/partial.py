@@ -14,6 +14,7 @@ from weightcast.formats.pytorch.tree import find_tensors
 
 # The keys under which a ZeRO rank keeps its master weights: in stages 1 and 2, and in stage 3.
 PARTITION_KEY, FLAT_GROUPS_KEY = "single_partition_of_fp32_groups", "fp32_flat_groups"
+MOE = "MoE layers, whose experts are spread over the ranks"
 EXPORT_REMEDY = "Load the checkpoint in its training program, and export the whole model from there."
 
 
@@ -34,7 +35,7 @@ def deepspeed_partial(root: object) -> Partial | None:
 def deepspeed_parallelism(saved: dict[str, object]) -> str | None:
     """The kind of parallelism, other than ZeRO's, that a model file was saved with."""
     if saved.get("num_experts") or saved.get("ds_autoep_layers") is not None:
-        return "MoE layers, whose experts are spread over the ranks"
+        return MOE
     if saved.get("module") is None or saved.get("mp_world_size") not in (None, 1):
         return "tensor or pipeline parallelism"
     return None

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
+from weightcast.formats.common import limits
 from weightcast.formats.common.errors import DamagedError, UnsupportedError
 from weightcast.formats.common.wording import quoted
 from weightcast.formats.core.tensor import Tensor, checked_counts
@@ -88,7 +89,11 @@ class ShardedParser:
 
     def __init__(self, rebuilder: Rebuilder) -> None:
         self._rebuilder = rebuilder
+        # A pickle can share one long list among many objects. So each is parsed only once.
         self._meshes: dict[int, Mesh] = {}
+        self._rank_lists: dict[int, Sequence[int]] = {}
+        self._shard_lists: dict[int, tuple[list[Tensor], list[_Counts]]] = {}
+        self._repeats = 0
 
     def parse(self, node: Call, name: str) -> Sharded:
         call = sharded_call(node)
@@ -109,13 +114,19 @@ class ShardedParser:
         return Sharded(dtype, shape, [local], mesh.position, mesh=mesh, cuts=_cuts(spec, mesh, len(shape)))
 
     def _sharded_tensor(self, dtype: DType, shape: _Counts, state: tuple[object, ...]) -> Sharded:
-        shards = [_fields(shard) for shard in _items(state[0])]
-        corners = [size_of(_fields(shard.get("metadata")).get("shard_offsets")) for shard in shards]
+        if id(state[0]) in self._shard_lists:
+            self._repeats += len(_items(state[0]))
+            limits.PICKLE_FAN_OUT.enforce(self._repeats)
+        else:
+            shards = [_fields(shard) for shard in _items(state[0])]
+            corners = [size_of(_fields(shard.get("metadata")).get("shard_offsets")) for shard in shards]
+            self._shard_lists[id(state[0])] = [self._local(shard.get("tensor")) for shard in shards], corners
+        local_tensors, corners = self._shard_lists[id(state[0])]
         group, position = _fields(state[2]), None
         if "global_rank" in group:
             rank, count = checked_counts([group["global_rank"], group.get("global_world_size")], "rank")
             position = Position(rank, range(count))
-        return Sharded(dtype, shape, [self._local(shard.get("tensor")) for shard in shards], position, corners)
+        return Sharded(dtype, shape, local_tensors, position, corners)
 
     def _local(self, node: object) -> Tensor:
         if isinstance(node, Call) and not is_tensor(node):
@@ -137,14 +148,17 @@ class ShardedParser:
         coordinate, sizes = checked_counts(fields["_coordinate_on_dim"], "mesh coordinate"), self._mesh_sizes(fields)
         if sizes is not None and (len(sizes) != len(coordinate) or any(map(int.__ge__, coordinate, sizes))):
             raise DamagedError("its coordinate lies outside its device mesh")
-        ranks = _ranks(fields.get("_flatten_rank_map", fields.get("_flatten_mesh_list")))
-        rank = fields.get("_rank")
+        listed = fields.get("_flatten_rank_map", fields.get("_flatten_mesh_list"))
+        if id(listed) not in self._rank_lists:
+            self._rank_lists[id(listed)] = _ranks(listed)
+        ranks, rank = self._rank_lists[id(listed)], fields.get("_rank")
         if rank is None and sizes is not None and len(ranks) == prod(sizes):
             rank = ranks[dot(coordinate, dense_strides(sizes))]
         return Mesh(coordinate, sizes, Position(rank, ranks) if type(rank) is int and rank in ranks else None)
 
     def _mesh_sizes(self, fields: dict[str, object]) -> _Counts | None:
         if axes := _items(_fields(fields.get("_layout")).get("axes")):
+            limits.RANK.enforce(len(axes))
             return tuple(prod(size_of(_fields(axis).get("shape"))) for axis in axes)
         return self._rebuilder.tensor(fields["mesh"]).shape if "mesh" in fields else None
 
@@ -162,6 +176,7 @@ def _ranks(node: object) -> Sequence[int]:
 
 def _cuts(spec: dict[str, object], mesh: Mesh, dimensions: int) -> tuple[Cut, ...]:
     placements, cuts = _items(spec.get("placements")), []
+    limits.RANK.enforce(len(placements))
     if mesh.coordinate is not None and len(placements) != len(mesh.coordinate):
         raise DamagedError("its placements don't match its device mesh")
     for mesh_axis, placement in enumerate(placements):
@@ -187,6 +202,7 @@ def _cuts(spec: dict[str, object], mesh: Mesh, dimensions: int) -> tuple[Cut, ..
 
 
 def _ensure_usual_order(entries: object) -> None:
+    limits.RANK.enforce(len(_items(entries)))
     for fields in map(_fields, _items(entries)):
         mesh_axes = checked_counts(fields.get("mesh_dims", fields.get("1", ())), "shard order")
         if list(mesh_axes) != sorted(mesh_axes):

@@ -44,8 +44,11 @@ class _RankFile(NamedTuple):
 class RankFilesReader(FolderReader):
     def claim(self, folder: Folder) -> Claim | None:
         named = list(filter(_is_own, families(path for path in folder.files if path.endswith(_SUFFIXES))))
-        candidates = [family for family in named if not _NOT_WEIGHTS.search(family.files[0])]
-        saves = [save for family in candidates if _holds_rank_files(folder, family) for save in family.saves()]
+        saves = _saves(folder, [family for family in named if not _NOT_WEIGHTS.search(family.files[0])])
+        if not saves:
+            # A name such as `model_and_optim_0.pt` has both.
+            both = [family for family in named if _NOT_WEIGHTS.search(family.files[0]) and "model" in family.files[0]]
+            saves = _saves(folder, both)
         if not saves:
             return None
         chosen = _choose(saves)
@@ -96,6 +99,10 @@ def _is_own(family: Family) -> bool:
     folders = {file.partition("/")[0] for file in family.files}
     is_spread = len(folders) == len(family.files) and (len(folders) > 1 or first.lower().startswith("rank"))
     return is_spread and first.count("/") == 1 and not _OTHER_SAVE.match(first)
+
+
+def _saves(folder: Folder, candidates: list[Family]) -> list[Family]:
+    return [save for family in candidates if _holds_rank_files(folder, family) for save in family.saves()]
 
 
 def _holds_rank_files(folder: Folder, family: Family) -> bool:

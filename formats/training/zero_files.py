@@ -11,6 +11,7 @@ from weightcast.formats.pytorch.members import mapping_items, members
 from weightcast.formats.pytorch.partial import (
     EXPORT_REMEDY,
     FLAT_GROUPS_KEY,
+    MOE,
     PARTITION_KEY,
     deepspeed_parallelism,
     deepspeed_stage,
@@ -22,7 +23,7 @@ from weightcast.formats.training.saved import SavedFile, fingerprint
 
 Shapes = Mapping[str, tuple[int, ...]]
 
-_OLD_RELEASE_REMEDY = "Use the zero_to_fp32.py that was saved with it, and convert that script's result."
+OLD_RELEASE_REMEDY = "Use the zero_to_fp32.py that was saved with it, and convert that script's result."
 
 
 class ModelState(NamedTuple):
@@ -58,7 +59,7 @@ class RankState(NamedTuple):
 def model_state(file: SavedFile) -> ModelState:
     saved = dict(mapping_items(file.root))
     if "module" not in saved:
-        raise UnsupportedError("this DeepSpeed model file has no state dict under 'module'", _OLD_RELEASE_REMEDY)
+        raise UnsupportedError("this DeepSpeed model file has no state dict under 'module'", OLD_RELEASE_REMEDY)
     if parallelism := deepspeed_parallelism(saved):
         raise unjoinable(parallelism)
     stage, step, groups = deepspeed_stage(saved), saved.get("global_steps"), saved.get("param_shapes")
@@ -83,7 +84,7 @@ def rank_state(file: SavedFile) -> RankState:
     # Stage 1 in bf16 may write no `zero_stage`, so the key that holds the masters tells the layout.
     is_stage_3 = FLAT_GROUPS_KEY in optimizer
     if not is_stage_3 and PARTITION_KEY not in optimizer:
-        raise UnsupportedError("this file holds no ZeRO master weights under a known key", _OLD_RELEASE_REMEDY)
+        raise UnsupportedError("this file holds no ZeRO master weights under a known key", OLD_RELEASE_REMEDY)
     groups = _values(optimizer[FLAT_GROUPS_KEY if is_stage_3 else PARTITION_KEY])
     if any(group is None for group in groups):
         raise UnsupportedError("its master weights were offloaded to NVMe, and are not in the file", EXPORT_REMEDY)
@@ -93,11 +94,12 @@ def rank_state(file: SavedFile) -> RankState:
     stated = optimizer.get("partition_count")
     counts = {checked_counts([count], "partition count")[0] for count in _values(stated) or [stated]}
     if len(counts) > 1:
-        raise unjoinable("MoE layers, whose experts are spread over the ranks")
-    paddings = [
-        [checked_counts([padding], "padding")[0] for padding in _values(group)]
-        for group in _values(optimizer.get("param_alignment_paddings"))
-    ]
+        raise unjoinable(MOE)
+    paddings: list[list[int]] = []
+    count = 0
+    for group in map(_values, _values(optimizer.get("param_alignment_paddings"))):
+        limits.TENSORS.enforce(count := count + len(group))
+        paddings.append([checked_counts([padding], "padding")[0] for padding in group])
     return RankState(is_stage_3, counts.pop(), masters, paddings or None, _optimizer_step(file, optimizer))
 
 

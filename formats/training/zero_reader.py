@@ -16,6 +16,7 @@ from weightcast.formats.core.values import Unreadable
 from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.ops.cast import cast
+from weightcast.formats.pytorch.partial import MOE
 from weightcast.formats.training import ranks, zero_files
 from weightcast.formats.training.saved import SavedFile, crc_of
 from weightcast.formats.training.zero_files import ModelState, RankState
@@ -108,7 +109,7 @@ def _choose_tag(folder: Folder, tags: list[str]) -> tuple[str, tuple[str, ...]]:
             )
         return tags[0], ()
     file = folder.open(_LATEST)
-    latest = file.read(0, min(file.size, _LONGEST_TAG)).decode(errors="replace").strip()
+    latest = file.read(0, min(file.size, _LONGEST_TAG)).decode("utf-8-sig", "replace").strip()
     if latest not in tags:
         raise DamagedError(f"the file 'latest' names the save {quoted(latest)}, which is not in the folder", advice)
     others = [tag for tag in tags if tag != latest]
@@ -119,7 +120,7 @@ def _by_rank(folder: Folder, files: Sequence[str]) -> tuple[dict[int, str], dict
     """The model files and the optimizer files, each in the order of their ranks."""
     tag = files[0].rpartition("/")[0]
     if any(path.rpartition("/")[0] == tag and _EXPERT_FILE.fullmatch(path.rpartition("/")[2]) for path in folder.files):
-        raise zero_files.unjoinable("MoE layers, whose experts are spread over the ranks")
+        raise zero_files.unjoinable(MOE)
     kinds: dict[str, dict[int, str]] = {"model": {}, "optim": {}}
     for path in files:
         match = _FILE.fullmatch(path.rpartition("/")[2])
@@ -187,10 +188,8 @@ def _with_masters(models: Mapping[str, ModelState], states: Mapping[str, RankSta
     """The state dict in its own order, with each parameter from the most exact copy that was saved."""
     model, is_stage_3 = next(iter(models.values())), next(iter(states.values())).is_stage_3
     if model.groups is None:
-        raise UnsupportedError(
-            "the model file has no param_shapes, as in early releases of DeepSpeed",
-            "Use the zero_to_fp32.py that was saved with it, and convert that script's result.",
-        )
+        cause = "the model file has no param_shapes, as in early releases of DeepSpeed"
+        raise UnsupportedError(cause, zero_files.OLD_RELEASE_REMEDY)
     whole = {tensor.name: tensor for tensor in (*frozen_parameters(models), *trained_parameters(model.groups, states))}
     aliases = {**dict(_ties_in_module(model, whole)), **model.aliases}
     tensors = {}

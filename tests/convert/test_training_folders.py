@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,7 +13,7 @@ from support import SAMPLES, contents, described, expected_hashes, hashes, listi
 from support import torch_files as pt
 from support import training_files as training
 from support.plain_files import save_safetensors, save_sharded
-from support.remedies import folder_in, follow, refusal, succeed, warning
+from support.remedies import flags_in, folder_in, follow, refusal, succeed, warning
 from support.training_files import save_files, save_fsdp2, save_ranks, save_zero, write_files
 
 ARRAYS = {"emb.weight": normal(11, 7), "up.weight": normal(6, 7, seed=1), "up.bias": normal(6)}
@@ -116,6 +117,32 @@ def test_a_batch_notices_a_changed_rank_file(tmp_path, layout, pattern):
         assert weightcast.batch(jobs, executor=pool).jobs[0].status == "skipped"
         os.utime(file, (1, 1))
         assert weightcast.batch(jobs, executor=pool).jobs[0].status == "converted"
+
+
+def test_a_tag_alone_gets_its_config_by_the_flag_that_the_report_names(tmp_path):
+    arguments = "convert", deepspeed(tmp_path / "run") / "global_step500", tmp_path / "release", "--overwrite"
+    succeed(*arguments, *flags_in(succeed(*arguments), "--files-from"))
+    assert listing(tmp_path / "release") == ["config.json", "model.safetensors", "tokenizer.json"]
+    assert contents(tmp_path / "release") == described(ARRAYS)
+
+
+def test_an_adapter_that_fsdp_saved_gets_the_file_name_that_peft_loads(tmp_path):
+    adapter = {f"base_model.model.q.lora_{side}.weight": normal(4, 4) for side in "AB"}
+    write_files(tmp_path / "run/pytorch_model_fsdp_0", training.dcp_files(adapter, 2))
+    succeed("convert", write_files(tmp_path / "run", {"adapter_config.json": b"{}"}), tmp_path / "release")
+    assert listing(tmp_path / "release") == ["adapter_config.json", "adapter_model.safetensors"]
+
+
+def test_a_zip_of_rank_files_points_to_their_folder(tmp_path):
+    archive = shutil.make_archive(tmp_path / "run", "zip", verl(tmp_path / "run"))
+    assert "convert the folder" in refusal("convert", archive, tmp_path / "release")
+
+
+def test_a_piece_is_refused_as_a_further_input_too(tmp_path):
+    whole = save_safetensors(tmp_path / "whole.safetensors", ARRAYS)
+    arguments = "convert", whole, tmp_path / "out.zt", "--average"
+    succeed(*arguments, folder_in(refusal(*arguments, verl(tmp_path / "run") / "model_world_size_2_rank_0.pt")))
+    assert contents(tmp_path / "out.zt") == described(ARRAYS)
 
 
 def test_weights_that_were_exported_beside_the_ranks_are_still_preferred(tmp_path):

@@ -65,6 +65,7 @@ def test_fsdp_over_tensor_parallelism(tmp_path):
     "name",
     [
         "{rank}.pt",
+        "model_and_optim_{rank}.pt",
         "shard{rank:03}.pth",
         "step_5-r{rank}.ckpt",
         "rank_{rank}/model.pt",
@@ -182,6 +183,15 @@ def test_what_we_cannot_place_is_refused_by_name(tmp_path, placements, ranks, sp
         tmp_path, 4, lambda n: {"w": dtensor(normal(8), normal(2), mesh((2, 2), n, ranks=ranks), placements, **spec)}
     )
     with pytest.raises(weightcast.UnsupportedError, match=f"'w': .*{cause}"):
+        weightcast.open(tmp_path)
+
+
+def test_one_list_of_shards_under_many_names_is_refused_quickly(tmp_path):
+    state = training.fsdp1_state({"w": normal(2)}, 2, 0)
+    shards = state["w"].arguments[3][0]
+    shards *= 1000
+    pt.save(tmp_path / FILE.format(2, 0), {str(number): state["w"] for number in range(1000)})
+    with pytest.raises(weightcast.UnsupportedError, match="over the limit"):
         weightcast.open(tmp_path)
 
 
