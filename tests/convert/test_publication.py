@@ -174,9 +174,9 @@ def test_a_thousand_conversions_leak_nothing(tmp_path):
             )
             with pytest.raises(weightcast.DamagedError, match="truncated"):
                 weightcast.convert(bad, tmp_path / "never.zt")
-        handles = {"descriptors": len(list(Path("/dev/fd").iterdir())), "threads": threading.active_count()}
+        # Garbage from earlier tests may still hold descriptors.
         gc.collect()
-        return handles
+        return {"descriptors": len(list(Path("/dev/fd").iterdir())), "threads": threading.active_count()}
 
     before = convert(700)
     tracemalloc.start()
