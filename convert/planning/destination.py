@@ -119,6 +119,14 @@ def choose_compression(writer: type[Writer], compress: str | None, level: int | 
         choices = ", ".join(writer.compressions)
         raise OptionError(
             f"{writer.format} has no compression {quoted(compress)}",
-            f"Choose from {choices}." if choices else "Only zTensor (.zt) can be compressed.",
+            f"Choose from {choices}." if choices else _formats_with(compress),
         )
     return Compression(compress, level)
+
+
+def _formats_with(compress: str) -> str:
+    """A remedy that names the formats which have this compression, or else those which have any."""
+    offers = [(each, each.load_writer().compressions) for each in formats.writable()]
+    able = [each for each, kinds in offers if compress in kinds] or [each for each, kinds in offers if kinds]
+    names = [f"{each.name} ({each.suffixes[0]})" if each.suffixes else each.name for each in able]
+    return f"Leave out --compress, or write a format that can be compressed: {', '.join(names)}."

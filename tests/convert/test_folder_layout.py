@@ -191,3 +191,9 @@ def test_a_dry_run_sees_a_file_where_a_parent_would_be(tmp_path, model, name):
     (tmp_path / "a").touch()
     with pytest.raises(weightcast.FileAccessError, match="Not a directory"):
         weightcast.convert(model, tmp_path / "a" / "b" / name, dry_run=True)
+
+
+@pytest.mark.parametrize(("compress", "able"), [("zstd", "ztensor (.zt), ztensor-1.1"), ("planes", "ztensor (.zt).")])
+def test_a_format_without_compression_names_those_that_have_it(tmp_path, model, compress, able):
+    assert able in refusal("convert", model, tmp_path / "out.safetensors", "--compress", compress)
+    succeed("convert", model, tmp_path / "out.zt", "--compress", compress)
