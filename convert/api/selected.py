@@ -44,10 +44,11 @@ def open_selected(
 
 
 def _merged(models: Sequence[Model]) -> dict[str, Tensor]:
+    """Collect the tensors of all components, with each component's folder put in front of its names."""
     tensors = {}
     for model in models:
         for name, tensor in model.tensors.items():
-            # A key may have taken the folder off a name.
+            # Where --key chose the component itself, the user has asked for names without the folder.
             if model.folder and origin_of(tensor).name.startswith(model.folder):
                 tensor = listed_as(tensor, model.folder + name)
             tensors[tensor.name] = tensor

@@ -62,7 +62,11 @@ def _is_damaged(place: Place, name: str, record: FileRecord) -> bool:
 
 
 def _sample(place: Place, name: str, original_size: int | None) -> tuple[int, int, list[int]]:
-    """The inode, the size, and a CRC of each sample that the file still reaches. An object is only replaced whole."""
+    """Return the file's inode, its size, and the CRCs of short samples at even intervals.
+
+    The intervals are those of `original_size`, if given, so a file that was cut short has fewer samples. Only local
+    weights files are sampled: a remote object can't be damaged in place, and a changed side file is somebody's edit.
+    """
     if not isinstance(place, LocalPlace) or (name and (not is_weights(name) or name.endswith(".json"))):
         return 0, 0, []
     with closing((place.child(name) if name else place).open()) as file, accessing("open", file.path):

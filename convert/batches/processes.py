@@ -53,7 +53,8 @@ class Processes:
             while self._idle:
                 if (process := self._idle.pop()).poll() is None:
                     return process
-            # The same modules as ours, and none from the working folder unless we have it too.
+            # The worker must import the same code as this process, so it gets our search path. -P keeps Python from
+            # adding the working folder, where a stray file could take the place of a module.
             environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
             command = [sys.executable, "-P", "-m", "weightcast.batches.worker"]
             self._all.append(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment))

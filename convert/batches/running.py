@@ -150,7 +150,8 @@ class _Batch:
         ):
             size, warnings = record.get("output_bytes"), tuple(record.get("warnings", ()))
             return JobResult(job.source, job.destination, "skipped", output_bytes=size, warnings=warnings)
-        # A worker can still prove it ours, if it is exactly what the job would write.
+        # An earlier run may have written the output and died before recording it. Such a job goes to a worker, which
+        # accepts the existing output only if it is exactly what the job would write.
         may_be_ours = record is not None and record["inputs"] in (None, inputs) and not dry_run
         if not (job.options.get("overwrite") or may_be_ours) and (foreign := foreign_files(target, versions, previous)):
             raise not_ours(target, foreign)

@@ -16,7 +16,8 @@ _HEADER = {"weightcast_batch_state": 1}
 
 
 class Record(TypedDict):
-    # A digest of the source's version and the options. None while a run of the job has not been seen to end.
+    # A digest of the source's version and the job's options, by which a later run tells whether either has changed.
+    # It is None from the start of the job until its result is recorded, so an interrupted job is never skipped.
     inputs: str | None
     output: OutputRecord
     output_bytes: NotRequired[int]

@@ -50,7 +50,7 @@ def distance(reference: NDArray[Any], other: NDArray[Any], tolerance: Tolerance)
 
 
 def _absolute_errors(reference: NDArray[Any], other: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
-    """And the reference's magnitudes, both as F64."""
+    """Return `|other - reference|` and `|reference|` for each element, both as F64."""
     (reference_high, reference_low), (other_high, other_low) = _exact_parts(reference), _exact_parts(other)
     difference = other_high - reference_high
     if reference_low is not None or other_low is not None:
