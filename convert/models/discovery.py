@@ -42,7 +42,7 @@ def find_components(folder: FolderFiles, variant: str | None) -> tuple[list[Comp
     if not components:
         from weightcast.models.no_weights import explain
 
-        raise explain(folder, _lone_candidates(folder.files), _has_weights)
+        raise explain(folder, _lone_candidates(folder.files), _has_whole_weights)
     return components, notes
 
 
@@ -164,9 +164,12 @@ def _lone_checkpoint(folder: FolderFiles) -> Component | None:
     return None
 
 
-def _has_weights(folder: FolderFiles) -> bool:
+def _has_whole_weights(folder: FolderFiles) -> bool:
+    from weightcast.models.no_weights import partial_in
+
     try:
         components, _ = search(folder, None)
     except Error:
         return False
-    return bool(components)
+    entries = [each.folder + each.entry for each in components if not each.joining]
+    return bool(components) and not any(partial_in(folder, entry) for entry in entries)

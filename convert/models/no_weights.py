@@ -24,7 +24,7 @@ def explain(folder: FolderFiles, candidates: list[str], has_weights: Callable[[F
     """`candidates` are the files at the top that have a checkpoint's suffix."""
     if any(path.endswith(".distcp") and "/" not in path for path in folder.files):
         return _lacks_metadata("the folder")
-    partials = {file: _partial(folder, file) for file in candidates[:_MOST_TRIED]}
+    partials = {file: partial_in(folder, file) for file in candidates[:_MOST_TRIED]}
     whole = [file for file, partial in partials.items() if partial is None]
     if not whole and (save := _latest_save(folder, has_weights)):
         return UnsupportedError(
@@ -57,14 +57,16 @@ def _lacks_metadata(subject: str) -> Error:
     )
 
 
-def _partial(folder: FolderFiles, file: str) -> Partial | None:
+def partial_in(folder: FolderFiles, file: str) -> Partial | None:
+    """What kind of piece this file of the folder is, if it is one."""
     try:
         index = parsing.parse(folder.open(file))
     except Error:
         # Naming the file then gives the user its own error.
         return None
     weights = [tensor for tensor in index.tensors if tensor.name.startswith(index.default_key or "")]
-    return find_partial(folder.place, file, index, weights)
+    home, _, name = file.rpartition("/")
+    return find_partial(folder.place.child(home) if home else folder.place, name, index, weights)
 
 
 def _latest_save(folder: FolderFiles, has_weights: Callable[[FolderFiles], bool]) -> str | None:

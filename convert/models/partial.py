@@ -1,5 +1,6 @@
 """Tells whether what was opened is only a piece of a model: by what its Reader found, by its name, or by its shapes."""
 
+import os
 import re
 from collections.abc import Collection
 
@@ -9,10 +10,15 @@ from weightcast.formats.core.tensor import Tensor, origin_of
 from weightcast.formats.dtypes.dtype import CASTABLE
 from weightcast.models.config import read_config
 from weightcast.models.folder_files import file_exists
+from weightcast.places import is_url, place_at
 from weightcast.places.base import Place
 
 _META_FILE = r"consolidated\.(\d\d)\.(pth|pt|safetensors)"
 _DEEPSPEED_LAYER_FILE = r"(layer_\d+-model_\d+-|(layer_\d+_)?expert_\d+_mp_rank_\d+_)model_states\.pt"
+# Only the names of these show that the model is split among devices. Each group is a rank's number along one axis.
+_RANK_FILE = r"model-rank-(\d+)-part-\d+\.safetensors|model(\d+)-mp\d+\.safetensors"
+_MEGATRON_FOLDER = r"mp_rank_(\d+)(?:_(\d+))?(?:_(\d+))?"
+_MEGATRON_FILES = ("model_optim_rng.pt", "model_rng.pt", "model_weights.ckpt")
 _PARAMETER = r"(?:.*[._])?(weight|bias)(_[gv]|_[ih]h_l\d+\w*)?|.*\.(gate_up_proj|down_proj)"
 _EXPORT = "Load the checkpoint in its training program, and export the whole model from there."
 _META_REMEDY = (
@@ -35,6 +41,8 @@ def _by_name(folder: Place, file: str, index: Index) -> Partial | None:
         return Partial("one rank's data file of a distributed checkpoint")
     if file.endswith("model_states.pt") and re.fullmatch(_DEEPSPEED_LAYER_FILE, file):
         return Partial("one layer or expert of a DeepSpeed checkpoint", remedy=_EXPORT)
+    if _is_split_among_devices(folder, file):
+        return Partial("one rank's part of a model that is split among devices", remedy=_EXPORT)
     if not file.startswith("consolidated.") or not (match := re.fullmatch(_META_FILE, file)):
         return None
     what = "one of several files that each hold a slice of the tensors"
@@ -44,6 +52,23 @@ def _by_name(folder: Place, file: str, index: Index) -> Partial | None:
     if match[1] != "00" or _has_sliced_embedding(folder, index):
         return Partial(f"{what}, and the others are missing", remedy=_META_REMEDY)
     return None
+
+
+def _is_split_among_devices(folder: Place, file: str) -> bool:
+    """A run on one device uses the same names, so the first rank is a piece only if there is a second."""
+    if file in _MEGATRON_FILES:
+        above, name = (folder if is_url(folder.path) else place_at(os.path.abspath(folder.path))).split()
+        match, inside = re.fullmatch(_MEGATRON_FOLDER, name), f"/{file}"
+    elif file.startswith("model") and ("-rank-" in file or "-mp" in file):
+        above, name = folder, file
+        match, inside = re.fullmatch(_RANK_FILE, name), ""
+    else:
+        return False
+    if match is None:
+        return False
+    ranks = {match.end(group): int(digits) for group, digits in enumerate(match.groups(), start=1) if digits}
+    second_ranks = (f"{name[: end - 1]}1{name[end:]}{inside}" for end in ranks)
+    return any(ranks.values()) or any(file_exists(above.child(path)) for path in second_ranks)
 
 
 def _has_sliced_embedding(folder: Place, index: Index) -> bool:
@@ -67,9 +92,12 @@ def _ungathered(tensors: Collection[Tensor]) -> Partial | None:
     if sum(tensor.shape == (0,) for tensor in tensors) < 2:
         return None
     is_parameter = re.compile(_PARAMETER).fullmatch
-    parameters = [tensor for tensor in tensors if tensor.dtype in CASTABLE and is_parameter(tensor.name)]
-    empty = [origin_of(tensor).name for tensor in parameters if tensor.shape == (0,)]
     has_matrix = any(len(tensor.shape) > 1 and tensor.size for tensor in tensors)
+    floats = [tensor for tensor in tensors if tensor.dtype in CASTABLE]
+    # With no matrix left and most of the rest empty, the names don't matter: a model may call its parameters anything.
+    is_hollow = not has_matrix and sum(tensor.shape == (0,) for tensor in floats) >= max(5, len(floats) / 2)
+    parameters = [tensor for tensor in floats if is_hollow or is_parameter(tensor.name)]
+    empty = [origin_of(tensor).name for tensor in parameters if tensor.shape == (0,)]
     is_many = len(empty) >= 5 and 10 * len(empty) >= len(parameters)
     is_most = len(empty) >= 2 and (2 * len(empty) > len(parameters) or not has_matrix)
     if not is_many and not is_most:

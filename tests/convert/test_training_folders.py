@@ -300,6 +300,44 @@ def test_metas_slices_are_refused_and_never_suggested(tmp_path, numbers, cause):
     assert "Name the file" not in refusal("convert", folder, tmp_path / "out.zt")
 
 
+@pytest.mark.parametrize(
+    "template",
+    [
+        "iter_0000100/mp_rank_0{}/model_optim_rng.pt",
+        "mp_rank_00_00{}/model_optim_rng.pt",
+        "model-rank-{}-part-0.safetensors",
+        "model{}-mp2.safetensors",
+    ],
+)
+def test_a_model_that_is_split_among_devices_is_refused_and_never_suggested(tmp_path, template):
+    def save(rank):
+        (path := tmp_path / "run" / template.format(rank)).parent.mkdir(parents=True, exist_ok=True)
+        return pt.save(path, pt.tensors(ARRAYS)) if path.suffix == ".pt" else save_safetensors(path, ARRAYS)
+
+    succeed("convert", first := save(0), tmp_path / "alone.zt")
+    for piece in (save(1), first):
+        assert "split among devices" in refusal("convert", piece, tmp_path / "out.zt")
+    message = refusal("convert", tmp_path / "run", tmp_path / "out.zt")
+    assert "The last is" not in message
+    assert "it may be" not in message
+    follow("--allow-partial", "convert", first, tmp_path / "out.zt")
+    assert contents(tmp_path / "out.zt") == described(ARRAYS)
+
+
+def test_ungathered_parameters_may_have_any_names(tmp_path):
+    arrays = {f"layers.{layer}.kernel": normal(0) for layer in range(6)} | {"norm.weight": normal(4)}
+    source = save_safetensors(tmp_path / "in.safetensors", arrays)
+    assert "6 of its 7 parameters are empty" in refusal("convert", source, tmp_path / "out.zt")
+
+
+def test_a_save_that_was_not_gathered_is_not_suggested(tmp_path):
+    for step, arrays in {1: ARRAYS, 2: ungathered(5)}.items():
+        (save := tmp_path / f"run/checkpoint-{step}").mkdir(parents=True)
+        save_safetensors(save / "model.safetensors", arrays)
+    succeed("convert", folder_in(refusal("convert", tmp_path / "run", tmp_path / "out")), tmp_path / "out")
+    assert contents(tmp_path / "out") == described(ARRAYS)
+
+
 def test_only_whole_files_are_suggested(tmp_path):
     files = {"a.pt": pt.tensors(ungathered(5)), "b.pt": training.fsdp2_state(ARRAYS, 2, 0), "c.pt": pt.tensors(ARRAYS)}
     assert "it may be 'c.pt'." in refusal("convert", save_files(tmp_path / "run", files), tmp_path / "out.zt")
