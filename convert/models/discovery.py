@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from weightcast.formats.core.folder import Claim, FolderReader
 
 _ACCELERATE_FULL_STATE = "pytorch_model_fsdp.bin"
+# Mistral's own weights are taken only where the folder has none for transformers.
+_MISTRAL_INDEX = "consolidated.safetensors.index.json"
 # verl may also export the same weights to these subfolders. They are not components of the model.
 _VERL_EXPORTS = {"huggingface/", "lora_adapter/"}
 # A single file that someone has made from the training checkpoint beside it.
@@ -78,6 +80,8 @@ def search(listing: FolderFiles, variant: str | None) -> tuple[list[Component], 
     if variant is None and "" not in sets and (found := _training_or_its_export(listing, sets)):
         return found
     _ensure_shards_have_index(files, sets)
+    if not sets and _MISTRAL_INDEX in files:
+        return [Component("", _MISTRAL_INDEX, "consolidated")], []
     if not sets:
         lone = _lone_checkpoint(listing)
         return [lone] if lone else [], []

@@ -7,13 +7,19 @@ from typing import NamedTuple
 from weightcast.common.globs import shell_pattern
 from weightcast.formats.common import limits
 from weightcast.formats.common.errors import DestinationExistsError, UnsupportedError
-from weightcast.formats.common.wording import counted, listed
+from weightcast.formats.common.wording import counted, listed, quoted
 from weightcast.formats.registry.record import Format
 from weightcast.models import file_names
-from weightcast.models.config import json_bytes, with_weights_file
+from weightcast.models.config import CONFIG_NAME, json_bytes, with_weights_file
 from weightcast.models.model import Model
 from weightcast.places.base import Place
 from weightcast.planning.weights import WeightsFile
+
+# Libraries that have their own settings file, and the name under which each looks for the weights beside it.
+_OWN_NAMES = {
+    "params.json": ("Mistral's", "consolidated.safetensors"),
+    "open_clip_config.json": ("OpenCLIP's", "open_clip_model.safetensors"),
+}
 
 
 class Copy(NamedTuple):
@@ -50,6 +56,20 @@ def lay_out(weights: Sequence[Sequence[WeightsFile]], format: Format, variant: s
     if file_names.PIPELINE_ENTRY in files:
         files[file_names.PIPELINE_ENTRY] = files.pop(file_names.PIPELINE_ENTRY)
     return files
+
+
+def unfound_weights(files: Mapping[str, Content]) -> Iterator[str]:
+    """Warn where the weights get the name that transformers looks for, in a folder that only another library loads."""
+    written = [path for path, content in files.items() if isinstance(content, WeightsFile) and "/" not in path]
+    if CONFIG_NAME in files or not written or not written[0].startswith(("model.", "model-", "pytorch_model")):
+        return
+    for settings, (library, name) in _OWN_NAMES.items():
+        if settings in files and name not in files:
+            if len(written) == 1 and written[0].endswith(".safetensors"):
+                remedy = f"Rename {quoted(written[0])} to that."
+            else:
+                remedy = "Write one safetensors file, with a --max-shard-size above the model's size, and rename it."
+            yield f"The folder has {settings} but no {CONFIG_NAME}, and {library} loaders look for {name}. {remedy}"
 
 
 def _ensure_no_rival(model: Model, own: Mapping[str, Content], format: Format, variant: str | None) -> None:

@@ -12,7 +12,7 @@ from weightcast.models.open import Source
 from weightcast.places import place_at
 from weightcast.places.base import Place
 from weightcast.planning.destination import DEFAULT_SHARD_BYTES
-from weightcast.planning.files import Content, FolderGuard, lay_out
+from weightcast.planning.files import Content, FolderGuard, lay_out, unfound_weights
 from weightcast.planning.options import Options
 from weightcast.planning.weights import plan_weights
 from weightcast.transforms.base import Output, PlanContext, Remarks
@@ -84,7 +84,10 @@ def _files(options: Options, models: Sequence[Model], context: PlanContext, is_f
         if not model.tensors:
             context.warn(f"No tensor of {quoted(model.folder or '.')} is left, so its weights file is empty.")
     weights = [plan_weights(model, destination, _shard_bytes(model, options, context), context) for model in models]
-    return lay_out(weights, destination.format, options.writing.save_variant)
+    files = lay_out(weights, destination.format, options.writing.save_variant)
+    for warning in unfound_weights(files):
+        context.warn(warning)
+    return files
 
 
 def _shard_bytes(model: Model, options: Options, context: PlanContext) -> int | None:
