@@ -57,7 +57,9 @@ class _Layout:
             return None if was_asked_for else f"This is an optimizer's state, and holds no weights. {remedy}"
         if wrapped := [key for key in self._keys if _still_wrapped(key, self._others)]:
             return self._about_key(wrapped[0], wrapped[1:])
-        flags, found = _unwrapping([tensor.name for tensor in self._others.values()])
+        # A loss or a step count beside the wrapped weights has no prefix, and must not hide theirs.
+        names = [tensor.name for tensor in self._others.values() if "." in tensor.name or tensor.size > 1]
+        flags, found = _unwrapping(names)
         if self._roots:
             flags = [*self._excluding(self._roots), *flags]
             text = f"{self._about_state()}. Pass {' '.join(flags)} to leave that out, or --all to keep everything."

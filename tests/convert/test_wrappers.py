@@ -232,3 +232,10 @@ def test_the_reported_checkpoints_warn_of_their_key(out, name):
     message = attempt("convert", source, out).stderr
     assert [text for text in case["warns"] if text not in message] == []
     succeed("convert", source, out, "--overwrite", *advice(message))
+
+
+def test_a_scalar_beside_wrapped_names_does_not_hide_them(tmp_path, out):
+    source = pt.save(tmp_path / "in.pt", {**weights("module."), "epoch": scalar()})
+    message = warning("convert", source, out, "--dry-run")
+    succeed("convert", source, out, *advice(message))
+    assert set(contents(out)) == {*WEIGHTS, "epoch"}
