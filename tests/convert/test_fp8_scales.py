@@ -73,6 +73,8 @@ def test_packed_experts_beside_mxfp8_layers_are_refused(tmp_path):
         ["x.weight._scale"],
         ["x.weight_quantizer._amax"],
         ["x_scale"],
+        ["x.weight_s"],
+        ["scales.x.weight"],
         ["x.weightScale"],
         ["x.pre_quant_scale", "x.weight_scale"],
     ],

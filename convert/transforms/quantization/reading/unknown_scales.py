@@ -30,7 +30,7 @@ def refusals_for_unknown_scales(tensors: Mapping[str, Tensor], known: Container[
         # No scheme scales FP8 by FP8. Such a neighbour is a parameter that was cast along with all the others.
         if name in known or tensor.dtype in FP8:
             continue
-        for weight in _weights_beside(name, by_module):
+        for weight in (*_weights_beside(name, by_module), *_weights_named_in(name, tensor, by_module)):
             scale_name, weight_name = quoted(origin_of(tensor).name), quoted(origin_of(tensors[weight]).name)
             cause = f"it is FP8, and {scale_name} looks like its scale, in a scheme that weightcast doesn't know"
             refusals.setdefault(weight, UnsupportedError(cause, _REMEDY))
@@ -56,3 +56,15 @@ def _weights_beside(name: str, by_module: Mapping[str, list[str]]) -> Iterator[s
     for weight in by_module.get(outer, ()) if module else ():
         if "quant" in inner or inner.startswith(weight.rpartition(".")[2]):
             yield weight
+
+
+def _weights_named_in(name: str, tensor: Tensor, by_module: Mapping[str, list[str]]) -> Iterator[str]:
+    """The FP8 tensors whose whole name is part of this one, in a way that suggests a scale."""
+    # As in `scales.X.weight`, from a dict of scales beside the weights.
+    first, _, rest = name.partition(".")
+    if is_like_a_scale(first) and rest in by_module.get(rest.rpartition(".")[0], ()):
+        yield rest
+    # As in `X.weight_s`. A single number that is named after a weight can hardly be anything else.
+    weight = name.rpartition("_")[0]
+    if tensor.size == 1 and weight.endswith("weight") and weight in by_module.get(name.rpartition(".")[0], ()):
+        yield weight
