@@ -33,7 +33,8 @@ _RULES = {
     ),
     LeftOut.LOGS: (
         r"wandb|runs|logs?|mlruns|lightning_logs|tensorboard(_logs?)?|tb(_logs?)?|swanlog|\.(aim|neptune|hydra)",
-        r".*\.tfevents\..*|.*\.(log(\.\d+)?|wandb|out|err)|((train|trainer|training|running)_)?log(s|ging)?\.(txt|jsonl)",
+        r".*\.tfevents\..*|.*\.(log(\.\d+)?|wandb|out|err)|((train|trainer|training|running)_)?log(s|ging)?\.(txt|jsonl)"
+        r"|wandb-(metadata|summary|history|events)\.jsonl?",
     ),
     LeftOut.CLUTTER: (
         r"__pycache__|__MACOSX|\.(ipynb_checkpoints|idea|vscode|venv|mypy_cache|ruff_cache|pytest_cache)",
@@ -44,7 +45,9 @@ _RULES = {
         r"latest(_universal|_checkpointed_iteration\.txt)?|(zero_to_fp32|ds_to_universal)\.py"
         r"|(ds|deepspeed|fsdp)_config[\w.-]*\.(json|ya?ml)|.*_(optim|model)_states\.pt"
         r"|(optim|extra_state)_world_size_\d+_rank_\d+\.pt|(dl_state_dict|custom_checkpoint)(_\d+)?\.(bin|pkl)"
-        r"|model_world_size_\d+_rank_\d+\.pt|optimizer(_\d+)?_rank\d+\.bin|shard-\d+-model-\d+-of-\d+\.safetensors",
+        r"|model_world_size_\d+_rank_\d+\.pt|optimizer(_\d+)?_rank\d+\.bin|shard-\d+-model-\d+-of-\d+\.safetensors"
+        r"|(last(-v\d+)?|epoch=\d+.*)\.ckpt"
+        r"|(optim(izer)?([_-]state(_dict|s)?)?|lr_scheduler|train(ing|er)?_state)([_-]\d+)?\.(pt|pth|bin|ckpt)",
     ),
     LeftOut.HASHES: (
         r"",

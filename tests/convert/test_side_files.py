@@ -38,8 +38,9 @@ NEEDED = [
 LEFT_OUT = {
     "secrets": ".env .env.local prod.env code/.netrc hf_token.txt id_rsa tls.key .aws/config gcp-credentials.json",
     "logs": "wandb/latest-run/files/model.safetensors runs/Dec25_host/events.out.tfevents.1 events.out.tfevents.2.host "
-    "train.log slurm-12.out trainer_log.jsonl",
+    "train.log slurm-12.out trainer_log.jsonl wandb-metadata.json",
     "training state": "latest zero_to_fp32.py ds_config.json global_step5/mp_rank_00_model_states.pt rng_state_0.pth "
+    "last.ckpt epoch=3-step=400.ckpt optim.pt optimizer_state.pth training_state.pt "
     "optimizer_0/.metadata tmp-checkpoint-9/model.safetensors",
     "hashes": "SHA256SUMS model.safetensors.sha256 checklist.chk model.sig checksums.txt",
     "caches": "__pycache__/modeling_x.cpython-312.pyc .DS_Store .ipynb_checkpoints/config-checkpoint.json",
