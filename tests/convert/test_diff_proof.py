@@ -63,6 +63,12 @@ def test_a_recorded_tie_is_compared_and_not_trusted(tmp_path):
     assert report.extra == ()
 
 
+def test_one_name_that_is_tied_to_different_tensors_is_a_difference(tmp_path):
+    arrays = {"encoder": normal(2), "decoder": normal(2, seed=1)}
+    a, b = (save_safetensors(tmp_path / owner, arrays, {"head": owner}) for owner in arrays)
+    assert [each.name for each in weightcast.diff(a, b).tensors if each.failing] == ["head"]
+
+
 @pytest.fixture
 def pipelines(tmp_path):
     for name, variants in {"plain": [""], "half": [".fp16"], "both": ["", ".fp16"]}.items():

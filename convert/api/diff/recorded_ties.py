@@ -1,6 +1,6 @@
 """Brings back the names that `--tied first` left out, so that their values are compared like any others."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from weightcast.formats.core.tensor import Tensor
@@ -30,6 +30,12 @@ def is_restored(tensor: Tensor) -> bool:
 
 
 def without_unmatched(tensors: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Other metadata may look like a tie by chance, so a restored name counts only if the other side stores it."""
-    stored: Container[str] = {name for name, tensor in others.items() if not is_restored(tensor)}
-    return {name: tensor for name, tensor in tensors.items() if not is_restored(tensor) or name in stored}
+    """Other metadata may look like a tie by chance, so a restored name counts only if the other side disagrees.
+
+    It does where it stores that name itself, or ties it to another tensor.
+    """
+
+    def counts(tensor: Tensor, other: Tensor | None) -> bool:
+        return other is not None and (not is_restored(other) or other.owner != tensor.owner)
+
+    return {name: each for name, each in tensors.items() if not is_restored(each) or counts(each, others.get(name))}
