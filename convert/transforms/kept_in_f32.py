@@ -37,8 +37,7 @@ class KeptInF32:
     """
 
     def __init__(self, config: Config | None) -> None:
-        named = (section.get("model_type") for section in sections(config or {}))
-        self.model_types = list(dict.fromkeys(name for name in named if isinstance(name, str) and name in families()))
+        self.model_types = list(dict.fromkeys(filter(None, map(_listed_type, sections(config or {})))))
         chosen = [families()[name] for name in self.model_types]
         strict = [pattern for family in chosen for pattern in family.strict]
         self._for_bf16 = _any_of(strict)
@@ -54,6 +53,15 @@ class KeptInF32:
         for old, new in self._renames:
             name = old.sub(new, name)
         return bool(pattern.search(name))
+
+
+def _listed_type(section: Config) -> str | None:
+    """A model with a type of its own may still use another's class, as Kimi K2 uses DeepseekV3ForCausalLM."""
+    model_type, classes = section.get("model_type"), section.get("architectures")
+    if isinstance(model_type, str) and model_type in families():
+        return model_type
+    stems = {str(name).partition("For")[0].lower() for name in classes} if isinstance(classes, list) else set()
+    return next((name for name in families() if name.replace("_", "") in stems), None)
 
 
 def _any_of(patterns: list[str]) -> re.Pattern[str] | None:

@@ -34,6 +34,12 @@ def test_a_routers_bias_stays_in_f32(tmp_path, deepseek, file):
     assert f"Kept 1 tensor in F32, as transformers does for 'deepseek_v3': '{ROUTER}'" in " ".join(report.notes)
 
 
+def test_a_model_with_its_own_type_goes_by_its_class(tmp_path):
+    source = folder(tmp_path, {"model_type": "kimi_k2", "architectures": ["DeepseekV3ForCausalLM"]}, {ROUTER: BIAS})
+    weightcast.convert(source, tmp_path / "out", dtype="bf16")
+    assert contents(tmp_path / "out") == described({ROUTER: BIAS})
+
+
 def test_the_notes_advice_casts_everything(tmp_path, deepseek):
     (note,) = (note for note in weightcast.convert(deepseek, tmp_path / "a", dtype="f16").notes if "F32" in note)
     succeed("convert", deepseek, tmp_path / "b", "--dtype", "f16", *flags_in(note, "--cast"))
