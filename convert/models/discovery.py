@@ -80,8 +80,6 @@ def search(listing: FolderFiles, variant: str | None) -> tuple[list[Component], 
     if variant is None and "" not in sets and (found := _training_or_its_export(listing, sets)):
         return found
     _ensure_shards_have_index(files, sets)
-    if not sets and _MISTRAL_INDEX in files:
-        return [Component("", _MISTRAL_INDEX, "consolidated")], []
     if not sets:
         lone = _lone_checkpoint(listing)
         return [lone] if lone else [], []
@@ -163,6 +161,9 @@ def _lone_checkpoint(folder: FolderFiles) -> Component | None:
     candidates = _lone_candidates(folder.files)
     if _ACCELERATE_FULL_STATE in folder.files:
         return Component("", _ACCELERATE_FULL_STATE, "model")
+    # One shard that is left of several is not the model, and only the index can tell.
+    if _MISTRAL_INDEX in folder.files and candidates != ["consolidated.safetensors"]:
+        return Component("", _MISTRAL_INDEX, "consolidated")
     if len(candidates) == 1 and not candidates[0].endswith(".bin"):
         return Component("", candidates[0], "model")
     return None

@@ -221,3 +221,5 @@ def test_mistrals_shards_are_one_model_and_keep_their_stem(tmp_path):
     succeed("convert", source, tmp_path / "out")
     assert listing(tmp_path / "out") == ["consolidated.safetensors", "params.json"]
     assert contents(tmp_path / "out") == described(ARRAYS)
+    (source / "consolidated-00002-of-00002.safetensors").unlink()
+    assert "consolidated-00002-of-00002.safetensors" in refusal("convert", source, tmp_path / "half")
