@@ -82,7 +82,9 @@ def start_writeback(descriptor: int, offset: int, size: int, /) -> None:
     """Starts writing a range to disk without waiting for it, if the system supports that."""
 
 def add_product(
-    values: memoryview,
+    out: memoryview,
+    weights: memoryview,
+    bf16: bool,
     left: memoryview,
     right: memoryview,
     scratch: memoryview,
@@ -96,7 +98,7 @@ def add_product(
 ) -> bool:
     """This and the next three are described in merging.h."""
 
-def add_and_divide(totals: memoryview, values: memoryview, divisor: float, vector: bool, /) -> bool: ...
+def add_and_divide(totals: memoryview, values: memoryview, bf16: bool, divisor: float, vector: bool, /) -> bool: ...
 def sum_squares(sums: memoryview, values: memoryview, columns: int, by_columns: bool, vector: bool, /) -> None: ...
 def set_lengths(
     out: memoryview,

@@ -16,7 +16,7 @@
 typedef double __attribute__((aligned(1), may_alias)) loose_f64;
 
 #define F32_EXPONENT 0x7F800000
-#define TILE_ROWS 4
+#define TILE_ROWS 6
 #define TILE_COLUMNS 16
 /* The right factor is packed this many columns at a time, so that at the usual ranks they stay in the L1 cache. */
 #define BAND_COLUMNS (PRODUCT_SCRATCH_BYTES / 4)
@@ -27,6 +27,13 @@ INLINE uint32_t bits_of(float value) {
     uint32_t bits;
     memcpy(&bits, &value, 4);
     return bits;
+}
+
+INLINE float value_at(const uint8_t *values, size_t place, int bf16) {
+    const uint32_t bits = bf16 ? (uint32_t)((const loose_u16 *)values)[place] << 16 : ((const loose_u32 *)values)[place];
+    float value;
+    memcpy(&value, &bits, 4);
+    return value;
 }
 
 /* A finite value minus itself is +0, and any other gives NaN. */
@@ -41,7 +48,7 @@ INLINE float coarsened(float value, struct product product) {
     return (value + large) - large;
 }
 
-/* Each `fused` gives factor * values + sums with a single rounding, as fmaf does. */
+/* Each `fused` gives factor * values + sums with a single rounding, as fmaf does. Each `widened` loads BF16 values. */
 typedef float four_floats __attribute__((vector_size(16)));
 
 #if defined(__x86_64__)
@@ -49,6 +56,10 @@ typedef float four_floats __attribute__((vector_size(16)));
 
 AVX2_FMA INLINE __m256 avx2_fused(float factor, __m256 values, __m256 sums) {
     return _mm256_fmadd_ps(_mm256_set1_ps(factor), values, sums);
+}
+
+AVX2_FMA INLINE __m256 avx2_widened(const uint8_t *bf16) {
+    return (__m256)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)bf16)), 16);
 }
 
 /* This is for CPUs without FMA. The product is exact in F64, and the sum is rounded to odd there, so that rounding it
@@ -74,52 +85,62 @@ INLINE four_floats plain_fused(float factor, four_floats values, four_floats sum
 }
 #endif
 
-#define UNROLLED _Pragma("GCC unroll 4") for
+INLINE four_floats plain_widened(const uint8_t *bf16) {
+    typedef uint16_t four_halves __attribute__((vector_size(8), aligned(1), may_alias));
+    typedef uint32_t four_words __attribute__((vector_size(16)));
+    return (four_floats)(__builtin_convertvector(*(const four_halves *)bf16, four_words) << 16);
+}
+
+#define UNROLLED _Pragma("GCC unroll 6") for
 
 /* Defines NAME_band, which adds the product to a band of columns, one tile after another. A tile's sums stay in
  * registers. `packed` has each tile's columns of the right factor. This is a macro because each CPU needs a vector type
  * of its own. */
-#define DEFINE_BAND(NAME, LANES, VECTORS, TARGET)                                                                             \
-    typedef float NAME##_floats __attribute__((vector_size(4 * LANES)));                                                      \
-    typedef NAME##_floats __attribute__((aligned(1), may_alias)) NAME##_loose;                                                \
-    typedef int32_t NAME##_bits __attribute__((vector_size(4 * LANES)));                                                      \
-    TARGET INLINE uint32_t NAME##_rows(loose_f32 *values, const loose_f32 *left, const loose_f32 *packed,                     \
-                                       const struct product *product, const int rows, size_t tiles) {                         \
-        const size_t rank = product->rank, columns = product->columns;                                                        \
-        const float scale = product->scale, widening = 1.5f * product->coarseness;                                            \
-        const NAME##_bits least = (NAME##_bits){0} + (int32_t)bits_of(product->smallest_normal);                              \
-        NAME##_bits faults = {0};                                                                                             \
-        for (; tiles; tiles--, values += LANES * VECTORS) {                                                                   \
-            NAME##_floats sums[TILE_ROWS][VECTORS];                                                                           \
-            UNROLLED(int i = 0; i < rows; i++) UNROLLED(int j = 0; j < VECTORS; j++) sums[i][j] = (NAME##_floats){0};         \
-            for (size_t k = 0; k < rank; k++, packed += LANES * VECTORS)                                                      \
-                UNROLLED(int i = 0; i < rows; i++) UNROLLED(int j = 0; j < VECTORS; j++)                                      \
-                    sums[i][j] = NAME##_fused(left[i * rank + k], ((const NAME##_loose *)packed)[j], sums[i][j]);             \
-            UNROLLED(int i = 0; i < rows; i++) UNROLLED(int j = 0; j < VECTORS; j++) {                                        \
-                NAME##_loose *place = (NAME##_loose *)(values + i * columns) + j;                                             \
-                NAME##_floats result = sums[i][j] * scale;                                                                    \
-                if (widening) {                                                                                               \
-                    const NAME##_bits exponent = (NAME##_bits)result & F32_EXPONENT, above = exponent > least;                \
-                    const NAME##_floats large = (NAME##_floats)((exponent & above) | (least & ~above)) * widening;            \
-                    result = (result + large) - large;                                                                        \
-                }                                                                                                             \
-                *place = result = *place + result;                                                                            \
-                faults |= (NAME##_bits)(result - result);                                                                     \
-            }                                                                                                                 \
-        }                                                                                                                     \
-        uint32_t fault = 0;                                                                                                   \
-        for (int lane = 0; lane < LANES; lane++) fault |= (uint32_t)faults[lane];                                             \
-        return fault;                                                                                                         \
-    }                                                                                                                         \
-    TARGET static uint32_t NAME##_band(loose_f32 *values, const loose_f32 *left, const loose_f32 *packed,                     \
-                                       const struct product *product, size_t tiles) {                                         \
-        uint32_t fault = 0;                                                                                                   \
-        size_t i = 0;                                                                                                         \
-        for (; i + TILE_ROWS <= product->rows; i += TILE_ROWS)                                                                \
-            fault |= NAME##_rows(values + i * product->columns, left + i * product->rank, packed, product, TILE_ROWS, tiles); \
-        for (; i < product->rows; i++)                                                                                        \
-            fault |= NAME##_rows(values + i * product->columns, left + i * product->rank, packed, product, 1, tiles);         \
-        return fault;                                                                                                         \
+#define DEFINE_BAND(NAME, LANES, VECTORS, TARGET)                                                                                 \
+    typedef float NAME##_floats __attribute__((vector_size(4 * LANES)));                                                          \
+    typedef NAME##_floats __attribute__((aligned(1), may_alias)) NAME##_loose;                                                    \
+    typedef int32_t NAME##_bits __attribute__((vector_size(4 * LANES)));                                                          \
+    TARGET INLINE uint32_t NAME##_rows(loose_f32 *out, const uint8_t *weights, const loose_f32 *left,                             \
+                                       const loose_f32 *packed, const struct product *product, const int rows, size_t tiles) {    \
+        const size_t rank = product->rank, columns = product->columns;                                                            \
+        const float scale = product->scale, widening = 1.5f * product->coarseness;                                                \
+        const NAME##_bits least = (NAME##_bits){0} + (int32_t)bits_of(product->smallest_normal);                                  \
+        const int bf16 = product->bf16_weights;                                                                                   \
+        NAME##_bits faults = {0};                                                                                                 \
+        for (size_t first = 0; first < tiles * TILE_COLUMNS; first += TILE_COLUMNS) {                                             \
+            NAME##_floats sums[TILE_ROWS][VECTORS];                                                                               \
+            UNROLLED(int i = 0; i < rows; i++) UNROLLED(int j = 0; j < VECTORS; j++) sums[i][j] = (NAME##_floats){0};             \
+            for (size_t k = 0; k < rank; k++, packed += TILE_COLUMNS)                                                             \
+                UNROLLED(int i = 0; i < rows; i++) UNROLLED(int j = 0; j < VECTORS; j++)                                          \
+                    sums[i][j] = NAME##_fused(left[i * rank + k], ((const NAME##_loose *)packed)[j], sums[i][j]);                 \
+            UNROLLED(int i = 0; i < rows; i++) UNROLLED(int j = 0; j < VECTORS; j++) {                                            \
+                const size_t place = i * columns + first + j * LANES;                                                             \
+                NAME##_floats result = sums[i][j] * scale;                                                                        \
+                if (widening) {                                                                                                   \
+                    const NAME##_bits exponent = (NAME##_bits)result & F32_EXPONENT, above = exponent > least;                    \
+                    const NAME##_floats large = (NAME##_floats)((exponent & above) | (least & ~above)) * widening;                \
+                    result = (result + large) - large;                                                                            \
+                }                                                                                                                 \
+                if (bf16) result += NAME##_widened(weights + 2 * place);                                                          \
+                else result += *(const NAME##_loose *)(weights + 4 * place);                                                      \
+                *(NAME##_loose *)(out + place) = result;                                                                          \
+                faults |= (NAME##_bits)(result - result);                                                                         \
+            }                                                                                                                     \
+        }                                                                                                                         \
+        uint32_t fault = 0;                                                                                                       \
+        for (int lane = 0; lane < LANES; lane++) fault |= (uint32_t)faults[lane];                                                 \
+        return fault;                                                                                                             \
+    }                                                                                                                             \
+    TARGET static uint32_t NAME##_band(loose_f32 *out, const uint8_t *weights, const loose_f32 *left,                             \
+                                       const loose_f32 *packed, const struct product *product, size_t tiles) {                    \
+        const size_t columns = product->columns, row_bytes = columns * (product->bf16_weights ? 2 : 4), rank = product->rank;     \
+        uint32_t fault = 0;                                                                                                       \
+        size_t i = 0;                                                                                                             \
+        for (; i + TILE_ROWS <= product->rows; i += TILE_ROWS)                                                                    \
+            fault |= NAME##_rows(out + i * columns, weights + i * row_bytes, left + i * rank, packed, product, TILE_ROWS, tiles); \
+        for (; i < product->rows; i++)                                                                                            \
+            fault |= NAME##_rows(out + i * columns, weights + i * row_bytes, left + i * rank, packed, product, 1, tiles);         \
+        return fault;                                                                                                             \
     }
 
 /* A tile is two vectors wide with AVX2, and four with NEON, which has twice the registers. */
@@ -129,19 +150,22 @@ DEFINE_BAND(avx2, 8, 2, AVX2_FMA)
 #endif
 
 /* Handles the columns from `first` on, which are too few for a tile. */
-INLINE uint32_t add_to_last_columns(loose_f32 *values, const loose_f32 *left, const loose_f32 *right, struct product product, size_t first) {
+INLINE uint32_t add_to_last_columns(loose_f32 *out, const uint8_t *weights, const loose_f32 *left, const loose_f32 *right,
+                                    struct product product, size_t first) {
     uint32_t fault = 0;
     for (size_t i = 0; i < product.rows; i++)
         for (size_t j = first; j < product.columns; j++) {
             float sum = 0;
             for (size_t k = 0; k < product.rank; k++) sum = fmaf(left[i * product.rank + k], right[k * product.columns + j], sum);
-            sum *= product.scale;
-            fault |= nonzero_unless_finite(values[i * product.columns + j] += product.coarseness ? coarsened(sum, product) : sum);
+            sum = product.coarseness ? coarsened(sum * product.scale, product) : sum * product.scale;
+            const size_t place = i * product.columns + j;
+            fault |= nonzero_unless_finite(out[place] = value_at(weights, place, product.bf16_weights) + sum);
         }
     return fault;
 }
 
-int add_product(int vector, uint8_t *values, const uint8_t *left, const uint8_t *right, uint8_t *scratch, struct product product) {
+int add_product(int vector, uint8_t *out, const uint8_t *weights, const uint8_t *left, const uint8_t *right, uint8_t *scratch,
+                struct product product) {
     __typeof__(plain_band) *add_to_band = plain_band;
 #if defined(__x86_64__)
     if (vector && has_avx2() && __builtin_cpu_supports("fma")) add_to_band = avx2_band;
@@ -154,27 +178,32 @@ int add_product(int vector, uint8_t *values, const uint8_t *left, const uint8_t 
         for (size_t k = 0; k < product.rank; k++)
             for (size_t tile = 0; tile < tiles; tile++)
                 memcpy(scratch + (tile * product.rank + k) * tile_bytes, right + 4 * (k * product.columns + first) + tile * tile_bytes, tile_bytes);
-        fault |= add_to_band((loose_f32 *)values + first, (const loose_f32 *)left, (const loose_f32 *)scratch, &product, tiles);
+        const uint8_t *band = weights + first * (product.bf16_weights ? 2 : 4);
+        fault |= add_to_band((loose_f32 *)out + first, band, (const loose_f32 *)left, (const loose_f32 *)scratch, &product, tiles);
     }
-    return !(fault | add_to_last_columns((loose_f32 *)values, (const loose_f32 *)left, (const loose_f32 *)right, product, tiled));
+    return !(fault | add_to_last_columns((loose_f32 *)out, weights, (const loose_f32 *)left, (const loose_f32 *)right, product, tiled));
 }
 
-INLINE int sum_loop(loose_f32 *restrict totals, const loose_f32 *restrict values, size_t count, float divisor) {
+INLINE uint32_t sum_loop(loose_f32 *restrict totals, const uint8_t *restrict values, const int bf16, size_t count, float divisor) {
     uint32_t fault = 0;
     if (divisor == 1)
-        for (size_t i = 0; i < count; i++) fault |= nonzero_unless_finite(totals[i] += values[i]);
+        for (size_t i = 0; i < count; i++) fault |= nonzero_unless_finite(totals[i] += value_at(values, i, bf16));
     else
-        for (size_t i = 0; i < count; i++) fault |= nonzero_unless_finite(totals[i] = (totals[i] + values[i]) / divisor);
-    return !fault;
+        for (size_t i = 0; i < count; i++) fault |= nonzero_unless_finite(totals[i] = (totals[i] + value_at(values, i, bf16)) / divisor);
+    return fault;
 }
 
-AVX2 static int sum_avx2(void *totals, const void *values, size_t count, float divisor) {
-    return sum_loop(totals, values, count, divisor);
+INLINE int sum_either(void *totals, const uint8_t *values, int bf16, size_t count, float divisor) {
+    return !(bf16 ? sum_loop(totals, values, 1, count, divisor) : sum_loop(totals, values, 0, count, divisor));
 }
 
-int add_and_divide(int vector, uint8_t *totals, const uint8_t *values, size_t count, float divisor) {
-    if (vector && has_avx2()) return sum_avx2(totals, values, count, divisor);
-    return sum_loop((void *)totals, (const void *)values, count, divisor);
+AVX2 static int sum_avx2(void *totals, const uint8_t *values, int bf16, size_t count, float divisor) {
+    return sum_either(totals, values, bf16, count, divisor);
+}
+
+int add_and_divide(int vector, uint8_t *totals, const uint8_t *values, int bf16, size_t count, float divisor) {
+    if (vector && has_avx2()) return sum_avx2(totals, values, bf16, count, divisor);
+    return sum_either(totals, values, bf16, count, divisor);
 }
 
 INLINE void squares_loop(loose_f64 *restrict sums, const loose_f32 *restrict values, struct lines lines) {

@@ -10,17 +10,20 @@ struct product {
     /* If `coarseness` is not zero, each scaled product is rounded to a 16-bit type before it is added. Its step is
      * that of an F32 which is `coarseness` times as large, and it has no exponent below that of `smallest_normal`. */
     float coarseness, smallest_normal;
+    /* Most models are BF16, and widening it here saves a pass over the data. */
+    int bf16_weights;
 };
 
 /* The bytes of scratch memory that add_product needs for each unit of rank. */
 #define PRODUCT_SCRATCH_BYTES 1024
 
-/* values += (left · right) * scale. Each sum is a chain of fmaf from the first term to the last, on every CPU.
- * Returns whether every result is finite. */
-int add_product(int vector, uint8_t *values, const uint8_t *left, const uint8_t *right, uint8_t *scratch, struct product product);
+/* out = weights + (left · right) * scale. Each sum is a chain of fmaf from the first term to the last, on every CPU.
+ * F32 weights may lie in `out` itself. Returns whether every result is finite. */
+int add_product(int vector, uint8_t *out, const uint8_t *weights, const uint8_t *left, const uint8_t *right, uint8_t *scratch,
+                struct product product);
 
-/* totals = (totals + values) / divisor. Returns whether every result is finite. */
-int add_and_divide(int vector, uint8_t *totals, const uint8_t *values, size_t count, float divisor);
+/* totals = (totals + values) / divisor. The values may be BF16. Returns whether every result is finite. */
+int add_and_divide(int vector, uint8_t *totals, const uint8_t *values, int bf16, size_t count, float divisor);
 
 /* A line is a column of the matrix if `by_columns` is set, and otherwise a row. */
 struct lines {

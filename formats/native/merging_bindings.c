@@ -8,23 +8,25 @@ static int holds(const Py_buffer *buffer, Py_ssize_t rows, Py_ssize_t columns) {
 }
 
 static PyObject *py_add_product(PyObject *module, PyObject *arguments) {
-    Py_buffer values, left, right, scratch;
+    Py_buffer values, weights, left, right, scratch;
     Py_ssize_t columns, rank;
     struct product product = {0};
     int vector, finite = 0;
-    if (!PyArg_ParseTuple(arguments, "w*y*y*w*nnfffp", &values, &left, &right, &scratch, &columns, &rank, &product.scale,
-                          &product.coarseness, &product.smallest_normal, &vector))
+    if (!PyArg_ParseTuple(arguments, "w*y*py*y*w*nnfffp", &values, &weights, &product.bf16_weights, &left, &right, &scratch,
+                          &columns, &rank, &product.scale, &product.coarseness, &product.smallest_normal, &vector))
         return NULL;
     const Py_ssize_t rows = columns > 0 ? values.len / 4 / columns : 0;
     const int fits = columns > 0 && rank > 0 && holds(&values, rows, columns) && holds(&left, rows, rank) &&
-                     holds(&right, rank, columns) && scratch.len / PRODUCT_SCRATCH_BYTES >= rank;
+                     holds(&right, rank, columns) && scratch.len / PRODUCT_SCRATCH_BYTES >= rank &&
+                     weights.len == values.len >> product.bf16_weights;
     if (fits) {
         product.rows = (size_t)rows, product.columns = (size_t)columns, product.rank = (size_t)rank;
         BEGIN_FLOAT_KERNEL
-        finite = add_product(vector, values.buf, left.buf, right.buf, scratch.buf, product);
+        finite = add_product(vector, values.buf, weights.buf, left.buf, right.buf, scratch.buf, product);
         END_FLOAT_KERNEL
     }
     PyBuffer_Release(&values);
+    PyBuffer_Release(&weights);
     PyBuffer_Release(&left);
     PyBuffer_Release(&right);
     PyBuffer_Release(&scratch);
@@ -34,12 +36,12 @@ static PyObject *py_add_product(PyObject *module, PyObject *arguments) {
 static PyObject *py_add_and_divide(PyObject *module, PyObject *arguments) {
     Py_buffer totals, values;
     float divisor;
-    int vector, finite = 0;
-    if (!PyArg_ParseTuple(arguments, "w*y*fp", &totals, &values, &divisor, &vector)) return NULL;
-    const int fits = totals.len == values.len && totals.len % 4 == 0;
+    int bf16, vector, finite = 0;
+    if (!PyArg_ParseTuple(arguments, "w*y*pfp", &totals, &values, &bf16, &divisor, &vector)) return NULL;
+    const int fits = totals.len >> bf16 == values.len && totals.len % 4 == 0;
     if (fits) {
         BEGIN_FLOAT_KERNEL
-        finite = add_and_divide(vector, totals.buf, values.buf, (size_t)totals.len / 4, divisor);
+        finite = add_and_divide(vector, totals.buf, values.buf, bf16, (size_t)totals.len / 4, divisor);
         END_FLOAT_KERNEL
     }
     PyBuffer_Release(&totals);

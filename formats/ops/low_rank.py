@@ -103,10 +103,12 @@ class _AddProduct(Kernel):
         """Return how many values overflowed, and how many were spoiled."""
         steps = _STEPS[self.product_type] if self.is_narrowed and self.product_type in _STEPS else (0.0, 0.0)
         if self.implementation != native.PORTABLE:
-            cast_into(out, data, self.dtype, DType.F32, self.implementation)
+            weights, is_bf16 = data, self.dtype is DType.BF16
+            if not is_bf16 and self.dtype is not DType.F32:
+                cast_into(weights := out, data, self.dtype, DType.F32, self.implementation)
             scratch = blocks.work.borrow(self.rank * _SCRATCH_BYTES_PER_RANK)
-            sizes = self.columns, self.rank
-            if native.kernels.add_product(out, left, right, scratch, *sizes, self.scale, *steps, native.vectorized()):
+            numbers = self.columns, self.rank, self.scale, *steps
+            if native.kernels.add_product(out, weights, is_bf16, left, right, scratch, *numbers, native.vectorized()):
                 return 0, 0
         cast_into(out, data, self.dtype, DType.F32, self.implementation)
         return add_product_portably(out, left, right, self.columns, self.scale, steps, self.saturate)

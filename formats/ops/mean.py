@@ -35,17 +35,20 @@ class _Mean(Kernel):
 
     def apply(self, out: memoryview, blocks: Blocks) -> Spoiled | None:
         buffer = blocks.work.borrow(len(out))
-        if self.implementation != native.PORTABLE:
-            cast_into(out, blocks.inputs[0], self.dtypes[0], DType.F32, self.implementation)
-            count, vector = len(self.dtypes), native.vectorized()
-            if all(
-                native.kernels.add_and_divide(
-                    out, self._term(n, blocks, buffer), count if n == count - 1 else 1, vector
-                )
-                for n in range(1, count)
-            ):
-                return None
+        if self.implementation != native.PORTABLE and self._apply_natively(out, blocks, buffer):
+            return None
         return self._apply_portably(out, blocks, buffer)
+
+    def _apply_natively(self, out: memoryview, blocks: Blocks, buffer: memoryview) -> bool:
+        """Return whether every result is finite."""
+        cast_into(out, blocks.inputs[0], self.dtypes[0], DType.F32, self.implementation)
+        count, vector = len(self.dtypes), native.vectorized()
+        for number in range(1, count):
+            is_bf16 = self.dtypes[number] is DType.BF16
+            term = blocks.inputs[number] if is_bf16 else self._term(number, blocks, buffer)
+            if not native.kernels.add_and_divide(out, term, is_bf16, count if number == count - 1 else 1, vector):
+                return False
+        return True
 
     def _term(self, number: int, blocks: Blocks, buffer: memoryview) -> memoryview:
         """One input as F32. It lasts until the next is asked for."""

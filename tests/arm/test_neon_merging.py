@@ -30,8 +30,9 @@ def arm(tmp_path_factory):
 @pytest.mark.parametrize(("coarseness", "product_type"), [(0, np.float32), (1 << 16, ml_dtypes.bfloat16)])
 def test_the_product_is_summed_in_order(arm, coarseness, product_type):
     left, right = normal(9, 7, seed=1), normal(7, 293, seed=2)
-    result = arm("product", (W, left, right), 7, coarseness)
-    assert result.stdout == (W + ordered_product(left, right, 0.75).astype(product_type)).tobytes()
+    result = arm("product", (W.astype(product_type), left, right), 7, coarseness)
+    delta = ordered_product(left, right, 0.75).astype(product_type)
+    assert result.stdout == (np.float32(W.astype(product_type)) + delta).tobytes()
     assert result.stderr == b"1"
 
 

@@ -122,9 +122,10 @@ def floats(values):
 
 
 @pytest.mark.usefixtures("each_kernel")
-@pytest.mark.parametrize(("rows", "columns", "rank"), [(1, 1, 1), (4, 16, 2), (7, 23, 16), (9, 531, 5), (5, 40, 70)])
-def test_every_kernel_sums_the_product_in_order(rows, columns, rank):
-    weights, left, right = normal(rows, columns), normal(rows, rank, seed=1), normal(rank, columns, seed=2)
+@pytest.mark.parametrize(("rows", "columns", "rank"), [(1, 1, 1), (6, 16, 2), (7, 23, 16), (13, 275, 3), (5, 40, 70)])
+@pytest.mark.parametrize("dtype", [np.float32, BF16, np.float16])
+def test_every_kernel_sums_the_product_in_order(rows, columns, rank, dtype):
+    weights, left, right = normal(rows, columns, dtype=dtype), normal(rows, rank, seed=1), normal(rank, columns, seed=2)
     assert run(merged(Leaves(), weights, left, right))[0] == (weights + ordered_product(left, right, 0.75)).tobytes()
 
 
@@ -195,19 +196,24 @@ def test_a_row_of_zeros_stays_zero():
 
 @pytest.mark.skipif(not native.BUILT, reason="without a compiler there are no C kernels")
 @pytest.mark.parametrize(
-    ("function", "sizes", "numbers"),
+    ("function", "arguments"),
     [
-        ("add_product", (16, 8, 4, 1024), (2, 1, 1, 0, 0)),
-        ("add_product", (16, 4, 8, 1024), (2, 1, 1, 0, 0)),
-        ("add_product", (16, 8, 8, 1023), (2, 1, 1, 0, 0)),
-        ("add_product", (16, 8, 8, 1024), (0, 1, 1, 0, 0)),
-        ("add_and_divide", (8, 4), (1,)),
-        ("sum_squares", (8, 16), (2, False)),
-        ("sum_squares", (8, 16), (0, True)),
-        ("set_lengths", (16, 16, 4, 16), (2, True)),
-        ("set_lengths", (8, 16, 8, 16), (2, True)),
+        ("add_product", ([16], [16], False, [8], [4], [1024], 2, 1, 1, 0, 0)),
+        ("add_product", ([16], [16], False, [4], [8], [1024], 2, 1, 1, 0, 0)),
+        ("add_product", ([16], [16], False, [8], [8], [1023], 2, 1, 1, 0, 0)),
+        ("add_product", ([16], [16], False, [8], [8], [1024], 0, 1, 1, 0, 0)),
+        ("add_product", ([16], [8], False, [8], [8], [1024], 2, 1, 1, 0, 0)),
+        ("add_and_divide", ([8], [4], False, 1)),
+        ("add_and_divide", ([8], [2], True, 1)),
+        ("sum_squares", ([8], [16], 2, False)),
+        ("sum_squares", ([8], [16], 0, True)),
+        ("set_lengths", ([16], [16], [4], [16], 2, True)),
+        ("set_lengths", ([8], [16], [8], [16], 2, True)),
     ],
 )
-def test_the_c_kernels_check_their_buffers(function, sizes, numbers):
+def test_the_c_kernels_check_their_buffers(function, arguments):
+    """A list stands for a buffer of that size."""
     with pytest.raises(ValueError, match=r"don't match|same number"):
-        getattr(native.kernels, function)(*map(bytearray, sizes), *numbers, True)
+        getattr(native.kernels, function)(
+            *(bytearray(*each) if type(each) is list else each for each in arguments), True
+        )
