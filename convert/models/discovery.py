@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _ACCELERATE_FULL_STATE = "pytorch_model_fsdp.bin"
 # Mistral's own weights are taken only where the folder has none for transformers.
 _MISTRAL_INDEX = "consolidated.safetensors.index.json"
+_ONE_OF_SEVERAL = r"-\d+-of-0*([2-9]|[1-9]\d+)\.\w+$"
 # verl may also export the same weights to these subfolders. They are not components of the model.
 _VERL_EXPORTS = {"huggingface/", "lora_adapter/"}
 # A single file that someone has made from the training checkpoint beside it.
@@ -164,6 +165,11 @@ def _lone_checkpoint(folder: FolderFiles) -> Component | None:
     # One shard that is left of several is not the model, and only the index can tell.
     if _MISTRAL_INDEX in folder.files and candidates != ["consolidated.safetensors"]:
         return Component("", _MISTRAL_INDEX, "consolidated")
+    if len(candidates) == 1 and re.search(_ONE_OF_SEVERAL, candidates[0]):
+        raise DamagedError(
+            f"the folder has the shard {quoted(candidates[0])} but not the others",
+            "Download them too, with their `.index.json`. A single shard can be converted by its own path.",
+        )
     if len(candidates) == 1 and not candidates[0].endswith(".bin"):
         return Component("", candidates[0], "model")
     return None

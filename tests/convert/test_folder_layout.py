@@ -223,3 +223,12 @@ def test_mistrals_shards_are_one_model_and_keep_their_stem(tmp_path):
     assert contents(tmp_path / "out") == described(ARRAYS)
     (source / "consolidated-00002-of-00002.safetensors").unlink()
     assert "consolidated-00002-of-00002.safetensors" in refusal("convert", source, tmp_path / "half")
+
+
+def test_a_folder_with_one_shard_of_any_stem_is_not_a_model(tmp_path):
+    (source := tmp_path / "in").mkdir()
+    shard = save_safetensors(source / "flux-00001-of-00002.safetensors", ARRAYS)
+    assert "but not the others" in refusal("convert", source, tmp_path / "out")
+    succeed("convert", shard, tmp_path / "shard.zt")
+    shard.rename(source / "flux-00001-of-00001.safetensors")
+    succeed("convert", source, tmp_path / "out")
