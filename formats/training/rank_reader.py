@@ -24,6 +24,8 @@ from weightcast.formats.training.saved import SavedFile, differ, fingerprint, is
 _SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pth.tar")
 _NOT_WEIGHTS = re.compile(r"(?i)optim|extra_state|rng|random_state|sched|scaler|sampler|data_?loader|train_state")
 _OTHER_SAVE = re.compile(r"(checkpoint|global_step|step|epoch|iter)[-_]?\d+/")
+# The second number counts pipeline stages or experts. Those are parts of one save, so none of them may be removed.
+_MEGATRON_STAGE = re.compile(r"mp_rank_\d+(_\d+)+/")
 _VERL_SIDE_FOLDER = "huggingface/"
 _STEP_KEYS = ("step", "global_step", "global_steps", "iteration", "epoch")
 
@@ -137,6 +139,8 @@ def _is_sharded(file: SavedFile) -> bool:
 def _choose(saves: list[Family]) -> Family:
     models = [save for save in saves if re.search("(?i)model", save.files[0]) and "ema" not in save.files[0].lower()]
     if len(models or saves) > 1:
+        if _MEGATRON_STAGE.match(saves[0].files[0]):
+            raise UnsupportedError("weightcast can't join a Megatron checkpoint's stages or experts", EXPORT_REMEDY)
         raise UnsupportedError(
             f"the folder mixes the rank files of several saves: {listed([save.files[0] for save in saves], 6)}",
             ranks.FOREIGN_REMEDY,
