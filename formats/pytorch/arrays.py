@@ -1,4 +1,4 @@
-"""numpy arrays, whose bytes lie inside the pickle. Those of numbers are tensors; scalars, 0-d or not, are not."""
+"""numpy arrays inside a pickle. An array of numbers counts as a tensor, but a scalar or a 0-d array does not."""
 
 from math import prod
 from typing import Any
@@ -17,12 +17,12 @@ from weightcast.formats.pytorch.unpickler import SPAN_BYTES, Call, Name, Span
 
 _PACKAGES = ("numpy.core", "numpy._core")
 _RECONSTRUCT = frozenset(f"{package}.multiarray._reconstruct" for package in _PACKAGES)
-# Protocol 5 uses this instead.
+# Under pickle protocol 5, numpy rebuilds an array with this function instead.
 _FROM_BUFFER = frozenset(f"{package}.numeric._frombuffer" for package in _PACKAGES)
-# This is called on the parts of a numpy array.
+# JAX pickles an array as a call of this function, whose third argument is the state of a numpy array.
 _JAX_ARRAY = "jax._src.array._reconstruct_array"
 _MAKE_FROM_BUFFER = Name(min(_FROM_BUFFER))
-# No library has this name. It marks an array that is a tensor of Paddle's, which may be 0-d and has BF16 as uint16.
+# We wrap Paddle's arrays in a call of this made-up name, because they count even when 0-d, and their uint16 is BF16.
 _PADDLE_TENSOR = Name("weightcast.paddle_tensor")
 
 _DTYPES = NUMPY_CODES | {f"ml_dtypes.{dtype.numpy_name}": dtype for dtype in DType if dtype.bits >= 8}
@@ -108,7 +108,7 @@ def as_span(node: object) -> Span:
 
 
 def span_storage(span: Span, dtype: DType, count: int, label: str = "") -> Storage:
-    """A span that should hold this many values. Only decoding text can prove that it does."""
+    """The storage of `count` values. If the pickle holds them as text, their size is checked only as it is decoded."""
     size = dtype.nbytes(count)
     if span.is_text and size <= span.size <= 2 * size:
         return Storage(span.source, span.offset, size, decoder=Latin1Cursor, stored_size=span.size, label=label)
@@ -118,7 +118,10 @@ def span_storage(span: Span, dtype: DType, count: int, label: str = "") -> Stora
 
 
 def _short_bytes(node: object) -> bytes:
-    """A pickler's long text became a Span. Any other is refused, since many arrays could each ask for a copy of it."""
+    """The bytes of data that is too short to have become a Span.
+
+    Longer text is refused. No pickler writes it in this way, and many arrays could each ask for a copy of it.
+    """
     try:
         match node:
             case bytes():

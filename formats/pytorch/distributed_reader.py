@@ -22,7 +22,7 @@ from weightcast.formats.pytorch.members import mapping_items, members
 from weightcast.formats.pytorch.tree import DEEPEST_CONTAINER, default_key
 from weightcast.formats.pytorch.unpickler import Call, Dict
 
-# A name, and the corner of one of its chunks if it is a tensor.
+# Identifies a stored item: a tensor's name with the corner of one chunk, or another value's name with None.
 _Key = tuple[str, tuple[int, ...] | None]
 
 
@@ -91,7 +91,7 @@ class _Metadata:
         self._open_data = cache(lambda name: DataFile(open_data(name)))
 
     def take(self, key: _Key) -> StoredItem:
-        """Each item can be taken only once, so that no chunk can be named twice to multiply the work."""
+        """Find an item and remove it from the table, so that a file can't multiply our work by repeating a chunk."""
         if key not in self._places:
             raise DamagedError(f"its chunk at {list(key[1] or ())} is stored in no file")
         fields = _fields(self._places.pop(key), "relative_path", "offset", "length")
@@ -123,7 +123,7 @@ def _places(table: object) -> Iterator[tuple[_Key, object]]:
 
 
 def _containers(paths: Iterable[object]) -> list[str]:
-    """Each path has the keys that lead to one item."""
+    """The names of the nested dicts that were saved. DCP flattens them, but records each item's path of keys."""
     outer = (path[:-1][:DEEPEST_CONTAINER] for path in paths if isinstance(path, tuple))
     texts = dict.fromkeys(tuple(key_text(key, 0) for key in keys) for keys in outer)
     return list(dict.fromkeys(".".join(keys[: depth + 1]) for keys in texts for depth in range(len(keys))))
@@ -136,7 +136,7 @@ def _top_level(name: str, path: object, is_tensor: bool) -> tuple[str, bool]:
 
 
 def _tensor(name: str, described: Sequence[tuple[_Metadata, object]]) -> Tensor:
-    """With metadata for each rank, every rank describes its own chunks, and saves what is replicated as well."""
+    """Join a tensor's chunks. Where each rank has its own metadata, each lists its own chunks, replicas included."""
     kinds = [_dtype_and_shape(description) for _, description in described]
     dtype, shape = kinds[0]
     if dtype.bits < 8:

@@ -51,19 +51,19 @@ def sparse_tensor(rebuilder: Rebuilding, name: str, arguments: tuple[Any, ...]) 
     return Tensor(name, values.dtype, shape, dense_strides(shape), dense, layout)
 
 
-def quantised_tensor(rebuilder: Rebuilding, name: str, arguments: tuple[Any, ...]) -> Tensor:
-    quantiser = arguments[4]
-    scheme = _torch_name(quantiser[0]) if isinstance(quantiser, tuple) and quantiser else ""
+def quantized_tensor(rebuilder: Rebuilding, name: str, arguments: tuple[Any, ...]) -> Tensor:
+    quantizer = arguments[4]
+    scheme = _torch_name(quantizer[0]) if isinstance(quantizer, tuple) and quantizer else ""
     shape = size_of(arguments[2])
     axis = None
-    if scheme in _PER_TENSOR and len(quantiser) == 3:
-        scales, zero_points = (_numbers([number]) for number in quantiser[1:])
-    elif scheme in _PER_CHANNEL and len(quantiser) == 4:
+    if scheme in _PER_TENSOR and len(quantizer) == 3:
+        scales, zero_points = (_numbers([number]) for number in quantizer[1:])
+    elif scheme in _PER_CHANNEL and len(quantizer) == 4:
         scales, zero_points = (
             _numbers(part) if isinstance(part, list) else _ensure_dense(rebuilder.tensor(part))
-            for part in quantiser[1:3]
+            for part in quantizer[1:3]
         )
-        [axis] = checked_counts(quantiser[3:], "channel axis")
+        [axis] = checked_counts(quantizer[3:], "channel axis")
         if axis >= len(shape) or not scales.size == zero_points.size == shape[axis]:
             raise DamagedError("its scales don't match its channels")
         if not all(readable_dtype(part).numpy_name.startswith(("float", "int")) for part in (scales, zero_points)):

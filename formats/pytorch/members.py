@@ -1,4 +1,4 @@
-"""What each object of a pickle holds, under the keys from which tensors' names are made."""
+"""Lists the members of an object in a pickle, each with a key. A tensor's name is the path of keys that leads to it."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -24,12 +24,12 @@ Member = tuple[str, object, Role]
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _TRANSIENT_BUFFERS = "_non_persistent_buffers_set"
 _TRACED_MODULE = "torch.fx.graph_module.reduce_graph_module"
-# These pickle their state as a tuple.
-_QUANTISED_CONVOLUTION = re.compile(r"^torch\.[\w.]{0,40}quantized\.[\w.]{0,40}\.Conv\w+$")
+# A quantised convolution pickles its state as a tuple, in which the weight and the bias are items 10 and 11.
+_QUANTIZED_CONVOLUTION = re.compile(r"^torch\.[\w.]{0,40}quantized\.[\w.]{0,40}\.Conv\w+$")
 _CONVOLUTION_STATE = {"10": "weight", "11": "bias"}
 _SCRIPTED = "__torch__."
 _MAPPINGS = ("collections.OrderedDict", "builtins.dict")
-# These give back their first argument.
+# These functions return their first argument, so their other arguments hold no weights.
 _PASS_THROUGH = ("torch.jit._pickle.restore_type_tag", "torch._utils._rebuild_parameter")
 
 
@@ -46,19 +46,20 @@ def members(node: object) -> Iterable[Member]:
     if {key for key, _ in attributes} >= {*_MODULE_TABLES}:
         return _module_members(attributes)
     if node.name.startswith(_SCRIPTED) and isinstance(node.state, Dict):
-        # Only its source code says which attributes are state, but none that is a list or a dict can be.
+        # A TorchScript module's pickle does not say which attributes belong to its state_dict(). We count tensors and
+        # submodules, since a list or a dict is never a parameter or a buffer.
         return [(key, value, Role.STATE if _is_scripted_state(value) else Role.INCIDENTAL) for key, value in attributes]
     if node.name in _MAPPINGS:
         # A state dict's `_metadata` holds only the version numbers of its modules.
         return _plain(chain(mapping_items(node), (pair for pair in attributes if pair[0] != "_metadata")))
-    if _QUANTISED_CONVOLUTION.search(node.name) and isinstance(node.state, tuple):
+    if _QUANTIZED_CONVOLUTION.search(node.name) and isinstance(node.state, tuple):
         return [(_CONVOLUTION_STATE.get(key, key), value, Role.STATE) for key, value in attributes]
     if (elements := object_elements(node)) is not None:
         return _plain(_contents(elements))
     if (state := python_state(node)) is not None:
         return _plain(_attributes(state))
     held = [*_contents(node.items), *_contents(node.elements)]
-    # Some dict subclasses keep each item as an attribute too, and some also pass it to their constructor.
+    # A dict subclass may repeat its items as attributes or as constructor arguments. Each is listed only once.
     keyed = {(key, id(value)) for key, value in held}
     held += [(key, value) for key, value in attributes if (key, id(value)) not in keyed]
     known = {id(value) for _, value in held}

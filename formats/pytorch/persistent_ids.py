@@ -6,12 +6,12 @@ from weightcast.formats.common.errors import DamagedError, UnsupportedError
 from weightcast.formats.common.wording import quoted
 from weightcast.formats.core.tensor import checked_counts
 from weightcast.formats.dtypes.dtype import DType
-from weightcast.formats.pytorch.type_names import QUANTISED_CLASSES, STORAGE_CLASSES
+from weightcast.formats.pytorch.type_names import QUANTIZED_CLASSES, STORAGE_CLASSES
 from weightcast.formats.pytorch.unpickler import Name, Persistent
 
 _CLASSES = {
     **{name: (dtype, 1) for dtype, name in STORAGE_CLASSES.items()},
-    **QUANTISED_CLASSES,
+    **QUANTIZED_CLASSES,
     "UntypedStorage": (DType.U8, 1),
     "_UntypedStorage": (DType.U8, 1),
 }

@@ -30,12 +30,12 @@ class Rebuilder:
         self._tuples: dict[tuple[int, ...], tuple[int, ...]] = {}
 
     def tensor(self, node: object, name: str = "") -> Tensor:
-        recipe = _RECIPES.get(node.name) if isinstance(node, Call) else None
-        if not isinstance(node, Call) or recipe is None or self._depth > _DEEPEST_WRAPPING:
+        builder = _TENSOR_BUILDERS.get(node.name) if isinstance(node, Call) else None
+        if not isinstance(node, Call) or builder is None or self._depth > _DEEPEST_WRAPPING:
             raise DamagedError("a part of it that should be a tensor is something else")
-        build, least = recipe
-        if len(node.arguments) < least:
-            raise DamagedError(f"{node.name} has {len(node.arguments)} arguments, and needs {least}")
+        build, fewest_arguments = builder
+        if len(node.arguments) < fewest_arguments:
+            raise DamagedError(f"{node.name} has {len(node.arguments)} arguments, and needs {fewest_arguments}")
         self._depth += 1
         try:
             return build(self, name, node.arguments)
@@ -75,10 +75,10 @@ class Rebuilder:
 def is_tensor(call: Call) -> bool:
     if call.name in _TYPED_CALLS and call.arguments and isinstance(call.arguments[0], Name):
         # A subclass may be a mere wrapper, whose data is in its attributes.
-        return call.arguments[0].text in _RECIPES
+        return call.arguments[0].text in _TENSOR_BUILDERS
     if call.name in _PARAMETER_CALLS and call.arguments and isinstance(inner := call.arguments[0], Call):
-        return inner.name in _RECIPES
-    return call.name in _RECIPES
+        return inner.name in _TENSOR_BUILDERS
+    return call.name in _TENSOR_BUILDERS
 
 
 def sharded_call(call: Call) -> Call | None:
@@ -168,10 +168,10 @@ def _sparse(rebuilder: Rebuilder, name: str, arguments: _Arguments) -> Tensor:
     return sparse_tensor(rebuilder, name, arguments)
 
 
-def _quantised(rebuilder: Rebuilder, name: str, arguments: _Arguments) -> Tensor:
-    from weightcast.formats.pytorch.layouts import quantised_tensor
+def _quantized(rebuilder: Rebuilder, name: str, arguments: _Arguments) -> Tensor:
+    from weightcast.formats.pytorch.layouts import quantized_tensor
 
-    return quantised_tensor(rebuilder, name, arguments)
+    return quantized_tensor(rebuilder, name, arguments)
 
 
 _TYPED_CALLS = ("torch._tensor._rebuild_from_type", "torch._tensor._rebuild_from_type_v2")
@@ -182,12 +182,12 @@ _PARAMETER_CALLS = (
     "torch.autograd.variable.Variable",
 )
 
-# How to build each, and the least number of arguments.
-_RECIPES: dict[str, tuple[Callable[[Rebuilder, str, _Arguments], Tensor], int]] = {
+# For each function that torch calls to rebuild a tensor: our counterpart, and how many arguments it needs.
+_TENSOR_BUILDERS: dict[str, tuple[Callable[[Rebuilder, str, _Arguments], Tensor], int]] = {
     "torch._utils._rebuild_tensor": (_typed_view, 4),
     "torch._utils._rebuild_tensor_v2": (_typed_view, 4),
     "torch._utils._rebuild_tensor_v3": (_untyped_view, 7),
-    "torch._utils._rebuild_qtensor": (_quantised, 5),
+    "torch._utils._rebuild_qtensor": (_quantized, 5),
     "torch._utils._rebuild_sparse_tensor": (_sparse, 2),
     "torch._utils._rebuild_sparse_csr_tensor": (_sparse, 2),
     "torch._utils._rebuild_nested_tensor": (_nested, 4),

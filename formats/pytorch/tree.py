@@ -1,8 +1,12 @@
 """Finds the tensors in a pickle's object graph, and names them by their paths.
 
-An object that is shared gives its tensors once for each path to it, as `state_dict()` would. Objects that refer to one
-another in a cycle are walked once for each way into the cycle (Tarjan's bookkeeping tells which those are), and an
-object found to hold no tensor is never walked again. What fan-out remains is limited.
+The tensors of a shared object are listed once for each path to it, as `state_dict()` lists them. A small pickle can
+have a vast number of paths, so three rules bound the work:
+
+- An object that turned out to hold no tensor is never walked again.
+- Objects that refer to one another in a cycle are walked once each time the cycle is entered, not once for each path
+  within it. Cycles are found as in Tarjan's algorithm for strongly connected components.
+- All other repeat visits count against `limits.PICKLE_FAN_OUT`.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -30,7 +34,7 @@ DEEPEST_CONTAINER = 4
 class Found(NamedTuple):
     name: str
     call: Call
-    # Held by a module or a tensor, but no part of a state_dict().
+    # Whether it is an attribute of a module or a tensor that state_dict() would omit.
     incidental: bool
 
 
@@ -45,7 +49,7 @@ def default_key(paths: Iterable[tuple[str, bool]]) -> str | None:
     """Choose the weights of a training checkpoint, given each top-level key and whether it is itself a tensor."""
     kinds = dict(paths)
     chosen = None if any(kinds.values()) else next((key for key in _WEIGHTS_KEYS if key in kinds), None)
-    # By name alone, what lies under a key `model.ema` can't be told from what lies under `model`.
+    # Tensors are selected by the prefix of their names, so choosing `model` would also take a key `model.ema`.
     return None if any(key.startswith(f"{chosen}.") for key in kinds) else chosen
 
 
@@ -56,7 +60,7 @@ def find_tensors(root: object, prefix: str = "", *, keeps_sharded: bool = False)
         walk.run([(BARE_NAME, root, Role.PLAIN)], prefix, None)
     else:
         walk.run(members(root), prefix, root)
-    # An LSTM's `_flat_weights`, for one, only repeats its parameters.
+    # Drop the attributes that only repeat a tensor of the state dict, as an LSTM's `_flat_weights` do.
     proper = {id(found.call) for found in walk.tensors if not found.incidental}
     tensors = [found for found in walk.tensors if not found.incidental or id(found.call) not in proper]
     if is_module(root):
@@ -76,8 +80,8 @@ class _Frame:
     # How long each of the walk's lists was on entry.
     tensors: int
     other_values: int
-    entangled: int
-    # The number, in order of entry, of the earliest frame that anything below refers back to.
+    in_open_cycle: int
+    # Frames are numbered as they are entered. This is the lowest number that this object or its members refer back to.
     reaches: int
 
 
@@ -89,11 +93,13 @@ class _Walk:
         self.top_level: list[tuple[str, bool]] = []
         self.containers: list[str] = []
         self._frames: list[_Frame] = []
+        # The frame number of each object that is being walked, by its id.
         self._open: dict[int, int] = {}
-        self._entangled: dict[int, int] = {}
-        # For each object walked so far, None; from its second visit on, the members that are worth a visit.
+        # The objects that have been left, but belong to a cycle that is still being walked, each with its `reaches`.
+        self._in_open_cycle: dict[int, int] = {}
+        # Every object walked so far. A second visit stores the members that may hold tensors, for later visits to use.
         self._seen: dict[int, list[Member] | None] = {}
-        self._barren: set[int] = set()
+        self._without_tensors: set[int] = set()
         self._entries = 0
         self._repeats = 0
         self._name_bytes = 0
@@ -118,7 +124,7 @@ class _Walk:
             return
         reached = self._open.get(identity)
         if reached is None and role is not Role.STATE:
-            reached = self._entangled.get(identity)
+            reached = self._in_open_cycle.get(identity)
         if reached is not None:
             frame.reaches = min(frame.reaches, reached)
             return
@@ -137,7 +143,7 @@ class _Walk:
         return find(node) if known is None else known
 
     def _may_hold_tensors(self, node: object) -> bool:
-        if not isinstance(node, _CONTAINERS) or id(node) in self._barren:
+        if not isinstance(node, _CONTAINERS) or id(node) in self._without_tensors:
             return False
         if isinstance(node, Call):
             return True
@@ -145,7 +151,7 @@ class _Walk:
         items = node.flat if isinstance(node, Dict) else node
         is_flat = _CONTAINER_TYPES.isdisjoint(map(type, items))
         if is_flat and len(items) > _FEW_ITEMS:
-            self._barren.add(id(node))
+            self._without_tensors.add(id(node))
         return not is_flat
 
     def _add(self, found: Found, key: str) -> None:
@@ -172,27 +178,27 @@ class _Walk:
         else:
             self._seen[id(node)] = None
         self._open[id(node)] = self._entries
-        marks = len(self.tensors), len(self.other_values), len(self._entangled)
+        marks = len(self.tensors), len(self.other_values), len(self._in_open_cycle)
         self._frames.append(_Frame(node, key, role, prefix, iter(held), incidental, repeated, *marks, self._entries))
         return self._frames[-1]
 
     def _leave(self) -> None:
         frame = self._frames.pop()
         identity = id(frame.node)
-        fruitful = len(self.tensors) > frame.tensors
+        has_tensors = len(self.tensors) > frame.tensors
         if frame.reaches < self._open.pop(identity):
-            self._entangled[identity] = frame.reaches
+            self._in_open_cycle[identity] = frame.reaches
         else:
-            cycle = [self._entangled.popitem()[0] for _ in range(len(self._entangled) - frame.entangled)]
-            if not fruitful:
-                self._barren.update(cycle, [identity])
+            cycle = [self._in_open_cycle.popitem()[0] for _ in range(len(self._in_open_cycle) - frame.in_open_cycle)]
+            if not has_tensors:
+                self._without_tensors.update(cycle, [identity])
         if not self._frames:
             return
         parent = self._frames[-1]
         parent.reaches = min(parent.reaches, frame.reaches)
-        if fruitful and frame.role is Role.PLAIN and not frame.incidental and len(self._frames) <= DEEPEST_CONTAINER:
+        if has_tensors and frame.role is Role.PLAIN and not frame.incidental and len(self._frames) <= DEEPEST_CONTAINER:
             self.containers.append(frame.prefix[:-1])
-        if not fruitful:
+        if not has_tensors:
             del self.other_values[frame.other_values :]
             self._note_other_value(parent, frame.key, frame.role)
         elif len(self._frames) == 1 and (frame.key, True) not in self.top_level[-1:]:

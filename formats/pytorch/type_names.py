@@ -21,7 +21,7 @@ STORAGE_CLASSES = {
 }
 
 # The integer type of each quantised storage, and how many codes one element holds.
-QUANTISED_CLASSES = {
+QUANTIZED_CLASSES = {
     "QInt8Storage": (DType.I8, 1),
     "QUInt8Storage": (DType.U8, 1),
     "QInt32Storage": (DType.I32, 1),
