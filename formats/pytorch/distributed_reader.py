@@ -16,7 +16,7 @@ from weightcast.formats.io.strides import dense_strides
 from weightcast.formats.ops.concat import Part, concat
 from weightcast.formats.pytorch import unpickler
 from weightcast.formats.pytorch.call_arguments import dtype_of, size_of
-from weightcast.formats.pytorch.distributed_data import DataFile, StoredItem
+from weightcast.formats.pytorch.distributed_data import DataFile, LastChunk, StoredItem
 from weightcast.formats.pytorch.keys import key_text
 from weightcast.formats.pytorch.members import mapping_items, members
 from weightcast.formats.pytorch.tree import DEEPEST_CONTAINER, default_key
@@ -39,9 +39,10 @@ def parse_distributed(sources: Sequence[ByteSource], open_data: Callable[[int, s
     items: dict[str, list[tuple[_Metadata, object]]] = {}
     paths: dict[str, object] = {}
     classes: set[str] = set()
+    last_chunk = LastChunk()
     for number, source in enumerate(sources):
         with located(path=source.path):
-            metadata = _Metadata(source, partial(open_data, number))
+            metadata = _Metadata(source, partial(open_data, number), last_chunk)
         for name, description in metadata.descriptions:
             items.setdefault(name, []).append((metadata, description))
         paths |= metadata.paths
@@ -79,7 +80,7 @@ def parse_distributed(sources: Sequence[ByteSource], open_data: Callable[[int, s
 class _Metadata:
     """One metadata file."""
 
-    def __init__(self, source: ByteSource, open_data: Callable[[str], ByteSource]) -> None:
+    def __init__(self, source: ByteSource, open_data: Callable[[str], ByteSource], last_chunk: LastChunk) -> None:
         limits.PICKLE_BYTES.enforce(source.size)
         pickle = unpickler.load(source.read(0, source.size))
         fields = _fields(pickle.root, "state_dict_metadata", "storage_data")
@@ -88,7 +89,7 @@ class _Metadata:
         self.paths = dict(mapping_items(fields.get("planner_data")))
         self.classes = pickle.names
         self._places = dict(_places(fields["storage_data"]))
-        self._open_data = cache(lambda name: DataFile(open_data(name)))
+        self._open_data = cache(lambda name: DataFile(open_data(name), last_chunk))
 
     def take(self, key: _Key) -> StoredItem:
         """Find an item and remove it from the table, so that a file can't multiply our work by repeating a chunk."""
