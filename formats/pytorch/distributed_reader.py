@@ -5,13 +5,14 @@ from functools import cache, partial
 
 from weightcast.formats.common import limits
 from weightcast.formats.common.errors import DamagedError, UnsupportedError, located
-from weightcast.formats.common.wording import quoted
+from weightcast.formats.common.wording import listed, quoted
 from weightcast.formats.core.reader import Index, Reader
 from weightcast.formats.core.storage import Storage
 from weightcast.formats.core.tensor import BARE_NAME, Tensor, checked_counts, listed_as
 from weightcast.formats.core.values import Unreadable
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.io.byte_source import ByteSource
+from weightcast.formats.io.checksums import Check
 from weightcast.formats.io.strides import dense_strides
 from weightcast.formats.ops.concat import Part, concat
 from weightcast.formats.pytorch import unpickler
@@ -19,7 +20,8 @@ from weightcast.formats.pytorch.call_arguments import dtype_of, size_of
 from weightcast.formats.pytorch.distributed_data import DataFile, LastChunk, StoredItem
 from weightcast.formats.pytorch.keys import key_text
 from weightcast.formats.pytorch.members import mapping_items, members
-from weightcast.formats.pytorch.tree import DEEPEST_CONTAINER, default_key
+from weightcast.formats.pytorch.other_zips import MAIN_PICKLE
+from weightcast.formats.pytorch.tree import DEEPEST_CONTAINER, STEP_KEYS, default_key
 from weightcast.formats.pytorch.unpickler import Call, Dict
 
 # Identifies a stored item: a tensor's name with the corner of one chunk, or another value's name with None.
@@ -49,7 +51,7 @@ def parse_distributed(sources: Sequence[ByteSource], open_data: Callable[[int, s
         classes.update(metadata.classes)
     tensors: list[Tensor] = []
     other_storages: list[Storage] = []
-    other_values, top_level = [], []
+    other_values, top_level, unlike = [], [], []
     for name, described in items.items():
         metadata, description = described[0]
         with located(tensor=name):
@@ -58,14 +60,23 @@ def parse_distributed(sources: Sequence[ByteSource], open_data: Callable[[int, s
                 item = metadata.take((name, None)).parse_archive()
                 found = [listed_as(each, f"{name}.{each.name}".removesuffix(f".{BARE_NAME}")) for each in item.tensors]
                 other_storages += item.other_storages
+                if name in STEP_KEYS:
+                    _ensure_one_step(name, item, [each for each, _ in described])
             else:
-                found = [_tensor(name, described)]
+                tensor, replicas_differ = _tensor(name, described)
+                found = [tensor]
+                if replicas_differ:
+                    unlike.append(name)
         if found:
             tensors += found
             top_level.append(_top_level(name, paths.get(name), found[0].name == name))
         else:
             other_values.append(name)
         limits.TENSORS.enforce(len(tensors))
+    warning = (
+        f"The ranks hold different copies of {listed(unlike)}, so their files may be from different steps. The values "
+        "are those of the lowest rank."
+    )
     return Index(
         "pytorch-dcp",
         tensors,
@@ -74,6 +85,7 @@ def parse_distributed(sources: Sequence[ByteSource], open_data: Callable[[int, s
         other_values=other_values,
         containers=_containers(paths.values()),
         classes=sorted(classes),
+        warnings=[warning] if unlike else [],
     )
 
 
@@ -136,30 +148,58 @@ def _top_level(name: str, path: object, is_tensor: bool) -> tuple[str, bool]:
     return name, is_tensor
 
 
-def _tensor(name: str, described: Sequence[tuple[_Metadata, object]]) -> Tensor:
-    """Join a tensor's chunks. Where each rank has its own metadata, each lists its own chunks, replicas included."""
+def _ensure_one_step(name: str, first: Index, ranks: Sequence[_Metadata]) -> None:
+    """`first` is the first rank's item. A step is a pickled number, so the checksums of the pickles compare them."""
+
+    def checksums(item: Index) -> list[tuple[Check, ...]]:
+        return [storage.checks for storage in item.other_storages if storage.label.endswith(MAIN_PICKLE)]
+
+    for metadata in ranks[1:]:
+        if checksums(metadata.take((name, None)).parse_archive()) != checksums(first):
+            raise _foreign(metadata, ranks[0], "value")
+
+
+def _foreign(metadata: _Metadata, first: _Metadata, subject: str) -> DamagedError:
+    return DamagedError(
+        f"{quoted(metadata.name)} is from another save: its {subject} differs in {quoted(first.name)}",
+        "Keep only the files of one save in the folder.",
+    )
+
+
+def _differ(first: Part, copy: Part) -> bool:
+    """Whether the stored checksums show that two copies of a chunk hold different bytes."""
+    ours, theirs = (
+        [storage.checks for storage in part.values.find_storages() if storage.checks] for part in (first, copy)
+    )
+    return bool(ours and theirs) and ours != theirs
+
+
+def _tensor(name: str, described: Sequence[tuple[_Metadata, object]]) -> tuple[Tensor, bool]:
+    """Join a tensor's chunks, and say whether its replicas differ.
+
+    Where each rank has its own metadata, each lists its own chunks, replicas included.
+    """
     kinds = [_dtype_and_shape(description) for _, description in described]
     dtype, shape = kinds[0]
     if dtype.bits < 8:
         refusal = UnsupportedError(
             f"{dtype} in a distributed checkpoint is not supported", "Save it with torch.save, or use --exclude."
         )
-        return Tensor(name, dtype, shape, dense_strides(shape), Unreadable(refusal))
+        return Tensor(name, dtype, shape, dense_strides(shape), Unreadable(refusal)), False
     chunks: list[Part] = []
     for (metadata, description), kind in zip(described, kinds, strict=True):
         if kind != kinds[0]:
-            raise DamagedError(
-                f"{quoted(metadata.name)} is from another save: its dtype or shape differs in "
-                f"{quoted(described[0][0].name)}",
-                "Keep only the files of one save in the folder.",
-            )
+            raise _foreign(metadata, described[0][0], "dtype or shape")
         for _, node, _ in members(_fields(description)["chunks"]):
             chunk = _fields(node, "offsets", "sizes")
             corner, size = size_of(chunk["offsets"]), size_of(chunk["sizes"])
             if 0 not in size:
                 chunks.append(Part(corner, size, metadata.take((name, corner)).values(name, dtype, corner, size)))
     distinct = {(chunk.corner, chunk.shape): chunk for chunk in reversed(chunks)}
-    return Tensor(name, dtype, shape, dense_strides(shape), concat(shape, dtype.itemsize, list(distinct.values())))
+    copies = ((distinct[chunk.corner, chunk.shape], chunk) for chunk in chunks)
+    replicas_differ = any(first is not copy and _differ(first, copy) for first, copy in copies)
+    values = concat(shape, dtype.itemsize, list(distinct.values()))
+    return Tensor(name, dtype, shape, dense_strides(shape), values), replicas_differ
 
 
 def _dtype_and_shape(description: object) -> tuple[DType, tuple[int, ...]]:

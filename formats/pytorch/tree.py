@@ -20,6 +20,8 @@ from weightcast.formats.pytorch.members import Member, Role, is_module, members,
 from weightcast.formats.pytorch.rebuild import is_tensor, sharded_call
 from weightcast.formats.pytorch.unpickler import Call, Dict
 
+# The keys under which a training checkpoint records how far the run had come.
+STEP_KEYS = ("step", "global_step", "global_steps", "iteration", "epoch")
 _WEIGHTS_KEYS = ("state_dict", "model_state_dict", "model", "module")
 _CONTAINERS = (Call, Dict, list, tuple)
 _CONTAINER_TYPES = frozenset(_CONTAINERS)

@@ -15,7 +15,7 @@ from weightcast.formats.pytorch.members import mapping_items
 from weightcast.formats.pytorch.partial import EXPORT_REMEDY
 from weightcast.formats.pytorch.rebuild import names_sharded_class, sharded_call
 from weightcast.formats.pytorch.sharded import Position, Sharded, ShardedParser
-from weightcast.formats.pytorch.tree import find_tensors
+from weightcast.formats.pytorch.tree import STEP_KEYS, find_tensors
 from weightcast.formats.training import ranks
 from weightcast.formats.training.rank_joining import join
 from weightcast.formats.training.rank_names import Family, families
@@ -27,7 +27,6 @@ _OTHER_SAVE = re.compile(r"(checkpoint|global_step|step|epoch|iter)[-_]?\d+/")
 # The second number counts pipeline stages or experts. Those are parts of one save, so none of them may be removed.
 _MEGATRON_STAGE = re.compile(r"mp_rank_\d+(_\d+)+/")
 _VERL_SIDE_FOLDER = "huggingface/"
-_STEP_KEYS = ("step", "global_step", "global_steps", "iteration", "epoch")
 
 # A dtype, and the whole shape if the tensor is sharded.
 _Kind = tuple[DType | None, tuple[int, ...] | None]
@@ -82,6 +81,8 @@ class RankFilesReader(FolderReader):
             tensors.append(listed_as(entry, name))
             is_weight = first.summary.default_key is None or name.startswith(f"{first.summary.default_key}.")
             copies = [each for each in held.values() if isinstance(each, Tensor)]
+            if name in STEP_KEYS and differ(copies):
+                ranks.agreed(dict(zip(held, map(fingerprint, copies), strict=True)), "step", None)
             if is_weight and (differ(copies) or any(each.shape != entry.shape for each in copies)):
                 unlike.append(name)
         return replace(
@@ -161,7 +162,7 @@ def _load(folder: Folder, name: str) -> _RankFile:
             except Error as error:
                 raise error.at(tensor=key) from None
     positions = (entry.position for entry in entries.values() if isinstance(entry, Sharded) and entry.position)
-    steps = tuple((key, value) for key, value in mapping_items(file.root) if key in _STEP_KEYS and type(value) is int)
+    steps = tuple((key, value) for key, value in mapping_items(file.root) if key in STEP_KEYS and type(value) is int)
     index = Index(
         "pytorch-ranks",
         [],
