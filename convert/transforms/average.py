@@ -1,6 +1,6 @@
 """The mean of the source and further checkpoints that have the same names and shapes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from weightcast.common.globs import shell_pattern
@@ -22,6 +22,7 @@ from weightcast.transforms.select import Select
 from weightcast.transforms.ties import tie_key
 
 _TOPIC = "average"
+_TIE_TOPIC = "tie in an average"
 _FACTOR_NAMES = ("lora_A", "lora_B", "lora_down", "lora_up")
 
 
@@ -40,7 +41,7 @@ def averaged(
                 count_further_names(
                     [other.folder + name for name in other.unselected if name not in model.unselected], context
                 )
-                for name, tensor in _counterparts(model, other).items():
+                for name, tensor in _checking_ties(model, _counterparts(model, other)).items():
                     lists[name].append(tensor)
     results = [{name: _mean_of(each, converter, context) for name, each in lists.items()} for lists in terms]
     context.note(f"Took the mean of {len(paths) + 1:,} checkpoints.")
@@ -54,6 +55,11 @@ def warnings_of_differences(outcome: Outcome) -> Iterator[str]:
     found = outcome.found(Disagreement)
     if names := [origin_of(tensor).name for tensor, finding in found.items() if _TOPIC in finding.topics]:
         yield f"Only floats are averaged. These differ among the checkpoints, and are the source's: {listed(names)}."
+    if names := [origin_of(tensor).name for tensor, finding in found.items() if _TIE_TOPIC in finding.topics]:
+        yield (
+            f"The source ties {listed(names)} to another tensor, but an averaged checkpoint does not, so the means "
+            f"differ. If the result's {CONFIG_NAME} has tie_word_embeddings, set it to false."
+        )
 
 
 def _variant_of(path: str, variant: str | None) -> str | None:
@@ -133,6 +139,17 @@ def _counterparts(model: Model, other: Model) -> dict[str, Tensor]:
                 tensor=origin_of(ours).name,
             )
     return counterparts
+
+
+def _checking_ties(model: Model, counterparts: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Where the source has a tie and the other has two tensors, only the data shows whether those are copies."""
+    firsts: dict[Hashable, Tensor] = {}
+    checked = dict(counterparts)
+    for name, theirs in counterparts.items():
+        first = firsts.setdefault(tie_key(model.tensors[name]), theirs)
+        if first.values != theirs.values and (first.dtype, first.shape) == (theirs.dtype, theirs.shape):
+            checked[name] = computed(theirs, first_of([theirs.values, first.values], _TIE_TOPIC), readable_dtype(first))
+    return checked
 
 
 def _different_names(missing: list[str], extra: list[str], has_shared: bool) -> UnsupportedError:

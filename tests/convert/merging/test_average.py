@@ -88,6 +88,15 @@ def test_a_tie_may_be_stored_under_one_name_or_both(tmp_path, source_has_both):
     assert report.tensors[-1].tied_to == ("embed" if source_has_both else None)
 
 
+@pytest.mark.parametrize("head", [B, C], ids=["a copy", "untied"])
+def test_a_mean_that_undoes_a_tie_gives_a_warning(tmp_path, head):
+    source = pt.save(tmp_path / "tied.pt", dict.fromkeys(("embed", "head"), pt.tensor(A)))
+    other = save_safetensors(tmp_path / "other", {"embed": B, "head": head})
+    report = weightcast.convert(source, tmp_path / "out.pt", average=other)
+    assert contents(tmp_path / "out.pt") == described({"embed": (A + B) / 2, "head": (A + head) / 2})
+    assert any("The source ties 'head'" in each for each in report.warnings) == (head is C)
+
+
 def test_components_are_paired_by_folder(tmp_path):
     for name, arrays in (("first", (A, B)), ("second", (B, C))):
         for component, array in zip(("unet", "vae"), arrays, strict=True):
