@@ -15,7 +15,7 @@ from weightcast.transforms.adapters.experts import has_stack, merge_parameters
 from weightcast.transforms.adapters.heads import with_head
 from weightcast.transforms.adapters.layers import merge_layers, weight_of
 from weightcast.transforms.adapters.open import Adapter, open_adapter, without_adapter
-from weightcast.transforms.adapters.replacements import replace_rows, replace_tensors
+from weightcast.transforms.adapters.replacements import replace_rows, replace_tensors, unsaved_modules
 from weightcast.transforms.adapters.ties import Ties, without_tie
 from weightcast.transforms.adapters.weights import Weights
 from weightcast.transforms.base import PlanContext
@@ -60,6 +60,11 @@ def _merged(
     replace_tensors([whole for whole in wholes if not whole.is_copy], True, settings, weights, ties)
     replace_rows(tokens, weights, ties)
     replace_tensors([whole for whole in wholes if whole.is_copy], settings.ensure_weight_tying, settings, weights, ties)
+    if unsaved := unsaved_modules(wholes, settings, weights):
+        context.warn(
+            f"{adapter.folder.path} lists {listed(unsaved)} in modules_to_save, but has no tensors for that. The "
+            "base's are kept, without what training did to them."
+        )
     if lost := sorted(name for name in earlier & weights.replaced if weights.is_wanted(name)):
         context.warn(
             f"{adapter.folder.path} holds {listed(lost)} whole, which undoes what an earlier adapter did there."

@@ -42,6 +42,16 @@ def replace_tensors(wholes: Sequence[Whole], shared: bool, settings: Settings, w
             ties.part(names)
 
 
+def unsaved_modules(wholes: Sequence[Whole], settings: Settings, weights: Weights) -> list[str]:
+    """The entries of `modules_to_save` that name a module of the base, for which the adapter has no tensor."""
+    saved, unsaved = [*(whole.name for whole in wholes), *weights.replaced], []
+    wanted = [name for name in weights.tensors if weights.is_wanted(name)]
+    for entry in settings.modules_to_save:
+        if any(f"{entry}." in name for name in wanted) and not any(f"{entry}." in name for name in saved):
+            unsaved.append(entry)
+    return unsaved
+
+
 def replace_rows(tokens: Sequence[Tokens], weights: Weights, ties: Ties) -> None:
     """peft gives a tied head the embedding's new rows, unless the head has tokens of its own."""
     by_name: dict[str, Tokens] = {}
