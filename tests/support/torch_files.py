@@ -125,9 +125,10 @@ def records(root, protocol=2, byteorder="little"):
 
 
 def write_zip(path, members, folder="archive/", compression=zipfile.ZIP_STORED):
-    with zipfile.ZipFile(path, "w", compression, compresslevel=1) as archive:
+    with zipfile.ZipFile(path, "w") as archive:
         for name, data in members.items():
-            archive.writestr(folder + name, data)
+            # A ZipInfo has a fixed date, so equal contents give equal bytes, as they do with torch.
+            archive.writestr(zipfile.ZipInfo(folder + name), data, compression, compresslevel=1)
     return path
 
 
