@@ -104,6 +104,36 @@ def test_a_layout_that_is_not_understood_is_named_and_can_change_format(tmp_path
     assert contents(tmp_path / "out") == contents(source)
 
 
+@pytest.mark.parametrize("actorder", ["group", "dynamic", True])
+def test_reordered_groups_are_refused_without_their_g_idx(tmp_path, actorder):
+    layer = packed.compressed_integers(act_order=True).with_parts(weight_g_idx=None)
+    [group] = layer.settings["config_groups"].values()
+    group["weights"]["actorder"] = actorder
+    assert "'x.weight_g_idx' is not here" in refusal(
+        "convert", saved(tmp_path, layer), tmp_path / "out", "--dequantize"
+    )
+
+
+@pytest.mark.parametrize("actorder", ["weight", "static", False])
+def test_an_order_that_served_only_calibration_needs_no_g_idx(tmp_path, actorder):
+    layer = packed.compressed_integers()
+    [group] = layer.settings["config_groups"].values()
+    group["weights"]["actorder"] = actorder
+    succeed("convert", saved(tmp_path, layer), tmp_path / "out", "--dequantize", "--dtype", "f32")
+    assert contents(tmp_path / "out") == expected(layer, "f4")
+
+
+def test_fp8_with_reordered_groups_is_refused(tmp_path):
+    arrays = {
+        "x.weight": np.ones((2, 4), "float8_e4m3fn"),
+        "x.weight_scale": np.float32([[1, 2], [3, 4]]),
+        "x.weight_g_idx": np.int32([1, 0, 1, 0]),
+    }
+    settings = packed.compressed_settings("float-quantized", num_bits=8, type="float", strategy="group", group_size=2)
+    source = save_folder(tmp_path / "in", arrays, settings)
+    assert "FP8 with a g_idx" in refusal("convert", source, tmp_path / "out", "--dequantize")
+
+
 def test_int8_that_is_tiled_for_a_gpu_is_named(tmp_path):
     source = saved(tmp_path, packed.bitsandbytes_8().with_parts(weight_format=np.array(3, "u1")))
     assert "'col_ampere'" in refusal("convert", source, tmp_path / "out", "--dequantize")

@@ -48,6 +48,8 @@ _FORMATS = (
     "mixed-precision",
 )
 _OPTIONAL = ("_zero_point", "_g_idx", "_shape", "_global_scale")
+# With these values of `actorder`, a group's columns are not neighbours, and only `weight_g_idx` tells which they are.
+_REORDERED = ("group", "dynamic", True)
 _ACTIVATION_PARTS = ("input_scale", "input_zero_point", "input_global_scale", "output_scale", "output_zero_point")
 
 
@@ -124,22 +126,27 @@ def _decode_packed(survey: Survey, name: str, converter: DTypeConverter) -> Dens
 def _layout(survey: Survey, name: str, shape: tuple[int, ...], words: int | None) -> _Layout:
     """`words` is the length of a packed row, or None if each code has a byte."""
     scales = survey.tensors[f"{name}_scale"]
-    # Each layout that fits, with whether its groups are symmetric.
-    fitting: dict[_Layout, list[bool]] = {}
+    # Each layout that fits, with the settings of the groups that have it.
+    fitting: dict[_Layout, list[Settings]] = {}
     for weights in weight_settings(survey.settings):
         bits = whole_number(weights, "num_bits") or 8
         if weights.get("type", "int") == "int" and 1 <= bits <= 8 and (block := _block(weights, shape, scales)):
             for packing in _packings(shape[-1], bits, words, survey.settings.get("version")):
                 layout = _Layout(8 if words is None else bits, packing, *block)
-                fitting.setdefault(layout, []).append(weights.get("symmetric", True) is True)
+                fitting.setdefault(layout, []).append(weights)
     if len(fitting) != 1:
         stored = f"its shape {list(shape)}{'' if words is None else f' in rows of {words:,} words'}"
         amount = "more than one layout" if fitting else "no group"
         raise misfit(f"{amount} of the config fits {stored} and its scales' shape {list(scales.shape)}")
-    [(layout, symmetric)] = fitting.items()
-    # A whole folder shows by itself which layers have zero points. A lone shard does not.
-    if f"{name}_zero_point" not in survey.tensors and not (any(symmetric) if survey.is_whole else all(symmetric)):
-        raise survey.missing(f"{name}_zero_point")
+    [(layout, groups)] = fitting.items()
+    promised = {
+        f"{name}_zero_point": [each.get("symmetric", True) is not True for each in groups],
+        f"{name}_g_idx": [each.get("actorder") in _REORDERED and layout.width < shape[-1] for each in groups],
+    }
+    for part, by_group in promised.items():
+        # A whole folder shows by itself which layers have the part. A lone shard does not.
+        if part not in survey.tensors and (all(by_group) if survey.is_whole else any(by_group)):
+            raise survey.missing(part)
     return layout
 
 

@@ -8,7 +8,7 @@ from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.formats.ops.block_scales import scaled
 from weightcast.transforms.quantization.reading.parts import as_block, weight_settings
-from weightcast.transforms.quantization.reading.survey import Dense, Survey
+from weightcast.transforms.quantization.reading.survey import START_AGAIN, Dense, Survey
 from weightcast.transforms.quantization.schemes import FP8, scale_of
 from weightcast.transforms.quantization.settings import Settings
 
@@ -35,6 +35,8 @@ def _decode(survey: Survey, name: str, scale_name: str, converter: DTypeConverte
     is_symmetric = all(each.get("symmetric", True) for each in weight_settings(settings) if each.get("type") != "int")
     if f"{name}_zero_point" in survey.tensors and not is_symmetric:
         raise UnsupportedError("its scheme has zero points, which --dequantize doesn't apply")
+    if f"{name}_g_idx" in survey.tensors:
+        raise UnsupportedError("it is FP8 with a g_idx, which --dequantize doesn't apply", START_AGAIN)
     block = _block(weight, scale, settings)
     # Where the blocks leave an edge, the shapes alone would also allow another size.
     is_guess = (
