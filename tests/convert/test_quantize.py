@@ -171,6 +171,25 @@ def test_keep_leaves_layers_dense_and_ignored(model, output):
     assert not ignores(output, "model.layers.0.mlp.down_proj")
 
 
+def test_kept_stacks_are_ignored_under_the_names_of_single_experts(tmp_path, output):
+    arrays = stacked(llama(experts=2), 2) | {"model.layers.0.mlp.shared_experts.up_proj.weight": weights(8, 128)}
+    weightcast.convert(save_model(tmp_path / "model", arrays), output, quantize="w4a16", keep="*.experts.*")
+    assert ignores(output, "model.layers.0.mlp.experts.0.gate_proj")
+    assert ignores(output, "model.layers.0.mlp.experts.0.up_proj")
+    assert not ignores(output, "model.layers.0.mlp.shared_experts.up_proj")
+
+
+@pytest.mark.parametrize("is_stacked", [False, True])
+def test_deepseeks_layout_lists_the_module_that_holds_kept_experts(tmp_path, output, is_stacked):
+    arrays = llama(experts=2, blocks=2)
+    source = save_model(tmp_path / "model", stacked(arrays, 2) if is_stacked else arrays, model_type="qwen3_moe")
+    weightcast.convert(source, output, quantize="fp8_deepseek", keep="*.0.mlp.experts.*")
+    listed = scheme_in(output)["modules_to_not_convert"]
+    assert "model.layers.0.mlp.experts" in listed
+    assert any(re.match(each, "model.language_model.layers.0.mlp.experts") for each in listed)
+    assert not any(re.match(each, "model.layers.1.mlp.experts") for each in listed)
+
+
 @pytest.mark.parametrize("is_stacked", [False, True])
 @pytest.mark.parametrize("scheme", SCHEMES_FOR_EXPERTS)
 def test_experts_are_quantised_one_by_one(tmp_path, output, scheme, is_stacked):

@@ -47,6 +47,11 @@ def test_an_unknown_scheme_is_refused_with_all_the_known_ones(command):
     assert all(scheme in message for scheme in SCHEMES)
 
 
+def test_mistrals_own_names_are_refused_although_a_config_lies_beside_them(command):
+    arrays = {"layers.0.attention.wq.weight": weights(8, 128), "layers.0.feed_forward.w2.weight": weights(16, 128)}
+    assert "Mistral's own names" in refusal(*command(arrays, "fp8", model_type="mistral"))
+
+
 def test_a_group_size_needs_a_scheme(command, output):
     follow("--quantize", *command(llama()), "--group-size", 64)
     assert tensors_in(output) == described(expected_tensors("w4a16", llama(), group_size=64))

@@ -6,7 +6,7 @@ also by a pattern for the shortest ending of that name which no quantised layer 
 """
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from weightcast.formats.ops.quantizing.grid import Method
@@ -19,6 +19,7 @@ _TIED_HEADS = (
     *("lm_head.out_proj", "unembedding_projection", "decoder", "output"),
 )
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
+_EXPERTS = re.compile(r"(.*\.experts)\.")
 _FLOATS = (Method.FP8, Method.NVFP4, Method.MXFP4)
 _SCALE_TYPES = {Method.NVFP4: "torch.float8_e4m3fn", Method.MXFP4: "torch.uint8"}
 
@@ -26,8 +27,11 @@ _SCALE_TYPES = {Method.NVFP4: "torch.float8_e4m3fn", Method.MXFP4: "torch.uint8"
 def quantization_config(preset: Preset, quantized: Collection[str], dense: Mapping[str, Dense]) -> dict[str, Any]:
     """Both collections hold the names of weights."""
     modules = [module_of(name) for name in quantized]
-    names = sorted({"lm_head", *(module_of(name) for name, why in dense.items() if why is not Dense.NORM)})
-    patterns = sorted(set(_patterns(dense, modules)))
+    quantized_experts = _expert_modules(modules)
+    dense_experts = _expert_modules(dense) - quantized_experts
+    dense_layers = (module_of(name) for name, why in dense.items() if why is not Dense.NORM)
+    names = sorted({"lm_head", *dense_layers, *dense_experts})
+    patterns = sorted({*_patterns(dense, modules), *_expert_patterns(dense_experts, quantized_experts)})
     if preset.format is None:
         # transformers also takes each name for an ending, so one that ends a quantised name has only its pattern.
         endings = "\n".join([*modules, ""])
@@ -94,7 +98,24 @@ def _patterns(dense: Mapping[str, Dense], quantized: Collection[str]) -> Iterato
         elif (ending := next((each for each in _endings(module) if each not in taken), None)) and (
             ending not in _TIED_HEADS
         ):
-            yield rf"(.*\.)?{re.escape(ending).replace(re.escape('#'), '[0-9]+')}$"
+            yield rf"(.*\.)?{_as_pattern(ending)}$"
+
+
+def _expert_modules(names: Iterable[str]) -> set[str]:
+    """Loaders hold a layer's experts in one module, however the file stores them, and quantise it as a whole."""
+    return {found[1] for name in names if (found := _EXPERTS.match(name))}
+
+
+def _expert_patterns(dense: Collection[str], quantized: Collection[str]) -> Iterator[str]:
+    """transformers asks about the module itself, and vLLM about single experts within it, even if they are stacked."""
+    taken = {ending for module in quantized for ending in _endings(module)}
+    for module in dense:
+        if ending := next((each for each in _endings(module) if each not in taken), None):
+            yield rf"(.*\.)?{_as_pattern(ending)}(\..*)?$"
+
+
+def _as_pattern(ending: str) -> str:
+    return re.escape(ending).replace(re.escape("#"), "[0-9]+")
 
 
 def _endings(module: str) -> Iterator[str]:

@@ -24,6 +24,8 @@ from weightcast.transforms.quantization.writing.scheme import Scheme
 from weightcast.transforms.quantization.writing.tensors import quantized_tensors
 
 _VLLM_GROUP_SIZES = GROUP_SIZES[:3]
+# Files with this tensor may lie beside a config for transformers, and some of their names are on the list of layers.
+_NATIVE_QUERY = "layers.0.attention.wq.weight"
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class Quantizer(Scheme):
         config = model.config or {}
         choice = Choice([], {})
         if types := layers.model_types(config):
-            _ensure_names_hold(types)
+            _ensure_names_hold(model, types)
             model = unstacked(model, types, keep, context)
             choice = choose(model, types, keep, self.preset)
         if not choice.quantized:
@@ -126,7 +128,12 @@ def _ensure_dense(model: Model) -> None:
         )
 
 
-def _ensure_names_hold(types: Sequence[str]) -> None:
+def _ensure_names_hold(model: Model, types: Sequence[str]) -> None:
+    if _NATIVE_QUERY in model.tensors:
+        raise UnsupportedError(
+            f"its layers have Meta's or Mistral's own names, whose loaders don't read a scheme from {CONFIG_NAME}",
+            "Start from the model's files for transformers, which are usually called model*.safetensors.",
+        )
     if rearranged := [name for name in types if name in layers.REARRANGED_TYPES]:
         raise UnsupportedError(
             f"transformers rearranges the layers of {quoted(rearranged[0])} models as it loads them, "
