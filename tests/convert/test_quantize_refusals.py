@@ -52,6 +52,12 @@ def test_mistrals_own_names_are_refused_although_a_config_lies_beside_them(comma
     assert "Mistral's own names" in refusal(*command(arrays, "fp8", model_type="mistral"))
 
 
+def test_a_speculative_heads_experts_can_be_left_out_to_keep_the_scheme(command, output):
+    head = {"mtp.layers.0.mlp.experts.0.down_proj.weight": weights(8, 128, seed=99)}
+    follow("--exclude", *command(llama(experts=2) | head, "w4a16"))
+    assert tensors_in(output) == described(expected_tensors("w4a16", llama(experts=2)))
+
+
 def test_a_group_size_needs_a_scheme(command, output):
     follow("--quantize", *command(llama()), "--group-size", 64)
     assert tensors_in(output) == described(expected_tensors("w4a16", llama(), group_size=64))

@@ -75,10 +75,13 @@ def _ensure_dense_experts_load(model: Model, choice: Choice, preset: Preset) -> 
     dense = (name for name, why in choice.dense.items() if why is not Dense.TOWER and layers.experts_of(name))
     if not preset.is_fp8 and (name := next(dense, None)):
         without = ", without --group-size" if preset.format == PACKED_INTEGERS else ""
+        remedy = f"Pass --quantize fp8_dynamic{without}, which allows that."
+        if (source_name := origin_of(model.tensors[name]).name).startswith("mtp."):
+            remedy += " Or add --exclude 'mtp.*', which leaves out the head for speculative decoding."
         raise UnsupportedError(
             f"this expert would stay dense, and transformers can't load dense experts beside {preset.name} layers",
-            f"Pass --quantize fp8_dynamic{without}, which allows that.",
-            tensor=origin_of(model.tensors[name]).name,
+            remedy,
+            tensor=source_name,
         )
 
 
