@@ -10,6 +10,9 @@ def _with_signs(magnitudes: list[float]) -> bytes:
 
 
 E2M1 = _with_signs([0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0])
+E2M3 = _with_signs(
+    [*(code / 8 for code in range(8)), *((8 + code % 8) * 2.0 ** (code // 8 - 4) for code in range(8, 32))]
+)
 E4M3 = _with_signs(
     [
         *(code / 512 for code in range(8)),

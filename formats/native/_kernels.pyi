@@ -26,7 +26,7 @@ def unpack_codes(
     vector: bool,
     out: memoryview,
     data: memoryview,
-    levels: bytes | None,
+    levels: bytes | memoryview | None,
     scales: memoryview | None,
     zeros: memoryview | None,
     biases: memoryview | None,
@@ -39,7 +39,7 @@ def unpack_codes(
 ) -> tuple[int, int] | None:
     """Returns how many values overflowed and how many became zero, or None if a group lies outside the grids.
 
-    The tuples hold the fields of unpacking.h:
+    `levels` holds one table, or one for each row. The tuples hold the fields of unpacking.h:
 
     - `layout`: packing, bits, columns, band_rows, band_bytes, flip and offset
     - `block`: across, height, width and first_row

@@ -187,13 +187,14 @@ INLINE int is_plain(const struct codes *codes, const struct factors *factors, in
     if (factors->biases || factors->divides || factors->product_type != F32) return 0;
     if (factors->factor != 1 || f32_bits(factors->addend) != f32_bits(-0.0f)) return 0;
     const int64_t entries = ((factors->first_row + rows - 1) / factors->height + 1) * factors->across;
-    return lie_within(codes->levels, 1 << codes->bits, SAFE_LEVEL) && lie_within(factors->zeros, entries, SAFE_LEVEL) &&
+    const int64_t levels = (codes->has_levels_by_row ? rows : 1) << codes->bits;
+    return lie_within(codes->levels, levels, SAFE_LEVEL) && lie_within(factors->zeros, entries, SAFE_LEVEL) &&
            lie_within(factors->scales, entries, SAFE_SCALE);
 }
 
 /* Short rows waste most of a tile. Where the codes and the grids both run on from row to row, they are one long row. */
 INLINE void join_rows(struct codes *codes, const struct factors *factors) {
-    if (codes->packing > ALONG_HIGH_FIRST || codes->columns * codes->bits != codes->band_bytes * 8) return;
+    if (codes->has_levels_by_row || codes->packing > ALONG_HIGH_FIRST || codes->columns * codes->bits != codes->band_bytes * 8) return;
     if (factors->scales && (factors->groups || factors->height != 1 || factors->across * factors->width != codes->columns)) return;
     codes->columns = codes->count;
 }
@@ -258,6 +259,7 @@ INLINE void unpack_rows(struct vector_unit unit, uint8_t *out, struct codes code
             out += (size_t)count * float_size(cast->target);
         }
         left -= length;
+        if (codes.has_levels_by_row) codes.levels += 1 << codes.bits;
     }
 }
 

@@ -17,6 +17,8 @@ struct codes {
     /* A code stands for its entry in `levels`, or without that table for (code ^ flip) - offset. */
     const loose_f32 *levels;
     int flip, offset;
+    /* Whether `levels` holds a table for each row. */
+    int has_levels_by_row;
 };
 
 /* Grids with `across` entries to a row, each of which serves `height` rows and `width` columns. Any may be NULL. */

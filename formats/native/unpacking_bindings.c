@@ -24,7 +24,8 @@ static int codes_fit(const struct codes *codes, int64_t rows, const Py_buffer *l
     const int most_rows = codes->packing < DOWN ? 1 : codes->packing == DOWN ? 32 : 32 / codes->bits;
     if (codes->band_rows < 1 || codes->band_rows > most_rows || !is_size(codes->band_bytes)) return 0;
     if ((unsigned)codes->flip > 255 || codes->offset < -256 || codes->offset > 256) return 0;
-    if (levels->buf && levels->len != 4 << codes->bits) return 0;
+    const int64_t table_bytes = 4 << codes->bits, tables = codes->has_levels_by_row ? rows : 1;
+    if (levels->buf && (levels->len % table_bytes || levels->len / table_bytes != tables)) return 0;
     /* A whole band must fit its own bytes, and the last band the data. */
     struct codes band = *codes;
     band.count = codes->band_rows * codes->columns;
@@ -52,6 +53,7 @@ static PyObject *run_unpacking(int vector, Py_buffer *buffers, struct codes code
     factors.groups = buffers[GROUPS].buf;
     if (!codes.count || buffers[OUT].len % item_size || !is_size(codes.columns)) return refuse("the output must hold some whole values");
     const int64_t rows = (codes.count - 1) / codes.columns + 1;
+    codes.has_levels_by_row = codes.levels && (unsigned)codes.bits <= 8 && buffers[LEVELS].len > 4 << codes.bits;
     if (!codes_fit(&codes, rows, &buffers[LEVELS])) return refuse("the codes don't match the output");
     if (!factors_fit(&factors, rows, codes.columns, buffers)) return refuse("the scales don't match the codes");
     int groups_fit;

@@ -97,6 +97,8 @@ class Grids(NamedTuple):
     biases: Values | None = None
     # For each column of the codes, its column in the grids as I32. Then `width` is only the usual size of a group.
     groups: Values | None = None
+    # For each row of the codes, its own table of F32 levels.
+    levels: Values | None = None
 
 
 def unpacked(
@@ -106,13 +108,13 @@ def unpacked(
     if not codes.size:
         return reindex(data, 1, (0,), (1,))
     limits.QUANTIZED_ROW.enforce(codes.columns)
-    tables: tuple[Values | None, ...] = (None,) * 4
+    tables: tuple[Values | None, ...] = (None,) * 5
     block = 1, 1, 1
     if grids:
         rows = -(-codes.size // codes.columns)
         height, width = min(grids.height, rows), min(grids.width, codes.columns)
         block = grids.scales.size // _F32_BYTES // -(-rows // height), height, width
-        tables = grids.scales, grids.zeros, grids.biases, grids.groups
+        tables = grids.scales, grids.zeros, grids.biases, grids.groups, grids.levels
     present = tuple(table is not None for table in tables)
     saturate = converter.on_overflow == "saturate"
     kernel = _Unpack(codes, block, present, formula or Formula(), converter.kernel, saturate)
@@ -137,7 +139,7 @@ class _Unpack(Kernel):
     codes: Codes
     # The entries in a row of the grids, and the rows and columns that each serves.
     block: tuple[int, int, int]
-    # Which of the scales, zeros, biases and groups are among the node's tables.
+    # Which of the scales, zeros, biases, groups and levels are among the node's tables.
     present: tuple[bool, ...]
     formula: Formula
     implementation: str
@@ -164,6 +166,10 @@ class _Unpack(Kernel):
             next(tables).read(start, size, blocks.work) if has else None for has in self.present[:3]
         )
         groups = next(tables).read_all(blocks.work) if self.present[3] else None
+        table_bytes = _F32_BYTES << codes.bits
+        levels = (
+            next(tables).read(row * table_bytes, rows * table_bytes, blocks.work) if self.present[4] else codes.levels
+        )
         sign = codes.is_signed << (codes.bits - 1)
         if self.implementation == native.PORTABLE:
             from weightcast.formats.ops.portable_codes import unpack_codes
@@ -173,7 +179,7 @@ class _Unpack(Kernel):
             native.vectorized(),
             out,
             blocks.inputs[0],
-            codes.levels,
+            levels,
             scales,
             zeros,
             biases,

@@ -21,7 +21,7 @@ def unpack_codes(
     vector: bool,
     out: memoryview,
     data: memoryview,
-    levels: bytes | None,
+    levels: bytes | memoryview | None,
     scales: memoryview | None,
     zeros: memoryview | None,
     biases: memoryview | None,
@@ -32,7 +32,7 @@ def unpack_codes(
     result: tuple[int, bool, bool],
     /,
 ) -> tuple[int, int] | None:
-    (_, _, columns, _, _, flip, offset), (across, height, width, first_row) = layout, block
+    (_, bits, columns, _, _, flip, offset), (across, height, width, first_row) = layout, block
     target, saturate, counts_overflow = CASTABLE[result[0]], *result[1:]
     group_of = np.arange(columns) // width if groups is None else np.frombuffer(groups, np.uint32)
     if groups is not None and group_of.max() >= across:
@@ -41,6 +41,8 @@ def unpack_codes(
     for start in range(0, count, _RUN_VALUES):
         row, column = np.divmod(np.arange(start, min(start + _RUN_VALUES, count)), columns)
         codes = _codes_at(np.frombuffer(data, np.uint8), layout, row, column)
+        if levels is not None and len(levels) > 4 << bits:
+            codes += row << bits
         values = ((codes ^ flip) - offset).astype(np.float32) if levels is None else _entries(levels, codes)
         if scales is not None:
             at = (first_row + row) // height * across + group_of[column]

@@ -23,7 +23,7 @@ int main(void) {
             if (c.sizes[i] && !fread(in[i] = malloc((size_t)c.sizes[i]), (size_t)c.sizes[i], 1, stdin)) return 1;
         const int64_t count = c.out_size / (int64_t)float_size((int)c.target);
         const struct codes codes = {in[DATA], c.sizes[DATA], count, c.columns, c.band_rows, c.band_bytes,
-                                    (int)c.packing, (int)c.bits, in[LEVELS], (int)c.flip, (int)c.offset};
+                                    (int)c.packing, (int)c.bits, in[LEVELS], (int)c.flip, (int)c.offset, c.sizes[LEVELS] > 4 << c.bits};
         const struct factors factors = {in[SCALES], in[ZEROS], in[BIASES], in[GROUPS], c.across, c.height, c.width, c.first_row,
                                         (int)c.divides, (int)c.product_type, (float)c.factor, (float)c.addend};
         struct cast cast = {F32, (int)c.target, (int)c.saturate, 0, 0};

@@ -26,6 +26,9 @@ LAYERS = {
     "int8 in bytes by block": packed.compressed_integers(8, block=(4, 16), pack=None, dtype="f4"),
     "int4 in bytes": packed.compressed_integers(4, pack=None, symmetric=False),
     "mxfp4": packed.compressed_mxfp4(),
+    "mxfp6": packed.compressed_mxfp6(),
+    "lut-b": packed.compressed_codebooks(),
+    "lut-b experts by 32": packed.compressed_codebooks((2, 1, 2), [1, 32]),
     "nvfp4": packed.compressed_nvfp4(),
     "modelopt": packed.modelopt(),
     "gpt-oss": packed.gpt_oss(),
@@ -224,6 +227,19 @@ def test_the_dense_format_and_a_quantised_cache_lose_only_their_scales(tmp_path)
 )
 def test_an_empty_layer(tmp_path, layer):
     assert dense(tmp_path, layer.arrays(), layer.settings) == described(layer.expected())
+
+
+@pytest.mark.parametrize("name", ["fp4 nested", "gptq4", "awq", "nvfp4"])
+def test_an_adapter_is_merged_into_the_unrounded_values(tmp_path, name):
+    layer = LAYERS[name]
+    down, up = normal(1, layer.dense.shape[1]), normal(layer.dense.shape[0], 1, seed=1)
+    (adapter := tmp_path / "adapter").mkdir()
+    matrices = {"base_model.model.x.lora_A.weight": down, "base_model.model.x.lora_B.weight": up}
+    save_safetensors(adapter / "adapter_model.safetensors", matrices)
+    (adapter / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 1, "lora_alpha": 2}))
+    source = save_folder(tmp_path / "in", layer.arrays(), layer.settings)
+    weightcast.convert(source, tmp_path / "out", dequantize=True, adapter=adapter)
+    assert contents(tmp_path / "out") == described({"x.weight": (layer.dense + up * down * 2).astype(BF16)})
 
 
 def test_patterns_know_a_layer_by_its_codes(tmp_path):

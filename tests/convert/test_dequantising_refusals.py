@@ -18,6 +18,8 @@ LAYERS = {
     "int8": packed.compressed_integers(8, pack=None),
     "nvfp4": packed.compressed_nvfp4().with_parts(input_global_scale=None),
     "mxfp4": packed.compressed_mxfp4(),
+    "mxfp6": packed.compressed_mxfp6(),
+    "lut-b": packed.compressed_codebooks(),
     "modelopt": packed.modelopt().with_parts(input_scale=None),
     "gpt-oss": packed.gpt_oss(),
     "gptq": packed.gptq(act_order=True),
@@ -134,9 +136,16 @@ def test_fp8_with_reordered_groups_is_refused(tmp_path):
     assert "FP8 with a g_idx" in refusal("convert", source, tmp_path / "out", "--dequantize")
 
 
-def test_int8_that_is_tiled_for_a_gpu_is_named(tmp_path):
-    source = saved(tmp_path, packed.bitsandbytes_8().with_parts(weight_format=np.array(3, "u1")))
-    assert "'col_ampere'" in refusal("convert", source, tmp_path / "out", "--dequantize")
+@pytest.mark.parametrize(
+    ("layer", "named"),
+    [
+        (packed.bitsandbytes_8().with_parts(weight_format=np.array(3, "u1")), "'col_ampere'"),
+        (packed.compressed_codebooks(part=[2, 32]), "sub_block_structure [2, 32]"),
+    ],
+    ids=["bitsandbytes", "lut-b"],
+)
+def test_a_layout_that_only_a_layer_shows_is_named(tmp_path, layer, named):
+    assert named in refusal("convert", saved(tmp_path, layer), tmp_path / "out", "--dequantize")
 
 
 @pytest.mark.parametrize(

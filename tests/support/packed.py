@@ -127,6 +127,27 @@ def compressed_mxfp4(shape=(5, 80)):
     return Packed({"weight_packed": bit_stream(codes, 4, "u1"), "weight_scale": exponents}, settings, dense)
 
 
+def compressed_mxfp6(shape=(5, 96)):
+    codes, (_, exponents, _) = integers(0, 64, *shape), _mx(shape)
+    levels = codes.astype("u1").view(ml_dtypes.float6_e2m3fn).astype("f4")
+    dense = levels * spread(exponents.view(ml_dtypes.float8_e8m0fnu), shape, 1, 32)
+    settings = compressed_settings("mxfp6-pack-quantized", num_bits=6, type="float", strategy="group", group_size=32)
+    return Packed({"weight_packed": bit_stream(codes, 6, "u1"), "weight_scale": exponents}, settings, dense)
+
+
+def compressed_codebooks(tiles=(2, 3), part=None):
+    """Tiles of 8 by 64. `part` is the block of a tile that shares a scale."""
+    (height, width), codes = part or (8, 64), integers(0, 8, *tiles, 512)
+    books = (factors(*tiles, 8, dtype="f4") * 5000).astype(ml_dtypes.float8_e4m3fn)
+    exponents = integers(115, 130, *tiles, 8 // height, 64 // width).astype("u1")
+    by_tile = np.take_along_axis(books.astype("f4"), codes, -1).reshape(*tiles, 8, 64)
+    by_tile *= spread(exponents.view(ml_dtypes.float8_e8m0fnu), by_tile.shape, height, width)
+    scales = exponents.reshape((*tiles, -1) if part else tiles)
+    parts = {"weight_packed": bit_stream(codes, 3, "u1"), "weight_codebook": books, "weight_scale": scales}
+    settings = compressed_settings("lut-b", type="codebook", block_structure=[8, 64], sub_block_structure=part)
+    return Packed(parts, settings, by_tile.swapaxes(-2, -3).reshape(*tiles[:-2], 8 * tiles[-2], 64 * tiles[-1]))
+
+
 def compressed_nvfp4(shape=(5, 40), overall=2717.3):
     (codes, scales), overall = _nv(shape), np.float32([overall])
     parts = {"weight_packed": bit_stream(codes, 4, "u1"), "weight_scale": scales, "weight_global_scale": overall}

@@ -45,7 +45,7 @@ def random_call(seed):
     target = choose.choice([1, 1, 2, 3, 3, 4])
     return count * CASTABLE[target].itemsize, (
         random_bits((-(-rows // band_rows) * band_bytes,), "u1", next(draws)).tobytes(),
-        floats(1 << bits, 0.5),
+        floats(choose.choice([1, 1, rows]) << bits, 0.5),
         *grids,
         groups,
         (packing, bits, columns, band_rows, band_bytes, choose.choice([0, 1 << (bits - 1)]), choose.choice([-1, 0, 8])),

@@ -74,7 +74,7 @@ SCHEMES = (
         "compressed-tensors",
         "compressed_tensors",
         ("compressed-tensors", "compressed_tensors"),
-        (".weight_packed", ".weight_global_scale"),
+        (".weight_packed", ".weight_global_scale", ".weight_codebook"),
         is_scaled_integer,
     ),
     Scheme("GPTQ", "gptq", ("gptq",), (".qweight", ".qzeros", ".g_idx")),

@@ -61,6 +61,17 @@ def exponents(leaves):
     return values, codes.view(ml_dtypes.float8_e8m0fnu).astype("f4")
 
 
+def levels_by_row(leaves):
+    codes, tables, scales = (
+        packed.integers(0, 8, 9, 16),
+        packed.factors(9, 8, dtype="f4"),
+        packed.factors(9, 1, dtype="f4"),
+    )
+    grids = Grids(leaves.values(scales), 1, 16, levels=leaves.values(tables))
+    values = unpacked(leaves.values(packed.bit_stream(codes, 3, "u1")), Codes(144, 16, 3), grids, DTypeConverter())
+    return values, np.take_along_axis(tables, codes, 1) * scales
+
+
 def rounded_and_overflowing(leaves):
     codes, scales, biases = packed.integers(0, 16, 6, 8), np.float32([0.1, 3e4, 1e-9] * 2), np.float32([0.7, 1, 0] * 2)
     grids, converter = Grids(leaves.values(scales), 1, 8, biases=leaves.values(biases)), DTypeConverter("ieee")
@@ -80,6 +91,7 @@ CASES = {
     "transposed, with groups, and rounded": transposed_with_groups,
     "zero points with borrows": zero_points_with_borrows,
     "exponents": exponents,
+    "levels by row": levels_by_row,
     "overflowing": rounded_and_overflowing,
 }
 
@@ -103,10 +115,11 @@ def test_every_size_of_code_in_rows_longer_than_a_tile(monkeypatch, kernel, pack
     ("table", "dtype"),
     [
         (levels.E2M1, ml_dtypes.float4_e2m1fn),
+        (levels.E2M3, ml_dtypes.float6_e2m3fn),
         (levels.E4M3, ml_dtypes.float8_e4m3fn),
         (levels.E8M0, ml_dtypes.float8_e8m0fnu),
     ],
-    ids=["E2M1", "E4M3", "E8M0"],
+    ids=["E2M1", "E2M3", "E4M3", "E8M0"],
 )
 def test_the_levels_are_those_of_ml_dtypes(table, dtype):
     assert table == np.arange(len(table) // 4).astype("u1").view(dtype).astype("f4").tobytes()

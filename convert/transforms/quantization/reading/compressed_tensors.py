@@ -1,4 +1,4 @@
-"""compressed-tensors' integers and 4-bit floats. Its FP8 layers are left to fp8.py.
+"""compressed-tensors' integers and small floats. Its FP8 layers are left to fp8.py.
 
 A config may have several groups, each with its own targets. A layer's group is told by which of them fits the layer's
 shapes, because targets name classes and modules, which a file does not show.
@@ -14,10 +14,19 @@ from weightcast.formats.common.errors import UnsupportedError
 from weightcast.formats.common.wording import quoted
 from weightcast.formats.core.tensor import Tensor, checked_shape
 from weightcast.formats.core.values import Values
+from weightcast.formats.dtypes import levels
 from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.ops.codes import Codes, Grids, Packing, byte_codes, unpacked
-from weightcast.transforms.quantization.reading.four_bit_floats import mxfp4, nvfp4, shape_of_pairs
+from weightcast.transforms.quantization.reading import codebooks
+from weightcast.transforms.quantization.reading.four_bit_floats import (
+    EXPONENTS,
+    MX_GROUP,
+    mxfp4,
+    nvfp4,
+    powers_of_two,
+    shape_of_pairs,
+)
 from weightcast.transforms.quantization.reading.parts import (
     ALL,
     FLOATS,
@@ -44,7 +53,9 @@ _FORMATS = (
     "pack-quantized",
     "nvfp4-pack-quantized",
     "mxfp4-pack-quantized",
+    "mxfp6-pack-quantized",
     "mxfp8-quantized",
+    "lut-b",
     "mixed-precision",
 )
 _OPTIONAL = ("_zero_point", "_g_idx", "_shape", "_global_scale")
@@ -62,6 +73,7 @@ class _Layout(NamedTuple):
 
 def find_layers(survey: Survey) -> None:
     _check_settings(survey.settings)
+    codebooks.find_layers(survey)
     for module in survey.with_ending(".weight_packed"):
         name = f"{module}.weight"
         is_float = survey.tensors[f"{name}_packed"].dtype is DType.U8
@@ -93,17 +105,31 @@ def _check_settings(settings: Settings) -> None:
 
 def _decode_floats(survey: Survey, name: str, converter: DTypeConverter) -> Dense:
     packed, scales = survey.tensors[f"{name}_packed"], survey.tensors[f"{name}_scale"]
+    if len(packed.shape) > 2 and any(each.get("type") == "codebook" for each in weight_settings(survey.settings)):
+        raise survey.missing(f"{name}_codebook")
     floats = [each for each in weight_settings(survey.settings) if each.get("type") == "float"]
     if survey.get(f"{name}_g_idx") or not all(each.get("symmetric", True) for each in floats):
-        raise UnsupportedError(
-            "its 4-bit floats have zero points or a g_idx, which --dequantize doesn't apply", START_AGAIN
-        )
+        raise UnsupportedError("its floats have zero points or a g_idx, which --dequantize doesn't apply", START_AGAIN)
     overall = survey.get(f"{name}_global_scale")
     if overall is None and scales.dtype is DType.F8_E4M3:
         raise survey.missing(f"{name}_global_scale")
+    # A scale's 32 codes take 24 bytes in MXFP6, and 16 in MXFP4.
+    has_six_bits = any(whole_number(each, "num_bits") == 6 for each in floats)
+    if overall is None and has_six_bits and packed.size == 24 * scales.size:
+        return _mxfp6(packed, scales, converter)
+    if overall is None and has_six_bits and not any(whole_number(each, "num_bits") == 4 for each in floats):
+        raise misfit(f"its shape {list(packed.shape)} and its scales' shape {list(scales.shape)} don't fit MXFP6")
     if overall is None:
         return mxfp4(packed.values, shape_of_pairs(packed), scales, converter)
     return nvfp4(packed.values, shape_of_pairs(packed), scales, overall, converter, divides=True)
+
+
+def _mxfp6(packed: Tensor, scales: Tensor, converter: DTypeConverter) -> Dense:
+    rows, groups = checked(scales, EXPONENTS, (None, None)).shape
+    checked(packed, (DType.U8,), (rows, 24 * groups))
+    codes = Codes(scales.size * MX_GROUP, groups * MX_GROUP, 6, levels=levels.E2M3)
+    grids = Grids(powers_of_two(scales.values, converter), 1, MX_GROUP)
+    return Dense(unpacked(packed.values, codes, grids, converter), (rows, codes.columns), DType.BF16)
 
 
 def _decode_bytes(survey: Survey, name: str, converter: DTypeConverter) -> Dense:
