@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 from weightcast.common.arguments import PathLike
 from weightcast.common.globs import Globs, PatternCount, unmatched_warnings
 from weightcast.common.options import TEXTS, choice, option
+from weightcast.formats.common.wording import counted, listed
 from weightcast.formats.core.findings import Finding, Findings
 from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.core.writer import Writer
@@ -20,6 +21,8 @@ from weightcast.models.model import Model
 from weightcast.models.open import ABSENT, Source, version_digest
 from weightcast.places import place_at
 from weightcast.places.base import Place
+
+_MOST_COPIES_SHOWN = 40
 
 _Kind = TypeVar("_Kind", bound=Finding)
 
@@ -44,10 +47,29 @@ class Remarks:
         self.key: str | None = None
         self.left_out: list[str] = []
         self.left_out_files: list[str] = []
+        # The files that are copied, by the words that say where they come from.
+        self._copies: dict[str, list[str]] = {}
+
+    def note_copies(self, paths: Sequence[str], origin: str) -> None:
+        self._copies[origin] = list(paths)
+        self.notes.append(_copies_note(paths, origin))
+
+    def leave_out_file(self, path: str) -> None:
+        """A later transform has dropped a file, which the notes must then not call copied."""
+        self.left_out_files.append(path)
+        for origin, paths in self._copies.items():
+            if path in paths and (note := _copies_note(paths, origin)) in self.notes:
+                paths.remove(path)
+                at = self.notes.index(note)
+                self.notes[at : at + 1] = [_copies_note(paths, origin)] if paths else []
 
     def all_warnings(self) -> tuple[str, ...]:
         """Each warning once, those about patterns that matched nothing included."""
         return tuple(dict.fromkeys((*unmatched_warnings(self.patterns), *self.warnings)))
+
+
+def _copies_note(paths: Sequence[str], origin: str) -> str:
+    return f"Copied {counted(len(paths), 'file')}{origin}: {listed(paths, _MOST_COPIES_SHOWN)}."
 
 
 class PlanContext:

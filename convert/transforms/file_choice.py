@@ -3,14 +3,13 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from weightcast.common.globs import Globs, PatternCount, shell_pattern
-from weightcast.formats.common.wording import counted, listed, quoted
+from weightcast.formats.common.wording import listed, quoted
 from weightcast.models import file_names
 from weightcast.models.side_file_rules import LeftOut, reason_to_leave_out
 from weightcast.models.weights_hashes import holds_hash_of
 from weightcast.places.base import Place
 from weightcast.transforms.base import PlanContext
 
-_MOST_COPIES_SHOWN = 40
 _MOST_LEFT_OUT_SHOWN = 10
 # A model is of no use without these, so a stale hash in one is only reported.
 _NEEDED_ENDINGS = (".md", "config.json", file_names.PIPELINE_ENTRY)
@@ -44,7 +43,7 @@ class FileChoice:
             else:
                 wanted.append(path)
         if wanted:
-            self._context.note(f"Copied {counted(len(wanted), 'file')}{origin}: {listed(wanted, _MOST_COPIES_SHOWN)}.")
+            self._context.remarks.note_copies(wanted, origin)
         for why, group in left_out.items():
             self._context.remarks.left_out_files += group
             self._context.note(f"Left out {why}{origin}: {listed(_summarized(group, paths), _MOST_LEFT_OUT_SHOWN)}.")

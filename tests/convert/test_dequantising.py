@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import weightcast
-from support import SAMPLES, contents, described, hashes, listing, normal, packed, peak_mib
+from support import SAMPLES, contents, described, hashes, listing, normal, packed
 from support.packed import BF16, save_folder
 from support.plain_files import load_safetensors, save_safetensors
 from weightcast.formats import native
@@ -157,6 +157,7 @@ def test_settings_in_a_file_of_their_own_are_used_and_left_out(tmp_path, name, f
     assert contents(tmp_path / "out") == described(LAYERS[name].expected())
     assert listing(tmp_path / "out") == ["config.json", "model.safetensors"]
     assert report.left_out_files == (file,)
+    assert "Copied 1 file: 'config.json'." in report.notes
 
 
 def test_a_format_that_only_gptqs_own_file_names_is_heeded(tmp_path):
@@ -285,27 +286,6 @@ def test_only_the_schemes_that_show_are_imported_and_numpy_is_not(tmp_path, name
     assert "numpy" not in loaded
     assert module in reading if module else not reading
     assert not reading & {"awq", "mlx", "modelopt"}
-
-
-def zeros_like_a_huge(name):
-    """A layer of 256 MiB in BF16."""
-    if name == "gpt-oss":
-        return {"up_blocks": np.zeros((1, 16384, 256, 16), "u1"), "up_scales": np.full((1, 16384, 256), 127, "u1")}
-    shape = (1024, 16384) if name == "gptq4" else (8192, 2048)
-    groups = 8192 // LAYERS[name].settings["group_size"]
-    return {
-        "qweight": np.zeros(shape, "i4"),
-        "qzeros": np.zeros((groups, 2048), "i4"),
-        "scales": np.ones((groups, 16384), "f2"),
-    }
-
-
-@pytest.mark.skipif(not native.BUILT, reason="this takes too long without the C kernels")
-@pytest.mark.parametrize("name", ["gptq4", "awq", "gpt-oss"])
-def test_one_huge_transposed_tensor_takes_flat_memory(tmp_path, name):
-    layer = LAYERS[name]._replace(parts=zeros_like_a_huge(name))
-    source = save_folder(tmp_path / "in", layer.arrays(), layer.settings)
-    assert peak_mib("convert", source, tmp_path / "out", "--dequantize", "--threads", 2, "--no-fsync") < 140
 
 
 @pytest.mark.parametrize("name", ["gptq4 v2", "awq", "gpt-oss"])

@@ -78,7 +78,7 @@ def without_adapter(models: Sequence[Model], folder: Place, context: PlanContext
             is_adapters = name == SETTINGS_NAME or name.startswith(file_names.ADAPTER_STEM)
             if is_adapters and folder.child(name).holds(source.child(path)):
                 del files[path]
-                context.remarks.left_out_files.append(path)
+                context.remarks.leave_out_file(path)
         results.append(replace(model, files=files))
     return results
 

@@ -62,7 +62,7 @@ def as_dequantized(model: Model, context: PlanContext) -> Model:
     files = dict(model.files)
     for name in (MODELOPT_SETTINGS, *OWN_SETTINGS):
         if files.pop(path := model.folder + name, None) is not None:
-            context.remarks.left_out_files.append(path)
+            context.remarks.leave_out_file(path)
             context.note(f"Left out {quoted(path)}, which describes the quantised weights.")
     if (content := files.get(path := model.folder + MISTRAL_SETTINGS)) is not None:
         found = parse_config(content) if isinstance(content, bytes) else read_config(content)
