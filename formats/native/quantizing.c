@@ -220,9 +220,9 @@ INLINE void store_zero_points(loose_u32 *restrict out, const float *restrict zer
 /* Each loop over a tile has the same constant length, so the last tile of a band is padded with zero weights. */
 struct tile {
     float weights[TILE] ALIGNED, scales[TILE + SPREAD] ALIGNED, zeros[TILE + SPREAD] ALIGNED;
-    float squared_errors[TILE] ALIGNED, squared_weights[TILE] ALIGNED;
+    float steps[TILE] ALIGNED, squared_errors[TILE] ALIGNED, squared_weights[TILE] ALIGNED;
     uint32_t codes[TILE] ALIGNED;
-    uint8_t bytes[TILE] ALIGNED, nibbles[TILE / 2] ALIGNED, padded[4 * TILE] ALIGNED;
+    uint8_t bytes[TILE] ALIGNED;
 };
 
 INLINE void load_tile(int type, float *restrict weights, const uint8_t *restrict in) {
@@ -242,66 +242,67 @@ INLINE void spread(float *restrict tile, const float *restrict entries, size_t l
     }
 }
 
-INLINE void record(struct tile *tile, size_t i, int32_t code, float restored, float per_unit) {
-    const float error = (tile->weights[i] - restored) * per_unit, weight = tile->weights[i] * per_unit;
-    tile->codes[i] = (uint32_t)code;
-    tile->squared_errors[i] += error * error;
-    tile->squared_weights[i] += weight * weight;
-}
-
-INLINE void encode_tile(int type, int method, struct tile *tile, float per_unit) {
+/* Each step of a tile is a short loop of its own. In one long loop the CPU would wait on its chain of dependencies. */
+INLINE void find_quotients(int type, int method, struct tile *tile) {
     /* NVFP4's scales are F32, and so are its quotients. */
     const struct precision precision = PRECISIONS[method == TO_NVFP4 ? F32 : type];
     const float splitter = splitter_of(precision), *weights = tile->weights, *scales = tile->scales;
-    const int32_t half = half_range(method), offset = method == TO_INT8 ? 0 : half;
-    switch (method) {
-    case TO_FP8:
+    float *steps = tile->steps;
+    if (method == TO_FP8_BY_INVERSE) {
+        for (size_t i = 0; i < TILE; i++) steps[i] = weights[i] * scales[i];
+    } else if (method == TO_NVFP4 || method == TO_MXFP4) {
+        /* As in the reference, a quotient that is -0 loses its sign, but one that only E2M1 rounds to zero keeps it. */
         for (size_t i = 0; i < TILE; i++) {
-            const uint32_t sign = to_bits(weights[i]) & SIGN;
-            const struct rounded nearest = to_e4m3(rounded_quotient(splitter, weights[i] / scales[i]));
-            record(tile, i, nearest.code | (int32_t)(sign >> 24), from_bits(to_bits(nearest.value) | sign) * scales[i], per_unit);
-        }
-        break;
-    case TO_FP8_BY_INVERSE:
-        for (size_t i = 0; i < TILE; i++) {
-            const uint32_t sign = to_bits(weights[i]) & SIGN;
-            const struct rounded nearest = to_e4m3(weights[i] * scales[i]);
-            record(tile, i, nearest.code | (int32_t)(sign >> 24), from_bits(to_bits(nearest.value) | sign) / scales[i], per_unit);
-        }
-        break;
-    case TO_NVFP4:
-    case TO_MXFP4:
-        for (size_t i = 0; i < TILE; i++) {
-            /* As in the reference, a quotient that is -0 loses its sign, but one that only E2M1 rounds to zero keeps it. */
             const float quotient = weights[i] / scales[i];
-            const uint32_t sign = quotient < -precision.vanishing ? SIGN : 0;
-            const struct rounded nearest = to_e2m1(rounded_quotient(splitter, quotient));
-            record(tile, i, nearest.code | (int32_t)(sign >> 28), from_bits(to_bits(nearest.value) | sign) * scales[i], per_unit);
+            steps[i] = from_bits(pick(__builtin_fabsf(quotient) > precision.vanishing, to_bits(rounded_quotient(splitter, quotient)), 0));
         }
-        break;
-    case TO_UINT4_ASYMMETRIC:
+    } else {
+        for (size_t i = 0; i < TILE; i++) steps[i] = rounded_quotient(splitter, weights[i] / scales[i]);
+    }
+    if (method == TO_UINT4_ASYMMETRIC)
+        for (size_t i = 0; i < TILE; i++) steps[i] = rounded_quotient(splitter, steps[i] + tile->zeros[i]);
+}
+
+INLINE void record_float(struct tile *tile, size_t i, struct rounded nearest, uint32_t sign, int bits) {
+    tile->codes[i] = (uint32_t)nearest.code | sign >> (32 - bits);
+    tile->steps[i] = from_bits(to_bits(nearest.value) | sign);
+}
+
+/* Finds the codes, and replaces each quotient with the number that its code stands for. */
+INLINE void find_codes(int method, struct tile *tile) {
+    const int32_t half = half_range(method), offset = method == TO_INT8 ? 0 : half;
+    float *steps = tile->steps;
+    if (method == TO_FP8 || method == TO_FP8_BY_INVERSE) {
+        for (size_t i = 0; i < TILE; i++) record_float(tile, i, to_e4m3(steps[i]), to_bits(tile->weights[i]) & SIGN, 8);
+    } else if (method == TO_NVFP4 || method == TO_MXFP4) {
+        for (size_t i = 0; i < TILE; i++) record_float(tile, i, to_e2m1(steps[i]), to_bits(steps[i]) & SIGN, 4);
+    } else {
         for (size_t i = 0; i < TILE; i++) {
-            const float shifted = rounded_quotient(splitter, weights[i] / scales[i]) + tile->zeros[i];
-            const int32_t code = to_integer(rounded_quotient(splitter, shifted), 8);
-            record(tile, i, code + 8, ((float)code - tile->zeros[i]) * scales[i], per_unit);
-        }
-        break;
-    default:
-        for (size_t i = 0; i < TILE; i++) {
-            const int32_t code = to_integer(rounded_quotient(splitter, weights[i] / scales[i]), half);
-            record(tile, i, code + offset, (float)code * scales[i], per_unit);
+            const int32_t code = to_integer(steps[i], half);
+            tile->codes[i] = (uint32_t)(code + offset);
+            steps[i] = (float)code - tile->zeros[i];
         }
     }
 }
 
-INLINE void store_tile(int method, uint8_t *restrict out, struct tile *restrict tile, size_t count) {
-    for (size_t i = 0; i < TILE; i++) tile->bytes[i] = (uint8_t)tile->codes[i];
+INLINE void add_square(struct tile *tile, size_t i, float restored, float per_unit) {
+    const float error = (tile->weights[i] - restored) * per_unit, weight = tile->weights[i] * per_unit;
+    tile->squared_errors[i] += error * error;
+    tile->squared_weights[i] += weight * weight;
+}
+
+INLINE void add_squares(int method, struct tile *tile, float per_unit) {
+    if (method == TO_FP8_BY_INVERSE) for (size_t i = 0; i < TILE; i++) add_square(tile, i, tile->steps[i] / tile->scales[i], per_unit);
+    else for (size_t i = 0; i < TILE; i++) add_square(tile, i, tile->steps[i] * tile->scales[i], per_unit);
+}
+
+INLINE void store_tile(int method, uint8_t *restrict out, struct tile *restrict tile) {
     if (has_nibbles(method)) {
         const loose_u16 *pairs = (const loose_u16 *)tile->bytes;
-        for (size_t i = 0; i < TILE / 2; i++) tile->nibbles[i] = (uint8_t)(pairs[i] | pairs[i] >> 4);
-        memcpy(out, tile->nibbles, count / 2);
+        for (size_t i = 0; i < TILE; i++) tile->bytes[i] = (uint8_t)tile->codes[i];
+        for (size_t i = 0; i < TILE / 2; i++) out[i] = (uint8_t)(pairs[i] | pairs[i] >> 4);
     } else {
-        memcpy(out, tile->bytes, count);
+        for (size_t i = 0; i < TILE; i++) out[i] = (uint8_t)tile->codes[i];
     }
 }
 
@@ -314,6 +315,8 @@ static double total(float *sums) {
 INLINE void encode(const struct quantizing *job, struct groups groups, float largest, uint8_t *out, uint8_t *sums, const uint8_t *in) {
     const int type = job->type, method = job->method;
     const size_t width = job->width, size = groups.count * width;
+    const int per_byte = has_nibbles(method) ? 2 : 1;
+    uint8_t padded[4 * TILE];
     struct tile tile;
     for (size_t i = 0; i < TILE; i++) tile.scales[i] = 1, tile.zeros[i] = tile.squared_errors[i] = tile.squared_weights[i] = 0;
     /* Squares are taken in units of about the largest weight, so that they neither overflow nor vanish. */
@@ -322,12 +325,16 @@ INLINE void encode(const struct quantizing *job, struct groups groups, float lar
     for (size_t done = 0; done < size; done += TILE) {
         const size_t count = size - done < TILE ? size - done : TILE, group = done / width, left = width - done % width;
         const uint8_t *weights = in + done * float_size(type);
-        if (count < TILE) weights = memcpy(memset(tile.padded, 0, sizeof tile.padded), weights, count * float_size(type));
+        if (count < TILE) weights = memcpy(memset(padded, 0, sizeof padded), weights, count * float_size(type));
         load_tile(type, tile.weights, weights);
         spread(tile.scales, groups.scales + group, left, width, count);
         if (method == TO_UINT4_ASYMMETRIC) spread(tile.zeros, groups.zeros + group, left, width, count);
-        encode_tile(type, method, &tile, per_unit);
-        store_tile(method, out + (has_nibbles(method) ? done / 2 : done), &tile, count);
+        find_quotients(type, method, &tile);
+        find_codes(method, &tile);
+        add_squares(method, &tile, per_unit);
+        store_tile(method, count < TILE ? padded : out, &tile);
+        if (count < TILE) memcpy(out, padded, count / per_byte);
+        out += count / per_byte;
     }
     const double unit = from_bits((uint32_t)binade);
     const double totals[2] = {total(tile.squared_errors) * unit * unit, total(tile.squared_weights) * unit * unit};
