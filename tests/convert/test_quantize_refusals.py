@@ -176,6 +176,12 @@ def test_a_model_whose_layers_a_loader_rearranges_is_refused_by_name(command):
     assert "the layers of 'zamba2' models" in unwrapped(message)
 
 
+@pytest.mark.parametrize("scheme", ["w8a16", "mxfp4a16"])
+def test_a_type_that_transformers_cannot_load_packed_is_refused(command, output, scheme):
+    follow("--quantize", *command(llama(), scheme, model_type="falcon"))
+    assert tensors_in(output) == described(expected_tensors("fp8_dynamic", llama()))
+
+
 def test_a_single_file_as_the_destination_is_refused(tmp_path):
     with pytest.raises(weightcast.UnsupportedError, match="one file can't hold"):
         weightcast.convert(save_model(tmp_path / "model", llama()), tmp_path / "out.safetensors", quantize="fp8")

@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 from weightcast.common.globs import Globs
 from weightcast.formats.common.errors import UnsupportedError
+from weightcast.formats.common.wording import quoted
 from weightcast.formats.core.tensor import Tensor, origin_of
 from weightcast.formats.ops.quantizing.grid import Method
 from weightcast.models.model import Model
 from weightcast.transforms.quantization.writing import layers
 from weightcast.transforms.quantization.writing.experts import is_stack
 from weightcast.transforms.quantization.writing.layers import Dense
+from weightcast.transforms.quantization.writing.model_types import REARRANGED, UNPACKABLE
 from weightcast.transforms.quantization.writing.presets import GROUP_SIZES, PACKED_INTEGERS, PRESETS, Preset
 from weightcast.transforms.quantization.writing.scheme import keep_flags, patterns_for
 from weightcast.transforms.ties import tie_key
@@ -22,6 +24,21 @@ class Choice(NamedTuple):
 
     quantized: list[str]
     dense: dict[str, Dense]
+
+
+def ensure_type_suits(types: Collection[str], preset: Preset) -> None:
+    for name in types:
+        if name in REARRANGED:
+            raise UnsupportedError(
+                f"transformers rearranges the layers of {quoted(name)} models as it loads them, "
+                "so they can't be quantised by their names in the file",
+                "Use a tool that loads the model, such as llmcompressor.",
+            )
+        if name in UNPACKABLE and preset.is_packed:
+            raise UnsupportedError(
+                f"transformers can't load {quoted(name)} models whose weights are packed, as in {preset.name}",
+                f"Pass {_instead(preset, 'fp8_dynamic')}, which packs nothing.",
+            )
 
 
 def choose(model: Model, types: Collection[str], keep: Globs, preset: Preset) -> Choice:
@@ -74,8 +91,7 @@ def _ensure_dense_experts_load(model: Model, choice: Choice, preset: Preset) -> 
     """Unless the scheme is FP8, transformers looks for packed weights in every expert that is stored singly."""
     dense = (name for name, why in choice.dense.items() if why is not Dense.TOWER and layers.experts_of(name))
     if not preset.is_fp8 and (name := next(dense, None)):
-        without = ", without --group-size" if preset.format == PACKED_INTEGERS else ""
-        remedy = f"Pass --quantize fp8_dynamic{without}, which allows that."
+        remedy = f"Pass {_instead(preset, 'fp8_dynamic')}, which allows that."
         if (source_name := origin_of(model.tensors[name]).name).startswith("mtp."):
             remedy += " Or add --exclude 'mtp.*', which leaves out the head for speculative decoding."
         raise UnsupportedError(
@@ -110,12 +126,16 @@ def _fitting_remedy(preset: Preset, widths: Collection[int], has_experts: bool) 
     for candidate in (each for each in candidates if each.serves_experts or not has_experts):
         if candidate.format != PACKED_INTEGERS:
             if candidate.fits(widths):
-                without = ", without --group-size" if preset.format == PACKED_INTEGERS else ""
-                return f"Pass --quantize {candidate.name}{without}, which fits every layer."
+                return f"Pass {_instead(preset, candidate.name)}, which fits every layer."
         elif size := next((size for size in GROUP_SIZES if candidate._replace(width=size).fits(widths)), None):
             scheme = "" if candidate is preset else f"--quantize {candidate.name} "
             return f"Pass {scheme}--group-size {size}, which fits every layer."
     raise AssertionError("fp8_dynamic fits every model.")
+
+
+def _instead(preset: Preset, scheme: str) -> str:
+    """The flag for another scheme, which has no group size to choose."""
+    return f"--quantize {scheme}{' and no --group-size' if preset.format == PACKED_INTEGERS else ''}"
 
 
 def _unlikeness(other: Preset, preset: Preset) -> tuple[bool, bool]:

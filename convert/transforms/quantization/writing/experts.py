@@ -13,16 +13,11 @@ from weightcast.formats.ops.unreported import unreported
 from weightcast.models.model import Model
 from weightcast.transforms.base import PlanContext
 from weightcast.transforms.quantization.writing.layers import WEIGHT, is_in_a_tower
+from weightcast.transforms.quantization.writing.model_types import RESTACKING
 from weightcast.transforms.quantization.writing.scheme import keep_flags, patterns_for
 
 _STACK = re.compile(r"expert|moe")
 _GATE_AND_UP, _DOWN = ".mlp.experts.gate_up_proj", ".mlp.experts.down_proj"
-# For these, transformers stacks `mlp.experts.N.gate_proj` and its fellows again as it loads them.
-RESTACKING_TYPES = frozenset(
-    """afmoe cohere2_moe deepseek_v2 deepseek_v3 deepseek_v32 dots1 ernie4_5_moe exaone_moe flex_olmo glm4_moe
-    glm4_moe_lite glm4v_moe glm_moe_dsa hunyuan_v1_moe olmoe qwen2_moe qwen3_5_moe_text qwen3_moe qwen3_next
-    solar_open""".split()  # noqa: SIM905
-)
 
 
 def is_stack(tensor: Tensor) -> bool:
@@ -43,7 +38,7 @@ def unstacked(model: Model, types: Collection[str], keep: Globs, context: PlanCo
             tensor=origin_of(halves[0]).name,
         )
     for name, tensor in wanted.items():
-        if RESTACKING_TYPES.isdisjoint(types) or not _has_outputs_first(name, stacks):
+        if RESTACKING.isdisjoint(types) or not _has_outputs_first(name, stacks):
             raise UnsupportedError(
                 f"it holds stacked experts in the layout of {quoted(next(iter(types)))}, which can't be quantised",
                 f"Add {keep_flags(patterns_for(list(wanted.values()), model))} to quantise only the other layers.",

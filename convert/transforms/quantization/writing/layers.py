@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 from enum import StrEnum
 
 from weightcast.formats.core.tensor import Tensor
-from weightcast.models.config import Config, sections
+from weightcast.transforms.quantization.writing.model_types import WITHOUT_CONV1D
 
 WEIGHT = ".weight"
 
@@ -30,15 +30,6 @@ _LINEAR = {
 }
 # These are Conv1D in GPT-2 and its kin, which store the matrix transposed. Only the model's type tells.
 _PERHAPS_CONV1D = {"c_attn", "q_attn", "c_proj", "c_fc"}
-_TYPES_WITHOUT_CONV1D = {"exaone", "gpt_bigcode", "gpt_neo", "starcoder2"}
-
-# transformers renames, splits or shares some layers of these as it loads them, so their names in a file don't tell
-# what a loader will look for. tests/interop/test_quantized_architectures.py finds such types.
-REARRANGED_TYPES = frozenset(
-    """axk2 cohere_asr_v2 cosmos3_edge cosmos3_omni deepseek_v4 dory gte hrm_text hy_v4 hy_v4_vl ibert
-    jina_embeddings_v3 lara_mini llama4 llama4_text minimax_m3_vl mistral_large4 nemo_speechlm nomic_bert zamba
-    zamba2""".split()  # noqa: SIM905
-)
 
 # The name of a module that serves another modality, or joins it to the language model.
 TOWER = re.compile(
@@ -70,11 +61,6 @@ class Dense(StrEnum):
     KEPT = "kept layer"
 
 
-def model_types(config: Config) -> list[str]:
-    """The model's own type, and then those of its sub-models."""
-    return [name for section in sections(config) if isinstance(name := section.get("model_type"), str)]
-
-
 def why_dense(weight: Tensor, types: Collection[str]) -> Dense | None:
     """None for a linear layer. `types` are the model's types."""
     module = module_of(weight.name)
@@ -86,7 +72,7 @@ def why_dense(weight: Tensor, types: Collection[str]) -> Dense | None:
     for kind, pattern in ((Dense.ROUTER, _ROUTER), (Dense.HEAD, _HEAD), (Dense.EMBEDDING, _EMBEDDING)):
         if pattern.search(module):
             return kind
-    if leaf in _PERHAPS_CONV1D and _TYPES_WITHOUT_CONV1D.isdisjoint(types):
+    if leaf in _PERHAPS_CONV1D and WITHOUT_CONV1D.isdisjoint(types):
         return Dense.CONV1D
     is_listed = (leaf in _LINEAR or leaf in _PERHAPS_CONV1D) and _IN_A_BLOCK.search(module)
     if not is_listed or _DELICATE.search(module) or len(weight.shape) != 2 or not weight.size:

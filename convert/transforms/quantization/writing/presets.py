@@ -29,6 +29,11 @@ class Preset(NamedTuple):
     def is_fp8(self) -> bool:
         return self.method in (Method.FP8, Method.FP8_BY_INVERSE)
 
+    @property
+    def is_packed(self) -> bool:
+        """Whether the codes are called `weight_packed`, and there is no `weight`."""
+        return self.format == PACKED_INTEGERS or self.method.bits == 4
+
     def fits(self, widths: Iterable[int]) -> bool:
         return not any(columns % (self.width or 1) for columns in widths)
 

@@ -15,10 +15,11 @@ from weightcast.models.model import Model
 from weightcast.transforms.base import PlanContext
 from weightcast.transforms.quantization.settings import SIDE_FILE_KEYS, scheme_in
 from weightcast.transforms.quantization.writing import layers
-from weightcast.transforms.quantization.writing.choice import Choice, choose
+from weightcast.transforms.quantization.writing.choice import Choice, choose, ensure_type_suits
 from weightcast.transforms.quantization.writing.description import quantization_config
 from weightcast.transforms.quantization.writing.experts import unstacked
 from weightcast.transforms.quantization.writing.layers import Dense
+from weightcast.transforms.quantization.writing.model_types import types_in
 from weightcast.transforms.quantization.writing.presets import GROUP_SIZES, PACKED_INTEGERS, PRESETS, Preset
 from weightcast.transforms.quantization.writing.scheme import Scheme
 from weightcast.transforms.quantization.writing.tensors import quantized_tensors
@@ -57,7 +58,7 @@ class Quantizer(Scheme):
             )
         for model in models:
             _ensure_dense(model)
-        if not any(layers.model_types(model.config or {}) for model in models):
+        if not any(types_in(model.config) for model in models):
             raise _lacks_config(models)
         results = [self._apply_to(model, keep, converter, context, len(models) == 1) for model in models]
         if not any(model.quantized for model in results):
@@ -77,8 +78,9 @@ class Quantizer(Scheme):
         model = _with_kept_tensors_rounded(model, keep, converter)
         config = model.config or {}
         choice = Choice([], {})
-        if types := layers.model_types(config):
-            _ensure_names_hold(model, types)
+        if types := types_in(config):
+            _ensure_named_for_transformers(model)
+            ensure_type_suits(types, self.preset)
             model = unstacked(model, types, keep, context)
             choice = choose(model, types, keep, self.preset)
         if not choice.quantized:
@@ -128,17 +130,11 @@ def _ensure_dense(model: Model) -> None:
         )
 
 
-def _ensure_names_hold(model: Model, types: Sequence[str]) -> None:
+def _ensure_named_for_transformers(model: Model) -> None:
     if _NATIVE_QUERY in model.tensors:
         raise UnsupportedError(
             f"its layers have Meta's or Mistral's own names, whose loaders don't read a scheme from {CONFIG_NAME}",
             "Start from the model's files for transformers, which are usually called model*.safetensors.",
-        )
-    if rearranged := [name for name in types if name in layers.REARRANGED_TYPES]:
-        raise UnsupportedError(
-            f"transformers rearranges the layers of {quoted(rearranged[0])} models as it loads them, "
-            "so they can't be quantised by their names in the file",
-            "Use a tool that loads the model, such as llmcompressor.",
         )
 
 

@@ -27,7 +27,7 @@ def quantized_tensors(weight: Tensor, fused: Sequence[Tensor], preset: Preset) -
 
     if preset.format == PACKED_INTEGERS:
         suffix, dtype = "_packed", DType.I32
-    elif preset.method.bits == 4:
+    elif preset.is_packed:
         suffix, dtype = "_packed", DType.U8
     else:
         suffix, dtype = "", DType.I8 if preset.method is Method.INT8 else DType.F8_E4M3
