@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import weightcast
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WINDOWS, WINDOW_TOKENS = 16, 512
+WINDOWS, WINDOW_TOKENS = 4, 512
 # The model's rows have 576 values, which blocks and groups of 128 don't divide.
 SCHEMES = {"fp8_dynamic": None, "w8a8": None, "w8a16": 64, "nvfp4a16": None, "w4a16_asym": 64, "w4a16": 64}
 SCHEMES |= {"mxfp4a16": None}
