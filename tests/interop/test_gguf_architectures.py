@@ -2,25 +2,30 @@
 
 import json
 
-import gguf
 import numpy as np
 import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 import weightcast
 from support import llama_cpp
 from support.language_models import shapes_of
-from support.tokenizer_files import write_tokenizer
+from support.tiny_models import (
+    SIZES,
+    check_both_ways,
+    check_mixes,
+    error,
+    llama_cpp_logits,
+    logits,
+    randomized,
+    saved,
+    tiny_model,
+)
 from weightcast.families.family import Fields, family_named, model_types
 from weightcast.runtimes.llama_cpp.description import describe
 
-PROMPT = "the rain in spain and the hell on a tin roof, at noon, is a long way from here. " * 2
-SIZES = {"vocab_size": 320, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
-SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256, "pad_token_id": 0}
-SIZES |= {"bos_token_id": 1, "eos_token_id": 2}
 GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 8, "num_hidden_layers": 7}
 EXPERTS = {"num_local_experts": 11, "num_experts_per_tok": 3}
 ORIGINAL = "original_max_position_embeddings"
@@ -138,50 +143,6 @@ CASES = {
 }
 
 
-def tiny_model(model_type, changes):
-    settings = SIZES | json.loads(json.dumps(changes))
-    if model_type == "gpt2":
-        settings = {name: value for name, value in settings.items() if not name.startswith(("inter", "num_key"))}
-    return randomized(AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings)))
-
-
-def randomized(model):
-    """Norms and biases get random values too, or swapping two of them would go unnoticed."""
-    torch.manual_seed(0)
-    choices = [buffer for name, buffer in model.named_buffers() if name.endswith("e_score_correction_bias")]
-    for parameter in (*model.parameters(), *choices):
-        parameter.data = parameter.data * (parameter.ndim == 1) + 0.15 * torch.randn_like(parameter)
-    return model.eval()
-
-
-def saved(model, folder):
-    model.save_pretrained(folder)
-    return write_tokenizer(folder)
-
-
-def llama_cpp_logits(path):
-    """The prompt's tokens, and the logits after its last one."""
-    folder = path.with_suffix(".logits")
-    exact = ("-fa", "off", "-ctk", "f32", "-ctv", "f32", "-c", 256, "-t", 1, "--no-warmup", "--fit", "off")
-    llama_cpp.run("llama-debug", "-m", path, "-p", PROMPT, "--save-logits", "--logits-output-dir", folder, *exact)
-    tokens = np.fromfile(folder / f"llamacpp-{path.stem}-tokens.bin", np.int32)
-    return tokens.tolist(), np.fromfile(folder / f"llamacpp-{path.stem}.bin", np.float32)
-
-
-def logits(model, tokens):
-    if isinstance(model, type(llama_cpp.ROOT)):
-        model, loading = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, output_loading_info=True)
-        assert not any(loading.values()), loading
-    # Only this implementation applies Gemma 2's cap on attention.
-    model.set_attn_implementation("eager")
-    with torch.inference_mode():
-        return model(torch.tensor([tokens])).logits[0, -1].numpy()
-
-
-def error(found, expected):
-    return np.abs(found - expected).max() / expected.std()
-
-
 def tolerance(model_type):
     """llama.cpp takes GELU from a table in F16."""
     return 0.02 if model_type.startswith(("gemma", "gpt2")) else 2e-4
@@ -190,14 +151,7 @@ def tolerance(model_type):
 @pytest.mark.parametrize("case", CASES)
 def test_both_ways_keep_the_logits(case, tmp_path):
     model_type, changes = CASES[case]
-    model = tiny_model(model_type, changes)
-    weightcast.convert(saved(model, tmp_path / "source"), tmp_path / "model.gguf")
-    tokens, found = llama_cpp_logits(tmp_path / "model.gguf")
-    assert 64 < len(tokens) < 256
-    expected = logits(model, tokens)
-    assert error(found, expected) < tolerance(model_type)
-    weightcast.convert(tmp_path / "model.gguf", tmp_path / "back", strict=True)
-    assert error(logits(tmp_path / "back", tokens), expected) < 2e-4
+    check_both_ways(tiny_model(model_type, changes), tmp_path, tolerance(model_type))
 
 
 @pytest.mark.parametrize(
@@ -339,13 +293,6 @@ def test_llama_cpp_runs_a_file_in_f16(case, experts, tmp_path):
     assert error(found, logits(model, tokens)) < 0.1
 
 
-def types_in(path):
-    reader = gguf.GGUFReader(path)
-    return {tensor.name: tensor.tensor_type.name for tensor in reader.tensors} | {
-        "file type": reader.fields["general.file_type"].contents()
-    }
-
-
 WIDE = {"hidden_size": 256, "intermediate_size": 256}
 EIGHT_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2, "num_hidden_layers": 3, "intermediate_size": 32}
 ALL_MIXES = "q8_0 q4_0 q4_1 q5_0 q5_1 q4_k_s q4_k_m q5_k_s q5_k_m q6_k"
@@ -370,13 +317,7 @@ MIX_CASES = {
 @pytest.mark.parametrize("case", MIX_CASES)
 def test_each_mix_picks_the_types_of_llama_quantize(case, tmp_path):
     model_type, changes, mixes = MIX_CASES[case]
-    source = saved(tiny_model(model_type, changes), tmp_path / "source")
-    weightcast.convert(source, tmp_path / "f32.gguf")
-    for mix in mixes.split():
-        ours, theirs = tmp_path / f"{mix}.gguf", tmp_path / f"{mix}-theirs.gguf"
-        weightcast.convert(source, ours, quantize=mix)
-        llama_cpp.run("llama-quantize", tmp_path / "f32.gguf", theirs, mix, 1)
-        assert types_in(ours) == types_in(theirs), mix
+    for mix, (ours, theirs) in check_mixes(tiny_model(model_type, changes), tmp_path, mixes).items():
         if "k" not in mix and case == "narrow":
             assert weightcast.diff(ours, theirs).equal, mix
 

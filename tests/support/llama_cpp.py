@@ -1,5 +1,6 @@
 """conda-forge's build of llama.cpp, which `make interop` installs."""
 
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -13,7 +14,9 @@ ATTEMPTS = 10
 
 
 def folder():
-    """The installation, with the programs in bin/ and ggml in lib/."""
+    """The installation, with the programs in bin/ and ggml in lib/. `make interop-newer` names another."""
+    if other := os.environ.get("LLAMA_CPP_BUILD"):
+        return Path(other)
     own = ROOT / ".venv-llama-cpp"
     return own if own.exists() else Path(shutil.which("llama-quantize") or own / "bin/llama-quantize").parents[1]
 
