@@ -56,8 +56,8 @@ def described_by(config: Config, names: Collection[str]) -> Fields | None:
             return None
     with suppress(DamagedError):
         fields = Fields(config, family)
-        # transformers always saves the number of layers, so without it this is not a model's whole config.
-        if family.layers_field in fields.unread():
+        # transformers always saves the number of layers, or else a list of them. Otherwise this config is not whole.
+        if family.layers_field in (*fields.unread(), *family.fallbacks):
             # A field that makes no sense may be meant for code that we don't know.
             list(chain(islice(fields.blocks(), 2), family.in_memory(fields)))
             return fields

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from weightcast.families.family import COMPUTED, EXPERT, Family, Fields, Spec
 from weightcast.families.roles import Kind, Role
-from weightcast.families.rules import Rule, Split
+from weightcast.families.rules import Regroup, Rule, Split
 
 _QKV, _GATE_AND_UP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 _MLP_NAMES = (*_GATE_AND_UP, "down_proj")
@@ -67,18 +67,26 @@ def experts(config: Fields, inner: int, module: str = "mlp", names: Sequence[str
         yield Spec(spec.name, (count, *spec.shape), spec.role._replace(kind=Kind.EXPERT))
 
 
-def stacked_experts(inner: int, module: str = "mlp", names: Sequence[str] = _MLP_NAMES) -> list[Rule]:
-    """transformers 5 holds a layer's experts in two stacks, the first with each gate above its way up."""
+def stacked_experts(
+    inner: int, module: str = "mlp", names: Sequence[str] = _MLP_NAMES, held: str = "mlp"
+) -> list[Rule]:
+    """transformers 5 holds a layer's experts in two stacks, in `held`. The first has each gate above its way up."""
     gate, up, down = (f"{module}.experts.{EXPERT}.{name}.weight" for name in names)
     return [
-        Rule("mlp.experts.gate_up_proj", [gate, up], [Split(1, [inner, inner])]),
-        Rule("mlp.experts.down_proj", down),
+        Rule(f"{held}.experts.gate_up_proj", [gate, up], [Split(1, [inner, inner])]),
+        Rule(f"{held}.experts.down_proj", down),
     ]
 
 
 def stacks_of_experts(config: Fields) -> list[Rule]:
     """`stacked_experts` as most families have them."""
     return stacked_experts(config.count("moe_intermediate_size"))
+
+
+def paired_rows(config: Fields, module: str = "self_attn") -> Iterator[Rule]:
+    """transformers rotates each row of a head with the row half a head further on, and llama.cpp with the next row."""
+    for name in ("q_proj.weight", "k_proj.weight", "q_proj.bias", "k_proj.bias"):
+        yield Rule(f"{module}.{name}", operations=[Regroup(0, 2, config.count("head_dim") // 2)])
 
 
 # What Llama and its descendants have in common. A family is this with its own fields replaced.

@@ -162,6 +162,22 @@ class Add(NamedTuple):
         return Add(-self.addend).apply(tensors)
 
 
+class Multiply(NamedTuple):
+    """Multiplies each value by a number, in F32. A matrix is then rounded to its own type, unless another is chosen."""
+
+    factor: float
+
+    def apply(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        return tensors if self.factor == 1 else [self._product(tensor) for tensor in tensors]
+
+    def undo(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        return Multiply(1 / self.factor).apply(tensors)
+
+    def _product(self, tensor: Tensor) -> Tensor:
+        stored = tensor.rounds_to or readable_dtype(tensor)
+        return _through(tensor, _Times(self.factor), stored if tensor.ndim > 1 and stored is not DType.F32 else None)
+
+
 class NegatedExponential:
     """Makes -exp(x) of each value of a vector, in F32."""
 
@@ -186,9 +202,27 @@ def _reshaped(tensor: Tensor, axis: int, count: int, lengths: tuple[int, ...]) -
 
 
 def _mapped(tensor: Tensor, function: Callable[[float], float]) -> Tensor:
+    return _through(tensor, _EachValue(function))
+
+
+def _through(tensor: Tensor, kernel: Kernel, rounds_to: DType | None = None) -> Tensor:
     # A merged weight is first rounded to its stored type, as it would be if it were saved in between.
     values = tensor.astype(tensor.rounds_to or readable_dtype(tensor)).astype(DType.F32).values
-    return computed(tensor, Blockwise((values,), (_F32_BYTES,), _F32_BYTES, _EachValue(function)), DType.F32)
+    return computed(tensor, Blockwise((values,), (_F32_BYTES,), _F32_BYTES, kernel), DType.F32, rounds_to=rounds_to)
+
+
+@dataclass(frozen=True, slots=True)
+class _Times(Kernel):
+    factor: float
+
+    is_elementwise = True
+
+    def apply(self, out: memoryview, blocks: Blocks) -> None:
+        import numpy as np
+
+        with np.errstate(all="ignore"):
+            values = np.frombuffer(blocks.inputs[0], np.float32)
+            np.multiply(values, np.float32(self.factor), out=np.frombuffer(out, np.float32))
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from weightcast.families import parts
 from weightcast.families.family import Fields, Spec
-from weightcast.families.rules import Regroup, Rule
 from weightcast.runtimes.llama_cpp.attention import IgnoredWindow
 from weightcast.runtimes.llama_cpp.keys import EXPERT_COUNTS, USUAL_COUNTS, Architecture
 from weightcast.runtimes.llama_cpp.rope import Rope
@@ -24,14 +23,10 @@ def _mixtral_layer(config: Fields, number: int) -> Iterator[Spec]:
     yield from parts.experts(config, config.count("intermediate_size"), *_MIXTRAL_EXPERTS)
 
 
-def _rules(config: Fields, number: int | None) -> Iterator[Rule]:
-    """transformers rotates each row of a head with the row half a head further on, and llama.cpp with the next row."""
-    for name in ("q_proj.weight", "k_proj.weight", "q_proj.bias", "k_proj.bias"):
-        yield Rule(f"self_attn.{name}", operations=[Regroup(0, 2, config.count("head_dim") // 2)])
-
-
 _ARCHITECTURE = Architecture(
-    "llama", [Rope(["linear", "dynamic", "yarn", "llama3", "longrope"]), IgnoredWindow()], rules=_rules
+    "llama",
+    [Rope(["linear", "dynamic", "yarn", "llama3", "longrope"]), IgnoredWindow()],
+    rules=lambda config, number: parts.paired_rows(config),
 )
 _BIASES = {
     "attention_bias": [f"attn_{name}.bias" for name in ("q", "k", "v", "output")],

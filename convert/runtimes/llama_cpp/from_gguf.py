@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from weightcast.families.family import SPECULATIVE, Family, Fields, family_of
+from weightcast.families.family import SPECULATIVE, Family, Fields
 from weightcast.families.inventory import as_published, blanks, with_shape
 from weightcast.families.settings import is_positive_real
 from weightcast.formats.common.errors import DamagedError, Error, UnsupportedError
@@ -25,6 +25,7 @@ from weightcast.runtimes.llama_cpp.layout import (
     Placed,
     architectures,
     as_float,
+    family_as_run,
     known_families,
     layout_of,
     placed_rules,
@@ -36,6 +37,7 @@ from weightcast.transforms.dequantize.parts import read_descriptor
 from weightcast.transforms.quantization.settings import as_dequantized
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_EXPERT_KEYS = ("expert_count", "expert_shared_feed_forward_length")
 # These describe the file, or have moved to the config and the tokenizer's files.
 _SPENT_KEYS = (
     *("tokenizer.", "quantize.", "split."),
@@ -53,7 +55,7 @@ def for_transformers(model: Model, architecture: object, context: PlanContext) -
     config = _config_of(model, left, family, context)
     # A config that is kept decides the layout too, such as the order of DeepSeek's rotated rows.
     kept = model.config if model.config is not None and _fits(model.config, config, family, context) else None
-    fields = Fields(kept or config, family_of(kept) or family)
+    fields = Fields(kept or config, family_as_run(kept) or family)
     placed = (each for each in placed_rules(fields) if not (fields.is_tied and each.names == [HEAD]))
     tensors = {tensor.name: tensor for each in placed for tensor in _undone(each, left)}
     if left:
@@ -110,10 +112,12 @@ def _family_for(architecture: object, metadata: Mapping[str, Any]) -> Family:
     if (kind := metadata.get("general.type", "model")) != "model":
         cause = f"the file's general.type is {quoted(kind)}, so it is not a whole model"
         raise UnsupportedError(cause, SINGLE_FILE_REMEDY)
-    has_experts = bool(metadata.get(f"{architecture}.expert_count"))
     recorded = metadata.get(f"{architecture}.{MODEL_TYPE_KEY}")
     fitting.sort(key=lambda each: each.model_type != recorded)
-    return next((each for each in fitting if ("expert_count" in layout_of(each).counts) == has_experts), fitting[0])
+    # The families of one architecture differ in whether they have routed experts, and then in shared ones.
+    routed, shared = (bool(metadata.get(f"{architecture}.{key}")) for key in _EXPERT_KEYS)
+    wanted = dict(zip(_EXPERT_KEYS, (routed, routed and shared), strict=True))
+    return min(fitting, key=lambda each: [(key in layout_of(each).counts) != wanted[key] for key in _EXPERT_KEYS])
 
 
 def _config_of(model: Model, left: dict[str, Tensor], family: Family, context: PlanContext) -> dict[str, Any]:
@@ -143,7 +147,8 @@ def _config_of(model: Model, left: dict[str, Tensor], family: Family, context: P
         context.note("tensors-left-out", text, tensors=names)
     keys.replace("block_count", len(layers) - len(speculative))
     config = config_from(keys, read_vector, family)
-    config |= {name: any(f"blk.0.{each}" in left for each in shown) for name, shown in layout.switches.items()}
+    in_layers = {name.split(".", 2)[-1] for name in left}
+    config |= {name: not in_layers.isdisjoint(shown) for name, shown in layout.switches.items()}
     # Leaving the head out must not pass for a tie.
     config["tie_word_embeddings"] = HEAD not in left and HEAD not in model.unselected
     return config
@@ -179,9 +184,9 @@ def _usual_dtype(tensors: Mapping[str, Tensor]) -> DType:
 
 def _fits(given: Config, rebuilt: Config, family: Family, context: PlanContext) -> bool:
     """A config that came with the side files knows more than the keys, such as that a model is Mistral."""
-    other, layout = family_of(given), layout_of(family)
+    other, layout = family_as_run(given), layout_of(family)
     fault: str | None = "model_type"
-    if other and other in known_families(layout.name) and other.section is None:
+    if other and layout_of(other).name == layout.name and other.section is None:
         theirs, ours = Fields(given, other), Fields(rebuilt, family)
         switches = ["tie_word_embeddings", *layout.switches]
         try:

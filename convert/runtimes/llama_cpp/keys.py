@@ -41,6 +41,13 @@ class Keys(Settings):
         own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
         super().__init__(own, "the file", prefix)
 
+    def count(self, name: str, default: int | None = None) -> int:
+        """A key may have a count for each layer, which is zero in the layers that lack that part."""
+        counts = self.get(name)
+        if isinstance(counts, list) and (sizes := list(filter(None, counts))) and sizes.count(sizes[0]) == len(sizes):
+            return Settings({name: sizes[0]}, self._where, self._prefix).count(name)
+        return super().count(name, default)
+
     def real(self, name: str, default: float | None = None) -> float:
         return shortest_decimal(super().real(name, default))
 
@@ -92,6 +99,8 @@ class Architecture(NamedTuple):
     names: Mapping[str, str] = {}
     # For the tensors that need more than a new name: those of the layer with this number, or with None the rest.
     rules: Callable[[Fields, int | None], Iterable[Rule]] = lambda config, number: ()
+    # Where a family has several architectures, a config takes the first that suits it. This must raise no error.
+    suits: Callable[[Fields], bool] = lambda config: True
 
 
 def computes_otherwise(settings: Settings, name: str, instead: str) -> UnsupportedError:

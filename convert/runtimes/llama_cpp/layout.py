@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
-from weightcast.families.family import EXPERT, Block, Family, Fields, Spec, family_named, model_types
+from weightcast.families.family import EXPERT, Block, Family, Fields, Spec, family_named, family_of, model_types
 from weightcast.families.rules import Rule
 from weightcast.formats.common.errors import UnsupportedError
 from weightcast.formats.core.roles import Kind
 from weightcast.formats.core.tensor import Tensor, origin_of, readable_dtype
 from weightcast.formats.dtypes.dtype import CASTABLE, WIDE_FLOATS, DType
+from weightcast.models.config import Config
 from weightcast.models.model import Model
 from weightcast.runtimes.llama_cpp.keys import Architecture
 from weightcast.transforms.runtime import source_layout
@@ -35,7 +36,9 @@ USUAL_NAMES = {
     **{f"block_sparse_moe.experts.{EXPERT}.{names[1]}": f"ffn_{name}_exps" for name, names in _EXPERT_NAMES.items()},
 }
 # llama.cpp needs these matrices in F32: the routers, GPT-2's positions, convolutions, and stacks of experts' biases.
-_SMALL_MATRICES = ("ffn_gate_inp.weight", "position_embd.weight", "ssm_conv1d.weight", "_exps.bias")
+_SMALL_MATRICES: tuple[str, ...] = ("ffn_gate_inp.weight", "position_embd.weight", "ssm_conv1d.weight", "_exps.bias")
+# Mamba 2 has its vectors as columns, and a row of its norm for each group.
+_SMALL_MATRICES += (".ssm_a", ".ssm_d", "ssm_norm.weight", "shortconv.conv.weight")
 
 
 class Placed(NamedTuple):
@@ -49,12 +52,26 @@ class Placed(NamedTuple):
 
 def known_families(architecture: object = None) -> list[Family]:
     """The families that llama.cpp runs, or those that it runs as this architecture."""
-    layouts = ((family, family.layout(Architecture)) for family in filter(None, map(family_named, model_types())))
-    return [family for family, layout in layouts if layout and architecture in (None, layout.name)]
+    families = [each for each in map(family_named, model_types()) if each and each.layout(Architecture)]
+    if architecture is None:
+        return families
+    return [form for family in families for form in _forms(family) if layout_of(form).name == architecture]
+
+
+def _forms(family: Family) -> list[Family]:
+    """The family once for each of its architectures, with none of the others."""
+    others = [each for each in family.layouts if not isinstance(each, Architecture)]
+    return [family._replace(layouts=[each, *others]) for each in family.layouts if isinstance(each, Architecture)]
+
+
+def family_as_run(config: Config | None) -> Family | None:
+    """The config's family, with only the architecture that suits the config. It is None if llama.cpp has none."""
+    forms = _forms(family) if (family := family_of(config)) else []
+    return next((form for form in forms if layout_of(form).suits(Fields(config or {}, form))), None)
 
 
 def architectures() -> list[str]:
-    return sorted({layout_of(family).name for family in known_families()})
+    return sorted({layout_of(form).name for family in known_families() for form in _forms(family)})
 
 
 def architecture_of(model: Model) -> str | None:

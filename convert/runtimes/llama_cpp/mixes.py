@@ -102,8 +102,12 @@ class Mix(Scheme):
 
     def _sensitive_type(self, layer: int, is_values: bool, sizes: "_Sizes") -> BlockType:
         """The values of attention and the last matrix of a feed-forward network get more bits in some layers."""
-        eighth = sizes.layers // 8
-        is_favoured = layer < eighth or layer >= 7 * sizes.layers // 8 or (layer - eighth) % 3 == 2
+        layers = sizes.layers
+        if is_values:
+            # Only the layers that have attention are counted.
+            layer, layers = sizes.layers_with_values.index(layer), len(sizes.layers_with_values)
+        eighth = layers // 8
+        is_favoured = layer < eighth or layer >= 7 * layers // 8 or (layer - eighth) % 3 == 2
         if self.title.endswith("_K_M") and is_favoured:
             return Q6_K
         if self.title == "Q4_K_S" and layer < (4 if is_values else eighth):
@@ -120,6 +124,8 @@ class _Sizes:
             return value if isinstance(value, int) else 0
 
         self.layers = key("block_count")
+        in_layers = filter(None, map(_IN_LAYER.fullmatch, {*model.tensors, *model.unselected}))
+        self.layers_with_values = sorted(int(found[1]) for found in in_layers if found[2] in _VALUES)
         self.has_eight_experts = key("expert_count") == 8
         self.head = HEAD if HEAD in model.tensors else EMBEDDING
         has_grouped_heads = key("attention.head_count_kv") not in (0, key("attention.head_count"))

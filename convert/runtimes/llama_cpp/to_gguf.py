@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from weightcast.common.globs import flags_for
-from weightcast.families.family import COMPUTED, SPECULATIVE, Family, Fields, family_of
+from weightcast.families.family import COMPUTED, SPECULATIVE, Family, Fields
 from weightcast.families.inventory import Inventory
 from weightcast.families.roles import Kind, with_roles
 from weightcast.formats.common.errors import UnsupportedError
@@ -22,12 +22,12 @@ from weightcast.formats.streaming.values import Constant
 from weightcast.models.config import CONFIG_NAME, Config
 from weightcast.models.model import Model, RuntimeLayout
 from weightcast.runtimes.llama_cpp.description import describe
-from weightcast.runtimes.llama_cpp.keys import Architecture
 from weightcast.runtimes.llama_cpp.layout import (
     EMBEDDING,
     HEAD,
     LLAMA_CPP,
     as_float,
+    family_as_run,
     known_families,
     layout_of,
     placed_rules,
@@ -82,11 +82,11 @@ def for_llama_cpp(model: Model, config: Config, context: PlanContext) -> Model:
 
 
 def _family_for(config: Config) -> Family:
-    model_type, family = config.get("model_type"), family_of(config)
+    model_type, family = config.get("model_type"), family_as_run(config)
     if model_type is None:
         cause = f"{CONFIG_NAME} names no model_type, so llama.cpp's architecture for it can't be told"
         raise UnsupportedError(cause, BARE_REMEDY)
-    if family is None or family.layout(Architecture) is None:
+    if family is None:
         raise UnsupportedError(
             f"the model type {quoted(model_type)} can't be written for llama.cpp",
             f"The known types are {', '.join(each.model_type for each in known_families())}. {BARE_REMEDY}",
