@@ -78,7 +78,7 @@ def misfits_in_family(
 ) -> Iterator[Misfit]:
     """`is_lent` says that the config was not saved with these weights."""
     family = config.family
-    found = {family.usual_name(name): tensor for name, tensor in tensors.items()}
+    found = family.usual_tensors({family.usual_name(name): tensor for name, tensor in tensors.items()}, config)
     # Each scheme has its own names for a layer's codes, so there it is enough that the layer has some.
     packed = _modules_with_codes(found) if is_quantized else set()
     outer = {spec.role.kind: spec.name for spec in family.outer(config)}

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from weightcast.families.rules import Rule
 from weightcast.families.settings import Settings
 from weightcast.formats.core.roles import Kind, Role
+from weightcast.formats.core.tensor import Tensor
 from weightcast.models.config import CONFIG_NAME, Config
 
 # In a name, this stands for the number of each routed expert.
@@ -60,6 +61,8 @@ class Family(NamedTuple):
     aliases: Mapping[str, str] = {}
     # The sub-config that describes the language model, in a model with several parts.
     section: str | None = None
+    # Turns the other layouts of the whole config into the usual one.
+    usual_config: Callable[[Config], Config] = lambda config: config
     layer_prefix: str = "model.layers."
     layers_field: str = "num_hidden_layers"
     # Regular expressions that turn other spellings of names into those above. Each is applied in turn.
@@ -70,7 +73,9 @@ class Family(NamedTuple):
     speculative_mark: str | None = None
     # From the tensors of a layer as transformers 5 holds them in memory, and training saves them, to those above.
     in_memory: Callable[["Fields"], Iterable[Rule]] = lambda config: ()
-    # Whether its makers publish that layout too, so that a folder keeps it.
+    # Turns tensors that only their shapes tell from the usual ones into those. They already have their usual names.
+    usual_tensors: Callable[[dict[str, Tensor], "Fields"], dict[str, Tensor]] = lambda tensors, config: tensors
+    # Whether its makers publish the layout of `in_memory` too, so that a folder keeps it.
     publishes_stacks: bool = False
     # A class in `auto_map` that computes what transformers' own does.
     adopted_code: str | None = None
@@ -106,6 +111,7 @@ class Fields(Settings):
     """The config of a family's language model as transformers reads it, so with the defaults of its class."""
 
     def __init__(self, config: Config, family: Family) -> None:
+        config = self.whole = family.usual_config(config)
         if family.section is not None:
             # A config with several parts has a few of the language model's settings at its top.
             endings = ("_token_id", "tie_word_embeddings", "architectures")

@@ -33,6 +33,7 @@ class Inventory:
                 self.ignored.setdefault(purpose, []).append(tensor)
             elif self.left.setdefault(usual := config.family.usual_name(name), tensor) is not tensor:
                 raise _under_two_names(usual, tensor)
+        self.left = config.family.usual_tensors(self.left, config)
 
     def take(self, block: Block, spec: Spec) -> Tensor:
         """Experts come as one stack. A tensor that is missing or has another shape is refused."""

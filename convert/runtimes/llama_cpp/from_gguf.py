@@ -3,6 +3,7 @@
 import struct
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -30,6 +31,7 @@ from weightcast.runtimes.llama_cpp.layout import (
     layout_of,
     placed_rules,
 )
+from weightcast.runtimes.llama_cpp.speculative import HEAD_COUNT_KEY, placed_head
 from weightcast.runtimes.llama_cpp.tokenizers.to_files import settings_files, token_ids, tokenizer_files
 from weightcast.runtimes.llama_cpp.tokenizers.vocabulary import PREFIX
 from weightcast.transforms.base import PlanContext
@@ -52,7 +54,8 @@ def for_transformers(model: Model, architecture: object, context: PlanContext) -
         readable_dtype(tensor)
     # The side files may have been lent by a quantised copy of the model, and these weights are dense.
     model = as_dequantized(model, context)
-    config = _config_of(model, left, family, context)
+    heads: dict[str, Tensor] = {}
+    config = _config_of(model, left, heads, family)
     # A config that is kept decides the layout too, such as the order of DeepSeek's rotated rows.
     kept = model.config if model.config is not None and _fits(model.config, config, family, context) else None
     fields = Fields(kept or config, family_as_run(kept) or family)
@@ -61,6 +64,9 @@ def for_transformers(model: Model, architecture: object, context: PlanContext) -
     if left:
         cause = f"transformers has no place for {listed(list(left))} in a {quoted(family.model_type)} model"
         raise UnsupportedError(cause, SINGLE_FILE_REMEDY)
+    if head := _speculative_head(heads, fields, context):
+        tensors |= head
+        config["mtp_num_hidden_layers"] = 1
     dtype = _usual_dtype(tensors).numpy_name
     config |= {**token_ids(model.metadata), "dtype": dtype, "torch_dtype": dtype}
     files = {model.folder + name: data for name, data in _missing_files(model, context).items()} | dict(model.files)
@@ -120,8 +126,8 @@ def _family_for(architecture: object, metadata: Mapping[str, Any]) -> Family:
     return min(fitting, key=lambda each: [(key in layout_of(each).counts) != wanted[key] for key in _EXPERT_KEYS])
 
 
-def _config_of(model: Model, left: dict[str, Tensor], family: Family, context: PlanContext) -> dict[str, Any]:
-    """Takes the tensors that stand for settings, and those of speculative heads, out of `left`."""
+def _config_of(model: Model, left: dict[str, Tensor], heads: dict[str, Tensor], family: Family) -> dict[str, Any]:
+    """Takes the tensors that stand for settings out of `left`, and moves those of speculative heads to `heads`."""
 
     def read_vector(name: str, length: int) -> Sequence[float] | None:
         if left.pop(name, None) is None and name not in model.unselected:
@@ -140,11 +146,8 @@ def _config_of(model: Model, left: dict[str, Tensor], family: Family, context: P
         raise DamagedError(f"{keys.describe('block_count')}, but it has only {len(left):,} tensors")
     # llama.cpp's script writes speculative heads as further layers.
     layers = range(keys.count("block_count"))
-    speculative = tuple(f"blk.{number}." for number in layers[::-1][: keys.count_or_zero("nextn_predict_layers")])
-    if names := [name for name in list(left) if name.startswith(speculative) and left.pop(name) is not None]:
-        context.remarks.left_out += names
-        text = f"Left out {counted(len(names), 'tensor')} for {SPECULATIVE}: {listed(names, 2)}."
-        context.note("tensors-left-out", text, tensors=names)
+    speculative = tuple(f"blk.{number}." for number in layers[::-1][: keys.count_or_zero(HEAD_COUNT_KEY)])
+    heads |= {name: left.pop(name) for name in list(left) if name.startswith(speculative)}
     keys.replace("block_count", len(layers) - len(speculative))
     config = config_from(keys, read_vector, family)
     in_layers = {name.split(".", 2)[-1] for name in left}
@@ -152,6 +155,18 @@ def _config_of(model: Model, left: dict[str, Tensor], family: Family, context: P
     # Leaving the head out must not pass for a tie.
     config["tie_word_embeddings"] = HEAD not in left and HEAD not in model.unselected
     return config
+
+
+def _speculative_head(left: dict[str, Tensor], fields: Fields, context: PlanContext) -> dict[str, Tensor]:
+    """The first head, if the family describes it and it is whole. Whatever else is in `left` is left out."""
+    tensors, rest = {}, dict(left)
+    with suppress(Error):
+        tensors, left = {tensor.name: tensor for each in placed_head(fields) for tensor in _undone(each, rest)}, rest
+    if names := list(left):
+        context.remarks.left_out += names
+        text = f"Left out {counted(len(names), 'tensor')} for {SPECULATIVE}: {listed(names, 2)}."
+        context.note("tensors-left-out", text, tensors=names)
+    return tensors
 
 
 def _undone(placed: Placed, left: dict[str, Tensor]) -> Iterator[Tensor]:

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from weightcast.families.family import Fields
+from weightcast.families.family import Block, Fields
 from weightcast.families.rules import Rule
 from weightcast.families.settings import Settings
 from weightcast.formats.common.errors import UnsupportedError
@@ -99,6 +99,10 @@ class Architecture(NamedTuple):
     names: Mapping[str, str] = {}
     # For the tensors that need more than a new name: those of the layer with this number, or with None the rest.
     rules: Callable[[Fields, int | None], Iterable[Rule]] = lambda config, number: ()
+    # The tensors of a head for speculative decoding, in blocks that have the number after the last layer's.
+    speculative_head: Callable[[Fields], Iterable[Block]] = lambda config: ()
+    # Whether llama.cpp can use that head. Otherwise it is never written, and only comes back from others' files.
+    runs_speculative_head: bool = False
     # Where a family has several architectures, a config takes the first that suits it. This must raise no error.
     suits: Callable[[Fields], bool] = lambda config: True
 

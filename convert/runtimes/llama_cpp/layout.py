@@ -1,6 +1,6 @@
 """Which tensors of a GGUF file a family's tensors become, and in which types llama.cpp needs them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -86,11 +86,11 @@ def layout_of(family: Family) -> Architecture:
     return layout
 
 
-def placed_rules(config: Fields) -> Iterator[Placed]:
+def placed_rules(config: Fields, blocks: Iterable[Block] | None = None) -> Iterator[Placed]:
     """One for each tensor of the family, in order. A tensor for which the family has no rule is only renamed."""
     architecture = layout_of(config.family)
     names = USUAL_NAMES | dict(architecture.names)
-    for block in config.blocks():
+    for block in config.blocks() if blocks is None else blocks:
         specs = {spec.name: spec for spec in block.specs}
         rules = {name: rule for rule in architecture.rules(config, block.number) for name in rule.inputs}
         prefix = "" if block.number is None else f"blk.{block.number}."

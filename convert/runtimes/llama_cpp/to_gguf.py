@@ -33,6 +33,7 @@ from weightcast.runtimes.llama_cpp.layout import (
     placed_rules,
 )
 from weightcast.runtimes.llama_cpp.loadable import BARE_REMEDY
+from weightcast.runtimes.llama_cpp.speculative import HEAD_COUNT_KEY, head_for_llama_cpp
 from weightcast.runtimes.llama_cpp.tokenizers.to_keys import tokenizer_keys
 from weightcast.transforms.base import Outcome, PlanContext
 from weightcast.transforms.quantization.settings import SIDE_FILE_KEYS, scheme_in
@@ -58,6 +59,8 @@ def for_llama_cpp(model: Model, config: Config, context: PlanContext) -> Model:
     fields, architecture = Fields(config, family), layout_of(family).name
     description = describe(fields)
     tensors = _laid_out(model, fields, context)
+    if any(".nextn." in name for name in tensors):
+        description.keys |= {"block_count": U32(description.keys["block_count"] + 1), HEAD_COUNT_KEY: U32(1)}
     tensors |= {name: _vector(name, values) for name, values in description.vectors.items()}
     files = model.readable_files()
     name = _name_for(family, tensors)
@@ -118,6 +121,7 @@ def _laid_out(model: Model, config: Fields, context: PlanContext) -> dict[str, T
     """Make each tensor that the architecture needs from the source's, and refuse any that is missing or left over."""
     inventory = Inventory(with_roles(model.tensors, model.config), model.unselected, config)
     tensors: dict[str, Tensor] = {}
+    speculative = head_for_llama_cpp(inventory, config)
     _describe_ignored(inventory.ignored, context)
     head = next((spec for spec in config.family.outer(config) if spec.role.kind is Kind.HEAD), None)
     for block, rule, specs, names in placed_rules(config):
@@ -137,7 +141,7 @@ def _laid_out(model: Model, config: Fields, context: PlanContext) -> dict[str, T
             f"If the model runs rightly without {'it' if len(unknown) == 1 else 'them'}, add {flags}"
             + (" and so on." if len(unknown) > 6 else "."),
         )
-    return tensors
+    return tensors | speculative
 
 
 def _describe_ignored(ignored: Mapping[str, Sequence[Tensor]], context: PlanContext) -> None:
