@@ -142,7 +142,7 @@ def test_a_lent_config_of_another_model_is_not_used(changes, words, tmp_path):
         ({"llama.attention.value_length": U32(8)}, "'llama.attention.value_length'"),
         ({"llama.rope.dimension_count": U32(8)}, "'llama.rope.dimension_count'"),
         ({"llama.rope.scaling.attn_factor": F32(2)}, "'llama.rope.scaling.attn_factor'"),
-        ({"llama.feed_forward_length": Array(U32, [256, 256])}, "a positive whole number"),
+        ({"llama.feed_forward_length": Array(U32, [256, 128])}, "a positive whole number"),
         ({"llama.feed_forward_length": U32(128)}, "the file's metadata gives [128, 64]"),
         ({"llama.block_count": U32(1)}, "no place for 'blk.1."),
         ({"llama.block_count": U32(3)}, "needs 'blk.2."),
