@@ -61,6 +61,7 @@ def convert(
     files_from: PathLike | None = None,
     exclude_files: Patterns = None,
     include_files: Patterns = None,
+    text_only: bool = False,
     metadata: Rules = None,
     drop_metadata: Patterns = None,
     overwrite: bool = False,

@@ -4,7 +4,7 @@ import fnmatch
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from weightcast.batches.suggestions import explain_wrong_jobs_file
@@ -14,7 +14,7 @@ from weightcast.formats.common.errors import Error, OptionError, located
 from weightcast.formats.common.wording import quoted
 from weightcast.models.file_names import SUMS_SUFFIX
 from weightcast.places import ensure_unsigned, is_url, place_at
-from weightcast.places.base import Place
+from weightcast.places.base import PROJECTOR_PREFIX, Place
 from weightcast.planning.destination import Destination, OutputOptions
 from weightcast.planning.plan import convert_options, parse_options
 
@@ -42,9 +42,14 @@ class Job(NamedTuple):
     # The source as the file has it.
     pattern: str = ""
 
-    def output_place(self) -> Place:
-        """The place that holds all that this job writes."""
-        return Destination(place_at(self.destination, writing=True), from_keywords(OutputOptions, self.options)).place
+    def output_place(self, written: Collection[str] = ()) -> Place:
+        """The place that holds all that this job writes. Only the names that it has `written` show a vision part."""
+        destination = Destination(place_at(self.destination, writing=True), from_keywords(OutputOptions, self.options))
+        return (destination.with_projector() if self.projector_name in written else destination).place
+
+    @property
+    def projector_name(self) -> str:
+        return PROJECTOR_PREFIX + self.destination.rpartition("/")[2]
 
     def lacks_sums(self, versions: dict[str, str]) -> bool:
         """Whether the sums of a single file have gone. Those of any other output are among its `versions`."""

@@ -148,8 +148,9 @@ class _Batch:
         uses_config = any(OPTIONS[key].reads_config for key in options)
         described = json.dumps([source_versions(place_at(job.source), uses_config), options])
         inputs = self.inputs[job.destination] = hashlib.sha256(described.encode()).hexdigest()
-        target, record = job.output_place(), self.state.get(job.destination)
-        versions, previous = target.versions(), record["output"] if record else {}
+        previous = record["output"] if (record := self.state.get(job.destination)) else {}
+        target = job.output_place(previous)
+        versions = target.versions()
         if (
             record
             and record["inputs"] == inputs

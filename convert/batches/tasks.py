@@ -62,9 +62,9 @@ class TaskResult(NamedTuple):
 def run_task(task: Task, watch: Watch | None = None, *, dry_run: bool = False) -> TaskResult:
     job, started = task.job, time.perf_counter()
     try:
-        target = job.output_place()
+        target = job.output_place(task.previous)
         report = _convert(task, target, job.options | {"cancel": watch.cancel if watch else None, "dry_run": dry_run})
-        record = None if dry_run else record_output(target)
+        record = None if dry_run else record_output(job.output_place([file.name for file in report.files]))
     except Exception as error:
         return TaskResult(JobResult.of_failure(job, error, time.perf_counter() - started))
     result = JobResult(
@@ -90,7 +90,7 @@ def _convert(task: Task, target: Place, options: dict[str, Any]) -> ConversionRe
         target.recover()
     versions = target.versions()
     foreign = foreign_files(target, versions, task.previous)
-    if versions and not foreign:
+    if versions and not (foreign := foreign or _foreign_projector(task, target, options)):
         options["overwrite"] = True
     try:
         return convert(job.source, target, **options)
@@ -103,3 +103,13 @@ def _convert(task: Task, target: Place, options: dict[str, Any]) -> ConversionRe
             return convert(job.source, MatchingPlace(target), **options)
         except DestinationExistsError:
             raise (not_ours(target, foreign) if foreign and not options.get("overwrite") else refusal) from None
+
+
+def _foreign_projector(task: Task, target: Place, options: dict[str, Any]) -> list[str]:
+    """A job that wrote no vision part before may write one now, where somebody else has put theirs."""
+    name = task.job.projector_name
+    if name in task.previous or not target.split()[0].existing_files([name]):
+        return []
+    options = options | {"dry_run": True, "verify": False}
+    planned = convert(task.job.source, MatchingPlace(target), **options)
+    return [file.name for file in planned.files if file.name == name]

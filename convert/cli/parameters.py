@@ -15,7 +15,7 @@ _TOPICS = {
     "Types": "dtype keep cast on_overflow",
     "Quantising": "quantize group_size dequantize",
     "Merging": "adapter average",
-    "Choosing and naming tensors": "variant key all include exclude allow_partial strip_prefix rename",
+    "Choosing and naming tensors": "variant key all include exclude text_only allow_partial strip_prefix rename",
     "Config, tokenizer and metadata": "files_from exclude_files include_files metadata drop_metadata",
     "Format of the output": "to max_shard_size save_variant tied compress level",
     "Safety": "dry_run overwrite strict allow verify checksums ignore_sums fsync",

@@ -16,6 +16,7 @@ from weightcast.formats.ops.blockwise import Blockwise
 from weightcast.formats.streaming.findings import Findings
 from weightcast.formats.streaming.values import Values
 from weightcast.formats.streaming.view import View, reach
+from weightcast.models.model import ModelKey
 from weightcast.transforms.base import Outcome
 
 
@@ -31,13 +32,13 @@ def damaged_origin(tensor: Tensor, pipeline: Pipeline) -> Tensor:
 def taken_apart(found: Outcome, review: Callable[[Outcome], object], pipeline: Pipeline) -> Outcome:
     """The outcome with its pieces in place of each joined tensor that `review` refuses."""
     models = []
-    findings = {model.folder: Findings() for model in found.models}
+    findings = {model.key: Findings() for model in found.models}
     for model in found.models:
         tensors: dict[str, Tensor] = {}
-        totals = findings[model.folder]
-        totals.update(found.findings.get(model.folder, Findings()))
+        totals = findings[model.key]
+        totals.update(found.findings.get(model.key, Findings()))
         for name, tensor in model.tensors.items():
-            if len(tensor.origins) > 1 and _is_refused(found, model.folder, name, review):
+            if len(tensor.origins) > 1 and _is_refused(found, model.key, name, review):
                 pieces = [replace(piece, name=f"{name}[{number}]") for number, piece in enumerate(_pieces(tensor))]
                 totals.update(pipeline.run(pieces, Consumer()))
                 tensors |= {piece.name: piece for piece in pieces}
@@ -47,11 +48,11 @@ def taken_apart(found: Outcome, review: Callable[[Outcome], object], pipeline: P
     return found._replace(models=models, findings=findings)
 
 
-def _is_refused(found: Outcome, folder: str, name: str, review: Callable[[Outcome], object]) -> bool:
+def _is_refused(found: Outcome, key: ModelKey, name: str, review: Callable[[Outcome], object]) -> bool:
     alone = Findings()
-    alone.totals[name] = found.findings.get(folder, alone).totals.get(name, {})
+    alone.totals[name] = found.findings.get(key, alone).totals.get(name, {})
     try:
-        review(found._replace(findings={folder: alone}))
+        review(found._replace(findings={key: alone}))
     except Error:
         return True
     return False

@@ -8,6 +8,7 @@ from weightcast.execution.write_file import FileResult
 from weightcast.formats.common.errors import Error, located
 from weightcast.formats.common.remarks import Remark
 from weightcast.formats.streaming.findings import Findings
+from weightcast.models.model import ModelKey
 from weightcast.places.base import StagedFile, StagedFolder
 from weightcast.planning.files import least_size
 from weightcast.planning.plan import Plan
@@ -124,8 +125,8 @@ def publish(plan: Plan, results: Mapping[str, FileResult], staging: Staging) -> 
 
 
 def outcome(plan: Plan, results: Mapping[str, FileResult]) -> Outcome:
-    findings: dict[str, Findings] = {}
+    findings: dict[ModelKey, Findings] = {}
     for name, result in results.items():
         if isinstance(content := plan.files[name], WeightsFile):
-            findings.setdefault(content.model.folder, Findings()).update(result.findings)
+            findings.setdefault(content.model.key, Findings()).update(result.findings)
     return Outcome(plan.models, findings, plan.options.scratch_dir())

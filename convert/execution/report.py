@@ -145,7 +145,7 @@ def _describe_tensors(plan: Plan, found: Outcome, losses: Mapping[Tensor, Losses
         homes = {
             tensor.name: name
             for name, content in plan.files.items()
-            if isinstance(content, WeightsFile) and content.model.folder == model.folder
+            if isinstance(content, WeightsFile) and content.model.key == model.key
             for tensor in content.tensors
         }
         for name, tensor in model.tensors.items():

@@ -17,6 +17,7 @@ from weightcast.models.config import named_weights
 from weightcast.models.file_names import WeightsName
 from weightcast.models.folder_files import FolderFiles
 from weightcast.models.partial import find_partial
+from weightcast.places.base import PROJECTOR_PREFIX
 
 _ACCELERATE_FULL_STATE = "pytorch_model_fsdp.bin"
 # Mistral's own weights are taken only where the folder has none for transformers.
@@ -220,6 +221,7 @@ def _only_gguf_model(folder: FolderFiles) -> str | None:
         if path.lower().endswith(SUFFIX) and not is_hidden and not file_names.is_training_state(path):
             first_parts.setdefault(splits.set_of(path), path)
     models = in_natural_order(first_parts.values())
+    models = [path for path in models if not path.rpartition("/")[2].startswith(PROJECTOR_PREFIX)] or models
     if len(models) > 1:
         raise UnsupportedError(
             f"the folder has {len(models):,} GGUF models: {listed(models, _MOST_NAMED)}",

@@ -10,6 +10,8 @@ from weightcast.formats.core.tensor import Tensor, marked
 from weightcast.models.config import CONFIG_NAME, Config, json_bytes
 from weightcast.places.base import InMemory, Place
 
+ModelKey = tuple[str, bool]
+
 
 class RuntimeLayout(NamedTuple):
     runtime: str
@@ -45,6 +47,13 @@ class Model:
     # The folder that --files-from names, and its listing.
     files_from: Place | None = None
     files_there: Sequence[str] = ()
+    # Whether this is the vision part of the other Model in its folder, for a runtime that wants it in a file apart.
+    is_projector: bool = False
+
+    @property
+    def key(self) -> ModelKey:
+        """Tells it from the other Models of a conversion."""
+        return self.folder, self.is_projector
 
     @cached_property
     def has_pinned(self) -> bool:

@@ -23,6 +23,9 @@ from weightcast.common.stopping import side_by_side
 from weightcast.formats.common.errors import MissingFileError
 from weightcast.formats.io.byte_source import ByteSource, MemorySource
 
+# What a vision part has before the name of its model's file. The two are published together.
+PROJECTOR_PREFIX = "mmproj-"
+
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 

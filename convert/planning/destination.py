@@ -1,6 +1,7 @@
 """The destination: its format, its compression, and whether it is one file or a folder."""
 
 import re
+from copy import copy
 from dataclasses import dataclass
 
 from weightcast.common.options import NUMBER, SIZE, TEXT, flag, flag_name, option
@@ -10,7 +11,7 @@ from weightcast.formats.common.wording import quoted
 from weightcast.formats.core.writer import Compression, Writer
 from weightcast.formats.registry import formats
 from weightcast.models.file_names import SUMS_SUFFIX
-from weightcast.places.base import Place
+from weightcast.places.base import PROJECTOR_PREFIX, Place
 
 DEFAULT_SHARD_BYTES = 5_000_000_000
 
@@ -78,8 +79,10 @@ class Destination:
         has_parts = by_suffix and by_suffix.self_contained and (writing.to or by_suffix.name).lower() == by_suffix.name
         # Whether the output is a set of numbered files beside the place that was named.
         self.is_split = bool(writing.max_shard_size and has_parts)
-        # The place that holds all of the output.
-        self.place = _with_parts(place) if self.is_split else place
+        self._named = place
+        # The place that holds all of the output, and whether that is a set of files beside the one that was named.
+        self.place = _as_set(place, has_parts=True) if self.is_split else place
+        self.is_set = self.is_split
         has_shards = writing.max_shard_size and not self.is_split
         needs_folder = "shards need" if has_shards else "a variant needs" if writing.save_variant else None
         self._must_be_folder = is_marked_as_folder or needs_folder is not None
@@ -90,6 +93,12 @@ class Destination:
         self.format = by_suffix if by_suffix and not writing.to else formats.named(writing.to or _FOLDER_FORMAT)
         self.writer = self.format.load_writer()
         self.compression = choose_compression(self.writer, writing.compress, writing.level)
+
+    def with_projector(self) -> "Destination":
+        """Only a plan can tell that a vision part will lie beside the file."""
+        wider = copy(self)
+        wider.place, wider.is_set = _as_set(self._named, has_parts=self.is_split, has_projector=True), True
+        return wider
 
     def is_folder(self, *, source_is_folder: bool) -> bool:
         """This refuses a file whose format nothing names, and a folder whose suffix looks like a mistake."""
@@ -122,15 +131,16 @@ def _ensure_streamable(place: Place, writing: OutputOptions) -> None:
         raise OptionError("--verify can't read this output back", remedy, path=place.path)
 
 
-def _with_parts(place: Place) -> Place:
-    """With --max-shard-size, `NAME.gguf` also stands for its parts and sums."""
+def _as_set(place: Place, *, has_parts: bool, has_projector: bool = False) -> Place:
+    """`NAME.gguf` also stands for its sums, and for its parts or its vision part."""
     from weightcast.formats.gguf.splits import set_of
 
     name = place.split()[1]
 
     def is_member(file: str) -> bool:
         file = file.removesuffix(SUMS_SUFFIX)
-        return name in (file, set_of(file)[0])
+        is_projector = has_projector and file == PROJECTOR_PREFIX + name
+        return is_projector or name in (file, has_parts and set_of(file)[0])
 
     return place.as_file_set(is_member)
 

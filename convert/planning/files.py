@@ -7,14 +7,14 @@ from typing import NamedTuple
 from weightcast.common.globs import flags_for
 from weightcast.formats.common import limits
 from weightcast.formats.common.errors import DestinationExistsError, UnsupportedError
-from weightcast.formats.common.wording import counted, listed
+from weightcast.formats.common.wording import counted, listed, quoted
 from weightcast.formats.io.byte_source import ByteSource
 from weightcast.formats.registry import formats
 from weightcast.formats.registry.record import Format
 from weightcast.models import file_names
 from weightcast.models.config import json_bytes, with_weights_file
 from weightcast.models.model import Model
-from weightcast.places.base import Place
+from weightcast.places.base import PROJECTOR_PREFIX, Place
 from weightcast.planning.destination import DEFAULT_SHARD_BYTES, Destination, OutputOptions
 from weightcast.planning.weights import WeightsFile, plan_weights
 from weightcast.transforms.base import PlanContext
@@ -45,12 +45,16 @@ def lay_out(
     """
     side_files: dict[str, Place | bytes] = {}
     written: dict[str, Content] = {}
+    projectors = [model for model in models if model.is_projector]
+    models = [model for model in models if not model.is_projector]
     namings = {model.folder: _Naming(model, destination.format, writing, context) for model in models}
     for model, naming in zip(models, namings.values(), strict=True):
         own = naming.files(plan_weights(model, destination, naming.shard_bytes(), context))
         if model.config is not None:
             model = model.with_config(with_weights_file(model.config, list(own)[-1].removeprefix(model.folder)))
         naming.ensure_no_rival(own)
+        beside = [each for each in projectors if each.folder == model.folder]
+        own = projector_files(beside, model.folder + naming.whole_name(), destination, context) | own
         side_files = {**model.files, **side_files}
         written = own | written
     paths = [path for path in sorted(side_files) if path not in written]
@@ -72,6 +76,20 @@ def _side_file(content: Place | bytes) -> Content:
         return content
     with closing(content.open()) as file:
         return Copy(content, file.size)
+
+
+def projector_files(
+    projectors: Sequence[Model], beside: str, destination: Destination, context: PlanContext
+) -> dict[str, Content]:
+    """The file for the vision part, if there is one, of the model at this path. It is never split."""
+    folder, slash, name = beside.rpartition("/")
+    files: dict[str, Content] = {}
+    for projector in projectors:
+        files[path := folder + slash + PROJECTOR_PREFIX + name] = plan_weights(projector, destination, None, context)[0]
+        context.note(
+            "vision-part", f"The vision part is in {quoted(path)}. Give it to llama.cpp with --mmproj.", file=path
+        )
+    return files
 
 
 def numbered_parts(
@@ -124,11 +142,18 @@ class _Naming:
         files: dict[str, Content] = {**named, file_names.index_name(stem, suffix, self._variant): text}
         return {model.folder + name: content for name, content in files.items()}
 
+    def whole_name(self) -> str:
+        """The name that the weights would have as one file."""
+        return file_names.shard_names(
+            *self._runtime.weights_name(self._model, self._format, self._variant), 1, self._variant
+        )[0]
+
     def could_be_ours(self, file: str) -> bool:
         """Whether a conversion to this variant, with other options, could have written weights under this name.
 
         People keep a self-contained file beside the weights that it was made from, so only its own format claims one.
         """
+        file = file.removeprefix(PROJECTOR_PREFIX) if self._format.self_contained else file
         return any(
             file_names.is_named(file, *runtime.weights_name(self._model, each, self._variant), self._variant)
             for each in formats.writable()

@@ -18,7 +18,7 @@ from weightcast.models.open import Source, SumsOption, VariantOption
 from weightcast.places import place_at
 from weightcast.places.base import Guard, Place
 from weightcast.planning.destination import DEFAULT_SHARD_BYTES, Destination, OutputOptions
-from weightcast.planning.files import Content, OutputGuard, lay_out, numbered_parts
+from weightcast.planning.files import Content, OutputGuard, lay_out, numbered_parts, projector_files
 from weightcast.planning.weights import plan_weights
 from weightcast.transforms.base import Output, PlanContext, Remarks, Transform
 from weightcast.transforms.dequantize import Dequantize
@@ -119,9 +119,13 @@ def plan(options: Options) -> Iterator[Plan]:
             options.destination.writer,
             is_folder,
             max_shard_bytes if is_folder or options.destination.is_split else None,
+            takes_projector=not options.destination.place.is_stream,
         )
         ensure_apart(options.destination.place, source, is_folder)
         models = _transformed(options, driver, is_folder)
+        if models[-1].is_projector and not is_folder:
+            options = options._replace(destination=options.destination.with_projector())
+        _ensure_inputs_apart(options.destination.place, context, is_folder)
         if native.is_missed():
             _note_missing_kernels(models, context)
         files, guard = _files(options, models, context, is_folder)
@@ -142,12 +146,6 @@ def _transformed(options: Options, driver: Driver, is_folder: bool) -> Sequence[
     models = driver.models
     if misfiled := [name for model in models for name, tensor in model.tensors.items() if name != tensor.name]:
         raise AssertionError(f"A transform put tensors under names that are not theirs: {listed(misfiled)}.")
-    target = options.destination.place
-    for other in context.opened[1:]:
-        ensure_apart(target, other, is_folder)
-    for place, _ in context.other_inputs:
-        if target.holds(place) or place.holds(target):
-            raise _overlap(target, quoted(place.path))
     if not context.source.may_be_empty and not any(model.tensors for model in models):
         remedy = (
             " ".join(texts(context.remarks.records, "note"))
@@ -161,8 +159,9 @@ def _files(
     options: Options, models: Sequence[Model], context: PlanContext, is_folder: bool
 ) -> tuple[dict[str, Content], Guard | None]:
     destination = options.destination
-    if destination.is_split:
-        stem, dot, suffix = destination.place.split()[1].rpartition(".")
+    name = destination.place.split()[1]
+    if destination.is_set:
+        stem, dot, suffix = name.rpartition(".")
         parts = plan_weights(models[0], destination, options.writing.max_shard_size, context)
         files = numbered_parts(parts, stem, dot + suffix)
         if len(files) > 1:
@@ -171,10 +170,10 @@ def _files(
                 f"The model is split into parts. To load it, name the first: {quoted(min(files))}.",
                 file=min(files),
             )
-        # This guard is shown only the parts of this name.
-        return files, OutputGuard(lambda _: True)
+        # This guard is shown only the files of this name.
+        return projector_files(models[1:], name, destination, context) | files, OutputGuard(lambda _: True)
     if not is_folder:
-        return {destination.place.split()[1]: plan_weights(models[0], destination, None, context)[0]}, None
+        return {name: plan_weights(models[0], destination, None, context)[0]}, None
     for model in models:
         if not model.tensors:
             context.warn(
@@ -188,7 +187,7 @@ def _files(
 def _sums(options: Options, files: Mapping[str, Content], is_folder: bool) -> "PlannedSums | None":
     """Old sums inside a folder, or among the parts of a split model, are replaced along with the other files."""
     folder, name = options.destination.place.split()
-    nearby = [] if is_folder else [SUMS_NAME] if options.destination.is_split else [SUMS_NAME, name + SUMS_SUFFIX]
+    nearby = [] if is_folder else [SUMS_NAME] if options.destination.is_set else [SUMS_NAME, name + SUMS_SUFFIX]
     found = folder.existing_files(nearby)
     if not (found or options.writing.checksums):
         return None
@@ -201,6 +200,14 @@ def _sums(options: Options, files: Mapping[str, Content], is_folder: bool) -> "P
     if options.writing.checksums:
         return PlannedSums(own, len(render(dict.fromkeys(files, "0" * 64))), beside, old)
     return PlannedSums(None, 0, beside, old) if old else None
+
+
+def _ensure_inputs_apart(target: Place, context: PlanContext, is_folder: bool) -> None:
+    for other in context.opened[1:]:
+        ensure_apart(target, other, is_folder)
+    for place, _ in context.other_inputs:
+        if target.holds(place) or place.holds(target):
+            raise _overlap(target, quoted(place.path))
 
 
 def ensure_apart(target: Place, source: Source, writes_folder: bool) -> None:

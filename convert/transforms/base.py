@@ -18,7 +18,7 @@ from weightcast.formats.core.tensor import Tensor, origins_of
 from weightcast.formats.core.writer import Writer
 from weightcast.formats.dtypes.converter import OVERFLOW_POLICIES, OverflowPolicy
 from weightcast.formats.streaming.findings import Finding, Findings
-from weightcast.models.model import Model
+from weightcast.models.model import Model, ModelKey
 from weightcast.models.open import ABSENT, Source, version_digest
 from weightcast.places import place_at
 from weightcast.places.base import Place
@@ -36,6 +36,8 @@ class Output(NamedTuple):
     is_folder: bool
     # The most tensor data that one file of a folder may hold.
     max_shard_bytes: int | None = None
+    # Whether a vision part can go into a file of its own beside the model.
+    takes_projector: bool = False
 
 
 class Remarks:
@@ -161,8 +163,7 @@ class Outcome(NamedTuple):
     """The Models as they were written, and what their nodes found on the way."""
 
     models: Sequence[Model]
-    # By each Model's folder.
-    findings: Mapping[str, Findings]
+    findings: Mapping[ModelKey, Findings]
     # For a review that has to look at some values again.
     scratch_dir: str | None = None
 
@@ -171,7 +172,7 @@ class Outcome(NamedTuple):
         return {
             tensor: finding
             for model in self.models
-            if (findings := self.findings.get(model.folder))
+            if (findings := self.findings.get(model.key))
             for tensor in model.tensors.values()
             if (finding := findings.get(tensor.owner, kind)) is not None
         }

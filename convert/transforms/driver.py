@@ -45,13 +45,13 @@ class Driver:
 
     def review(self, findings: Findings, scratch_dir: str | None = None) -> list[Remark]:
         """Let each transform judge what a run over `tensors()` has found. Return their warnings."""
-        shares = {model.folder: Findings() for model in self.models}
+        shares = {model.key: Findings() for model in self.models}
         if totals := findings.totals:
             tensors = self.tensors()
             for model in self.models:
                 for name, listed in zip(model.tensors, _with_folder(model), strict=True):
                     for finding in (totals.get(listed.name) or totals.get(tensors[listed.name].owner, {})).values():
-                        shares[model.folder].add(name, finding)
+                        shares[model.key].add(name, finding)
         outcome = Outcome(self.models, shares, scratch_dir)
         with located(path=self.source.place.path):
             return [remark for transform in self._applied for remark in transform.review(outcome)]

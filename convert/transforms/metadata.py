@@ -51,10 +51,15 @@ class EditMetadata(Transform):
     metadata: Mapping[str, Any] = option(RULES, "KEY=VALUE", "Add to the metadata.", _parse)
 
     def apply_to_all(self, models: Sequence[Model], context: PlanContext) -> Sequence[Model]:
-        context.count(self.drop_metadata.count([str(key) for model in models for key in model.metadata]))
+        context.count(
+            self.drop_metadata.count([str(key) for model in models if not model.is_projector for key in model.metadata])
+        )
         return super().apply_to_all(models, context)
 
     def apply(self, model: Model, context: PlanContext) -> Model:
+        # A vision part has only the keys that its runtime needs, and the user's are meant for the language model.
+        if model.is_projector:
+            return model
         unwanted = [key for key in model.metadata if self.drop_metadata.matches(str(key))]
         if unwanted and (needed := _needed_keys(model).intersection(unwanted).difference(self.metadata)):
             unwanted = [key for key in unwanted if key not in needed]

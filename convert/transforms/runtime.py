@@ -7,16 +7,20 @@ are needed, as families are.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from weightcast.common.options import flag
+from weightcast.formats.common.errors import OptionError
 from weightcast.formats.common.remarks import Remark
 from weightcast.formats.core.reader import Index
 from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.core.writer import Writer
 from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.formats.registry.record import Format
+from weightcast.models.config import CONFIG_NAME
 from weightcast.models.file_names import output_stem
 from weightcast.models.model import Model, RuntimeLayout
 from weightcast.places.base import Place
@@ -52,9 +56,17 @@ class Runtime:
         """The side files that reach the output in some form, where they are not copied."""
         return {}
 
-    def lay_out(self, model: Model, context: PlanContext) -> Model:
-        """Give the Model the names, shapes and settings that the runtime wants, and mark the types that it needs."""
-        return model
+    def lay_out(self, model: Model, context: PlanContext, *, text_only: bool) -> Sequence[Model]:
+        """Give the Model the names, shapes and settings that the runtime wants, and mark the types that it needs.
+
+        A vision part that the runtime wants in a file of its own follows as a second Model.
+        """
+        if text_only and any((model.config or {}).get(name) for name in ("vision_config", "audio_config")):
+            raise OptionError(
+                f"--text-only is for GGUF. {self.name} needs every part that {CONFIG_NAME} describes",
+                "Leave it out, or end the destination with .gguf.",
+            )
+        return [model]
 
     def ensure_suits(self, scheme: "Scheme") -> None:
         """Refuse the scheme of another runtime, if there is better advice than that scheme's own."""
@@ -95,6 +107,9 @@ class Runtime:
 
     def has_own_names(self, model: Model) -> bool:
         """Whether the tensors have the names of that layout."""
+        return False
+
+    def is_projector(self, index: Index) -> bool:
         return False
 
     def as_source(self, tensors: Sequence[Tensor], metadata: Mapping[str, Any]) -> Index | None:
@@ -167,14 +182,18 @@ class RestoreLayout(Transform):
         return runtime.restore(model, context) if is_leaving else model
 
 
+@dataclass(frozen=True, eq=False)
 class LayOut(Transform):
     """This runs after renaming, because it needs transformers' names, and before any cast, because norms stay F32."""
 
     needs_output = True
     remarks_on_files = True
 
-    def apply(self, model: Model, context: PlanContext) -> Model:
-        return runtime_for(context).lay_out(model, context)
+    text_only: bool = flag("For GGUF: write no vision or audio part.")
+
+    def apply_to_all(self, models: Sequence[Model], context: PlanContext) -> Sequence[Model]:
+        runtime = runtime_for(context)
+        return [part for model in models for part in runtime.lay_out(model, context, text_only=self.text_only)]
 
     def review(self, outcome: Outcome) -> Iterable[Remark]:
         for name in {model.layout.runtime for model in outcome.models if model.layout}:

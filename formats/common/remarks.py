@@ -147,6 +147,7 @@ Code = Literal[
     "values-left-out",
     "variant-absent",
     "variant-not-loaded",
+    "vision-part",
     "vocabularies-differ",
     "vocabulary-resized",
     "weights-chosen",

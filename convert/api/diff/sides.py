@@ -119,6 +119,8 @@ def prepare(left: Side, right: Side, conversion: Conversion) -> None:
     kinds = [kind for kind in TRANSFORMS if not (kind in SELECTING or kind.leaves_tensors_alone)]
     left.apply(conversion.selecting)
     left.convert([kind for kind in kinds if kind is not RestoreLayout or step is RestoreLayout], keywords, output)
+    if output.takes_projector:
+        left.models = [model for model in left.models if model.is_projector] or left.models
     if step:
         left.context.note("compared-in-layout", f"Compared under the names and in the layout of {of_b.name}.")
     right.apply(selecting_b)
@@ -170,9 +172,8 @@ def _output_like(b: Source, conversion: Conversion) -> Output:
         )
     # Scales are written only into a folder, but B may be named by its weights file.
     is_folder = b.is_model_folder or (conversion.makes_scales and not runtime.embeds_side_files)
-    return Output(
-        formats.named(b.index.format if runtime.embeds_side_files else "safetensors").load_writer(), is_folder
-    )
+    writer = formats.named(b.index.format if runtime.embeds_side_files else "safetensors").load_writer()
+    return Output(writer, is_folder, takes_projector=runtime.is_projector(b.index))
 
 
 def _dequantize_results(left: Side, right: Side, conversion: Conversion) -> None:

@@ -15,7 +15,8 @@ The entry is the file that a loader opens. Until it has arrived, recovery undoes
 them. The old files leave before any new one comes, so a mix of two models never loads, and no sums are ever false.
 
 A first part is moved in last. An entry that is the whole model, NAME itself, comes first. It takes the place of an old
-NAME in one step, so that the model is never missing.
+NAME in one step, so that the model is never missing. Only its vision part comes before it, and the old NAME then leaves
+first, so that no model ever lies beside the vision part of another.
 
 Whoever calls `replace` or `recover` must hold the destination's turn.
 """
@@ -28,6 +29,7 @@ from contextlib import contextmanager, suppress
 from weightcast.formats.common.errors import DestinationExistsError, Error, access_error, accessing, destination_exists
 from weightcast.formats.common.wording import listed
 from weightcast.formats.io.local_file import sync, sync_folder
+from weightcast.places.base import PROJECTOR_PREFIX
 from weightcast.places.local import hidden_names
 from weightcast.places.local.hidden_names import making_parents, nearest_folder
 from weightcast.places.local.modes import keep_modes_inside
@@ -101,21 +103,22 @@ class Moves:
     def __init__(self, path: str) -> None:
         self._path = path
         self._folder, self._name = os.path.dirname(path) or ".", os.path.basename(path)
+        self._projector = PROJECTOR_PREFIX + self._name
         self._hidden = hidden_names.path_beside(path, hidden_names.REPLACING)
         self._new, self._old = os.path.join(self._hidden, "new"), os.path.join(self._hidden, "old")
         self._order_path = os.path.join(self._hidden, "order.json")
 
     def replace(self, old: list[str], names: Sequence[str], gather: Callable[[str], None], *, fsync: bool) -> None:
         """Put the files `names` in the place of `old`. `gather` makes the folder that it is given, with those files."""
-        order = sorted(names, key=lambda name: name != self._name)
-        is_in_place = self._name in old and self._name in order
+        order = sorted(names, key=lambda name: (name != self._projector, name != self._name))
+        is_in_place = self._name in old and order[0] == self._name
         os.mkdir(self._hidden, 0o700)
         try:
             os.mkdir(self._old)
             gather(self._new)
             keep_modes_inside(self._new, self._folder, old)
             self._write_order(order, fsync)
-            for name in sorted(old):
+            for name in self._entry_first(old):
                 if not (is_in_place and name == self._name):
                     _move(name, self._folder, self._old)
             for name in order:
@@ -171,11 +174,14 @@ class Moves:
         for name in reversed(self._arrived()):
             with suppress(FileNotFoundError):
                 _move(name, self._folder, self._new)
-        # A first part sorts before the others, and so comes back last.
-        for name in reversed(_listing(self._old)):
+        for name in reversed(self._entry_first(_listing(self._old))):
             self._ensure_free([name])
             _move(name, self._old, self._folder)
         self._remove_once_durable()
+
+    def _entry_first(self, names: list[str]) -> list[str]:
+        """A first part sorts before the others."""
+        return sorted(names, key=lambda name: (name == self._projector, name))
 
     def _finish(self) -> None:
         for name in self._still_to_finish():
@@ -224,9 +230,9 @@ class Moves:
         """No file is moved before this list is whole, so one that is missing or cut short counts as empty."""
         with suppress(FileNotFoundError, ValueError, RecursionError), open(self._order_path, "rb") as file:
             order = json.load(file)
-            stem = os.path.splitext(self._name)[0]
+            beginnings = os.path.splitext(self._name)[0], self._projector
             # The folder may have come with a download, and must not reach any file but those of this destination.
-            if isinstance(order, list) and all(_is_file_name(name) and name.startswith(stem) for name in order):
+            if isinstance(order, list) and all(_is_file_name(name) and name.startswith(beginnings) for name in order):
                 return order
         return []
 

@@ -16,6 +16,8 @@ from weightcast.runtimes.llama_cpp.keys import Architecture
 from weightcast.transforms.runtime import source_layout
 
 LLAMA_CPP, GGUF = "llama.cpp", "gguf"
+# The architecture of every vision part.
+PROJECTOR = "clip"
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 
 _EXPERT_NAMES = {"gate": ("gate_proj", "w1"), "up": ("up_proj", "w3"), "down": ("down_proj", "w2")}

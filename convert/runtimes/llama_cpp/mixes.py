@@ -55,7 +55,8 @@ class Mix(Scheme):
                 f"{self.name} is a scheme of llama.cpp, which only GGUF can hold",
                 "End the destination with .gguf, or pass --to gguf.",
             )
-        return [self._with_types_chosen(model, keep) for model in models]
+        # A vision part is small, and loses much when it is quantised.
+        return [model if model.is_projector else self._with_types_chosen(model, keep) for model in models]
 
     def review(self, outcome: Outcome) -> Iterable[Remark]:
         # The transform that encodes the blocks reviews them.
@@ -140,7 +141,7 @@ MIXES: Mapping[str, Mix] = {name.lower(): Mix(name, base) for name, base in _BAS
 
 
 def with_blocks(model: Model, converter: DTypeConverter, context: PlanContext) -> Model:
-    mix = scheme.name if (scheme := context.earlier(Quantize).quantize) else None
+    mix = scheme.name if (scheme := context.earlier(Quantize).quantize) and not model.is_projector else None
     tensors, quantized = dict(model.tensors), {}
     # The tensors whose rows their chosen type does not divide, by the type that they get instead.
     fallen: dict[Kind, list[str]] = {}
@@ -213,7 +214,7 @@ def _ensure_runnable(model: Model, context: PlanContext) -> None:
             remedy = "Pass --dtype f32, or f16 or bf16. A --cast or --keep that matches it must not give another type."
             raise UnsupportedError(cause, remedy, tensor=origin_of(tensor).name)
     was_all_f32 = all(tensor.dtype is DType.F32 for tensor in model.index.tensors)
-    if was_all_f32 and architecture_of(model) not in architectures():
+    if was_all_f32 and not model.is_projector and architecture_of(model) not in architectures():
         context.warn(
             "unknown-architecture",
             f"The architecture {quoted(architecture_of(model))} is not known, and may need more than its vectors in "

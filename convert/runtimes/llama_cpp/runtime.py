@@ -17,7 +17,7 @@ from weightcast.models.file_names import TOKENIZER_FILES
 from weightcast.models.model import Model, RuntimeLayout
 from weightcast.places.base import Place
 from weightcast.runtimes.llama_cpp import loadable
-from weightcast.runtimes.llama_cpp.layout import EMBEDDING, GGUF, LLAMA_CPP, with_needed_types
+from weightcast.runtimes.llama_cpp.layout import EMBEDDING, GGUF, LLAMA_CPP, PROJECTOR, with_needed_types
 from weightcast.runtimes.llama_cpp.metadata import into_gguf, out_of_gguf, typed_as_given
 from weightcast.runtimes.llama_cpp.mixes import MIXES, with_blocks
 from weightcast.transforms.base import Outcome, PlanContext
@@ -29,7 +29,8 @@ from weightcast.transforms.runtime import Runtime
 if TYPE_CHECKING:
     from weightcast.models.tokenizers.vocabularies import Tokens
 
-_FILES_READ = (CONFIG_NAME, "generation_config.json", "chat_template.json", *TOKENIZER_FILES)
+_FILES_READ: tuple[str, ...] = (CONFIG_NAME, "generation_config.json", "chat_template.json", *TOKENIZER_FILES)
+_FILES_READ += ("preprocessor_config.json", "processor_config.json")
 _MORE_TEMPLATES = "additional_chat_templates/"
 
 
@@ -52,20 +53,21 @@ class LlamaCpp(Runtime):
             if (name := path.removeprefix(model.folder)) in _FILES_READ or name.startswith(_MORE_TEMPLATES)
         }
 
-    def lay_out(self, model: Model, context: PlanContext) -> Model:
+    def lay_out(self, model: Model, context: PlanContext, *, text_only: bool) -> Sequence[Model]:
         if layout := self.layout_in(model.index):
             if model.files_from and context.output and not context.output.is_folder:
                 context.warn(
                     "files-from-unused",
                     "--files-from has no effect, since the source has its settings and tokenizer inside.",
                 )
-            return with_needed_types(replace(model, layout=layout))
+            return [with_needed_types(replace(model, layout=layout))]
+        parts: Sequence[Model] = [model]
         if model.config is not None and model.folder + CONFIG_NAME in model.files:
             from weightcast.runtimes.llama_cpp.to_gguf import for_llama_cpp
 
-            model = with_needed_types(for_llama_cpp(model, model.config, context))
+            parts = [with_needed_types(part) for part in for_llama_cpp(model, model.config, context, text_only)]
         # What llama.cpp needs of the side files is now in the metadata.
-        return model if model.index.format == GGUF else replace(model, files={}, config=None)
+        return parts if model.index.format == GGUF else [replace(part, files={}, config=None) for part in parts]
 
     def ensure_suits(self, scheme: Scheme) -> None:
         if scheme not in MIXES.values():
@@ -99,7 +101,10 @@ class LlamaCpp(Runtime):
         return None if architecture is None else RuntimeLayout(self.name, str(architecture))
 
     def has_own_names(self, model: Model) -> bool:
-        return EMBEDDING in model.tensors
+        return EMBEDDING in model.tensors or self.is_projector(model.index)
+
+    def is_projector(self, index: Index) -> bool:
+        return self.layout_in(index) == RuntimeLayout(self.name, PROJECTOR)
 
     def as_source(self, tensors: Sequence[Tensor], metadata: Mapping[str, Any]) -> Index | None:
         if ARCHITECTURE_KEY not in metadata:

@@ -14,7 +14,7 @@ from weightcast.formats.common.errors import UnsupportedError
 from weightcast.formats.common.remarks import Remark, warning
 from weightcast.formats.common.wording import counted, listed, quoted
 from weightcast.formats.core.roles import GENERATING_CLASS
-from weightcast.formats.core.tensor import Tensor, computed, origin_of, readable_dtype, renamed
+from weightcast.formats.core.tensor import Tensor, computed, origin_of, origins_of, readable_dtype, renamed
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.gguf.metadata import ARCHITECTURE_KEY, U32
 from weightcast.formats.ops.merging.checks import Disagreement, first_of
@@ -48,7 +48,8 @@ _TIE_REMEDY = (
 )
 
 
-def for_llama_cpp(model: Model, config: Config, context: PlanContext) -> Model:
+def for_llama_cpp(model: Model, config: Config, context: PlanContext, text_only: bool) -> list[Model]:
+    """The language model, and after it any vision part."""
     family = _family_for(config)
     if model.has_pinned or scheme_in(config, SIDE_FILE_KEYS):
         raise UnsupportedError(
@@ -58,7 +59,11 @@ def for_llama_cpp(model: Model, config: Config, context: PlanContext) -> Model:
     model = with_ties_restored(model)
     fields, architecture = Fields(config, family), layout_of(family).name
     description = describe(fields)
-    tensors = _laid_out(model, fields, context)
+    inventory = Inventory(with_roles(model.tensors, model.config), model.unselected, fields)
+    tensors = _laid_out(inventory, fields)
+    has_towers = not inventory.ignored.keys() <= _NOT_MISSED.keys()
+    projectors = _projectors(model, config, context) if has_towers and not text_only else []
+    _describe_ignored(inventory.ignored, projectors, context, text_only)
     if any(".nextn." in name for name in tensors):
         description.keys |= {"block_count": U32(description.keys["block_count"] + 1), HEAD_COUNT_KEY: U32(1)}
     tensors |= {name: _vector(name, values) for name, values in description.vectors.items()}
@@ -81,7 +86,15 @@ def for_llama_cpp(model: Model, config: Config, context: PlanContext) -> Model:
     # Weights that once were a GGUF file may still have its settings, which must not mix with those of the config.
     stale = (architecture + ".", "tokenizer.", *metadata)
     carried = {key: value for key, value in model.metadata.items() if not str(key).startswith(stale)}
-    return replace(model, tensors=tensors, metadata=metadata | carried, layout=RuntimeLayout(LLAMA_CPP, architecture))
+    layout = RuntimeLayout(LLAMA_CPP, architecture)
+    return [replace(model, tensors=tensors, metadata=metadata | carried, layout=layout), *projectors]
+
+
+def _projectors(model: Model, config: Config, context: PlanContext) -> list[Model]:
+    from weightcast.runtimes.llama_cpp.vision import vision_part
+
+    part = vision_part(model, config, context) if context.output and context.output.takes_projector else None
+    return [replace(part, is_projector=True)] if part else []
 
 
 def _family_for(config: Config) -> Family:
@@ -117,12 +130,10 @@ def _vector(name: str, values: Sequence[float]) -> Tensor:
     return Tensor(name, DType.F32, (len(values),), (1,), Constant(struct.pack(f"<{len(values)}f", *values)))
 
 
-def _laid_out(model: Model, config: Fields, context: PlanContext) -> dict[str, Tensor]:
+def _laid_out(inventory: Inventory, config: Fields) -> dict[str, Tensor]:
     """Make each tensor that the architecture needs from the source's, and refuse any that is missing or left over."""
-    inventory = Inventory(with_roles(model.tensors, model.config), model.unselected, config)
     tensors: dict[str, Tensor] = {}
     speculative = head_for_llama_cpp(inventory, config)
-    _describe_ignored(inventory.ignored, context)
     head = next((spec for spec in config.family.outer(config) if spec.role.kind is Kind.HEAD), None)
     for block, rule, specs, names in placed_rules(config):
         if config.is_tied and head and names == [EMBEDDING]:
@@ -144,15 +155,21 @@ def _laid_out(model: Model, config: Fields, context: PlanContext) -> dict[str, T
     return tensors | speculative
 
 
-def _describe_ignored(ignored: Mapping[str, Sequence[Tensor]], context: PlanContext) -> None:
+def _describe_ignored(
+    ignored: Mapping[str, Sequence[Tensor]], projectors: Sequence[Model], context: PlanContext, text_only: bool
+) -> None:
+    taken = {each.name for part in projectors for tensor in part.tensors.values() for each in origins_of(tensor)}
     for purpose, tensors in ignored.items():
-        names = [origin_of(tensor).name for tensor in tensors]
+        if not (names := [name for tensor in tensors if (name := origin_of(tensor).name) not in taken]):
+            continue
         context.remarks.left_out += names
         amount = counted(len(names), "tensor")
-        if reason := _NOT_MISSED.get(purpose):
+        # A tower may have layers that its projector never uses.
+        if reason := _NOT_MISSED.get(purpose, f"for {purpose}" if text_only or len(names) < len(tensors) else None):
             context.note("tensors-left-out", f"Left out {amount} {reason}: {listed(names, 2)}.", tensors=names)
         else:
-            text = f"Only the language model is written. Left out {amount} for {purpose}: {listed(names, 2)}."
+            written = "and its vision part are" if projectors else "is"
+            text = f"Only the language model {written} written. Left out {amount} for {purpose}: {listed(names, 2)}."
             context.warn("text-only", text, tensors=names)
 
 
