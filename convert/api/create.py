@@ -264,6 +264,7 @@ def create(
     files_from: PathLike | None = None,
     exclude_files: Patterns = None,
     include_files: Patterns = None,
+    text_only: bool = False,
     metadata: Mapping[str, Any] | None = None,
     overwrite: bool = False,
     verify: bool = False,
