@@ -18,6 +18,7 @@ ROLE_KEYS = {
     "pad": "padding_token_id",
     "sep": "seperator_token_id",
     "mask": "mask_token_id",
+    "cls": "cls_token_id",
 }
 TOKENIZER_CONFIG = "tokenizer_config.json"
 GENERATION_CONFIG = "generation_config.json"

@@ -46,6 +46,8 @@ def encode_tokenizer(document: dict[str, Any]) -> bytes:
     """The merges, which may be an iterator, must be the last entry of the model, and that the last of the document."""
     # Python's fast encoder can't indent.
     encode = json.JSONEncoder(ensure_ascii=False).encode
+    if "merges" not in document["model"]:
+        return encode(document).encode()
     head = encode(document | {"model": document["model"] | {"merges": []}}).encode().removesuffix(b"]}}")
     merges = iter(document["model"]["merges"])
     slices = iter(lambda: list(islice(merges, _SLICE_MERGES)), [])

@@ -38,7 +38,7 @@ from weightcast.transforms.base import PlanContext
 from weightcast.transforms.dequantize.parts import read_descriptor
 from weightcast.transforms.quantization.settings import as_dequantized
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "sentencepiece.bpe.model")
 _EXPERT_KEYS = ("expert_count", "expert_shared_feed_forward_length")
 # These describe the file, or have moved to the config and the tokenizer's files.
 _SPENT_KEYS = (

@@ -26,6 +26,7 @@ from weightcast.runtimes.llama_cpp.layout import (
     known_families,
     layout_of,
 )
+from weightcast.runtimes.llama_cpp.tokenizers.wordpiece import ensure_newer_build_meant
 from weightcast.transforms.base import PlanContext
 from weightcast.transforms.metadata import EditMetadata
 from weightcast.transforms.runtime import source_layout
@@ -50,6 +51,7 @@ def ensure_loadable(model: Model, context: PlanContext) -> None:
             _judge_lost_tensors(model, context)
         else:
             _ensure_end_token(model.metadata)
+            ensure_newer_build_meant(model.metadata, given)
         _ensure_layer_count(model, given)
         _judge_context_length(model, given, context)
 

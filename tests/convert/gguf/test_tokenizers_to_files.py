@@ -63,7 +63,7 @@ def test_equal_scores_are_ranked_by_id_with_a_warning(keys_with):
     ("kind", "changes", "error", "cause"),
     [
         ("bpe", {"model": None}, UnsupportedError, "the file has none"),
-        ("bpe", {"model": "t5"}, UnsupportedError, "kind 't5'"),
+        ("bpe", {"model": "rwkv"}, UnsupportedError, "kind 'rwkv'"),
         ("bpe", {"pre": "falcon"}, UnsupportedError, "rule is 'falcon'"),
         ("bpe", {"pre": None}, UnsupportedError, "does not say how text is split"),
         ("bpe", {"merges": ["x y"]}, DamagedError, "merge 'x y'"),

@@ -115,7 +115,7 @@ def test_the_splitting_rule_follows_from_the_structure(convert, pre_tokenizer, i
 @pytest.mark.parametrize(
     ("document", "cause"),
     [
-        (edited(model={"type": "Unigram"}), "type 'Unigram'"),
+        (edited(model={"type": "WordLevel"}), "type 'WordLevel'"),
         (edited(model={"dropout": 0.1}), "option 'dropout'"),
         (edited(model={"end_of_word_suffix": "</w>"}), "option 'end_of_word_suffix'"),
         (edited(model={"invented": 1}), "option 'invented'"),

@@ -12,12 +12,24 @@ from weightcast.formats.common.wording import counted, listed, quoted
 from weightcast.formats.gguf.metadata import U32
 from weightcast.models.tokenizers.sentencepiece import BYTE, CONTROL, NORMAL, SPACE_MARK, UNKNOWN, USER_DEFINED
 from weightcast.models.tokenizers.settings import ROLE_KEYS, AddedToken, Settings
-from weightcast.runtimes.llama_cpp.tokenizers.vocabulary import OTHER_FORMAT_REMEDY, Vocabulary, is_marker
+from weightcast.runtimes.llama_cpp.tokenizers.unigram import SHORTENS_KEY
+from weightcast.runtimes.llama_cpp.tokenizers.vocabulary import (
+    OTHER_FORMAT_REMEDY,
+    SENTENCEPIECE,
+    UNIGRAM,
+    WORDPIECE,
+    Vocabulary,
+    is_marker,
+    unsupported,
+)
+from weightcast.runtimes.llama_cpp.tokenizers.wordpiece import LOWERCASE_KEY
 from weightcast.transforms.base import PlanContext
 
 _ADDED_SCORE = -1_000.0
 # The first releases of Llama mark these as normalised.
 _LLAMA_MARKERS = ("<unk>", "<s>", "</s>")
+# Only a text for training has these in it.
+_MASKS = ("<mask>", "[MASK]")
 # No key says that a token swallows the whitespace after it. Instead, in a model whose name has this in it,
 # llama.cpp lets all special tokens do so but three. It fails to load if one of those three, or `</s>`, is missing.
 _PHI3_NAME = re.compile(r"(phi)-?3", re.IGNORECASE)
@@ -49,7 +61,7 @@ def fitting_name(name: str, vocabulary: Vocabulary, added: Collection[AddedToken
 
 def overlay_added_tokens(vocabulary: Vocabulary, settings: Settings, context: PlanContext) -> list[AddedToken]:
     """Returns the tokens that were laid over. The vocabulary must already have an entry for each row."""
-    rows, has_json = len(vocabulary.tokens), vocabulary.frame is not None
+    rows, has_json = len(vocabulary.tokens), vocabulary.has_json
     added: dict[int, AddedToken] = {}
     for token in vocabulary.added:
         if added.setdefault(token.id, token).text != token.text:
@@ -129,12 +141,14 @@ def judge_matching(vocabulary: Vocabulary, added: Collection[AddedToken], name: 
             remark = context.note if is_usual else context.warn
             remark("token-matching", difference.format(listed(texts)) + ".", tokens=texts)
 
+    spaced = [] if vocabulary.kind == WORDPIECE or vocabulary.options.get(SHORTENS_KEY) else added
     judge(
-        (token for token in added if token.lstrip),
+        (token for token in spaced if token.lstrip),
         "llama.cpp keeps the whitespace before {}, which the tokenizer drops",
+        is_usual=all(token.text in _MASKS for token in spaced if token.lstrip),
     )
     judge(
-        (token for token in added if token.rstrip and not swallows_spaces(token.text, name)),
+        (token for token in spaced if token.rstrip and not swallows_spaces(token.text, name)),
         "llama.cpp keeps the whitespace after {}, which the tokenizer drops",
     )
     judge(
@@ -145,8 +159,15 @@ def judge_matching(vocabulary: Vocabulary, added: Collection[AddedToken], name: 
         (token for token in added if token.single_word),
         "llama.cpp also finds {} inside a word, where the tokenizer does not",
     )
+    if vocabulary.kind == WORDPIECE and LOWERCASE_KEY not in vocabulary.options:
+        cased = [token for token in added if token.normalized and token.text.lower() != token.text.upper()]
+        judge(
+            cased,
+            "llama.cpp finds {} only as written, but the tokenizer also with other capitals",
+            is_usual=all(token.special for token in cased),
+        )
     # A normaliser that prepends a mark to the text prepends one to these tokens too.
-    if vocabulary.add_space_prefix and vocabulary.prepend_scheme is None:
+    if vocabulary.kind == SENTENCEPIECE and vocabulary.add_space_prefix and vocabulary.prepend_scheme is None:
         normalized = [token for token in vocabulary.added if token.normalized]
         judge(
             normalized,
@@ -161,6 +182,14 @@ def special_keys(vocabulary: Vocabulary, settings: Settings, context: PlanContex
     stops = [roles["eos"]] if "eos" in roles else []
     frame = _frame(vocabulary, settings, roles, context)
     roles |= frame
+    separates = _separates_twice(vocabulary, settings)
+    if vocabulary.kind == WORDPIECE and len(frame) < 2:
+        raise unsupported("a WordPiece model, but no post_processor that puts a token at each end of a text")
+    if separates or vocabulary.kind == WORDPIECE:
+        roles["sep"] = frame["eos"]
+    # These models have their own token for unknown text, whichever the settings name.
+    if vocabulary.kind in (WORDPIECE, UNIGRAM) and "unk" in vocabulary.roles:
+        roles["unk"] = vocabulary.roles["unk"]
     # For byte-level BPE, llama.cpp's choice is never right, and loadable.py refuses unless --metadata gives the id.
     if "eos" not in roles and vocabulary.scores is not None:
         context.warn(
@@ -176,7 +205,21 @@ def special_keys(vocabulary: Vocabulary, settings: Settings, context: PlanContex
         if (text in settings.special or index in special) and vocabulary.types[index] == NORMAL and is_marker(text):
             vocabulary.types[index] = CONTROL
     keys: dict[str, Any] = {key: U32(index) for key, index in ids.items()}
-    return keys | {"add_bos_token": "bos" in frame, "add_eos_token": "eos" in frame}
+    keys |= {"add_bos_token": "bos" in frame, "add_eos_token": "eos" in frame}
+    return keys | ({"add_sep_token": separates} if separates or vocabulary.kind == WORDPIECE else {})
+
+
+def _separates_twice(vocabulary: Vocabulary, settings: Settings) -> bool:
+    """To rank a pair of texts, llama.cpp ends each with eos, and may put sep between them, as RoBERTa does."""
+    if vocabulary.frame is None or len(vocabulary.frame) < 2:
+        return False
+    first, last = vocabulary.frame["bos"], vocabulary.frame["eos"]
+    if vocabulary.pair == [first, None, last, last, None, last]:
+        return True
+    is_ranker = "ForSequenceClassification" in str(settings.config.get("architectures"))
+    if is_ranker and "sep" in settings.named and vocabulary.pair != [first, None, last, None, last]:
+        raise unsupported("a template for pairs of texts that is neither BERT's nor RoBERTa's")
+    return False
 
 
 def _roles(vocabulary: Vocabulary, settings: Settings, context: PlanContext) -> dict[str, int]:
@@ -206,7 +249,7 @@ def _frame(vocabulary: Vocabulary, settings: Settings, roles: dict[str, int], co
         index = vocabulary.frame.get(role)
         if index is not None and not _exists(vocabulary, index):
             raise DamagedError(f"the tokenizer adds the id {quoted(index)} to each text, but no token has it")
-        if flag is not None and bool(flag) != (index is not None):
+        if vocabulary.has_json and flag is not None and bool(flag) != (index is not None):
             context.warn(
                 "tokenizer-files-disagree",
                 f"tokenizer_config.json and tokenizer.json disagree on add_{role}_token. The latter was followed, as "

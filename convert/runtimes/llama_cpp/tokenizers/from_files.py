@@ -1,7 +1,7 @@
-"""Reads a vocabulary from tokenizer.json, from the older pair vocab.json and merges.txt, or from tokenizer.model."""
+"""Reads a vocabulary from tokenizer.json, from SentencePiece's file, or from vocab.json or vocab.txt."""
 
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from weightcast.formats.common.wording import counted, listed, quoted
 from weightcast.models.tokenizers.inputs import expect, optional, read_bytes, read_object, read_text
 from weightcast.models.tokenizers.sentencepiece import (
     BYTE,
+    CONTROL,
     DENORMALIZER,
     NORMAL,
     NORMALIZER,
@@ -31,20 +32,44 @@ from weightcast.runtimes.llama_cpp.tokenizers.merges import (
     ranking_of,
 )
 from weightcast.runtimes.llama_cpp.tokenizers.steps import SPLITTINGS
+from weightcast.runtimes.llama_cpp.tokenizers.unigram import read_unigram, scored_ids, set_options
 from weightcast.runtimes.llama_cpp.tokenizers.vocabulary import (
     BYTE_TOKENS,
+    SENTENCEPIECE,
+    UNIGRAM,
     Vocabulary,
     ensure_rows,
+    first_spanning,
     tokens_by_id,
     unsupported,
 )
+from weightcast.runtimes.llama_cpp.tokenizers.wordpiece import read_wordpiece, wordpiece_parts
 from weightcast.transforms.base import PlanContext
 
 # Any other option of the model, such as dropout or end_of_word_suffix, must be off.
-_KNOWN_OPTIONS = ("type", "vocab", "merges", "unk_token", "fuse_unk", "byte_fallback", "ignore_merges")
-# vocab.json doesn't say how text is split. The tokenizer's class does, or else the model's type.
-_CLASS_SPLITTINGS = {"GPT2Tokenizer": "gpt-2", "Qwen2Tokenizer": "qwen2"}
-_MODEL_SPLITTINGS = {"gpt2": "gpt-2", "qwen2": "qwen2", "qwen3": "qwen2", "qwen3_moe": "qwen2"}
+_KNOWN_OPTIONS = {
+    "BPE": ("merges", "unk_token", "fuse_unk", "byte_fallback", "ignore_merges"),
+    "WordPiece": ("unk_token", "continuing_subword_prefix", "max_input_chars_per_word"),
+    "Unigram": ("unk_id",),
+}
+# The oldest files don't name their model's type, but each type has a field of its own.
+_OWN_FIELDS = {"merges": "BPE", "max_input_chars_per_word": "WordPiece", "unk_id": "Unigram"}
+
+# The other files leave much to the tokenizer's class. Where none is named, the model's type has a usual one.
+_BERT, _ROBERTA, _XLM_ROBERTA = "BertTokenizer", "RobertaTokenizer", "XLMRobertaTokenizer"
+_USUAL_CLASSES = {
+    "gpt2": "GPT2Tokenizer",
+    **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
+    "bert": _BERT,
+    "roberta": _ROBERTA,
+    "xlm-roberta": _XLM_ROBERTA,
+}
+_CLASS_SPLITTINGS = {"GPT2Tokenizer": "gpt-2", _ROBERTA: "gpt-2", "Qwen2Tokenizer": "qwen2"}
+_BERT_TOKENS = {role: f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")}
+_ROBERTA_TOKENS = {"bos": "<s>", "cls": "<s>", "eos": "</s>", "sep": "</s>"} | {
+    role: f"<{role}>" for role in ("unk", "pad", "mask")
+}
+_CLASS_TOKENS = {_BERT: _BERT_TOKENS, _ROBERTA: _ROBERTA_TOKENS, _XLM_ROBERTA: _ROBERTA_TOKENS}
 # The characters that stand for the 256 bytes.
 _ALPHABET = [chr(code) for code in (*range(33, 127), *range(161, 173), *range(174, 324))]
 _SPACE_AND_LINE_FEED = "ĠĊ"
@@ -63,15 +88,7 @@ def from_tokenizer_json(place: Place, rows: int, context: PlanContext) -> Vocabu
 
 
 def from_vocab_and_merges(vocab_file: Place, merges_file: Place, settings: Settings, rows: int) -> Vocabulary:
-    named = settings.tokenizer.get("tokenizer_class") or settings.config.get("tokenizer_class")
-    kind = str(named or settings.config.get("model_type"))
-    splitting = _CLASS_SPLITTINGS.get(kind.removesuffix("Fast")) if named else _MODEL_SPLITTINGS.get(kind)
-    if splitting is None:
-        raise UnsupportedError(
-            f"there is no tokenizer.json, and vocab.json does not say how {quoted(kind)} splits text",
-            "Put the model's tokenizer.json beside it. transformers writes that file when it saves a tokenizer.",
-            path=vocab_file.path,
-        )
+    splitting = _CLASS_SPLITTINGS[_known_class(settings, _CLASS_SPLITTINGS, "vocab.json", vocab_file)]
     if settings.tokenizer.get("add_prefix_space"):
         raise unsupported("add_prefix_space in its tokenizer_config.json").at(path=vocab_file.path)
     vocab = read_object(vocab_file, limits.VOCABULARY_BYTES)
@@ -83,29 +100,80 @@ def from_vocab_and_merges(vocab_file: Place, merges_file: Place, settings: Setti
     return Vocabulary(tokens, types, merges, splitting, nfc=splitting == "qwen2")
 
 
+def from_word_list(place: Place, settings: Settings, rows: int) -> Vocabulary:
+    _known_class(settings, [_BERT], "vocab.txt", place)
+    option = settings.tokenizer.get
+    with located(path=place.path):
+        lines = read_text(place, limits.VOCABULARY_BYTES).removesuffix("\n").split("\n")
+        vocab, unknown = {text: index for index, text in enumerate(lines)}, (_BERT_TOKENS | settings.named)["unk"]
+        normalizer = option("do_lower_case", True), option("strip_accents"), option("tokenize_chinese_chars", True)
+        return read_wordpiece(wordpiece_parts(vocab, unknown, *normalizer), vocab, rows)
+
+
+def _class_of(settings: Settings) -> str:
+    named = settings.tokenizer.get("tokenizer_class") or settings.config.get("tokenizer_class")
+    model_type = str(settings.config.get("model_type"))
+    return str(named).removesuffix("Fast") if named else _USUAL_CLASSES.get(model_type, model_type)
+
+
+def _known_class(settings: Settings, known: Container[str], file_name: str, place: Place) -> str:
+    if (name := _class_of(settings)) not in known:
+        raise UnsupportedError(
+            f"there is no tokenizer.json, and {file_name} does not say how {quoted(name)} splits text",
+            "Put the model's tokenizer.json beside it. transformers writes that file when it saves a tokenizer.",
+            path=place.path,
+        )
+    return name
+
+
+def add_class_defaults(vocabulary: Vocabulary, settings: Settings) -> None:
+    """The classes of encoders have special tokens that no file needs to name, and put two of them around each text."""
+    name = _class_of(settings)
+    if name not in _CLASS_TOKENS:
+        return
+    added = {token.text: token.id for token in (*settings.added, *vocabulary.added)}
+    ids = {}
+    for role, text in (_CLASS_TOKENS[name] | settings.named).items():
+        if (index := added.get(text, vocabulary.id_of(text))) is not None:
+            settings.named[role], ids[role] = text, index
+            settings.special.add(text)
+    if vocabulary.has_json:
+        return
+    if "cls" not in ids or "sep" not in ids:
+        raise DamagedError(f"the vocabulary lacks the cls_token or the sep_token, which {name} adds to each text")
+    vocabulary.frame = {"bos": ids["cls"], "eos": ids["sep"]}
+    vocabulary.pair = [ids["cls"], None, *[ids["sep"]] * (1 if name == _BERT else 2), None, ids["sep"]]
+
+
 def _vocabulary(document: dict[str, Any], batches: Iterable[list[Any]], rows: int, context: PlanContext) -> Vocabulary:
     model = document["model"]
-    # The oldest files don't name their model's type.
-    if (kind := model.get("type", "BPE" if "merges" in model else None)) != "BPE":
-        raise unsupported(f"a model of the type {quoted(kind)} instead of 'BPE'")
+    kind = model.get("type", next((kind for field, kind in _OWN_FIELDS.items() if field in model), None))
+    if not isinstance(kind, str) or kind not in _KNOWN_OPTIONS:
+        raise unsupported(f"a model of the type {quoted(kind)}")
     for option, value in model.items():
-        if value and option not in _KNOWN_OPTIONS:
+        if value and option not in ("type", "vocab", *_KNOWN_OPTIONS[kind]):
             raise unsupported(f"the option {quoted(option)}")
-    vocab = expect(model.get("vocab"), dict, "'vocab'")
-    vocabulary = Vocabulary(*tokens_by_id(vocab, rows), frame=steps.frame(document))
+    if kind == "Unigram":
+        vocab, scores = scored_ids(model)
+        vocabulary, size = read_unigram(document, vocab, scores, rows), len(scores)
+    else:
+        size = len(vocab := expect(model.get("vocab"), dict, "'vocab'"))
+        vocabulary = Vocabulary(*tokens_by_id(vocab, rows)) if kind == "BPE" else read_wordpiece(document, vocab, rows)
+    vocabulary.has_json, vocabulary.frame, vocabulary.pair = True, steps.frame(document), steps.framed(document, "pair")
     vocabulary.nfc = steps.NFC in steps.steps_of(document, "normalizer")
     entries = optional(document.get("added_tokens"), list, "'added_tokens'")
     vocabulary.added = [AddedToken.parse(expect(each, dict, "an added token").get("id"), each) for each in entries]
-    _check_added_ids(vocabulary, vocab, rows)
+    _check_added_ids(vocabulary, vocab, size, rows)
+    if kind != "BPE":
+        return vocabulary
     if (unknown := optional(model.get("unk_token"), str, "'unk_token'")) in vocab:
         vocabulary.roles["unk"] = vocab[unknown]
     (_read_byte_level if steps.is_byte_level(document) else _read_scored)(vocabulary, document, batches, context)
     return vocabulary
 
 
-def _check_added_ids(vocabulary: Vocabulary, vocab: dict[str, int], rows: int) -> None:
+def _check_added_ids(vocabulary: Vocabulary, vocab: dict[str, int], following: int, rows: int) -> None:
     """`tokenizers` takes no notice of an added token's id. It looks the text up, or else takes the next number."""
-    following = len(vocab)
     owners: dict[int, str] = {}
     for token in vocabulary.added:
         if owners.get(token.id) == token.text:
@@ -165,13 +233,13 @@ def _read_scored(
         raise unsupported("neither a 'ByteLevel' pre_tokenizer nor byte_fallback")
     if model.get("ignore_merges"):
         raise unsupported("ignore_merges without a 'ByteLevel' pre_tokenizer")
+    vocabulary.kind = SENTENCEPIECE
     vocabulary.add_space_prefix, vocabulary.prepend_scheme = spacing.add_space_prefix, spacing.prepend_scheme
     for name in filter(vocab.__contains__, BYTE_TOKENS):
         vocabulary.types[vocab[name]] = BYTE
     if "unk" in vocabulary.roles:
         vocabulary.types[vocabulary.roles["unk"]] = UNKNOWN
-    spanning = (text for text in _ordinary_tokens(vocabulary) if SPACE_MARK in text[1:])
-    if spacing.splits and (token := next(spanning, None)):
+    if spacing.splits and (token := first_spanning(_ordinary_tokens(vocabulary))):
         raise unsupported(f"a 'Metaspace' that splits at spaces, but also the token {quoted(token)}")
     ranking = ranking_of(batches, vocab, len(vocabulary.tokens))
     vocabulary.scores = [-float(rank) for rank in ranking.ranks]
@@ -203,12 +271,17 @@ def from_sentencepiece(place: Place, settings: Settings, rows: int) -> Vocabular
                 "this is not a whole SentencePiece model",
                 "Download it again. If it is of another kind, put the model's tokenizer.json beside it.",
             ) from None
-        vocabulary = Vocabulary(tokens, types, scores=scores)
+        vocabulary = Vocabulary(tokens, types, scores=scores, kind=SENTENCEPIECE)
         trainer, normalizer = parts[TRAINER], parts[NORMALIZER]
         _check_options(trainer, normalizer, parts[DENORMALIZER])
         ensure_rows(len(vocabulary.tokens), rows)
-    prefix = settings.tokenizer.get("add_prefix_space")
-    vocabulary.add_space_prefix = bool(normalizer.get(_ADD_DUMMY_PREFIX, True) if prefix is None else prefix)
+        prefix = settings.tokenizer.get("add_prefix_space")
+        vocabulary.add_space_prefix = bool(normalizer.get(_ADD_DUMMY_PREFIX, True) if prefix is None else prefix)
+        if _is_unigram(trainer):
+            if not isinstance(character_map := normalizer.get(_CHARACTER_MAP, b""), bytes):
+                raise DamagedError("the character map is only a number")
+            vocabulary.kind, shortens = UNIGRAM, bool(normalizer.get(_REMOVE_EXTRA_SPACES, True))
+            set_options(vocabulary, character_map, shortens=shortens, adds_space=vocabulary.add_space_prefix)
     if vocabulary.add_space_prefix and settings.tokenizer.get("legacy") is False:
         # transformers then puts no space after a special token, unlike SentencePiece and llama.cpp.
         vocabulary.prepend_scheme = "first"
@@ -222,18 +295,39 @@ def from_sentencepiece(place: Place, settings: Settings, rows: int) -> Vocabular
     return vocabulary
 
 
+def from_shifted_sentencepiece(place: Place, settings: Settings, rows: int) -> Vocabulary:
+    """XLM-R has four special tokens where its file has three, so the other ids are one higher. The mask comes last."""
+    _known_class(settings, [_XLM_ROBERTA], "sentencepiece.bpe.model", place)
+    vocabulary, named = from_sentencepiece(place, settings, rows), _ROBERTA_TOKENS | settings.named
+    with located(path=place.path):
+        if vocabulary.kind != UNIGRAM or vocabulary.scores is None:
+            raise unsupported(f"a BPE model, which {_XLM_ROBERTA} takes for a unigram model")
+        vocabulary.tokens[:3] = [named[role] for role in ("bos", "pad", "eos", "unk")]
+        vocabulary.types[:3], vocabulary.scores[:3] = [CONTROL, CONTROL, CONTROL, UNKNOWN], [0.0] * 4
+        ensure_rows(len(vocabulary.tokens), rows)
+    vocabulary.roles = {"unk": 3}
+    vocabulary.added = [AddedToken(len(vocabulary.tokens), named["mask"], special=True)]
+    return vocabulary
+
+
+def _is_unigram(trainer: dict[int, Any]) -> bool:
+    if (kind := _MODEL_TYPES.get(trainer.get(_MODEL_TYPE, 1), "unknown")) not in ("BPE", "unigram"):
+        raise unsupported(f"a model of the type '{kind}'")
+    return kind == "unigram"
+
+
 def _check_options(trainer: dict[int, Any], normalizer: dict[int, Any], denormalizer: dict[int, Any]) -> None:
-    if (kind := _MODEL_TYPES.get(trainer.get(_MODEL_TYPE, 1), "unknown")) != "BPE":
-        raise unsupported(f"a model of the type '{kind}' instead of 'BPE'")
-    if not trainer.get(_BYTE_FALLBACK):
-        raise unsupported("no byte_fallback")
+    is_unigram = _is_unigram(trainer)
+    # llama.cpp's BPE always falls back on bytes, and its unigram model never does.
+    if bool(trainer.get(_BYTE_FALLBACK)) == is_unigram:
+        raise unsupported("byte_fallback in a model of the type 'unigram'" if is_unigram else "no byte_fallback")
     if trainer.get(_SPACE_AS_SUFFIX):
         raise unsupported("the option 'treat_whitespace_as_suffix'")
     if not normalizer.get(_ESCAPE_SPACES, True):
         raise unsupported("the option 'escape_whitespaces' off")
-    if normalizer.get(_REMOVE_EXTRA_SPACES, True):
+    if not is_unigram and normalizer.get(_REMOVE_EXTRA_SPACES, True):
         raise unsupported("the option 'remove_extra_whitespaces', which shortens each run of spaces")
-    for part, spec in (("normalizer", normalizer), ("denormalizer", denormalizer)):
+    for part, spec in (("normalizer", {} if is_unigram else normalizer), ("denormalizer", denormalizer)):
         if spec.get(_CHARACTER_MAP):
             name = spec.get(_NAME)
             raise unsupported(f"the {part} {quoted(name.decode(errors='replace') if isinstance(name, bytes) else '')}")

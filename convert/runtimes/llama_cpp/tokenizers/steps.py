@@ -127,6 +127,15 @@ def steps_of(document: Mapping[str, Any], part: str) -> list[Step]:
     return found
 
 
+def sequence(part: str, members: list[Any]) -> Step | None:
+    """The reverse of `steps_of`."""
+    return {"type": "Sequence", SEQUENCES[part]: members} if len(members) > 1 else next(iter(members), None)
+
+
+def metaspace(scheme: str, *, splits: bool) -> Step:
+    return {"type": "Metaspace", "replacement": SPACE_MARK, "prepend_scheme": scheme, "split": splits}
+
+
 def is_byte_level(document: Mapping[str, Any]) -> bool:
     return any(step.get("type") == "ByteLevel" for step in steps_of(document, "pre_tokenizer"))
 
@@ -135,10 +144,10 @@ def byte_level_splitting(document: Mapping[str, Any], ignore_merges: bool) -> st
     """The name of llama.cpp's rule that splits text as these steps do."""
     for step in steps_of(document, "normalizer"):
         if step != NFC:
-            raise _unknown("normalizer", step)
+            raise unknown_step("normalizer", step)
     for step in steps_of(document, "decoder"):
         if step.get("type") != "ByteLevel":
-            raise _unknown("decoder", step)
+            raise unknown_step("decoder", step)
     *splits, last = steps_of(document, "pre_tokenizer")
     if last.get("type") != "ByteLevel":
         raise unsupported(f"the pre_tokenizer {quoted(last.get('type'))} after 'ByteLevel'")
@@ -154,7 +163,7 @@ def _pattern(step: Step) -> str:
     if step.get("type") == "Digits" and step.get("individual_digits"):
         return DIGIT
     if step.get("type") != "Split":
-        raise _unknown("pre_tokenizer", step)
+        raise unknown_step("pre_tokenizer", step)
     regex = expect(step.get("pattern"), dict, "the pattern of a 'Split'").get("Regex")
     if not isinstance(regex, str):
         raise unsupported("a 'Split' at a fixed text")
@@ -169,23 +178,23 @@ def spacing(document: Mapping[str, Any]) -> Spacing:
     normalizers = steps_of(document, "normalizer")
     for step in normalizers:
         if step not in (NFC, PREPEND_MARK, SPACES_TO_MARKS):
-            raise _unknown("normalizer", step)
+            raise unknown_step("normalizer", step)
     marked, prefixes, scheme, splits = SPACES_TO_MARKS in normalizers, normalizers.count(PREPEND_MARK), None, False
     for step in steps_of(document, "pre_tokenizer"):
         if step.get("type") == "Metaspace" and step.get("replacement") == SPACE_MARK:
             marked, splits = True, splits or bool(step.get("split", True))
             # Metaspace adds nothing to text that a normaliser has already begun with a mark.
-            scheme = None if prefixes else _prepend_scheme(step)
+            scheme = None if prefixes else prepend_scheme(step)
         # Gemma splits at spaces when its normaliser has left none.
         elif not (marked and _splits_at_spaces(step)):
-            raise _unknown("pre_tokenizer", step)
+            raise unknown_step("pre_tokenizer", step)
     if not marked:
         raise unsupported(f"no step that turns bytes into characters, or spaces into '{SPACE_MARK}'")
     if prefixes > 1:
         raise unsupported("more than one 'Prepend' normalizer")
     for step in steps_of(document, "decoder"):
         if step not in (MARKS_TO_SPACES, STRIP_SPACE) and step.get("type") not in ("ByteFallback", "Fuse", "Metaspace"):
-            raise _unknown("decoder", step)
+            raise unknown_step("decoder", step)
     return Spacing(bool(prefixes or scheme), scheme, splits)
 
 
@@ -193,7 +202,7 @@ def _splits_at_spaces(step: Step) -> bool:
     return step.get("type") == "Split" and step.get("pattern") == {"String": " "} and not step.get("invert")
 
 
-def _prepend_scheme(step: Step) -> str | None:
+def prepend_scheme(step: Step) -> str | None:
     scheme = "never" if step.get("add_prefix_space") is False else step.get("prepend_scheme", "always")
     if scheme not in ("never", "first", "always"):
         raise unsupported(f"the prepend_scheme {quoted(scheme)}")
@@ -202,39 +211,53 @@ def _prepend_scheme(step: Step) -> str | None:
 
 def frame(document: Mapping[str, Any]) -> dict[str, int]:
     """The ids that the post-processor puts before and after a text, by "bos" and "eos"."""
-    ends: dict[str, list[Any]] = {"bos": [], "eos": []}
+    ids = framed(document, "single")
+    if ids.count(None) != 1:
+        raise unsupported("a post_processor that does not hold the text exactly once")
+    ends = {"bos": ids[: ids.index(None)], "eos": ids[ids.index(None) + 1 :]}
+    for end, found in zip(("before", "after"), ends.values(), strict=True):
+        if len(found) > 1:
+            raise unsupported(f"a post_processor that puts {counted(len(found), 'token')} {end} each text")
+    return {role: index for role, found in ends.items() for index in found if index is not None}
+
+
+def framed(document: Mapping[str, Any], template: str) -> list[int | None]:
+    """The ids that the post-processor makes of a "single" text or a "pair", with None for each text."""
+    results: list[list[int | None]] = []
     for step in steps_of(document, "post_processor"):
         if step.get("type") == "TemplateProcessing":
-            _add_template(step, ends)
+            results.append(_filled(step, template))
         elif step.get("type") in ("RobertaProcessing", "BertProcessing"):
-            ends["bos"] += expect(step.get("cls"), list, "'cls'")[1:]
-            ends["eos"] += expect(step.get("sep"), list, "'sep'")[1:]
+            first, last = (_ids(expect(step.get(role), list, f"'{role}'")[1:]) for role in ("cls", "sep"))
+            second = [*last * (step["type"] == "RobertaProcessing"), None, *last]
+            results.append([*first, None, *last, *second * (template == "pair")])
         # After the model, ByteLevel only adjusts offsets.
         elif step.get("type") != "ByteLevel":
-            raise _unknown("post_processor", step)
-    for end, ids in zip(("before", "after"), ends.values(), strict=True):
-        if len(ids) > 1:
-            raise unsupported(f"a post_processor that puts {counted(len(ids), 'token')} {end} each text")
-    return {role: expect(ids[0], int, "an id of the post_processor") for role, ids in ends.items() if ids}
+            raise unknown_step("post_processor", step)
+    if len(framing := [ids for ids in results if any(index is not None for index in ids)] or results[:1]) > 1:
+        raise unsupported("more than one post_processor that adds tokens")
+    return framing[0] if framing else [None]
 
 
-def _add_template(step: Step, ends: dict[str, list[Any]]) -> None:
+def _filled(step: Step, template: str) -> list[int | None]:
     known = optional(step.get("special_tokens"), dict, "'special_tokens'")
-    texts = 0
-    for item in expect(step.get("single"), list, "the template 'single'"):
+    ids: list[int | None] = []
+    for item in optional(step.get(template), list, f"the template '{template}'"):
         if "Sequence" in expect(item, dict, "an item of the template"):
-            texts += 1
+            ids.append(None)
             continue
         name = expect(expect(item.get("SpecialToken"), dict, "an item of the template").get("id"), str, "its id")
         if name not in known:
             raise DamagedError(f"the post_processor uses {quoted(name)}, but does not define it")
-        ids = expect(known[name], dict, "a special token of the template").get("ids")
-        ends["eos" if texts else "bos"] += expect(ids, list, "'ids'")
-    if texts != 1:
-        raise unsupported("a post_processor that does not hold the text exactly once")
+        ids += _ids(expect(known[name], dict, "a special token of the template").get("ids"))
+    return ids
 
 
-def _unknown(part: str, step: Step) -> UnsupportedError:
+def _ids(values: Any) -> list[int | None]:
+    return [expect(value, int, "an id of the post_processor") for value in expect(values, list, "'ids'")]
+
+
+def unknown_step(part: str, step: Step) -> UnsupportedError:
     options = ", ".join(f"{quoted(key)}: {_shown(value)}" for key, value in list(step.items())[:5] if key != "type")
     return unsupported(f"the {part} {quoted(step.get('type'))}" + (f" ({options})" if options else ""))
 

@@ -12,7 +12,7 @@ from weightcast.formats.common.wording import quoted
 from weightcast.formats.gguf.metadata import ARCHITECTURE_KEY
 from weightcast.models.config import json_bytes
 from weightcast.models.tokenizers.inputs import ensure_unicode
-from weightcast.models.tokenizers.sentencepiece import CONTROL, NORMAL, SPACE_MARK, UNKNOWN, USER_DEFINED
+from weightcast.models.tokenizers.sentencepiece import CONTROL, NORMAL, UNKNOWN, USER_DEFINED
 from weightcast.models.tokenizers.settings import GENERATION_CONFIG, ROLE_KEYS, TEMPLATE_FILE, TOKENIZER_CONFIG
 from weightcast.models.tokenizers.sliced_json import encode_tokenizer
 from weightcast.runtimes.llama_cpp.attention import FULL_LENGTH_KEY
@@ -20,14 +20,31 @@ from weightcast.runtimes.llama_cpp.tokenizers import steps
 from weightcast.runtimes.llama_cpp.tokenizers.added_tokens import HARMONY_ENDS, STOP_KEYS, TURN_ENDS, swallows_spaces
 from weightcast.runtimes.llama_cpp.tokenizers.merges import merges_for_scores
 from weightcast.runtimes.llama_cpp.tokenizers.steps import DIGIT, GPT2, splitting_named
-from weightcast.runtimes.llama_cpp.tokenizers.vocabulary import FILLER, PREFIX, TEMPLATE_KEY, ensure_distinct
+from weightcast.runtimes.llama_cpp.tokenizers.unigram import unigram_parts
+from weightcast.runtimes.llama_cpp.tokenizers.vocabulary import (
+    BYTE_LEVEL,
+    FILLER,
+    PREFIX,
+    SENTENCEPIECE,
+    TEMPLATE_KEY,
+    UNIGRAM,
+    WORDPIECE,
+    ensure_distinct,
+    with_continuation,
+)
+from weightcast.runtimes.llama_cpp.tokenizers.wordpiece import LOWERCASE_KEY, STRIP_ACCENTS_KEY, wordpiece_parts
 from weightcast.transforms.base import PlanContext
 
 _REMEDY = "Name a folder that has the model's tokenizer with --files-from."
 # A template's name becomes part of a path.
 _TEMPLATE_NAME = re.compile(r"[A-Za-z0-9_-]{1,100}")
-# llama.cpp's SentencePiece has these where the keys are absent.
-_SENTENCEPIECE_IDS = {"unk": 0, "bos": 1, "eos": 2}
+# For each kind of tokenizer, the ids that llama.cpp takes where the keys are absent.
+_DEFAULT_IDS = {
+    BYTE_LEVEL: {},
+    SENTENCEPIECE: {"unk": 0, "bos": 1, "eos": 2},
+    WORDPIECE: {"pad": 0, "unk": 100, "bos": 101, "sep": 102},
+    UNIGRAM: {"pad": 0, "eos": 1, "unk": 2},
+}
 # With these splitting rules, it puts bos before each text unless a key says otherwise.
 _ADDING_BOS = ("llama-bpe", "llama3", "llama-v3", "tekken")
 
@@ -60,21 +77,32 @@ def _rebuilding() -> Iterator[None]:
 
 def _document(metadata: Mapping[str, Any], context: PlanContext) -> dict[str, Any]:
     kind, roles = metadata.get(f"{PREFIX}model"), _roles(metadata)
-    if kind not in ("gpt2", "llama"):
+    if str(kind) not in _DEFAULT_IDS:
         raise UnsupportedError("the file has none" if kind is None else f"it is of the kind {quoted(kind)}")
     tokens, types = _tokens(metadata, roles)
     ensure_distinct(tokens)
     vocab = {text: index for index, text in enumerate(tokens)}
-    parts = _byte_level(metadata, vocab) if kind == "gpt2" else _sentencepiece(metadata, vocab, types, context)
-    if kind == "llama" and "unk" in roles:
-        parts["model"]["unk_token"] = tokens[roles["unk"]]
+    unknown = tokens[roles["unk"]] if "unk" in roles else None
+    if kind == BYTE_LEVEL:
+        parts = _byte_level(metadata, vocab)
+    elif kind == SENTENCEPIECE:
+        parts = _sentencepiece(metadata, vocab, types, context)
+        parts["model"]["unk_token"] = unknown
+    elif unknown is None:
+        raise DamagedError("no token stands for unknown text")
+    elif kind == UNIGRAM:
+        parts = unigram_parts(metadata, tokens, _scores(metadata, len(tokens)), roles["unk"])
+    else:
+        lowercase = bool(metadata.get(PREFIX + LOWERCASE_KEY, True))
+        strip_accents = bool(metadata.get(PREFIX + STRIP_ACCENTS_KEY, lowercase))
+        parts = wordpiece_parts(vocab, unknown, lowercase, None if strip_accents == lowercase else strip_accents)
     frame = {role: tokens[roles[role]] for role, is_added in _framing(metadata, roles).items() if is_added}
     return {
         "version": "1.0",
         "truncation": None,
         "padding": None,
         "added_tokens": _added_tokens(tokens, types, str(metadata.get("general.name"))),
-        "post_processor": _post_processor(frame, vocab),
+        "post_processor": _post_processor(frame, _second_text(metadata, frame, roles, tokens), vocab),
         **parts,
     }
 
@@ -85,7 +113,7 @@ def _settings_files(metadata: Mapping[str, Any], context: PlanContext) -> dict[s
     settings = {
         # Any other class would put its own steps in the place of those in tokenizer.json.
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "model_input_names": ["input_ids", "attention_mask"],
+        "model_input_names": ["input_ids", *["token_type_ids"] * _has_text_types(metadata), "attention_mask"],
         "clean_up_tokenization_spaces": False,
         **{f"{role}_token": tokens[index] for role, index in roles.items()},
         **{f"add_{role}_token": is_added for role, is_added in _framing(metadata, roles).items()},
@@ -104,16 +132,40 @@ def _settings_files(metadata: Mapping[str, Any], context: PlanContext) -> dict[s
 
 def _framing(metadata: Mapping[str, Any], roles: Mapping[str, int]) -> dict[str, bool]:
     """Whether llama.cpp puts "bos" before each text, and "eos" after it."""
-    adds_bos = metadata.get(f"{PREFIX}model") == "llama" or metadata.get(f"{PREFIX}pre") in _ADDING_BOS
+    kind = metadata.get(f"{PREFIX}model")
+    adds_bos = kind == SENTENCEPIECE or metadata.get(f"{PREFIX}pre") in _ADDING_BOS
     return {
-        role: bool(metadata.get(f"{PREFIX}add_{role}_token", default)) and role in roles
-        for role, default in (("bos", adds_bos), ("eos", False))
+        role: bool(kind == WORDPIECE or metadata.get(f"{PREFIX}add_{role}_token", default)) and role in roles
+        for role, default in (("bos", adds_bos), ("eos", kind == UNIGRAM))
     }
 
 
+def _second_text(
+    metadata: Mapping[str, Any], frame: Mapping[str, str], roles: Mapping[str, int], tokens: list[str]
+) -> tuple[str | None, int]:
+    """The token that begins the second text of a pair, and that text's type. An encoder does not repeat bos."""
+    if "sep" not in roles or len(frame) < 2:
+        return frame.get("bos"), 1
+    return tokens[roles["sep"]] if _separates_twice(metadata) else None, int(_has_text_types(metadata))
+
+
+def _separates_twice(metadata: Mapping[str, Any]) -> bool:
+    """In older files with WordPiece, sep stands in for an eos that is not added."""
+    if metadata.get(f"{PREFIX}model") == WORDPIECE and not metadata.get(f"{PREFIX}add_eos_token"):
+        return False
+    return bool(metadata.get(f"{PREFIX}add_sep_token", metadata.get(f"{PREFIX}pre") == "roberta-bpe"))
+
+
+def _has_text_types(metadata: Mapping[str, Any]) -> bool:
+    """Whether the model is told which text of a pair each token belongs to, as BERT is."""
+    return metadata.get(f"{PREFIX}model") == WORDPIECE and not _separates_twice(metadata)
+
+
 def _roles(metadata: Mapping[str, Any]) -> dict[str, int]:
-    defaults = _SENTENCEPIECE_IDS if metadata.get(f"{PREFIX}model") == "llama" else {}
-    found = {role: _token_id(metadata, key, defaults.get(role)) for role, key in ROLE_KEYS.items()}
+    kind = str(metadata.get(f"{PREFIX}model"))
+    found = {role: _token_id(metadata, key, _DEFAULT_IDS.get(kind, {}).get(role)) for role, key in ROLE_KEYS.items()}
+    if kind == WORDPIECE:
+        found |= {"cls": found["bos"], "eos": found["sep"]}
     return {role: index for role, index in found.items() if index is not None}
 
 
@@ -141,7 +193,17 @@ def _tokens(metadata: Mapping[str, Any], roles: Mapping[str, int]) -> tuple[list
         tokens.pop()
     ensure_unicode("".join(tokens), "a token")
     typed = f"{PREFIX}token_type" in metadata
-    return tokens, _array(metadata, "token_type", int, len(tokens)) if typed else [NORMAL] * len(tokens)
+    types = _array(metadata, "token_type", int, len(tokens)) if typed else [NORMAL] * len(tokens)
+    if metadata.get(f"{PREFIX}model") == WORDPIECE:
+        tokens = list(map(with_continuation, tokens, types))
+    return tokens, types
+
+
+def _scores(metadata: Mapping[str, Any], length: int) -> list[float]:
+    scores = _array(metadata, "scores", float, length)
+    if any(map(math.isnan, scores)):
+        raise DamagedError("a token's score is not a number")
+    return scores
 
 
 def _added_tokens(tokens: list[str], types: list[int], name: str) -> list[dict[str, Any]]:
@@ -169,8 +231,8 @@ def _byte_level(metadata: Mapping[str, Any], vocab: dict[str, int]) -> dict[str,
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
     splits = [_split(pattern) for pattern in rule.patterns if pattern != GPT2]
     return {
-        "normalizer": _sequence("normalizer", _nfc(metadata)),
-        "pre_tokenizer": _sequence("pre_tokenizer", [*splits, byte_level | {"use_regex": GPT2 in rule.patterns}]),
+        "normalizer": steps.sequence("normalizer", _nfc(metadata)),
+        "pre_tokenizer": steps.sequence("pre_tokenizer", [*splits, byte_level | {"use_regex": GPT2 in rule.patterns}]),
         "decoder": byte_level | {"use_regex": True},
         "model": _model(vocab, merges, ignore_merges=rule.ignore_merges),
     }
@@ -185,9 +247,7 @@ def _split(pattern: str) -> steps.Step:
 def _sentencepiece(
     metadata: Mapping[str, Any], vocab: dict[str, int], types: list[int], context: PlanContext
 ) -> dict[str, Any]:
-    scores = _array(metadata, "scores", float, len(vocab))
-    if any(map(math.isnan, scores)):
-        raise DamagedError("a token's score is not a number")
+    scores = _scores(metadata, len(vocab))
     scored = [(text, scores[index]) for text, index in vocab.items() if types[index] == NORMAL]
     if len({score for _, score in scored}) == 1:
         context.warn(
@@ -200,14 +260,14 @@ def _sentencepiece(
     scheme = metadata.get(f"{PREFIX}metaspace.prepend_scheme")
     normalizers, pre_tokenizer = _nfc(metadata), None
     if adds_space and scheme in ("first", "always"):
-        pre_tokenizer = {"type": "Metaspace", "replacement": SPACE_MARK, "prepend_scheme": scheme, "split": False}
+        pre_tokenizer = steps.metaspace(scheme, splits=False)
     else:
         normalizers += [*[steps.PREPEND_MARK] * adds_space, steps.SPACES_TO_MARKS]
     decoders = [steps.MARKS_TO_SPACES, {"type": "ByteFallback"}, {"type": "Fuse"}, *[steps.STRIP_SPACE] * adds_space]
     return {
-        "normalizer": _sequence("normalizer", normalizers),
+        "normalizer": steps.sequence("normalizer", normalizers),
         "pre_tokenizer": pre_tokenizer,
-        "decoder": _sequence("decoder", decoders),
+        "decoder": steps.sequence("decoder", decoders),
         "model": _model(vocab, merges_for_scores(scored, vocab), byte_fallback=True, fuse_unk=True),
     }
 
@@ -216,26 +276,28 @@ def _nfc(metadata: Mapping[str, Any]) -> list[steps.Step]:
     return [steps.NFC] if metadata.get(f"{PREFIX}normalizer.nfc") else []
 
 
-def _sequence(part: str, members: list[Any]) -> steps.Step | None:
-    return {"type": "Sequence", steps.SEQUENCES[part]: members} if len(members) > 1 else next(iter(members), None)
-
-
 def _model(vocab: dict[str, int], merges: Iterable[Any], **options: bool) -> dict[str, Any]:
     absent = dict.fromkeys(("dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix"))
     off = dict.fromkeys(("fuse_unk", "byte_fallback", "ignore_merges"), False)
     return {"type": "BPE", **absent, **off, **options, "vocab": vocab, "merges": merges}
 
 
-def _post_processor(frame: Mapping[str, str], vocab: Mapping[str, int]) -> steps.Step:
-    def framed(name: str, type_id: int) -> list[steps.Step]:
-        ends = {role: [{"SpecialToken": {"id": text, "type_id": type_id}}] for role, text in frame.items()}
-        return [*ends.get("bos", []), {"Sequence": {"id": name, "type_id": type_id}}, *ends.get("eos", [])]
+def _post_processor(frame: Mapping[str, str], second: tuple[str | None, int], vocab: Mapping[str, int]) -> steps.Step:
+    def framed(name: str, first: str | None, type_id: int) -> list[steps.Step]:
+        before, after = (
+            [{"SpecialToken": {"id": text, "type_id": type_id}}] * (text is not None)
+            for text in (first, frame.get("eos"))
+        )
+        return [*before, {"Sequence": {"id": name, "type_id": type_id}}, *after]
 
+    single, used = framed("A", frame.get("bos"), 0), (*frame.values(), second[0])
     return {
         "type": "TemplateProcessing",
-        "single": framed("A", 0),
-        "pair": framed("A", 0) + framed("B", 1),
-        "special_tokens": {text: {"id": text, "ids": [vocab[text]], "tokens": [text]} for text in frame.values()},
+        "single": single,
+        "pair": single + framed("B", *second),
+        "special_tokens": {
+            text: {"id": text, "ids": [vocab[text]], "tokens": [text]} for text in used if text is not None
+        },
     }
 
 

@@ -8,6 +8,7 @@ from weightcast.formats.common import limits
 from weightcast.formats.common.errors import DamagedError, UnsupportedError, located
 from weightcast.formats.common.wording import listed, quoted
 from weightcast.formats.gguf.metadata import F32, I32, Array
+from weightcast.models.tokenizers.sentencepiece import NORMAL
 from weightcast.models.tokenizers.settings import DEFAULT_TEMPLATE, Settings, templates_in
 from weightcast.places.base import Place
 from weightcast.runtimes.llama_cpp.tokenizers.added_tokens import (
@@ -17,17 +18,24 @@ from weightcast.runtimes.llama_cpp.tokenizers.added_tokens import (
     special_keys,
 )
 from weightcast.runtimes.llama_cpp.tokenizers.from_files import (
+    add_class_defaults,
     from_sentencepiece,
+    from_shifted_sentencepiece,
     from_tokenizer_json,
     from_vocab_and_merges,
+    from_word_list,
 )
 from weightcast.runtimes.llama_cpp.tokenizers.steps import APPROXIMATED
 from weightcast.runtimes.llama_cpp.tokenizers.vocabulary import (
+    BYTE_LEVEL,
     PREFIX,
+    SENTENCEPIECE,
     TEMPLATE_KEY,
+    WORDPIECE,
     Vocabulary,
     missing_bytes,
     unsupported,
+    with_word_start,
 )
 from weightcast.transforms.base import PlanContext
 
@@ -44,6 +52,7 @@ def tokenizer_keys(
     settings = Settings(files, config)
     vocabulary, place = _read_vocabulary(files, settings, rows, context)
     with located(path=place.path):
+        add_class_defaults(vocabulary, settings)
         vocabulary.extend_to(rows)
         added = overlay_added_tokens(vocabulary, settings, context)
         fitting = fitting_name(name, vocabulary, added)
@@ -72,25 +81,44 @@ def _read_vocabulary(
         return from_sentencepiece(place, settings, rows), place
     if (place := files.get("vocab.json")) and "merges.txt" in files:
         return from_vocab_and_merges(place, files["merges.txt"], settings, rows), place
+    if place := files.get("vocab.txt"):
+        return from_word_list(place, settings, rows), place
+    if place := files.get("sentencepiece.bpe.model"):
+        return from_shifted_sentencepiece(place, settings, rows), place
     raise UnsupportedError(
-        "llama.cpp needs a tokenizer, but the model has no tokenizer.json, tokenizer.model, or vocab.json with "
-        "merges.txt",
+        "llama.cpp needs a tokenizer, but the model has no tokenizer.json, tokenizer.model, vocab.json with "
+        "merges.txt, vocab.txt or sentencepiece.bpe.model",
         "Name a folder that has the model's tokenizer with --files-from.",
     )
 
 
 def _vocabulary_keys(vocabulary: Vocabulary, context: PlanContext) -> dict[str, Any]:
+    if vocabulary.kind == WORDPIECE:
+        pieces = zip(vocabulary.tokens, vocabulary.types, strict=True)
+        vocabulary.tokens = [with_word_start(text or "") if kind == NORMAL else text for text, kind in pieces]
+        context.note(
+            "splitting-approximated",
+            "llama.cpp only approximates BERT's normaliser. Korean, words with combining marks, as in Hindi and Thai, "
+            "and words of over 100 characters may get other tokens.",
+        )
     keys: dict[str, Any] = {
-        "model": "gpt2" if vocabulary.scores is None else "llama",
+        "model": vocabulary.kind,
         "pre": vocabulary.splitting,
         "tokens": Array(str, vocabulary.filled_tokens()),
         "token_type": Array(I32, vocabulary.types),
+        **vocabulary.options,
     }
-    if vocabulary.scores is None:
+    if vocabulary.kind == BYTE_LEVEL:
         keys["merges"] = Array(str, vocabulary.merges or ())
-    else:
-        if missing := missing_bytes(vocabulary.tokens):
-            raise unsupported(f"no token for the bytes {listed(missing)}")
+    if vocabulary.kind == SENTENCEPIECE and (missing := missing_bytes(vocabulary.tokens)):
+        raise unsupported(f"no token for the bytes {listed(missing)}")
+    if vocabulary.keeps_last_space:
+        context.note(
+            "token-matching",
+            "llama.cpp drops whitespace at the end of a text and before a special token, but the tokenizer makes a "
+            "token of it. Other text gets the same tokens.",
+        )
+    if vocabulary.scores is not None:
         keys |= {"scores": Array(F32, vocabulary.scores), "add_space_prefix": vocabulary.add_space_prefix}
     if vocabulary.splitting in APPROXIMATED:
         context.note(

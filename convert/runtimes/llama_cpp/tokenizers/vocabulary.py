@@ -10,13 +10,17 @@ from weightcast.formats.common import limits
 from weightcast.formats.common.errors import DamagedError, UnsupportedError
 from weightcast.formats.common.wording import counted, quoted
 from weightcast.models.tokenizers.inputs import ensure_unicode
-from weightcast.models.tokenizers.sentencepiece import NORMAL, UNUSED
+from weightcast.models.tokenizers.sentencepiece import CONTROL, NORMAL, SPACE_MARK, UNUSED
 from weightcast.models.tokenizers.settings import AddedToken
 from weightcast.models.tokenizers.vocabularies import Tokens, sorted_by_kind
 
 PREFIX, TEMPLATE_KEY = "tokenizer.ggml.", "tokenizer.chat_template"
 BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 FILLER = re.compile(r"\[PAD[0-9]+\]_*")
+# The kinds of tokenizer, as the key `model` names them.
+BYTE_LEVEL, SENTENCEPIECE, WORDPIECE, UNIGRAM = "gpt2", "llama", "bert", "t5"
+# A piece of WordPiece's has this in front unless it begins a word.
+CONTINUATION = "##"
 
 _FILLER_SCORE = -10_000.0
 
@@ -37,9 +41,17 @@ class Vocabulary:
     # When a Metaspace step puts that space: "first" or "always".
     prepend_scheme: str | None = None
     nfc: bool = False
+    kind: str = BYTE_LEVEL
+    # Further keys of that kind, without their prefix.
+    options: dict[str, Any] = field(default_factory=dict)
+    # Whether a space at the end of a text becomes a token, although runs of spaces are shortened.
+    keeps_last_space: bool = False
+    has_json: bool = False
     added: list[AddedToken] = field(default_factory=list)
     # The ids that are put around each text, by "bos" and "eos". This is None if only the settings can tell.
     frame: dict[str, int] | None = None
+    # The ids of a pair of texts, with None for each text.
+    pair: list[int | None] = field(default_factory=list)
     # The special tokens that the file itself names, by role.
     roles: dict[str, int] = field(default_factory=dict)
 
@@ -91,6 +103,26 @@ def is_marker(text: str | None) -> bool:
     return text is not None and len(text) > 2 and text[0] + text[-1] in ("<>", "[]")
 
 
+def first_spanning(tokens: Iterable[str]) -> str | None:
+    """A token that a tokenizer which cuts text before each space would never find."""
+    return next((text for text in tokens if SPACE_MARK in text[1:]), None)
+
+
+def with_word_start(piece: str) -> str:
+    """A piece of WordPiece's as llama.cpp spells it. One that continues with the mark itself has no spelling there."""
+    if not piece.startswith(CONTINUATION) or piece == CONTINUATION:
+        return SPACE_MARK + piece
+    return piece if piece.startswith(CONTINUATION + SPACE_MARK) else piece.removeprefix(CONTINUATION)
+
+
+def with_continuation(text: str, kind: int) -> str:
+    """The reverse of `with_word_start`. Older files leave `[CLS]` and its like unmarked, as ordinary tokens."""
+    if kind != CONTROL and text.startswith(SPACE_MARK) and text != SPACE_MARK:
+        return text[1:]
+    is_kept = kind != NORMAL or text.startswith(CONTINUATION + SPACE_MARK) or (is_marker(text) and text[0] == "[")
+    return text if is_kept else CONTINUATION + text
+
+
 def ensure_rows(count: int, rows: int) -> None:
     if count > rows:
         raise UnsupportedError(
@@ -131,4 +163,6 @@ def tokens_in_gguf(metadata: Mapping[str, Any]) -> Tokens | None:
     texts, kinds = metadata.get(f"{PREFIX}tokens"), metadata.get(f"{PREFIX}token_type")
     if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
         return None
-    return sorted_by_kind(texts, kinds if isinstance(kinds, list) else [NORMAL] * len(texts))
+    kinds = kinds if isinstance(kinds, list) else [NORMAL] * len(texts)
+    is_wordpiece = metadata.get(f"{PREFIX}model") == WORDPIECE
+    return sorted_by_kind(map(with_continuation, texts, kinds) if is_wordpiece else texts, kinds)
