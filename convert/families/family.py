@@ -25,6 +25,8 @@ _MODULES = {
     "llama": ("llama", "mistral", "mixtral"),
     "qwen": ("qwen2", "qwen3", "qwen3_moe"),
     "qwen3_5": ("qwen3_5_text", "qwen3_5", "qwen3_5_moe_text", "qwen3_5_moe"),
+    "qwen3_next": ("qwen3_next",),
+    "qwen_vl": ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"),
     "deepseek": ("deepseek_v3",),
     "gpt_oss": ("gpt_oss",),
     "gemma": ("gemma2", "gemma3_text", "gemma3"),

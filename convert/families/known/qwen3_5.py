@@ -1,16 +1,16 @@
 """Qwen3.5, dense and with experts, alone and with its vision tower. Most of its layers have linear attention."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from weightcast.families import parts
-from weightcast.families.family import SPECULATIVE, Family, Fields, Spec
+from weightcast.families.family import SPECULATIVE, Block, Family, Fields, Spec
+from weightcast.families.known.qwen_vision import SECTIONS_KEY, SPELLINGS, TOWER_NAMES, InterleavedRope
 from weightcast.families.roles import Kind, Role
 from weightcast.families.rules import Add, From, Inverse, NegatedExponential, Regroup, Rule, Unflatten
-from weightcast.families.settings import Settings
 from weightcast.formats.common import limits
 from weightcast.formats.common.errors import UnsupportedError
-from weightcast.formats.gguf.metadata import I32, U32, Array
+from weightcast.formats.gguf.metadata import U32
 from weightcast.models.config import CONFIG_NAME
 from weightcast.runtimes.llama_cpp.attention import FULL, pattern, period_of
 from weightcast.runtimes.llama_cpp.keys import (
@@ -24,15 +24,19 @@ from weightcast.runtimes.llama_cpp.keys import (
     computes_otherwise,
     not_in_transformers,
 )
-from weightcast.runtimes.llama_cpp.rope import Rope
 
 _LINEAR, _PERIOD = "linear_attention", "full_attention_interval"
 _OLDER_KINDS = {"mamba": _LINEAR, "attention": FULL}
-_MIXER_SIZES = "linear_num_key_heads", "linear_key_head_dim", "linear_num_value_heads", "linear_value_head_dim"
-_SECTIONS_KEY = "rope.dimension_sections"
+MIXER_SIZES = "linear_num_key_heads", "linear_key_head_dim", "linear_num_value_heads", "linear_value_head_dim"
+# The matrices that feed linear attention, each with the parts that its rows hold.
+_INPUTS = {f"in_proj_{part}": (part,) for part in ("qkv", "z", "b", "a")}
+_HEAD_NORMS = {"pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm", "norm": "shared_head_norm"}
+_NORMS = "model.norm", "input_layernorm", "post_attention_layernorm", "self_attn.q_norm", "self_attn.k_norm"
+# All norms but the mixer's multiply by one plus their weight, and llama.cpp's by the weight alone.
+NORM_RULES = [Rule(f"{name}.weight", operations=[Add(1.0)]) for name in (*_NORMS, *_HEAD_NORMS)]
 
 
-def _kind_of_layer(config: Fields, number: int) -> str:
+def kind_of_layer(config: Fields, number: int) -> str:
     if (kinds := config.get("layer_types")) is None:
         return _LINEAR if (number + 1) % config.count(_PERIOD) else FULL
     if not isinstance(kinds, list) or len(kinds) != config.count("num_hidden_layers"):
@@ -40,42 +44,55 @@ def _kind_of_layer(config: Fields, number: int) -> str:
     return _OLDER_KINDS.get(kind := str(kinds[number]), kind)
 
 
-def _mixer(config: Fields) -> Iterator[Spec]:
-    key_heads, key, heads, value = config.counts(*_MIXER_SIZES)
+def _mixer(config: Fields, inputs: Mapping[str, Sequence[str]]) -> Iterator[Spec]:
+    key_heads, key, heads, value = config.counts(*MIXER_SIZES)
     hidden, channels = config.count("hidden_size"), 2 * key_heads * key + heads * value
-    outputs = {"in_proj_qkv": channels, "in_proj_z": heads * value, "in_proj_b": heads, "in_proj_a": heads}
-    yield from (parts.linear(f"linear_attn.{name}", count, hidden, Kind.MIXER) for name, count in outputs.items())
+    rows = {"qkv": channels, "z": heads * value, "b": heads, "a": heads}
+    for name, held in inputs.items():
+        yield parts.linear(f"linear_attn.{name}", sum(rows[part] for part in held), hidden, Kind.MIXER)
     yield Spec("linear_attn.conv1d.weight", (channels, 1, config.count("linear_conv_kernel_dim")), Role(Kind.MIXER))
     yield from (Spec(f"linear_attn.{name}", (heads,), Role(Kind.MIXER)) for name in ("A_log", "dt_bias"))
     yield parts.norm("linear_attn.norm", value)
     yield parts.linear("linear_attn.out_proj", hidden, heads * value, Kind.MIXER)
 
 
-def _layer(config: Fields, number: int) -> Iterator[Spec]:
+def attention(config: Fields, kind: str, inputs: Mapping[str, Sequence[str]] = _INPUTS) -> Iterator[Spec]:
+    """A layer of this kind, apart from its feed-forward network."""
     first_norm, outward, second_norm = parts.frame(config)
     yield from (first_norm, second_norm)
-    if _kind_of_layer(config, number) == _LINEAR:
-        yield from _mixer(config)
+    if kind == _LINEAR:
+        yield from _mixer(config, inputs)
     else:
         queries, *others = parts.queries_keys_values(config)
         # Each head's queries are followed by a gate for its output.
         matrices = [queries._replace(shape=(2 * queries.shape[0], queries.shape[1])), *others, outward]
         yield from (*matrices, *parts.head_norms(config))
         yield from map(parts.bias, matrices if config.get("attention_bias") else ())
-    if "moe" in config.family.model_type:
-        yield from parts.experts(config, config.count("moe_intermediate_size"))
-        yield from parts.mlp(config, config.count_or_zero("shared_expert_intermediate_size"), "mlp.shared_expert")
-        yield parts.linear("mlp.shared_expert_gate", 1, config.count("hidden_size"), Kind.ROUTER)
-    else:
-        yield from parts.mlp(config)
+
+
+def experts(config: Fields) -> Iterator[Spec]:
+    yield from parts.experts(config, config.count("moe_intermediate_size"))
+    yield from parts.mlp(config, config.count_or_zero("shared_expert_intermediate_size"), "mlp.shared_expert")
+    yield parts.linear("mlp.shared_expert_gate", 1, config.count("hidden_size"), Kind.ROUTER)
+
+
+def _layer_of_kind(config: Fields, kind: str) -> list[Spec]:
+    has_experts = "num_experts" in config.family.defaults
+    return [*attention(config, kind), *(experts(config) if has_experts else parts.mlp(config))]
+
+
+def _speculative_head(config: Fields) -> Iterator[Block]:
+    """One layer of full attention, which takes a token's embedding beside the model's state before that token."""
+    layers, hidden = config.counts("num_hidden_layers", "hidden_size")
+    yield Block(layers, "mtp.layers.0.", _layer_of_kind(config, FULL))
+    norms = [parts.norm(name, hidden) for name in _HEAD_NORMS]
+    yield Block(layers, "mtp.", [parts.linear("fc", hidden, 2 * hidden, Kind.OTHER), *norms])
 
 
 def _rules(config: Fields, number: int | None) -> Iterator[Rule]:
-    # All norms but the mixer's multiply by one plus their weight, and llama.cpp's by the weight alone.
-    for name in ("model.norm", "input_layernorm", "post_attention_layernorm", "self_attn.q_norm", "self_attn.k_norm"):
-        yield Rule(f"{name}.weight", operations=[Add(1.0)])
+    yield from NORM_RULES
     # transformers gives each key head a run of value heads, and llama.cpp deals them out to the key heads in turn.
-    key_heads, key, heads, value = config.counts(*_MIXER_SIZES)
+    key_heads, key, heads, value = config.counts(*MIXER_SIZES)
     dealt = Regroup(0, key_heads, heads // key_heads)
     after_keys = From(0, 2 * key_heads * key, dealt._replace(run=value))
     yield Rule("linear_attn.in_proj_qkv.weight", "attn_qkv.weight", [after_keys])
@@ -88,15 +105,15 @@ def _rules(config: Fields, number: int | None) -> Iterator[Rule]:
     yield Rule("linear_attn.A_log", "ssm_a", [dealt, NegatedExponential()])
 
 
-class _LinearLayers:
+class LinearLayers:
     def to_keys(self, fields: Fields, description: Description) -> None:
-        key_heads, key, heads, value = fields.counts(*_MIXER_SIZES)
+        key_heads, key, heads, value = fields.counts(*MIXER_SIZES)
         if heads % key_heads:
             raise fields.invalid("linear_num_key_heads", f"a divisor of the {heads} value heads")
         if value != key:
             raise computes_otherwise(fields, "linear_value_head_dim", "gives values the size of the keys")
         limits.TENSORS.enforce(layers := fields.count("num_hidden_layers"))
-        kinds = [_kind_of_layer(fields, number) for number in range(layers)]
+        kinds = [kind_of_layer(fields, number) for number in range(layers)]
         description.keys[_PERIOD] = U32(period_of(fields, kinds, fields.count(_PERIOD), _LINEAR))
         if len(set(kinds)) == 1:
             cause = f"by its {CONFIG_NAME}, every layer of the model has {kinds[0]}, and llama.cpp aborts on that"
@@ -116,28 +133,15 @@ class _LinearLayers:
             config["layer_types"] = [_LINEAR if flag else FULL for flag in flags[:layers]]
 
 
-class _SectionedRope(Rope):
-    """The frequencies take turns among an image's time, height and width. For text, those three are the same."""
-
-    def further_keys(self, rope: Settings, description: Description) -> None:
-        super().further_keys(rope, description)
-        for name in ("mrope_section", "mrope_interleaved"):
-            rope.get(name)
-        # These are the published sections. With less even ones, llama.cpp would not rotate some of a text's values.
-        frequencies = range(description.keys["rope.dimension_count"] // 2)
-        description.keys[_SECTIONS_KEY] = Array(I32, [*(len(frequencies[axis::3]) for axis in range(3)), 0])
-
+class _Rope(InterleavedRope):
     def further_fields(self, keys: Keys, config: dict[str, Any]) -> None:
         super().further_fields(keys, config)
-        sections = keys.get(_SECTIONS_KEY)
-        if not (isinstance(sections, list) and all(isinstance(each, int) for each in sections)):
-            raise keys.invalid(_SECTIONS_KEY, "a list of whole numbers")
         # Only transformers 5 has this model, so the config gets that release's spelling.
         del config["original_max_position_embeddings"]
         config["rope_parameters"] = (config.pop("rope_scaling") or {"rope_type": "default"}) | {
             "rope_theta": config.pop("rope_theta"),
             "partial_rotary_factor": config.setdefault("partial_rotary_factor", 1.0),
-            "mrope_section": sections[:3],
+            "mrope_section": keys.get(SECTIONS_KEY)[:3],
             "mrope_interleaved": True,
         }
 
@@ -150,7 +154,7 @@ _COUNTS = USUAL_COUNTS | {"ssm.conv_kernel": "linear_conv_kernel_dim", "ssm.stat
 _COUNTS |= {"ssm.group_count": "linear_num_key_heads", "ssm.time_step_rank": "linear_num_value_heads"}
 _ARCHITECTURE = Architecture(
     "qwen35",
-    [_SectionedRope(["linear", "yarn"], may_be_partial=True), _LinearLayers()],
+    [_Rope(["linear", "yarn"], may_be_partial=True), LinearLayers()],
     counts=_COUNTS,
     # transformers takes the last two for granted, and vLLM reads them.
     assumed={
@@ -161,8 +165,11 @@ _ARCHITECTURE = Architecture(
     },
     unused=["mamba_ssm_dtype", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings", "intermediate_size"],
     names={"post_attention_layernorm": "post_attention_norm", "linear_attn.norm": "ssm_norm"}
-    | {"mlp.shared_expert_gate": "ffn_gate_inp_shexp"},
+    | {"mlp.shared_expert_gate": "ffn_gate_inp_shexp", "fc": "nextn.eh_proj"}
+    | {name: f"nextn.{own}" for name, own in _HEAD_NORMS.items()},
     rules=_rules,
+    speculative_head=_speculative_head,
+    runs_speculative_head=True,
 )
 _MOE_COUNTS = {key: name for key, name in _COUNTS.items() if name != "intermediate_size"}
 _MOE_COUNTS |= {"expert_count": "num_experts", "expert_used_count": "num_experts_per_tok"}
@@ -171,17 +178,17 @@ _MOE_COUNTS |= {"expert_shared_feed_forward_length": "shared_expert_intermediate
 _DENSE = parts.DECODER._replace(
     model_type="qwen3_5_text",
     model_class="Qwen3_5ForCausalLM",
-    layer=_layer,
+    layer=lambda config, number: _layer_of_kind(config, kind_of_layer(config, number)),
     defaults={**parts.DECODER.defaults, "vocab_size": 248320, "intermediate_size": 12288, _PERIOD: 4}
     | {"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 256, "partial_rotary_factor": 0.25}
     | {"max_position_embeddings": 32768, "linear_conv_kernel_dim": 4}
-    | dict(zip(_MIXER_SIZES, (16, 128, 32, 128), strict=True)),
-    spellings={**parts.DECODER.spellings, r"^(model\.)?language_model\.(model\.)?(?!lm_head)": "model."},
+    | dict(zip(MIXER_SIZES, (16, 128, 32, 128), strict=True)),
+    spellings={**parts.DECODER.spellings, **SPELLINGS},
     # transformers also loads a whole checkpoint as a text model.
-    ignored={**parts.DECODER.ignored, r"^mtp\.": SPECULATIVE, r"^(model\.)?visual\.": "vision"},
+    ignored={**parts.DECODER.ignored, r"^mtp\.": SPECULATIVE, TOWER_NAMES: "vision"},
     layouts=[_ARCHITECTURE],
 )
-_MOE = _DENSE._replace(
+MOE = _DENSE._replace(
     model_type="qwen3_5_moe_text",
     model_class="Qwen3_5MoeForCausalLM",
     defaults={**_DENSE.defaults, "hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2}
@@ -199,4 +206,4 @@ _MOE = _DENSE._replace(
     ],
 )
 
-FAMILIES = (_DENSE, _MOE, _with_vision(_DENSE), _with_vision(_MOE))
+FAMILIES = (_DENSE, MOE, _with_vision(_DENSE), _with_vision(MOE))
