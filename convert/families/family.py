@@ -30,6 +30,8 @@ _MODULES = {
     "deepseek": ("deepseek_v3",),
     "gpt_oss": ("gpt_oss",),
     "gemma": ("gemma2", "gemma3_text", "gemma3"),
+    "mistral3": ("ministral3", "mistral3"),
+    "smolvlm": ("idefics3", "smolvlm"),
     "phi": ("phi3",),
     "gpt2": ("gpt2",),
 }
@@ -63,6 +65,9 @@ class Family(NamedTuple):
     aliases: Mapping[str, str] = {}
     # The sub-config that describes the language model, in a model with several parts.
     section: str | None = None
+    # Where that sub-config may name any family, the function that makes this family of that one, and that one's type.
+    around: Callable[["Family"], "Family"] | None = None
+    wrapped_type: str | None = None
     # Turns the other layouts of the whole config into the usual one.
     usual_config: Callable[[Config], Config] = lambda config: config
     layer_prefix: str = "model.layers."
@@ -165,4 +170,9 @@ def family_named(model_type: object) -> Family | None:
 
 
 def family_of(config: Config | None) -> Family | None:
-    return family_named(config.get("model_type")) if config else None
+    family = family_named(config.get("model_type")) if config else None
+    section = config.get(family.section or "") if config and family else None
+    if not (family and family.around and isinstance(section, dict) and "model_type" in section):
+        return family
+    inner = family_named(section["model_type"])
+    return family.around(inner) if inner and inner.section is None else None

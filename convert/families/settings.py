@@ -50,6 +50,9 @@ class Settings:
             raise self.invalid(name, "an object")
         return value
 
+    def within(self, name: str) -> "Settings":
+        return Settings(self.section(name), self._where, f"{self._prefix}{name}.")
+
     def unread(self) -> dict[str, Any]:
         return {name: value for name, value in self._values.items() if name not in self._read}
 

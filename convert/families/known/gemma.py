@@ -1,14 +1,20 @@
 """Gemma 2, and Gemma 3 alone and with its vision tower."""
 
 from collections.abc import Iterator
+from math import isqrt
 
 from weightcast.families import parts
 from weightcast.families.family import Fields, Spec
-from weightcast.families.roles import Kind
+from weightcast.families.roles import Kind, Role
 from weightcast.families.rules import Add, Rule
+from weightcast.families.settings import Settings
+from weightcast.families.siglip import SIGLIP, SIGLIP_LAYOUT, encoder_ends, patches_per_side
+from weightcast.families.wrappers import LLAVA_SPELLINGS, LLAVA_TOWER
+from weightcast.formats.gguf.metadata import U32
 from weightcast.runtimes.llama_cpp.attention import QueryScale, SlidingLayers
-from weightcast.runtimes.llama_cpp.keys import USUAL_REALS, Architecture
+from weightcast.runtimes.llama_cpp.keys import USUAL_REALS, Architecture, computes_otherwise
 from weightcast.runtimes.llama_cpp.rope import Rope
+from weightcast.runtimes.llama_cpp.towers import TEXT_WIDTH, VISION, Tower
 
 
 def _layer(config: Fields, number: int) -> Iterator[Spec]:
@@ -27,6 +33,41 @@ def _rules(config: Fields, number: int | None) -> list[Rule]:
     return [Rule(spec.name, operations=[Add(1.0)]) for spec in specs if spec.role.kind is Kind.NORM]
 
 
+def _tower_outer(config: Fields) -> Iterator[Spec]:
+    hidden, width = config.counts("hidden_size", TEXT_WIDTH)
+    yield from (*encoder_ends(config), parts.norm("mm_soft_emb_norm", hidden))
+    yield Spec("mm_input_projection_weight", (hidden, width), Role(Kind.TOWER))
+
+
+def _tower_rules(config: Fields, number: int | None) -> list[Rule]:
+    """Only the projector's norm is one of Gemma's."""
+    return [*SIGLIP_LAYOUT.rules(config, number), Rule("mm_soft_emb_norm.weight", operations=[Add(1.0)])]
+
+
+def _tower_keys(config: Fields, preprocessor: Settings) -> dict[str, U32]:
+    """The projector averages squares of patches, so that a picture has the config's number of tokens."""
+    patches, tokens = patches_per_side(config), config.count("mm_tokens_per_image")
+    if isqrt(tokens) ** 2 != tokens or patches % isqrt(tokens):
+        raise computes_otherwise(config, "mm_tokens_per_image", "makes one token of each whole square of patches")
+    if preprocessor.get("do_pan_and_scan"):
+        raise computes_otherwise(preprocessor, "do_pan_and_scan", "never crops a picture")
+    return {"projector.scale_factor": U32(patches // isqrt(tokens))}
+
+
+_TOWER = Tower(
+    SIGLIP._replace(outer=_tower_outer, spellings={LLAVA_TOWER: "", **SIGLIP.spellings}),
+    SIGLIP_LAYOUT._replace(
+        name="gemma3",
+        names={**SIGLIP_LAYOUT.names, "mm_soft_emb_norm": "mm.soft_emb_norm"}
+        | {"mm_input_projection_weight": "mm.input_projection.weight"},
+        rules=_tower_rules,
+    ),
+    [SIGLIP.model_type],
+    shared={"mm_tokens_per_image": 256},
+    keys=_tower_keys,
+    # llama.cpp transposes it while it runs, which not every backend can do in BF16.
+    in_f32=("mm.input_projection.weight",),
+)
 _CAPS = "final_logit_softcapping", "attn_logit_softcapping"
 _GELU = {"hidden_activation": ["gelu_pytorch_tanh", "gelu_new"]}
 _GEMMA3 = Architecture(
@@ -75,7 +116,8 @@ FAMILIES = (
         model_type="gemma3",
         model_class=None,
         section="text_config",
-        spellings={r"^language_model\.": "", r"^model\.language_model\.": "model.", **_TEXT.spellings},
-        ignored={**_TEXT.ignored, r"^(model\.)?(vision_tower|multi_modal_projector)\.": "vision"},
+        spellings={**LLAVA_SPELLINGS, **_TEXT.spellings},
+        ignored={**_TEXT.ignored, LLAVA_TOWER: VISION},
+        layouts=[_GEMMA3, _TOWER],
     ),
 )

@@ -66,3 +66,4 @@ FAMILIES = (
         layouts=[_ARCHITECTURE._replace(counts=USUAL_COUNTS | EXPERT_COUNTS)],
     ),
 )
+LLAMA, MISTRAL, _ = FAMILIES
