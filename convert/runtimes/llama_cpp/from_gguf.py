@@ -23,6 +23,7 @@ from weightcast.runtimes.llama_cpp.keys import SINGLE_FILE_REMEDY, Keys
 from weightcast.runtimes.llama_cpp.layout import (
     EMBEDDING,
     HEAD,
+    PROJECTOR,
     Placed,
     architectures,
     as_float,
@@ -110,6 +111,11 @@ def _remaining_metadata(metadata: Mapping[str, Any], architecture: object, conte
 
 
 def _family_for(architecture: object, metadata: Mapping[str, Any]) -> Family:
+    if architecture == PROJECTOR:
+        raise UnsupportedError(
+            "this is an mmproj file, which has only a model's vision tower, so it can't be turned into a model folder",
+            f"Convert the language model's own file, which gives its text model. {SINGLE_FILE_REMEDY}",
+        )
     if not (fitting := [each for each in known_families(architecture) if each.model_class]):
         raise UnsupportedError(
             f"the architecture {quoted(architecture)} can't be turned into a model folder",

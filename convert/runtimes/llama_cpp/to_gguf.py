@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from weightcast.common.globs import flags_for
-from weightcast.families.family import COMPUTED, SPECULATIVE, Family, Fields
+from weightcast.families.family import COMPUTED, SPECULATIVE, Family, Fields, family_named
 from weightcast.families.inventory import Inventory
 from weightcast.families.roles import Kind, with_roles
 from weightcast.formats.common.errors import UnsupportedError
@@ -61,7 +61,7 @@ def for_llama_cpp(model: Model, config: Config, context: PlanContext, text_only:
     description = describe(fields)
     inventory = Inventory(with_roles(model.tensors, model.config), model.unselected, fields)
     tensors = _laid_out(inventory, fields)
-    has_towers = not inventory.ignored.keys() <= _NOT_MISSED.keys()
+    has_towers = family.section or not inventory.ignored.keys() <= _NOT_MISSED.keys()
     projectors = _projectors(model, config, context) if has_towers and not text_only else []
     _describe_ignored(inventory.ignored, projectors, context, text_only)
     if any(".nextn." in name for name in tensors):
@@ -103,8 +103,11 @@ def _family_for(config: Config) -> Family:
         cause = f"{CONFIG_NAME} names no model_type, so llama.cpp's architecture for it can't be told"
         raise UnsupportedError(cause, BARE_REMEDY)
     if family is None:
+        inner = config.get("text_config")
+        is_wrapper = isinstance(inner, dict) and family_named(model_type)
+        around = f" around {quoted(inner.get('model_type'))}" if inner and is_wrapper else ""
         raise UnsupportedError(
-            f"the model type {quoted(model_type)} can't be written for llama.cpp",
+            f"the model type {quoted(model_type)}{around} can't be written for llama.cpp",
             f"The known types are {', '.join(each.model_type for each in known_families())}. {BARE_REMEDY}",
         )
     return family
@@ -135,12 +138,15 @@ def _laid_out(inventory: Inventory, config: Fields) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     speculative = head_for_llama_cpp(inventory, config)
     head = next((spec for spec in config.family.outer(config) if spec.role.kind is Kind.HEAD), None)
+    # transformers 5 saves Mistral 3 as tied whatever its language model says, and then loads a stored head as it is.
+    is_whole = all(spec.name in inventory.left for spec in config.family.outer(config))
+    is_tied = config.is_tied and not (config.family.wrapped_type and is_whole)
     for block, rule, specs, names in placed_rules(config):
-        if config.is_tied and head and names == [EMBEDDING]:
+        if is_tied and head and names == [EMBEDDING]:
             # GGUF shows a tie by having no head. A checkpoint may have either side of it, or both.
             sides = [spec for spec in (*specs, head) if spec.name in inventory.left] or specs
             taken = [_as_one(*(as_float(inventory.take(block, spec)) for spec in sides))]
-        elif config.is_tied and names == [HEAD]:
+        elif is_tied and names == [HEAD]:
             continue
         else:
             taken = [as_float(inventory.take(block, spec)) for spec in specs]

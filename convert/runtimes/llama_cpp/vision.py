@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from weightcast.families.family import Block, Family, Fields, family_of
+from weightcast.families.family import Block, Fields, family_of
 from weightcast.families.inventory import Inventory
 from weightcast.families.settings import Settings, is_positive_real
 from weightcast.formats.common.errors import DamagedError, UnsupportedError
@@ -19,11 +19,10 @@ from weightcast.models.tokenizers.vocabularies import read_tokens
 from weightcast.places.base import Place
 from weightcast.runtimes.llama_cpp.description import describe
 from weightcast.runtimes.llama_cpp.keys import NOT_IN_GGUF_REMEDY, computes_otherwise
-from weightcast.runtimes.llama_cpp.layout import LLAMA_CPP, as_float, is_vector, placed_rules
+from weightcast.runtimes.llama_cpp.layout import LLAMA_CPP, PROJECTOR, as_float, is_vector, placed_rules
 from weightcast.runtimes.llama_cpp.towers import PREFIX, TEXT_WIDTH, VISION, Tower
 from weightcast.transforms.base import PlanContext
 
-CLIP = "clip"
 PROCESSOR_CONFIG, PREPROCESSOR_CONFIG = "processor_config.json", "preprocessor_config.json"
 
 _SECTION = "vision_config"
@@ -46,8 +45,10 @@ def vision_part(model: Model, config: Config, context: PlanContext) -> Model | N
     own = {name: tensor for name, tensor in model.tensors.items() if family.why_ignored(name) == VISION}
     if not any(map(is_in_a_layer, own)) and VISION in map(family.why_ignored, model.unselected):
         return None
+    # The family may know other layouts of the config.
+    text = Fields(config, family)
     try:
-        model_type = Settings(config, CONFIG_NAME).section(_SECTION).get("model_type")
+        model_type = Settings(text.whole, CONFIG_NAME).section(_SECTION).get("model_type")
         if not own:
             reason = "the checkpoint has no tensors of its vision tower"
         elif model_type and model_type not in tower.model_types:
@@ -55,11 +56,11 @@ def vision_part(model: Model, config: Config, context: PlanContext) -> Model | N
         elif (preprocessor := _preprocessor_in(model.readable_files(), tower)) is None:
             reason = f"there is no {PREPROCESSOR_CONFIG}. For an mmproj file, name a folder with one in --files-from"
         else:
-            fields = _fields_of(tower, config, family)
+            fields = _fields_of(tower, text)
             metadata = _metadata_for(tower, fields, preprocessor, family.model_type, context)
-            tensors = _laid_out(Inventory(own, model.unselected, fields), fields, context)
+            tensors = _laid_out(Inventory(own, model.unselected, fields), fields)
             for name, token in tower.token_rows.items():
-                tensors[name] = _embedding_of(token, model, Fields(config, family))
+                tensors[name] = _embedding_of(token, model, text)
             return _as_model(model, tensors, metadata, tower)
     except (DamagedError, UnsupportedError) as error:
         remedy = "" if error.remedy == NOT_IN_GGUF_REMEDY else error.remedy
@@ -84,11 +85,11 @@ def _with_defaults(settings: Mapping[str, Any], tower: Tower) -> dict[str, Any]:
     return {**tower.preprocessor, **{name: value for name, value in settings.items() if value is not None}}
 
 
-def _fields_of(tower: Tower, config: Config, whole: Family) -> Fields:
-    values, text = dict(config.get(_SECTION) or {}), Fields(config, whole)
+def _fields_of(tower: Tower, text: Fields) -> Fields:
+    values = dict(text.whole.get(_SECTION) or {})
     for name, default in {TEXT_WIDTH: None, **tower.shared}.items():
         section, _, field = name.rpartition(".")
-        values[name] = text.get(field, default) if section else config.get(field, default)
+        values[name] = text.get(field, default) if section else text.whole.get(field, default)
     return Fields(values, tower.family._replace(layouts=[tower.layout]))
 
 
@@ -106,7 +107,7 @@ def _metadata_for(
     description = describe(fields)
     context.remark(description.remarks)
     return {
-        ARCHITECTURE_KEY: CLIP,
+        ARCHITECTURE_KEY: PROJECTOR,
         "general.type": "mmproj",
         "general.name": f"{model_type} vision",
         "general.quantization_version": U32(2),
@@ -131,7 +132,7 @@ def _colour_keys(preprocessor: Settings) -> dict[str, Array]:
     return keys
 
 
-def _laid_out(inventory: Inventory, fields: Fields, context: PlanContext) -> dict[str, Tensor]:
+def _laid_out(inventory: Inventory, fields: Fields) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for block, rule, specs, names in placed_rules(fields):
         made = rule.apply([as_float(inventory.take(block, spec)) for spec in specs])
@@ -140,10 +141,6 @@ def _laid_out(inventory: Inventory, fields: Fields, context: PlanContext) -> dic
     if unknown := [origin_of(tensor).name for tensor in inventory.left.values()]:
         remedy = "If the tower runs rightly without that, leave it out with --exclude."
         raise UnsupportedError(f"{CONFIG_NAME} gives no place to {listed(unknown)}", remedy)
-    if unused := [origin_of(tensor).name for each in inventory.ignored.values() for tensor in each]:
-        context.remarks.left_out += unused
-        text = f"Left out {listed(unused, 2)}, which the vision tower does without."
-        context.note("tensors-left-out", text, tensors=unused)
     return tensors
 
 
@@ -163,6 +160,6 @@ def _as_model(model: Model, tensors: Mapping[str, Tensor], metadata: Mapping[str
     tensors = {name: renamed(tensor, name) for name, tensor in tensors.items()}
     endings = ("position_embd.weight", *tower.in_f32)
     in_f32 = [name for name, each in tensors.items() if each.ndim != 2 or is_vector(each) or name.endswith(endings)]
-    layout = RuntimeLayout(LLAMA_CPP, CLIP)
+    layout = RuntimeLayout(LLAMA_CPP, PROJECTOR)
     part = replace(model, tensors=tensors, metadata=metadata, config=None, files={}, unselected={}, layout=layout)
     return part.with_marks("final_type", dict.fromkeys(in_f32, DType.F32))
