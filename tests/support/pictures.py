@@ -23,6 +23,15 @@ def drawn(width, height):
     return (127 + 100 * waves + np.random.default_rng(0).uniform(-25, 25, waves.shape)).astype(np.uint8)
 
 
+def add_token(folder, text):
+    """Give the folder's tokenizer a special token, after its others."""
+    document = json.loads((path := folder / "tokenizer.json").read_text())
+    added = document["added_tokens"]
+    added.append(added[0] | {"id": max(len(document["model"]["vocab"]), added[-1]["id"] + 1), "content": text})
+    path.write_text(json.dumps(document))
+    return folder
+
+
 def mmproj_of(path):
     return path.with_name(f"mmproj-{path.name}")
 

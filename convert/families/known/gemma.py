@@ -65,8 +65,6 @@ _TOWER = Tower(
     [SIGLIP.model_type],
     shared={"mm_tokens_per_image": 256},
     keys=_tower_keys,
-    # llama.cpp transposes it while it runs, which not every backend can do in BF16.
-    in_f32=("mm.input_projection.weight",),
 )
 _CAPS = "final_logit_softcapping", "attn_logit_softcapping"
 _GELU = {"hidden_activation": ["gelu_pytorch_tanh", "gelu_new"]}

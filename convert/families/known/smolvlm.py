@@ -25,7 +25,10 @@ def _keys(config: Fields, preprocessor: Settings) -> dict[str, U32]:
     patches_per_side(config, config.count("scale_factor"))
     if preprocessor.within("max_image_size").count("longest_edge") != config.count("image_size"):
         raise computes_otherwise(preprocessor, "max_image_size", f"cuts tiles of {config.count('image_size')} pixels")
-    return {"preproc_image_size": U32(preprocessor.within("size").count("longest_edge"))}
+    size = preprocessor.within("size").count("longest_edge")
+    # With this key, llama.cpp gives tiles beside the whole picture even where one tile would be that picture again.
+    is_split = preprocessor.get("do_image_splitting", True) and size > config.count("image_size")
+    return {"preproc_image_size": U32(size)} if is_split else {}
 
 
 _TOWER = Tower(

@@ -125,6 +125,9 @@ def _needs_f32(tensor: Tensor) -> bool:
 def with_needed_types(model: Model) -> Model:
     floats = {name: tensor for name, tensor in model.tensors.items() if tensor.dtype in CASTABLE}
     needed = [name for name, tensor in floats.items() if _needs_f32(tensor)]
+    if architecture_of(model) == PROJECTOR:
+        # llama.cpp can't convolve in BF16, and it transposes Gemma 3's projection while it runs.
+        needed += [name for name, each in floats.items() if each.ndim > 2 or name == "mm.input_projection.weight"]
     if source_layout(model) is None:
         return model.with_marks("final_type", dict.fromkeys(needed, DType.F32))
     if any(tensor.dtype is not DType.F32 for tensor in model.index.tensors):

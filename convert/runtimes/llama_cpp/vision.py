@@ -19,7 +19,7 @@ from weightcast.models.tokenizers.vocabularies import read_tokens
 from weightcast.places.base import Place
 from weightcast.runtimes.llama_cpp.description import describe
 from weightcast.runtimes.llama_cpp.keys import NOT_IN_GGUF_REMEDY, computes_otherwise
-from weightcast.runtimes.llama_cpp.layout import LLAMA_CPP, PROJECTOR, as_float, is_vector, placed_rules
+from weightcast.runtimes.llama_cpp.layout import LLAMA_CPP, PROJECTOR, as_float, placed_rules
 from weightcast.runtimes.llama_cpp.towers import PREFIX, TEXT_WIDTH, VISION, Tower
 from weightcast.transforms.base import PlanContext
 
@@ -158,8 +158,7 @@ def _embedding_of(token: str, model: Model, text: Fields) -> Tensor:
 
 def _as_model(model: Model, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any], tower: Tower) -> Model:
     tensors = {name: renamed(tensor, name) for name, tensor in tensors.items()}
-    endings = ("position_embd.weight", *tower.in_f32)
-    in_f32 = [name for name, each in tensors.items() if each.ndim != 2 or is_vector(each) or name.endswith(endings)]
+    in_f32 = [name for name in tensors if name.endswith(tower.in_f32)]
     layout = RuntimeLayout(LLAMA_CPP, PROJECTOR)
     part = replace(model, tensors=tensors, metadata=metadata, config=None, files={}, unselected={}, layout=layout)
     return part.with_marks("final_type", dict.fromkeys(in_f32, DType.F32))
