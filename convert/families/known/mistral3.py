@@ -23,6 +23,7 @@ from weightcast.runtimes.llama_cpp.towers import (
     TOWER_COUNTS,
     VISION,
     Tower,
+    ensure_plain_rope,
 )
 
 _BETA, _TEMPERATURE_KEY = "llama_4_scaling_beta", "attention.temperature_scale"
@@ -30,8 +31,8 @@ _ORIGINAL, _ORIGINAL_KEY = "original_max_position_embeddings", "rope.scaling.ori
 _STRENGTH_KEY = "rope.scaling.yarn_log_multiplier"
 _USUAL_ROPE = {"type": "yarn", "rope_theta": 1e6, "factor": 16.0, _ORIGINAL: 16384}
 _USUAL_ROPE |= {"mscale": 1.0, "mscale_all_dim": 1.0, _BETA: 0.1}
-# transformers fixes the first for Pixtral's norms, and llama.cpp the second for its rope.
-_TOWER_EPSILON, _TOWER_BASE = 1e-5, 10_000.0
+# transformers fixes this for Pixtral's norms.
+_TOWER_EPSILON = 1e-5
 _TEXT_EPSILON = "text_config.rms_norm_eps"
 
 
@@ -84,12 +85,7 @@ def _tower_keys(config: Fields, preprocessor: Settings) -> dict[str, F32]:
     head = config.count("hidden_size") // config.count("num_attention_heads")
     if config.count("head_dim") != head or head % 4:
         raise computes_otherwise(config, "head_dim", "needs the hidden size over the heads, and a multiple of 4")
-    rope = config.within("rope_parameters")
-    for settings in (config, rope):
-        if settings.real("rope_theta", _TOWER_BASE) != _TOWER_BASE:
-            raise computes_otherwise(settings, "rope_theta", f"always takes {_TOWER_BASE:g}")
-    if rope.get("rope_type") not in (None, "default", "axial"):
-        raise computes_otherwise(rope, "rope_type", "never scales a tower's rope")
+    ensure_plain_rope(config)
     if config.get("vision_feature_layer") not in (-1, [-1], config.count("num_hidden_layers")):
         raise computes_otherwise(config, "vision_feature_layer", "always takes the last layer")
     # A smaller one makes no difference that could be measured, since the tower's results are far larger.

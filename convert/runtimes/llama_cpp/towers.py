@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from weightcast.families.family import COMPUTED, Family, Fields
 from weightcast.families.settings import Settings
-from weightcast.runtimes.llama_cpp.keys import Architecture
+from weightcast.runtimes.llama_cpp.keys import Architecture, computes_otherwise
 
 # The purpose, in a family's `ignored`, of the tensors that its tower describes.
 VISION = "vision"
@@ -28,6 +28,7 @@ TOWER_COUNTS = {
     "attention.head_count": "num_attention_heads",
 }
 EPSILON_KEY = "attention.layer_norm_epsilon"
+_ROPE_BASE = 10_000.0
 # The statistics of CLIP's training pictures, which many preprocessors have by default.
 CLIP_COLOURS = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
 
@@ -55,7 +56,19 @@ class Tower(NamedTuple):
     preprocessor: Mapping[str, Any] = {"image_mean": 0.5, "image_std": 0.5}
     # Further keys, without PREFIX, from the fields and the preprocessor's settings. It may also refuse those.
     keys: Callable[[Fields, Settings], Mapping[str, Any]] = lambda config, preprocessor: {}
+    # Refuses the fields of a language model that llama.cpp would compute rightly for text alone.
+    check_text: Callable[[Fields], None] = lambda config: None
     # The endings of the matrices that llama.cpp needs in F32. Positions, vectors and convolutions always are.
     in_f32: tuple[str, ...] = ()
     # The tensors that are rows of the language model's embedding, each with its token.
     token_rows: Mapping[str, str] = {}
+
+
+def ensure_plain_rope(config: Fields) -> None:
+    """llama.cpp has no keys for the rope of Pixtral's and Qwen's towers."""
+    rope = config.within("rope_parameters")
+    for settings in (config, rope):
+        if settings.real("rope_theta", _ROPE_BASE) != _ROPE_BASE:
+            raise computes_otherwise(settings, "rope_theta", f"always takes {_ROPE_BASE:g}")
+    if rope.get("rope_type") not in (None, "default", "axial"):
+        raise computes_otherwise(rope, "rope_type", "never scales a tower's rope")

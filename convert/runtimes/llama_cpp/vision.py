@@ -56,6 +56,7 @@ def vision_part(model: Model, config: Config, context: PlanContext) -> Model | N
         elif (preprocessor := _preprocessor_in(model.readable_files(), tower)) is None:
             reason = f"there is no {PREPROCESSOR_CONFIG}. For an mmproj file, name a folder with one in --files-from"
         else:
+            tower.check_text(text)
             fields = _fields_of(tower, text)
             metadata = _metadata_for(tower, fields, preprocessor, family.model_type, context)
             tensors = _laid_out(Inventory(own, model.unselected, fields), fields)
