@@ -17,7 +17,9 @@ from weightcast.formats.common.remarks import Remark
 from weightcast.formats.core.tensor import Tensor, as_numbers, block_name, is_decodable
 from weightcast.formats.core.writer import Consumer
 from weightcast.formats.dtypes.dtype import DType
+from weightcast.models.config import CONFIG_NAME, config_or_empty
 from weightcast.transforms.rename import Rename
+from weightcast.transforms.runtime import runtime_of, runtimes
 from weightcast.transforms.wrappers import WarnOfWrappers
 
 if TYPE_CHECKING:
@@ -71,6 +73,9 @@ class InspectionReport(Report):
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
     remarks: tuple[Remark, ...] = ()
+    # The `model_type` of a model folder or a GGUF model, and the runtimes for which we can write that family.
+    family: str | None = None
+    runtimes: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data. The keys for hashes and statistics are left out where no tensor has any."""
@@ -118,6 +123,8 @@ def inspect(
         digests, statistics = _examine(tensors, pipeline, hash, stats) if hash or stats else ({}, {})
         if hash or stats:
             opened.ensure_unchanged()
+        config = config_or_empty(opened.folder.child(CONFIG_NAME)) if opened.is_model_folder else {}
+    family = runtime_of(opened.index.format).model_type_in(opened.index, config)
     return InspectionReport(
         path=opened.place.path,
         format=opened.index.format,
@@ -127,6 +134,8 @@ def inspect(
         classes=tuple(opened.index.classes),
         key=remarks.key,
         left_out=tuple(remarks.left_out),
+        family=family,
+        runtimes=tuple(runtime.name for runtime in runtimes() if runtime.takes(family)) if family else (),
         **remark_fields(remarks.all()),
     )
 

@@ -29,6 +29,10 @@ def listing(report: InspectionReport, unfold: bool) -> Iterator[str]:
         f"{fitted(report.path)} ({report.format}): {counted(len(tensors), 'tensor')}, {counted(elements, 'value')}, "
         f"{byte_size(size)}"
     )
+    if report.family:
+        yield from paragraph(
+            f"Its family is {fitted(report.family)}, which can be written for {' and '.join(report.runtimes)}."
+        )
     sections = [
         _tensor_section(tensors, unfold),
         _statistics_section(tensors, unfold),

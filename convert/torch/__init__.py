@@ -148,6 +148,7 @@ def save_file(
     files_from: PathLike | None = None,
     exclude_files: Patterns = None,
     include_files: Patterns = None,
+    text_only: bool = False,
     metadata: Mapping[str, Any] | None = None,
     checksums: bool = False,
     ignore_sums: bool = False,

@@ -20,7 +20,7 @@ from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.core.writer import Writer
 from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.formats.registry.record import Format
-from weightcast.models.config import CONFIG_NAME
+from weightcast.models.config import CONFIG_NAME, Config
 from weightcast.models.file_names import output_stem
 from weightcast.models.model import Model, RuntimeLayout
 from weightcast.places.base import Place
@@ -45,6 +45,10 @@ class Runtime:
     loads_variants = True
     # The scheme to advise in place of a plain cast to FP8.
     scaled_8_bit_scheme = "fp8"
+
+    def takes(self, model_type: str) -> bool:
+        """Whether we can write models of this family for it."""
+        return True
 
     # A conversion asks the output's runtime these, in this order.
 
@@ -104,6 +108,10 @@ class Runtime:
     def layout_in(self, index: Index) -> RuntimeLayout | None:
         """The layout of its own that the source declares. Bare weights have none."""
         return None
+
+    def model_type_in(self, index: Index, config: Config) -> str | None:
+        """transformers' name for the source's family."""
+        return name if isinstance(name := config.get("model_type"), str) else None
 
     def has_own_names(self, model: Model) -> bool:
         """Whether the tensors have the names of that layout."""

@@ -8,7 +8,9 @@ from weightcast.models.access_tokens import token_in_text
 from weightcast.models.config import parse_config
 from weightcast.models.config_fields import differences, with_rope_of
 from weightcast.models.model import Model
+from weightcast.models.model_card import card_entries
 from weightcast.models.tokenizers.vocabularies import VOCABULARY_FILES, conflicts, read_sound_tokens
+from weightcast.places.base import InMemory
 from weightcast.places.local import LocalPlace
 from weightcast.transforms.adapters.settings import parse_settings
 from weightcast.transforms.side_files.local_paths import without_local_paths
@@ -22,6 +24,7 @@ class Text:
 
     def parse(self):
         token_in_text(self.data)
+        card_entries(InMemory("README.md", self.data), ("license", "base_model"))
         model = Model({}, {}, None, LocalPlace(""), files=dict.fromkeys(NAMES, self.data))
         cleaned = without_local_paths(model, SimpleNamespace(publishes=False))
         return cleaned.files if self.data.startswith(b"---") else parse_config(cleaned.files["adapter_config.json"])

@@ -19,6 +19,7 @@ from weightcast.models.model import Model
 from weightcast.models.tokenizers.settings import TOKENIZER_CONFIG
 from weightcast.runtimes.llama_cpp.attention import MODEL_TYPE_KEY
 from weightcast.runtimes.llama_cpp.description import config_from, describe, first_difference
+from weightcast.runtimes.llama_cpp.general import SAMPLING_KEYS, generation_files
 from weightcast.runtimes.llama_cpp.keys import SINGLE_FILE_REMEDY, Keys
 from weightcast.runtimes.llama_cpp.layout import (
     EMBEDDING,
@@ -43,13 +44,13 @@ _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt",
 _EXPERT_KEYS = ("expert_count", "expert_shared_feed_forward_length")
 # These describe the file, or have moved to the config and the tokenizer's files.
 _SPENT_KEYS = (
-    *("tokenizer.", "quantize.", "split."),
+    *("tokenizer.", "quantize.", "split.", *SAMPLING_KEYS.values()),
     *(f"general.{key}" for key in ("architecture", "type", "file_type", "quantization_version", "alignment")),
 )
 
 
 def for_transformers(model: Model, architecture: object, context: PlanContext) -> Model:
-    family = _family_for(architecture, model.metadata)
+    family = family_in_file(architecture, model.metadata)
     left = dict(model.tensors)
     for tensor in left.values():
         readable_dtype(tensor)
@@ -70,7 +71,8 @@ def for_transformers(model: Model, architecture: object, context: PlanContext) -
         config["mtp_num_hidden_layers"] = 1
     dtype = _usual_dtype(tensors).numpy_name
     config |= {**token_ids(model.metadata), "dtype": dtype, "torch_dtype": dtype}
-    files = {model.folder + name: data for name, data in _missing_files(model, context).items()} | dict(model.files)
+    rebuilt = _missing_files(model, context) | generation_files(model.metadata, token_ids(model.metadata))
+    files = {model.folder + name: data for name, data in rebuilt.items()} | dict(model.files)
     if kept:
         config = dict(with_dtype(kept, _usual_dtype(tensors)))
     else:
@@ -110,7 +112,7 @@ def _remaining_metadata(metadata: Mapping[str, Any], architecture: object, conte
     return {key: value for key, value in left.items() if type(value) is str}
 
 
-def _family_for(architecture: object, metadata: Mapping[str, Any]) -> Family:
+def family_in_file(architecture: object, metadata: Mapping[str, Any]) -> Family:
     if architecture == PROJECTOR:
         raise UnsupportedError(
             "this is an mmproj file, which has only a model's vision tower, so it can't be turned into a model folder",

@@ -1,10 +1,12 @@
 """llama.cpp as a runtime, which loads GGUF. Each direction of its layout is imported only when it is taken."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from weightcast.formats.common.errors import OptionError
+from weightcast.families.family import family_named
+from weightcast.formats.common.errors import Error, OptionError
 from weightcast.formats.core.reader import Index
 from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.core.writer import Writer
@@ -12,11 +14,12 @@ from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.formats.gguf.keys import typed
 from weightcast.formats.gguf.metadata import ARCHITECTURE_KEY, encode_value
 from weightcast.formats.registry import formats
-from weightcast.models.config import CONFIG_NAME
+from weightcast.models.config import CONFIG_NAME, Config
 from weightcast.models.file_names import TOKENIZER_FILES
 from weightcast.models.model import Model, RuntimeLayout
 from weightcast.places.base import Place
 from weightcast.runtimes.llama_cpp import loadable
+from weightcast.runtimes.llama_cpp.keys import Architecture
 from weightcast.runtimes.llama_cpp.layout import EMBEDDING, GGUF, LLAMA_CPP, PROJECTOR, with_needed_types
 from weightcast.runtimes.llama_cpp.metadata import into_gguf, out_of_gguf, typed_as_given
 from weightcast.runtimes.llama_cpp.mixes import MIXES, with_blocks
@@ -40,6 +43,9 @@ class LlamaCpp(Runtime):
     holds_blocks = True
     puts_outputs_first = True
     scaled_8_bit_scheme = "q8_0"
+
+    def takes(self, model_type: str) -> bool:
+        return (family := family_named(model_type)) is not None and family.layout(Architecture) is not None
 
     def schemes(self) -> Mapping[str, Scheme]:
         return MIXES
@@ -99,6 +105,13 @@ class LlamaCpp(Runtime):
         """Another format may have this key too, but not the typed keys behind it."""
         architecture = index.metadata.get(ARCHITECTURE_KEY) if index.format == GGUF else None
         return None if architecture is None else RuntimeLayout(self.name, str(architecture))
+
+    def model_type_in(self, index: Index, config: Config) -> str | None:
+        from weightcast.runtimes.llama_cpp.from_gguf import family_in_file
+
+        with suppress(Error):
+            return family_in_file(index.metadata.get(ARCHITECTURE_KEY, ""), index.metadata).model_type
+        return None
 
     def has_own_names(self, model: Model) -> bool:
         return EMBEDDING in model.tensors or self.is_projector(model.index)

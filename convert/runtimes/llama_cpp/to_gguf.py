@@ -22,6 +22,7 @@ from weightcast.formats.streaming.values import Constant
 from weightcast.models.config import CONFIG_NAME, Config
 from weightcast.models.model import Model, RuntimeLayout
 from weightcast.runtimes.llama_cpp.description import describe
+from weightcast.runtimes.llama_cpp.general import general_keys
 from weightcast.runtimes.llama_cpp.layout import (
     EMBEDDING,
     HEAD,
@@ -73,6 +74,7 @@ def for_llama_cpp(model: Model, config: Config, context: PlanContext, text_only:
         ARCHITECTURE_KEY: architecture,
         "general.type": "model",
         "general.name": name,
+        **general_keys(files, context),
         "general.quantization_version": U32(2),
         **{f"{architecture}.{key}": value for key, value in (description.keys | description.recorded).items()},
         **tokenizer_keys(files, fields.config, tensors[EMBEDDING].shape[0], context, name),

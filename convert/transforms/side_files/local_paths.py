@@ -14,17 +14,15 @@ from weightcast.formats.common.errors import DamagedError, UnsupportedError
 from weightcast.formats.common.wording import listed, quoted
 from weightcast.models.config import CONFIG_NAME, QUANTIZATION_KEYS, json_bytes, parse_config
 from weightcast.models.model import Model
+from weightcast.models.model_card import HUB_ID, MODEL_CARD, cached_hub_id, entry_in, header_of
 from weightcast.models.side_file_rules import is_settings_file
 from weightcast.places.base import Place
 from weightcast.transforms.base import PlanContext
 
-_MODEL_CARD = "README.md"
 # What a line of the card's YAML header may have on either side of a value.
 _AROUND_A_VALUE = " \t\r\n-'\""
 _LARGEST_BYTES = 16 << 20
 _LONGEST_PATH = 4096
-_HUB_ID = r"(\w[\w.-]*/)?(?!checkpoint-\d+$)\w[\w.-]*"
-_CACHED_MODEL = r".*[/\\]models--([\w.-]+?)--([\w.-]+)[/\\]snapshots[/\\]\w+[/\\]?"
 _ABSOLUTE = r"(/[^/\s]+/|~\w*/|[A-Za-z]:[/\\]|\\\\\w|file://).*"
 # A label or a token may begin with a slash too, so under a key that we don't know only these count as paths.
 _PLAINLY_LOCAL = (
@@ -48,7 +46,7 @@ def without_local_paths(model: Model, context: PlanContext, is_kept: Callable[[s
     contents = model.place.map(_read, [model.files[path] for path in paths])
     files, config = dict(model.files), model.config
     for path, data in zip(paths, contents, strict=True):
-        if path.endswith(_MODEL_CARD):
+        if path.endswith(MODEL_CARD):
             edited, keys = _edited_card(data)
         else:
             edited, keys = _edited_settings(path, data, files, context)
@@ -81,14 +79,14 @@ def metadata_without_local_paths(model: Model, among: Iterable[str], context: Pl
     if "general.name" in keys:
         path = metadata["general.name"]
         telling = [part for part in re.split(r"[/\\]", path) if re.search(_TELLING_NAME, part)]
-        metadata["general.name"] = _hub_id_in(path) or _last_name(telling[-1] if telling else path)
+        metadata["general.name"] = cached_hub_id(path) or _last_name(telling[-1] if telling else path)
     context.note("local-paths-removed", f"Removed local paths from the metadata: {listed(keys, 6)}.", keys=keys)
     return replace(model, metadata=metadata)
 
 
 def _may_record_paths(path: str) -> bool:
     file = path.rpartition("/")[2]
-    return file == _MODEL_CARD or is_settings_file(file)
+    return file == MODEL_CARD or is_settings_file(file)
 
 
 def _read(content: Place | bytes) -> bytes:
@@ -125,7 +123,7 @@ def _edited_settings(path: str, data: bytes, files: Collection[str], context: Pl
                 or file == "quantize_config.json"
                 or (file == "tokenizer_config.json" and folder + slash + _last_name(value) in files)
             )
-            if key.endswith("name_or_path") and (hub_id := _hub_id_in(value)):
+            if key.endswith("name_or_path") and (hub_id := cached_hub_id(value)):
                 section[key] = hub_id
             elif is_local and key == _BASE_KEY and file == "adapter_config.json":
                 section[key] = None
@@ -148,7 +146,7 @@ def _edited_settings(path: str, data: bytes, files: Collection[str], context: Pl
 
 def _is_only_a_record(key: str, value: str) -> bool:
     if key in _ORIGIN_KEYS:
-        return not re.fullmatch(_HUB_ID, value)
+        return not re.fullmatch(HUB_ID, value)
     return key in _UNUSED_KEYS and _last_name(value) != value
 
 
@@ -165,29 +163,21 @@ def _objects(document: object) -> Iterator[tuple[str, dict[str, Any]]]:
 def _edited_card(data: bytes) -> tuple[bytes, list[str]]:
     """peft and the Trainer name the base model in the card's header, where the Hub accepts only an id, and below it."""
     text = data.decode(errors="surrogateescape")
-    header = re.match(r"(?s)\ufeff?---[ \t\r]*\n.*?\n---", text)
-    entry = header and re.search(r"(?m)^base_model:.*\n( *- .*\n)*", header[0])
-    if not (header and entry):
-        return data, []
-    values = [line.removeprefix("base_model:").strip(_AROUND_A_VALUE) for line in entry[0].splitlines()]
+    header = header_of(text)
+    entry = entry_in(header, "base_model")
+    values = [line.removeprefix("base_model:").strip(_AROUND_A_VALUE) for line in entry.splitlines()]
     paths = [value for value in values if _is_short_text(value) and re.fullmatch(_ABSOLUTE, value)]
     if not paths:
         return data, []
-    unnamed = [path for path in paths if not _hub_id_in(path)]
+    unnamed = [path for path in paths if not cached_hub_id(path)]
     is_emptied = all(value in unnamed for value in values if value)
-    lines = (header[0].replace(entry[0], "") if is_emptied else header[0]).splitlines(keepends=True)
+    lines = (header.replace(entry, "") if is_emptied else header).splitlines(keepends=True)
     # These are the items of a list of base models, and tags such as `base_model:adapter:PATH`.
     kept = (line for line in lines if line.strip(_AROUND_A_VALUE).removeprefix("base_model:adapter:") not in unnamed)
-    text = "".join(kept) + text[header.end() :]
+    text = "".join(kept) + text[len(header) :]
     for path in paths:
-        text = text.replace(path, _hub_id_in(path) or _last_name(path))
+        text = text.replace(path, cached_hub_id(path) or _last_name(path))
     return text.encode(errors="surrogateescape"), ["base_model"]
-
-
-def _hub_id_in(path: str) -> str | None:
-    """The id of the model whose snapshot in the Hub's cache this is."""
-    found = re.fullmatch(_CACHED_MODEL, path) if "snapshots" in path else None
-    return f"{found[1]}/{found[2]}" if found else None
 
 
 def _is_short_text(value: object) -> bool:

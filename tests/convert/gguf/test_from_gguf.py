@@ -200,7 +200,7 @@ def test_the_frozen_model_still_comes_back(tmp_path):
 
 
 def test_metadata_that_a_folder_has_no_place_for_is_named(tmp_path):
-    path = with_keys(gguf_of(tmp_path), {"general.sampling.temp": F32(0.6), "general.license": "mit"})
+    path = with_keys(gguf_of(tmp_path), {"general.sampling.mirostat_eta": F32(0.6), "general.license": "mit"})
     report = weightcast.convert(path, tmp_path / "back", strict=True)
-    assert "Left out metadata that is not text: 'general.sampling.temp'." in report.notes
+    assert "Left out metadata that is not text: 'general.sampling.mirostat_eta'." in report.notes
     assert metadata_in(tmp_path / "back")["general.license"] == "mit"

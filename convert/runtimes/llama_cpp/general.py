@@ -1,0 +1,89 @@
+"""The `general.*` keys that side files decide: how to sample, and the licence and base models on the model's card."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from weightcast.formats.common.wording import listed
+from weightcast.formats.gguf.keys import fitted
+from weightcast.formats.gguf.metadata import U32
+from weightcast.models.config import json_bytes
+from weightcast.models.model_card import MODEL_CARD, card_entries, hub_id_of
+from weightcast.models.tokenizers.inputs import read_object
+from weightcast.models.tokenizers.settings import GENERATION_CONFIG
+from weightcast.places.base import Place
+from weightcast.runtimes.llama_cpp.keys import shortest_decimal
+from weightcast.transforms.base import PlanContext
+
+SAMPLING_PREFIX = "general.sampling."
+# Each field of the generation config, with its key and the values that mean something.
+_SAMPLING: Mapping[str, tuple[str, Callable[[float], bool]]] = {
+    "temperature": ("temp", lambda value: 0 <= value < 1e6),
+    "top_k": ("top_k", lambda value: -1 <= value < 2**31 and value == int(value)),
+    "top_p": ("top_p", lambda value: 0 <= value <= 1),
+    "min_p": ("min_p", lambda value: 0 <= value <= 1),
+    "repetition_penalty": ("penalty_repeat", lambda value: 0 < value < 1e6),
+}
+SAMPLING_KEYS = {field: SAMPLING_PREFIX + key for field, (key, _) in _SAMPLING.items()}
+_LICENCE_KEYS = {"license": "license", "license_name": "license.name", "license_link": "license.link"}
+
+
+def general_keys(files: Mapping[str, Place], context: PlanContext) -> dict[str, Any]:
+    generation = read_object(files[GENERATION_CONFIG]) if GENERATION_CONFIG in files else {}
+    return _sampling_keys(generation, context) | (_card_keys(files[MODEL_CARD], context) if MODEL_CARD in files else {})
+
+
+def _sampling_keys(generation: Mapping[str, Any], context: PlanContext) -> dict[str, Any]:
+    given = {field: value for field in _SAMPLING if (value := generation.get(field)) is not None}
+    if generation.get("do_sample") is False:
+        given["temperature"] = 0
+    unfit = [
+        field for field, value in given.items() if type(value) not in (int, float) or not _SAMPLING[field][1](value)
+    ]
+    if unfit:
+        text = f"Left out settings of {GENERATION_CONFIG} whose values llama.cpp can't sample with: {listed(unfit, 5)}."
+        context.warn("metadata-lost", text, keys=unfit)
+    keys = {
+        SAMPLING_KEYS[field]: int(value) if field == "top_k" else value
+        for field, value in given.items()
+        if field not in unfit
+    }
+    return {key: fitted(key, value) for key, value in keys.items()}
+
+
+def _card_keys(card: Place, context: PlanContext) -> dict[str, Any]:
+    entries, unreadable = card_entries(card, (*_LICENCE_KEYS, "base_model"))
+    if unreadable:
+        text = f"Left out entries of {MODEL_CARD} that are neither text nor a list in YAML: {listed(unreadable, 4)}."
+        context.warn("metadata-lost", text, keys=unreadable)
+    keys: dict[str, Any] = {
+        f"general.{key}": ", ".join(entries[name]) for name, key in _LICENCE_KEYS.items() if entries.get(name)
+    }
+    # A link may also name a file beside the card, which the GGUF file will not have.
+    if not re.match(r"https?://", keys.get("general.license.link", "")):
+        keys.pop("general.license.link", None)
+    # Trainers record the base model's folder here, which must stay private.
+    bases = list(dict.fromkeys(filter(None, map(hub_id_of, entries.get("base_model", ())))))
+    keys |= {"general.base_model.count": U32(len(bases))} if bases else {}
+    for number, base in enumerate(bases):
+        owner, _, name = base.rpartition("/")
+        facts = {"name": name, "organization": owner, "repo_url": f"https://huggingface.co/{base}"}
+        keys |= {f"general.base_model.{number}.{key}": value for key, value in facts.items()}
+    return keys
+
+
+def generation_files(metadata: Mapping[str, Any], token_ids: Mapping[str, Any]) -> dict[str, bytes]:
+    """The way back. Where this file is present, transformers takes the ids of tokens from it alone."""
+    found = {
+        field: value for field, key in SAMPLING_KEYS.items() if isinstance(value := metadata.get(key), int | float)
+    }
+    settings = {
+        field: shortest_decimal(value) if isinstance(value, float) else max(int(value), 0)
+        for field, value in found.items()
+    }
+    if settings.get("temperature") == 0:
+        # transformers refuses to save settings for sampling beside this one.
+        settings = {"do_sample": False} | {field: settings[field] for field in settings.keys() & {"repetition_penalty"}}
+    elif settings.keys() - {"repetition_penalty"}:
+        settings["do_sample"] = True
+    return {GENERATION_CONFIG: json_bytes(dict(sorted({**token_ids, **settings}.items())))} if settings else {}
