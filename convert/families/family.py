@@ -32,6 +32,9 @@ _MODULES = {
     "gemma": ("gemma2", "gemma3_text", "gemma3"),
     "mistral3": ("ministral3", "mistral3"),
     "smolvlm": ("idefics3", "smolvlm"),
+    "granite": ("granite", "granitemoe", "granitemoehybrid"),
+    "lfm2": ("lfm2", "lfm2_moe"),
+    "falcon_h1": ("falcon_h1",),
     "phi": ("phi3",),
     "gpt2": ("gpt2",),
 }

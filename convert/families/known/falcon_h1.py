@@ -1,0 +1,109 @@
+"""Falcon-H1. Each layer has attention and a Mamba 2 mixer side by side.
+
+Its config multiplies what goes into most matrices, or what comes out. llama.cpp has no keys for that, so the
+multipliers go into the weights, and a config that is rebuilt from a file has none.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from weightcast.families import parts
+from weightcast.families.family import Fields, Spec
+from weightcast.families.known import mamba2
+from weightcast.families.rules import Inverse, Multiply, On, Rule, Split
+from weightcast.families.settings import is_positive_real
+from weightcast.runtimes.llama_cpp.keys import (
+    SILU,
+    USUAL_COUNTS,
+    Architecture,
+    Description,
+    Keys,
+    ReadVector,
+    computes_otherwise,
+)
+from weightcast.runtimes.llama_cpp.rope import Rope
+
+_MIXER = mamba2.Mamba2(
+    lambda config: config.count("mamba_d_ssm"), outward_bias="projectors_bias", norm_switch="mamba_rms_norm"
+)
+
+
+def _layer(config: Fields, number: int) -> Iterator[Spec]:
+    frame, inputs = parts.frame(config, "pre_ff_layernorm"), parts.queries_keys_values(config)
+    mlp = parts.mlp(config, module="feed_forward")
+    yield from (*frame, *inputs, *_MIXER.tensors(config), *mlp)
+    yield from map(parts.bias, [*inputs, frame[1]] if config.get("attention_bias") else ())
+    yield from map(parts.bias, mlp if config.get("mlp_bias") else ())
+
+
+def _outer(config: Fields) -> list[Spec]:
+    embedding, _, head = parts.embedding_and_head(config)
+    return [embedding, parts.norm("model.final_layernorm", config.count("hidden_size")), head]
+
+
+def _multipliers(config: Fields, name: str, count: int) -> list[float]:
+    factors = config.get(name) or [1.0] * count
+    if not (isinstance(factors, list) and len(factors) == count and all(map(is_positive_real, factors))):
+        raise config.invalid(name, f"a list of {count} positive numbers")
+    return factors
+
+
+def _multiplying_rules(config: Fields) -> Iterator[Rule]:
+    names = "embedding", "lm_head", "attention_in", "key", "attention_out", "ssm_in", "ssm_out"
+    embedding, head, inward, keys, outward, mixer_in, mixer_out = (config.real(f"{n}_multiplier", 1.0) for n in names)
+    gate, down = _multipliers(config, "mlp_multipliers", 2)
+    factors = {"self_attn.q_proj": inward, "self_attn.k_proj": inward * keys, "self_attn.v_proj": inward}
+    factors |= {"self_attn.o_proj": outward, "mamba.out_proj": mixer_out, "model.embed_tokens": embedding}
+    factors |= {"feed_forward.gate_proj": gate, "feed_forward.down_proj": down}
+    # A tied head gets the embedding's multiplier, so the norm before it makes up the difference.
+    factors |= {"model.final_layernorm": head / embedding} if config.is_tied else {"lm_head": head}
+    yield from (Rule(f"{module}.weight", operations=[Multiply(factor)]) for module, factor in factors.items())
+    yield Rule("feed_forward.gate_proj.bias", operations=[Multiply(gate)])
+    yield Rule("feed_forward.down_proj.bias", operations=[Multiply(down)])
+    pieces, of_pieces = Split(0, _MIXER.inward_rows(config)), _multipliers(config, "ssm_multipliers", 5)
+    scaled = (On(position, Multiply(mixer_in * factor)) for position, factor in enumerate(of_pieces))
+    yield Rule("mamba.in_proj.weight", operations=[pieces, *scaled, Inverse(pieces)])
+
+
+class _NormAndMultipliers:
+    def to_keys(self, fields: Fields, description: Description) -> None:
+        if all([fields.get("mamba_norm_before_gate"), fields.get("mamba_rms_norm")]):
+            raise computes_otherwise(fields, "mamba_norm_before_gate", "always applies the gate first")
+        # The rules make up for whatever they read.
+        list(_multiplying_rules(fields))
+
+    def to_fields(self, keys: Keys, read_vector: ReadVector, config: dict[str, Any]) -> None:
+        config["mamba_norm_before_gate"] = False
+
+
+_ARCHITECTURE = Architecture(
+    "falcon-h1",
+    [Rope(["linear", "dynamic", "yarn"]), _MIXER, _NormAndMultipliers()],
+    counts=USUAL_COUNTS | _MIXER.counts | {mamba2.INNER_KEY: "mamba_d_ssm"},
+    # llama.cpp never adds the bias of attention's last matrix. transformers takes the last two for granted.
+    assumed={**SILU, "attention_bias": [False, None], "mamba_use_mlp": [True], "attn_layer_indices": [None]},
+    unused=["mamba_chunk_size", "mamba_expand", "mlp_expansion_factor", "time_step_min", "time_step_max"],
+    switches={
+        "mamba_rms_norm": ["ssm_norm.weight"],
+        "mlp_bias": [f"ffn_{name}.bias" for name in ("gate", "up", "down")],
+    },
+    # The second norm of a layer has no ending in this architecture.
+    names={"model.final_layernorm": "output_norm", "pre_ff_layernorm.weight": "ffn_norm", **_MIXER.names}
+    | {f"feed_forward.{name}_proj": f"ffn_{name}" for name in ("gate", "up", "down")},
+    rules=lambda config, number: [*_MIXER.rules(config), *_multiplying_rules(config)],
+)
+
+FAMILIES = (
+    parts.DECODER._replace(
+        model_type="falcon_h1",
+        model_class="FalconH1ForCausalLM",
+        layer=_layer,
+        outer=_outer,
+        defaults={**parts.DECODER.defaults, **mamba2.DEFAULTS, "vocab_size": 128000, "intermediate_size": 14336}
+        | {"num_key_value_heads": 8, "max_position_embeddings": 8192, "rms_norm_eps": 1e-5}
+        | {"mamba_d_ssm": 1024, "mamba_norm_before_gate": True},
+        fallbacks={**parts.DECODER.fallbacks, "mamba_d_ssm": mamba2.expanded_width},
+        spellings={r"^(?=(embed_tokens|layers|final_layernorm)\.)": "model."},
+        layouts=[_ARCHITECTURE],
+    ),
+)
