@@ -40,17 +40,19 @@ class Inventory:
         name = block.prefix + spec.name
         if name not in self.left:
             self._unpack(block, spec)
+        return self._take_stacked(name, spec.shape, spec)
+
+    def _take_stacked(self, name: str, shape: tuple[int, ...], spec: Spec) -> Tensor:
         if EXPERT not in name or name in self.left:
-            return self._take(name, spec.shape, spec)
-        return stack(
-            [self._take(name.replace(EXPERT, str(each)), spec.shape[1:], spec) for each in range(spec.shape[0])]
-        )
+            return self._take(name, shape, spec)
+        return stack([self._take(name.replace(EXPERT, str(each)), shape[1:], spec) for each in range(shape[0])])
 
     def _unpack(self, block: Block, spec: Spec) -> None:
         """Make the tensor from those that transformers holds in memory, if the checkpoint has these instead."""
         for rule, held in specs_in_memory(self._config, block):
-            if spec.name in rule.outputs and all(block.prefix + each.name in self.left for each in held):
-                made = rule.apply([self._take(block.prefix + each.name, each.shape, spec) for each in held])
+            firsts = (block.prefix + each.name.replace(EXPERT, "0") for each in held)
+            if spec.name in rule.outputs and all(name in self.left for name in firsts):
+                made = rule.apply([self._take_stacked(block.prefix + each.name, each.shape, spec) for each in held])
                 self.left |= {block.prefix + name: tensor for name, tensor in zip(rule.outputs, made, strict=True)}
 
     def _take(self, name: str, shape: tuple[int, ...], spec: Spec) -> Tensor:

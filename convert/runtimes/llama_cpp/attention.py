@@ -22,6 +22,8 @@ WINDOW_KEY, _PERIOD_KEY = "attention.sliding_window", "attention.sliding_window_
 # llama.cpp reads none of these. They stand beside a window that it ignores, and serve the way back.
 MODEL_TYPE_KEY, LAYER_TYPES_KEY = "transformers.model_type", "transformers.layer_types"
 FULL_LENGTH_KEY = "transformers.max_position_embeddings"
+# How many tokens an indexer chooses for each query.
+INDEXED_KEY = "attention.indexer.top_k"
 
 
 class IgnoredWindow(NamedTuple):

@@ -26,6 +26,8 @@ def describe(fields: Fields) -> Description:
     for key, name in layout.counts.items():
         if key.startswith("expert_shared") and fields.get(name) == 0:
             raise computes_otherwise(fields, name, "needs a shared expert")
+        if key == "expert_count" and fields.get(name) == 0:
+            raise computes_otherwise(fields, name, "needs experts in this architecture")
         description.keys[key] = U32(fields.count(name))
     for key, name in layout.reals.items():
         if fields.get(name) is not None or name not in layout.optional:

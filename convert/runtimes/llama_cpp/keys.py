@@ -103,6 +103,10 @@ class Architecture(NamedTuple):
     speculative_head: Callable[[Fields], Iterable[Block]] = lambda config: ()
     # Whether llama.cpp can use that head. Otherwise it is never written, and only comes back from others' files.
     runs_speculative_head: bool = False
+    # The field of the config that counts such heads.
+    speculative_field: str = "mtp_num_hidden_layers"
+    # The shapes of the tensors that llama.cpp demands but never reads, by their whole names. They are written as zeros.
+    fillers: Callable[[Fields], Mapping[str, tuple[int, ...]]] = lambda config: {}
     # Where a family has several architectures, a config takes the first that suits it. This must raise no error.
     suits: Callable[[Fields], bool] = lambda config: True
 

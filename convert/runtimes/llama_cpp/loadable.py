@@ -17,7 +17,7 @@ from weightcast.models.config import CONFIG_NAME
 from weightcast.models.file_names import ADAPTER_STEM
 from weightcast.models.model import Model
 from weightcast.models.open import GIVEN_FORMAT
-from weightcast.runtimes.llama_cpp.attention import FULL_LENGTH_KEY, WINDOW_KEY
+from weightcast.runtimes.llama_cpp.attention import FULL_LENGTH_KEY, INDEXED_KEY, WINDOW_KEY
 from weightcast.runtimes.llama_cpp.layout import (
     GGUF,
     USUAL_NAMES,
@@ -159,21 +159,25 @@ def _ensure_end_token(metadata: Mapping[str, Any]) -> None:
 
 
 def _judge_context_length(model: Model, given: Mapping[str, Any], context: PlanContext) -> None:
-    """Only the length that `IgnoredWindow` has limited has the full length beside it."""
-    keys = [f"{architecture_of(model)}.{key}" for key in ("context_length", FULL_LENGTH_KEY, WINDOW_KEY)]
+    """Only a length that was limited to a window, or to an indexer's choice, has the full length beside it."""
+    if f"{architecture_of(model)}.{INDEXED_KEY}" in model.metadata:
+        limit, ignored = INDEXED_KEY, "Build 9222 of llama.cpp, unlike recent ones, ignores the model's indexer"
+    else:
+        limit, ignored = WINDOW_KEY, "llama.cpp ignores the model's sliding window"
+    keys = [f"{architecture_of(model)}.{key}" for key in ("context_length", FULL_LENGTH_KEY, limit)]
     if not all(isinstance(model.metadata.get(key), int) for key in keys):
         return
     key, (length, full_length, window) = keys[0], (int(model.metadata[key]) for key in keys)
     if length > window and key in given:
         context.warn(
             "window-ignored",
-            f"llama.cpp ignores the model's sliding window, so its results are wrong beyond {window:,} tokens.",
+            f"{ignored}, so its results are wrong beyond {window:,} tokens.",
             window=window,
         )
     elif length == window and source_layout(model) is None:
         context.note(
             "context-limited",
-            f"llama.cpp ignores the model's sliding window, so {quoted(key)} is limited to its {window:,} tokens. "
+            f"{ignored}, so {quoted(key)} is limited to its {window:,} tokens. "
             f"To allow more, with other results, add --metadata {key}={full_length}.",
             window=window,
         )

@@ -26,7 +26,7 @@ from weightcast.transforms.quantization.quantize import Quantize
 from weightcast.transforms.quantization.scheme import Scheme, ensure_dense
 from weightcast.transforms.runtime import runtime_for, source_layout
 
-_IN_LAYER = re.compile(r"blk\.([0-9]{1,9})\.(\w+)\.weight")
+_IN_LAYER = re.compile(r"blk\.([0-9]{1,9})\.(?:indexer\.)?(\w+)\.weight")
 _VALUES = ("attn_v", "attn_qkv")
 
 Kind = DType | BlockType

@@ -7,6 +7,7 @@ rest in `rope_scaling`. Both versions read that older spelling, so it is the one
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 from weightcast.families.family import Fields
@@ -56,6 +57,8 @@ class Rope:
     may_be_partial: bool = False
     # Whether the layers with a sliding window have a base of their own, and no scaling.
     has_local_base: bool = False
+    # The field that has the size of a head, or of its part for rope where that lies apart.
+    head_field: str = "head_dim"
 
     def to_keys(self, fields: Fields, description: Description) -> None:
         newer, older = fields.section("rope_parameters"), fields.section("rope_scaling")
@@ -95,11 +98,11 @@ class Rope:
         config["rope_theta"] = keys.real(_BASE, _USUAL_BASE)
         if self.has_local_base:
             config["rope_local_base_freq"] = keys.real(_LOCAL_BASE, _USUAL_BASE)
-        dimensions = keys.count(_DIMENSIONS, config["head_dim"])
-        if dimensions != config["head_dim"]:
-            if not self.may_be_partial or dimensions > config["head_dim"]:
+        dimensions = keys.count(_DIMENSIONS, config[self.head_field])
+        if dimensions != config[self.head_field]:
+            if not self.may_be_partial or dimensions > config[self.head_field]:
                 raise not_in_transformers(keys, _DIMENSIONS)
-            config["partial_rotary_factor"] = dimensions / config["head_dim"]
+            config["partial_rotary_factor"] = dimensions / config[self.head_field]
         scaling = _scaling_in(keys, read_vector, dimensions, config)
         config["rope_scaling"] = scaling
         if self.may_be_partial or (scaling and "long_factor" in scaling):
@@ -112,12 +115,24 @@ class Rope:
         fraction = rope.real(name, fields.real(name, 1.0))
         if fraction != 1 and not (self.may_be_partial and fraction < 1):
             raise computes_otherwise(rope if rope.get(name) else fields, name, "rotates the whole of each head")
-        if fields.count("head_dim") > _LARGEST_HEAD:
-            raise fields.invalid("head_dim", f"at most {_LARGEST_HEAD:,}")
-        dimensions = int(fields.count("head_dim") * fraction)
+        if fields.count(self.head_field) > _LARGEST_HEAD:
+            raise fields.invalid(self.head_field, f"at most {_LARGEST_HEAD:,}")
+        dimensions = int(fields.count(self.head_field) * fraction)
         if dimensions % 2 or not dimensions:
-            raise computes_otherwise(fields, "head_dim", "rotates an even number of each head's values")
+            raise computes_otherwise(fields, self.head_field, "rotates an even number of each head's values")
         return dimensions
+
+
+class PartialRope(Rope):
+    """For the families that rotate only a part of each head unless their config says otherwise."""
+
+    def __init__(self, types: Sequence[str]) -> None:
+        super().__init__(types, may_be_partial=True)
+
+    def further_fields(self, keys: Keys, config: dict[str, Any]) -> None:
+        super().further_fields(keys, config)
+        config.setdefault("partial_rotary_factor", 1.0)
+        del config[_ORIGINAL_FIELD]
 
 
 def is_yarn(keys: Mapping[str, Any]) -> bool:
@@ -296,9 +311,10 @@ def _further_yarn_fields(keys: Keys) -> dict[str, Any]:
 def _as_llama3(divisors: Sequence[float], base: float) -> dict[str, Any] | None:
     """The file has only the result of this scaling, so the usual settings are tried until one gives it again."""
     factor = shortest_decimal(max(divisors))
-    for original in (8192, *(2**power for power in range(4, 21))):
-        expected = _llama3_divisors(base, 2 * len(divisors), factor, original)
+    # Llama 4 has no gradual change between the two kinds of frequency.
+    for high, original in product((4.0, 1.0), (8192, *(2**power for power in range(4, 21)))):
+        expected = _llama3_divisors(base, 2 * len(divisors), factor, original, high=high)
         if all(math.isclose(*pair, rel_tol=1e-5) for pair in zip(divisors, expected, strict=True)):
-            frequencies = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+            frequencies = {"low_freq_factor": 1.0, "high_freq_factor": high}
             return {"rope_type": "llama3", "factor": factor, **frequencies, _ORIGINAL_FIELD: original}
     return None
