@@ -36,7 +36,7 @@ def mmproj_of(path):
     return path.with_name(f"mmproj-{path.name}")
 
 
-def llama_cpp_chunks(path, picture, mmproj=None, *, prompt=MARKER, min_tokens=-1, max_tokens=-1):
+def llama_cpp_chunks(path, picture, mmproj=None, *, prompt=MARKER, min_tokens=-1, max_tokens=-1, with_logits=False):
     """What the language model in `path` is given: lists of tokens, and for each tile an array of embeddings.
 
     A picture of a size that needs no scaling reaches the tower as it does in transformers.
@@ -46,11 +46,17 @@ def llama_cpp_chunks(path, picture, mmproj=None, *, prompt=MARKER, min_tokens=-1
     data = path.with_suffix(".picture.npz")
     np.savez(data, picture)
     settings = [str(llama_cpp.folder() / "lib"), str(path), str(mmproj or mmproj_of(path)), str(data), prompt]
-    command = [sys.executable, "-P", __file__, json.dumps([*settings, min_tokens, max_tokens])]
+    command = [sys.executable, "-P", __file__, json.dumps([*settings, min_tokens, max_tokens, with_logits])]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     assert not done.returncode, done.stderr[-3000:]
     with np.load(data) as chunks:
         return [chunk if chunk.ndim == 2 else chunk.tolist() for chunk in chunks.values()]
+
+
+def llama_cpp_answer(path, picture, prompt):
+    """The chunks, and the language model's logits after the last of them."""
+    *chunks, logits = llama_cpp_chunks(path, picture, prompt=prompt, with_logits=True)
+    return chunks, np.float32(logits)
 
 
 def llama_cpp_embeddings(path, picture, mmproj=None, **options):
@@ -84,7 +90,7 @@ def _call(function, result, *arguments):
     return value
 
 
-def _encode(libraries, path, mmproj, data, prompt, min_tokens, max_tokens):
+def _encode(libraries, path, mmproj, data, prompt, min_tokens, max_tokens, with_logits):
     llama, mtmd = (ctypes.CDLL(str(next(Path(libraries).glob(f"lib{name}.*")))) for name in ("llama", "mtmd"))
     llama.llama_backend_init()
     options = _call(llama.llama_model_default_params, _record(opaque=c_size_t * 9))
@@ -120,7 +126,19 @@ def _encode(libraries, path, mmproj, data, prompt, min_tokens, max_tokens):
         else:
             values = _call(mtmd.mtmd_input_chunk_get_tokens_text, POINTER(c_int), chunk, ctypes.byref(c_size_t()))
         results.append(np.ctypeslib.as_array(values, shape).copy())
+    if with_logits:
+        results.append(_logits(llama, mtmd, model, context, chunks))
     np.savez(data, *results)
+
+
+def _logits(llama, mtmd, model, projector, chunks):
+    options = _call(llama.llama_context_default_params, _record(opaque=c_size_t * 32))
+    context = _call(llama.llama_init_from_model, c_void_p, model, options)
+    llama.llama_set_n_threads(context, 1, 1)
+    start, sequence, batch, end = 0, 0, 512, ctypes.byref(c_int())
+    assert not mtmd.mtmd_helper_eval_chunks(projector, context, chunks, start, sequence, batch, True, end)
+    tokens = llama.llama_vocab_n_tokens(_call(llama.llama_model_get_vocab, c_void_p, model))
+    return np.ctypeslib.as_array(_call(llama.llama_get_logits_ith, POINTER(c_float), context, -1), [tokens]).copy()
 
 
 if __name__ == "__main__":

@@ -5,7 +5,8 @@ from typing import Any
 
 from weightcast.families import parts
 from weightcast.families.family import SPECULATIVE, Block, Family, Fields, Spec
-from weightcast.families.known.qwen_vision import SECTIONS_KEY, SPELLINGS, TOWER_NAMES, InterleavedRope
+from weightcast.families.known.qwen_rope import SECTIONS_KEY, InterleavedRope
+from weightcast.families.known.qwen_towers import SPELLINGS, TOWER_3_5, TOWER_NAMES
 from weightcast.families.roles import Kind, Role
 from weightcast.families.rules import Add, From, Inverse, NegatedExponential, Regroup, Rule, Unflatten
 from weightcast.formats.common import limits
@@ -24,6 +25,7 @@ from weightcast.runtimes.llama_cpp.keys import (
     computes_otherwise,
     not_in_transformers,
 )
+from weightcast.runtimes.llama_cpp.towers import VISION
 
 _LINEAR, _PERIOD = "linear_attention", "full_attention_interval"
 _OLDER_KINDS = {"mamba": _LINEAR, "attention": FULL}
@@ -147,7 +149,8 @@ class _Rope(InterleavedRope):
 
 
 def _with_vision(text: Family) -> Family:
-    return text._replace(model_type=text.model_type.removesuffix("_text"), model_class=None, section="text_config")
+    model_type, layouts = text.model_type.removesuffix("_text"), [*text.layouts, TOWER_3_5]
+    return text._replace(model_type=model_type, model_class=None, section="text_config", layouts=layouts)
 
 
 _COUNTS = USUAL_COUNTS | {"ssm.conv_kernel": "linear_conv_kernel_dim", "ssm.state_size": "linear_key_head_dim"}
@@ -185,7 +188,7 @@ _DENSE = parts.DECODER._replace(
     | dict(zip(MIXER_SIZES, (16, 128, 32, 128), strict=True)),
     spellings={**parts.DECODER.spellings, **SPELLINGS},
     # transformers also loads a whole checkpoint as a text model.
-    ignored={**parts.DECODER.ignored, r"^mtp\.": SPECULATIVE, TOWER_NAMES: "vision"},
+    ignored={**parts.DECODER.ignored, r"^mtp\.": SPECULATIVE, TOWER_NAMES: VISION},
     layouts=[_ARCHITECTURE],
 )
 MOE = _DENSE._replace(

@@ -8,18 +8,30 @@ from typing import Any, NamedTuple
 
 from weightcast.families.family import Family, Fields
 from weightcast.families.known import qwen
-from weightcast.families.known.qwen_vision import SPELLINGS, TOWER_NAMES, InterleavedRope, SectionedRope
+from weightcast.families.known.qwen_rope import InterleavedRope, SectionedRope
+from weightcast.families.known.qwen_towers import (
+    FEATURE_LAYERS,
+    SPELLINGS,
+    TOWER_2,
+    TOWER_2_5,
+    TOWER_3,
+    TOWER_NAMES,
+    USUAL_FEATURE_LAYERS,
+)
 from weightcast.families.settings import Settings
 from weightcast.formats.core.roles import TIE_KEY
 from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.gguf.metadata import U32
 from weightcast.models.config import CONFIG_NAME, Config
 from weightcast.runtimes.llama_cpp.attention import HeadsFillWidth, IgnoredWindow
-from weightcast.runtimes.llama_cpp.keys import Architecture, Description, Keys, ReadVector, Step
+from weightcast.runtimes.llama_cpp.keys import Description, Keys, ReadVector, Step, computes_otherwise
 from weightcast.runtimes.llama_cpp.layout import layout_of
+from weightcast.runtimes.llama_cpp.towers import VISION, Tower
 
 _TEXT, _FEATURES_KEY = "text_config", "n_deepstack_layers"
 _SCALINGS = ["linear", "dynamic", "yarn"]
+# llama.cpp's norms have no epsilon in `qwen2vl`. The published models have 1e-6, and this is transformers' default.
+_LARGEST_EPSILON = 1e-5
 
 
 def _nested(config: Config) -> Config:
@@ -55,34 +67,44 @@ class _ComesBackAs(NamedTuple):
         config["model_type"] = self.model_type
 
 
+class _IgnoredEpsilon(Step):
+    def to_keys(self, fields: Fields, description: Description) -> None:
+        if fields.real("rms_norm_eps") > _LARGEST_EPSILON:
+            raise computes_otherwise(fields, "rms_norm_eps", "takes zero in this architecture")
+
+
 class _FurtherFeatures:
     """The tower also gives features from some of its inner layers, which are added after the model's first layers."""
 
     def to_keys(self, fields: Fields, description: Description) -> None:
-        tower = Settings(Settings(fields.whole, CONFIG_NAME).section("vision_config"), CONFIG_NAME, "vision_config.")
-        if not isinstance(layers := tower.get("deepstack_visual_indexes", [8, 16, 24]), list):
-            raise tower.invalid("deepstack_visual_indexes", "a list of the numbers of layers")
-        description.keys[_FEATURES_KEY] = U32(len(layers))
+        tower = Settings(fields.whole, CONFIG_NAME).within("vision_config")
+        if not isinstance(layers := tower.get(FEATURE_LAYERS, USUAL_FEATURE_LAYERS), list):
+            raise tower.invalid(FEATURE_LAYERS, "a list of the numbers of layers")
+        # llama.cpp aborts if it has to add some after the last layer. Text has none to add.
+        description.keys[_FEATURES_KEY] = U32(min(len(layers), fields.count("num_hidden_layers") - 1))
 
     def to_fields(self, keys: Keys, read_vector: ReadVector, config: dict[str, Any]) -> None:
         keys.get(_FEATURES_KEY)
 
 
-def _with_vision(text: Family, model_type: str, defaults: dict[str, Any], name: str, *steps: Step) -> Family:
-    layout: Architecture = layout_of(text)._replace(name=name, steps=[*steps, _ComesBackAs(text.model_type)])
+def _with_vision(
+    text: Family, tower: Tower, model_type: str, defaults: dict[str, Any], name: str, *steps: Step
+) -> Family:
+    layout = layout_of(text)._replace(name=name, steps=[*steps, _ComesBackAs(text.model_type)])
     return text._replace(
         model_type=model_type,
         defaults={**text.defaults, **defaults},
         section=_TEXT,
         usual_config=_nested,
         spellings={**text.spellings, **SPELLINGS},
-        ignored={**text.ignored, TOWER_NAMES: "vision"},
-        layouts=[layout],
+        ignored={**text.ignored, TOWER_NAMES: VISION},
+        layouts=[layout, tower],
     )
 
 
 _QWEN2_VL = _with_vision(
     qwen.QWEN2,
+    TOWER_2,
     "qwen2_vl",
     {"vocab_size": 152064, "hidden_size": 8192, "intermediate_size": 29568, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
     | {"num_hidden_layers": 80, "max_window_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8},
@@ -90,16 +112,18 @@ _QWEN2_VL = _with_vision(
     SectionedRope(_SCALINGS, {"mrope": "default"}),
     qwen.WINDOW,
     HeadsFillWidth(),
+    _IgnoredEpsilon(),
 )._replace(usual_config=_nested_and_tied_by_either)
 _DEFAULTS = {"max_position_embeddings": 128000, "rope_theta": 5e5}
 _STEPS = InterleavedRope(_SCALINGS), IgnoredWindow(switch="use_sliding_window"), _FurtherFeatures()
 
 FAMILIES = (
     _QWEN2_VL,
-    _QWEN2_VL._replace(model_type="qwen2_5_vl"),
-    _with_vision(qwen.QWEN3, "qwen3_vl", _DEFAULTS, "qwen3vl", *_STEPS),
+    _QWEN2_VL._replace(model_type="qwen2_5_vl", layouts=[layout_of(_QWEN2_VL), TOWER_2_5]),
+    _with_vision(qwen.QWEN3, TOWER_3, "qwen3_vl", _DEFAULTS, "qwen3vl", *_STEPS),
     _with_vision(
         qwen.QWEN3_MOE,
+        TOWER_3,
         "qwen3_vl_moe",
         _DEFAULTS
         | {"intermediate_size": 5632, "num_attention_heads": 16, "num_key_value_heads": 16, "norm_topk_prob": True}

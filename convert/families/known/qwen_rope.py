@@ -1,15 +1,17 @@
-"""What Qwen's models for pictures share: a rope that takes a position's time, height and width, and their towers."""
+"""The rope of Qwen's models for pictures, in which a position has a time, a height and a width."""
 
 from typing import Any
 
+from weightcast.families.family import Fields
 from weightcast.families.settings import Settings
 from weightcast.formats.gguf.metadata import I32, Array
-from weightcast.runtimes.llama_cpp.keys import Description, Keys
+from weightcast.runtimes.llama_cpp.description import describe
+from weightcast.runtimes.llama_cpp.keys import Description, Keys, computes_otherwise
 from weightcast.runtimes.llama_cpp.rope import Rope
 
 SECTIONS_KEY, _SECTIONS = "rope.dimension_sections", "mrope_section"
-SPELLINGS = {r"^(model\.)?language_model\.(model\.)?(?!lm_head)": "model."}
-TOWER_NAMES = r"^(model\.)?visual\."
+# In radians for each token. Across a picture that is a hundred tokens wide, this is below the rounding of BF16.
+_NEGLIGIBLE_FREQUENCY = 1e-5
 
 
 class SectionedRope(Rope):
@@ -44,6 +46,17 @@ class InterleavedRope(SectionedRope):
         for name in (_SECTIONS, "mrope_interleaved"):
             rope.get(name)
         return [len(range(axis, frequencies, 3)) for axis in range(3)]
+
+
+def ensure_sections_suit_pictures(usual: list[int], text: Fields) -> None:
+    """Even sections may give height and width some frequencies of time. Only for the slowest is that harmless."""
+    keys = describe(text).keys
+    rope = text.within("rope_scaling" if text.get("rope_scaling") else "rope_parameters")
+    if not _are_three_counts(sections := rope.get(_SECTIONS, usual)):
+        raise rope.invalid(_SECTIONS, "a list of three whole numbers")
+    first_wrong = min(3 * sections[axis] + axis for axis in (1, 2)) / sum(keys[SECTIONS_KEY])
+    if first_wrong < 1 and keys["rope.freq_base"] ** -first_wrong > _NEGLIGIBLE_FREQUENCY:
+        raise computes_otherwise(rope, _SECTIONS, "needs even sections")
 
 
 def _are_three_counts(values: object) -> bool:
