@@ -60,6 +60,10 @@ class Runtime:
         """The side files that reach the output in some form, where they are not copied."""
         return {}
 
+    def with_own_blocks(self, model: Model, context: PlanContext) -> Model:
+        """Repack the quantised weights that it can hold without loss. No later step changes their type."""
+        return model
+
     def lay_out(self, model: Model, context: PlanContext, *, text_only: bool) -> Sequence[Model]:
         """Give the Model the names, shapes and settings that the runtime wants, and mark the types that it needs.
 

@@ -29,6 +29,7 @@ Code = Literal[
     "bf16-guessed",
     "big-endian",
     "block-type-changed",
+    "blocks-kept",
     "bytes-without-tokens",
     "chat-template-left-out",
     "checkpoint-copied",

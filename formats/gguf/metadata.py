@@ -87,6 +87,7 @@ FILE_TYPES: Mapping[str, int] = {
     "Q5_K_S": 16,
     "Q5_K_M": 17,
     "Q6_K": 18,
+    "MXFP4": 38,
 }
 
 
@@ -95,7 +96,8 @@ def file_type_of(tensors: Iterable[Tensor]) -> U32 | None:
     sizes: Counter[str] = Counter()
     for tensor in tensors:
         sizes[str(tensor.block_type or tensor.dtype)] += tensor.size
-    most = max(sizes, key=sizes.__getitem__, default="")
+    # That number stands for experts in MXFP4, whatever the rest is.
+    most = "MXFP4" if "MXFP4" in sizes else max(sizes, key=sizes.__getitem__, default="")
     number = FILE_TYPES.get(most, FILE_TYPES.get(most + "_S"))
     return None if number is None else U32(number)
 

@@ -190,6 +190,7 @@ _ARCHITECTURE = Architecture(
         "moe_layer_freq": [1],
     },
     unused=["num_key_value_heads", "qk_head_dim", "num_nextn_predict_layers", "ep_size", "aux_loss_alpha", "seq_aux"],
+    ignores_adapters_on=["attn_q", "output"],
     names={_LATENT: "attn_kv_a_mqa", _BIAS: "exp_probs_b.bias"}
     | {"self_attn.q_a_proj": "attn_q_a", "self_attn.q_b_proj": "attn_q_b"}
     | {"self_attn.q_a_layernorm": "attn_q_a_norm", "self_attn.kv_a_layernorm": "attn_kv_a_norm"},

@@ -80,6 +80,7 @@ FAMILIES = (
                 names={"post_attention_layernorm": "post_attention_norm", "mlp.router": "ffn_gate_inp"}
                 | {"self_attn.sinks": "attn_sinks.weight"},
                 rules=_rules,
+                publishes_mxfp4=True,
             )
         ],
     ),

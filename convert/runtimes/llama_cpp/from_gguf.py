@@ -13,6 +13,7 @@ from weightcast.families.settings import is_positive_real
 from weightcast.formats.common.errors import DamagedError, Error, UnsupportedError
 from weightcast.formats.common.wording import counted, listed, quoted
 from weightcast.formats.core.tensor import Tensor, origin_of, readable_dtype
+from weightcast.formats.dtypes.blocks import MXFP4
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.models.config import CONFIG_NAME, Config, json_bytes, with_dtype
 from weightcast.models.model import Model
@@ -33,6 +34,7 @@ from weightcast.runtimes.llama_cpp.layout import (
     layout_of,
     placed_rules,
 )
+from weightcast.runtimes.llama_cpp.mxfp4 import with_experts_as_published
 from weightcast.runtimes.llama_cpp.speculative import HEAD_COUNT_KEY, placed_head
 from weightcast.runtimes.llama_cpp.tokenizers.to_files import settings_files, token_ids, tokenizer_files
 from weightcast.runtimes.llama_cpp.tokenizers.vocabulary import PREFIX
@@ -52,8 +54,11 @@ _SPENT_KEYS = (
 def for_transformers(model: Model, architecture: object, context: PlanContext) -> Model:
     family = family_in_file(architecture, model.metadata)
     left = dict(model.tensors)
+    experts = [tensor for name, tensor in left.items() if name.endswith("_exps.weight")]
+    keeps_blocks = layout_of(family).publishes_mxfp4 and {tensor.block_type for tensor in experts} == {MXFP4}
     for tensor in left.values():
-        readable_dtype(tensor)
+        if not (keeps_blocks and tensor in experts):
+            readable_dtype(tensor)
     # The side files may have been lent by a quantised copy of the model, and these weights are dense.
     model = as_dequantized(model, context)
     heads: dict[str, Tensor] = {}
@@ -62,6 +67,7 @@ def for_transformers(model: Model, architecture: object, context: PlanContext) -
     kept = model.config if model.config is not None and _fits(model.config, config, family, context) else None
     fields = Fields(kept or config, family_as_run(kept) or family)
     placed = (each for each in placed_rules(fields) if not (fields.is_tied and each.names == [HEAD]))
+    placed = (each.for_blocks() if keeps_blocks else each for each in placed)
     tensors = {tensor.name: tensor for each in placed for tensor in _undone(each, left)}
     if left:
         cause = f"transformers has no place for {listed(list(left))} in a {quoted(family.model_type)} model"
@@ -86,7 +92,8 @@ def for_transformers(model: Model, architecture: object, context: PlanContext) -
     files[model.folder + CONFIG_NAME] = json_bytes(config)
     context.note("layout-changed", f"Turned llama.cpp's {architecture} into transformers' {config['model_type']}.")
     metadata = _remaining_metadata(model.metadata, architecture, context)
-    return replace(model, tensors=tensors, metadata=metadata, config=config, files=files)
+    model = replace(model, tensors=tensors, metadata=metadata, config=config, files=files)
+    return with_experts_as_published(model, context) if keeps_blocks else model
 
 
 def _missing_files(model: Model, context: PlanContext) -> dict[str, bytes]:
@@ -200,7 +207,7 @@ def _usual_dtype(tensors: Mapping[str, Tensor]) -> DType:
     """That of the matrices, since GGUF has the vectors in F32 whatever the model's type."""
     sizes: Counter[DType] = Counter()
     for tensor in tensors.values():
-        if len(origin_of(tensor).shape) > 1:
+        if len(origin_of(tensor).shape) > 1 and not tensor.block_type:
             sizes[tensor.rounds_to or readable_dtype(tensor)] += tensor.size
     return sizes.most_common(1)[0][0]
 

@@ -107,6 +107,10 @@ class Architecture(NamedTuple):
     speculative_field: str = "mtp_num_hidden_layers"
     # The shapes of the tensors that llama.cpp demands but never reads, by their whole names. They are written as zeros.
     fillers: Callable[[Fields], Mapping[str, tuple[int, ...]]] = lambda config: {}
+    # The modules, by GGUF's names, whose adapters llama.cpp applies in other architectures but not in this one.
+    ignores_adapters_on: Sequence[str] = ()
+    # Whether its makers publish the experts in MXFP4, which then stay in that type in both directions.
+    publishes_mxfp4: bool = False
     # Where a family has several architectures, a config takes the first that suits it. This must raise no error.
     suits: Callable[[Fields], bool] = lambda config: True
 

@@ -5,10 +5,11 @@ from math import prod
 from typing import NamedTuple
 
 from weightcast.families.family import EXPERT, Block, Family, Fields, Spec, family_named, family_of, model_types
-from weightcast.families.rules import Rule
+from weightcast.families.rules import Rule, Swap
 from weightcast.formats.common.errors import UnsupportedError
 from weightcast.formats.core.roles import Kind
 from weightcast.formats.core.tensor import Tensor, origin_of, readable_dtype
+from weightcast.formats.dtypes.blocks import MXFP4
 from weightcast.formats.dtypes.dtype import CASTABLE, WIDE_FLOATS, DType
 from weightcast.models.config import Config
 from weightcast.models.model import Model
@@ -50,6 +51,13 @@ class Placed(NamedTuple):
     rule: Rule
     specs: Sequence[Spec]
     names: Sequence[str]
+
+    def for_blocks(self) -> "Placed":
+        """A stack in blocks has its outputs first in transformers too, so a transpose of the dense one is left out."""
+        if list(self.rule.operations[:1]) != [Swap(1, 2)]:
+            return self
+        specs = [spec._replace(shape=(spec.shape[0], *spec.shape[:0:-1])) for spec in self.specs]
+        return self._replace(rule=self.rule._replace(operations=self.rule.operations[1:]), specs=specs)
 
 
 def known_families(architecture: object = None) -> list[Family]:
@@ -104,7 +112,8 @@ def placed_rules(config: Fields, blocks: Iterable[Block] | None = None) -> Itera
 
 
 def as_float(tensor: Tensor) -> Tensor:
-    if (dtype := readable_dtype(tensor)) not in WIDE_FLOATS:
+    """Only MXFP4 may be in blocks, since others are refused before a model is laid out."""
+    if tensor.block_type != MXFP4 and (dtype := readable_dtype(tensor)) not in WIDE_FLOATS:
         remedy = "If the model is quantised, add --dequantize. Otherwise, start from its float weights."
         cause = f"it is {dtype}, and the architecture needs floats"
         raise UnsupportedError(cause, remedy, tensor=origin_of(tensor).name)

@@ -36,13 +36,14 @@ BARE_REMEDY = f"To write the weights alone, under their own names, add --exclude
 
 _TOKENS, _END_TOKEN = "tokenizer.ggml.tokens", "tokenizer.ggml.eos_token_id"
 _TOKENIZER_KEYS = [f"tokenizer.ggml.{key}" for key in ("model", "tokens", "token_type", "merges", "scores")]
+_ADAPTER_KEYS = ("adapter.type", "adapter.lora.alpha")
 # A layer of a language model, in the spellings of transformers, Meta and llama.cpp.
 _LANGUAGE_LAYER = re.compile(r"(^|model\.)layers\.\d+\.(self_attn|attention)\.|transformer\.h\.\d+\.|^blk\.\d+\.attn_")
 _IN_LAYER = re.compile(r"blk\.([0-9]{1,9})\.")
 
 
 def ensure_loadable(model: Model, context: PlanContext) -> None:
-    is_bare, given = _asks_for_bare(model, context), context.earlier(EditMetadata).metadata
+    is_bare, given = asks_for_bare(model, context), context.earlier(EditMetadata).metadata
     if architecture_of(model) is None:
         if model.index.format != GGUF and model.tensors:
             _judge_bare(model, is_bare or ARCHITECTURE_KEY in given, context)
@@ -59,10 +60,12 @@ def ensure_loadable(model: Model, context: PlanContext) -> None:
 def ensure_keys_kept(model: Model, metadata: Mapping[str, Any], context: PlanContext) -> None:
     """`metadata` will be written in place of the Model's."""
     layouts = [layout_of(family) for family in known_families(architecture_of(model) or "")]
-    if not layouts or _TOKENS not in model.metadata or _asks_for_bare(model, context):
+    if not layouts or model.metadata.keys().isdisjoint((_TOKENS, *_ADAPTER_KEYS)) or asks_for_bare(model, context):
         return
     own = {key for each in layouts for key in (*each.counts, *each.reals, "rope.freq_base")}
     needed = {ARCHITECTURE_KEY, *_TOKENIZER_KEYS, *(f"{architecture_of(model)}.{key}" for key in own - {"vocab_size"})}
+    if _TOKENS not in model.metadata:
+        needed |= {"general.type", *_ADAPTER_KEYS}
     if model.metadata.get("tokenizer.ggml.model") == "gpt2":
         needed.add("tokenizer.ggml.pre")
     if lost := [key for key in model.metadata if key in needed and key not in metadata]:
@@ -72,7 +75,7 @@ def ensure_keys_kept(model: Model, metadata: Mapping[str, Any], context: PlanCon
         )
 
 
-def _asks_for_bare(model: Model, context: PlanContext) -> bool:
+def asks_for_bare(model: Model, context: PlanContext) -> bool:
     """Leaving out the config is the request. It holds for a source without one too, and then counts as a match."""
     globs, config = context.earlier(SideFiles).exclude_files, model.folder + CONFIG_NAME
     asking = [pattern for pattern in globs.patterns if Globs([pattern], globs.option).matches(config)]
@@ -102,7 +105,8 @@ def _judge_bare(model: Model, is_asked_for: bool, context: PlanContext) -> None:
     elif model.stem == ADAPTER_STEM:
         raise UnsupportedError(
             "llama.cpp won't load an adapter that is converted alone",
-            f"Convert the model that it was trained on, and name the adapter in --adapter. {BARE_REMEDY}",
+            "For llama.cpp's --lora, name the model that it was trained on in --files-from. Or convert that model, and "
+            f"name the adapter in --adapter. {BARE_REMEDY}",
         )
     else:
         raise UnsupportedError(

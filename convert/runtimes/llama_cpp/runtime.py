@@ -15,8 +15,9 @@ from weightcast.formats.gguf.keys import typed
 from weightcast.formats.gguf.metadata import ARCHITECTURE_KEY, encode_value
 from weightcast.formats.registry import formats
 from weightcast.models.config import CONFIG_NAME, Config
-from weightcast.models.file_names import TOKENIZER_FILES
+from weightcast.models.file_names import ADAPTER_STEM, TOKENIZER_FILES
 from weightcast.models.model import Model, RuntimeLayout
+from weightcast.places import place_at
 from weightcast.places.base import Place
 from weightcast.runtimes.llama_cpp import loadable
 from weightcast.runtimes.llama_cpp.keys import Architecture
@@ -28,6 +29,7 @@ from weightcast.transforms.metadata import ensure_held
 from weightcast.transforms.quantization import comfyui
 from weightcast.transforms.quantization.scheme import Scheme
 from weightcast.transforms.runtime import Runtime
+from weightcast.transforms.side_files import SideFiles
 
 if TYPE_CHECKING:
     from weightcast.models.tokenizers.vocabularies import Tokens
@@ -59,6 +61,14 @@ class LlamaCpp(Runtime):
             if (name := path.removeprefix(model.folder)) in _FILES_READ or name.startswith(_MORE_TEMPLATES)
         }
 
+    def with_own_blocks(self, model: Model, context: PlanContext) -> Model:
+        has_codes = any(name.endswith("_blocks") for name in model.tensors)
+        if not (has_codes and model.config and self.files_read(model)):
+            return model
+        from weightcast.runtimes.llama_cpp.mxfp4 import with_experts_in_blocks
+
+        return with_experts_in_blocks(model, model.config, context)
+
     def lay_out(self, model: Model, context: PlanContext, *, text_only: bool) -> Sequence[Model]:
         if layout := self.layout_in(model.index):
             if model.files_from and context.output and not context.output.is_folder:
@@ -68,7 +78,12 @@ class LlamaCpp(Runtime):
                 )
             return [with_needed_types(replace(model, layout=layout))]
         parts: Sequence[Model] = [model]
-        if model.config is not None and model.folder + CONFIG_NAME in model.files:
+        if model.stem == ADAPTER_STEM:
+            if (base := context.earlier(SideFiles).files_from) and not loadable.asks_for_bare(model, context):
+                from weightcast.runtimes.llama_cpp.adapter import adapter_for_llama_cpp
+
+                parts = [adapter_for_llama_cpp(model, place_at(base), context)]
+        elif model.config is not None and model.folder + CONFIG_NAME in model.files:
             from weightcast.runtimes.llama_cpp.to_gguf import for_llama_cpp
 
             parts = [with_needed_types(part) for part in for_llama_cpp(model, model.config, context, text_only)]
@@ -100,6 +115,10 @@ class LlamaCpp(Runtime):
             from weightcast.runtimes.llama_cpp.to_gguf import refuse_broken_tie
 
             refuse_broken_tie(outcome)
+            if any(model.stem == ADAPTER_STEM for model in outcome.models):
+                from weightcast.runtimes.llama_cpp.adapter import refuse_spoiled_factors
+
+                refuse_spoiled_factors(outcome)
 
     def layout_in(self, index: Index) -> RuntimeLayout | None:
         """Another format may have this key too, but not the typed keys behind it."""
@@ -114,7 +133,8 @@ class LlamaCpp(Runtime):
         return None
 
     def has_own_names(self, model: Model) -> bool:
-        return EMBEDDING in model.tensors or self.is_projector(model.index)
+        is_adapter = any(name.endswith(".weight.lora_a") for name in model.tensors)
+        return EMBEDDING in model.tensors or is_adapter or self.is_projector(model.index)
 
     def is_projector(self, index: Index) -> bool:
         return self.layout_in(index) == RuntimeLayout(self.name, PROJECTOR)

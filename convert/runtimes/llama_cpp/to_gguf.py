@@ -51,7 +51,7 @@ _TIE_REMEDY = (
 
 def for_llama_cpp(model: Model, config: Config, context: PlanContext, text_only: bool) -> list[Model]:
     """The language model, and after it any vision part."""
-    family = _family_for(config)
+    family = family_for(config)
     if model.has_pinned or scheme_in(config, SIDE_FILE_KEYS):
         raise UnsupportedError(
             "the checkpoint is quantised, in a scheme that llama.cpp can't read",
@@ -99,7 +99,7 @@ def _projectors(model: Model, config: Config, context: PlanContext) -> list[Mode
     return [replace(part, is_projector=True)] if part else []
 
 
-def _family_for(config: Config) -> Family:
+def family_for(config: Config) -> Family:
     model_type, family = config.get("model_type"), family_as_run(config)
     if model_type is None:
         cause = f"{CONFIG_NAME} names no model_type, so llama.cpp's architecture for it can't be told"
@@ -143,7 +143,9 @@ def _laid_out(inventory: Inventory, config: Fields) -> dict[str, Tensor]:
     # transformers 5 saves Mistral 3 as tied whatever its language model says, and then loads a stored head as it is.
     is_whole = all(spec.name in inventory.left for spec in config.family.outer(config))
     is_tied = config.is_tied and not (config.family.wrapped_type and is_whole)
-    for block, rule, specs, names in placed_rules(config):
+    for placed in placed_rules(config):
+        first = inventory.left.get(placed.block.prefix + placed.specs[0].name)
+        block, rule, specs, names = placed.for_blocks() if first and first.block_type else placed
         if is_tied and head and names == [EMBEDDING]:
             # GGUF shows a tie by having no head. A checkpoint may have either side of it, or both.
             sides = [spec for spec in (*specs, head) if spec.name in inventory.left] or specs

@@ -5,7 +5,7 @@ Each such file is applied, carried or refused.
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from weightcast.common.globs import flags_for, shell_pattern
 from weightcast.formats.common.errors import DamagedError, Error, UnsupportedError, is_circumstantial, located
 from weightcast.formats.common.wording import listed, quoted
-from weightcast.formats.core.tensor import listed_as, renamed
+from weightcast.formats.core.tensor import Tensor, listed_as, renamed
 from weightcast.models import file_names
 from weightcast.models.config import CONFIG_NAME, Config, config_in
 from weightcast.models.model import Model
@@ -69,7 +69,11 @@ def open_adapter(path: str, context: PlanContext) -> Adapter:
     prefix = "" if source.index.default_key is None else f"{source.index.default_key}."
     stored = source.models[0].tensors
     tensors = {key.removeprefix(prefix): each for key, each in stored.items() if key.startswith(prefix)}
-    with located(path=place.path):
+    return adapter_of(source, tensors, context)
+
+
+def adapter_of(source: Source, tensors: Mapping[str, Tensor], context: PlanContext) -> Adapter:
+    with located(path=source.place.path):
         for layout, marks in _OTHER_LAYOUTS.items():
             if any(mark in name for name in tensors for mark in marks):
                 raise UnsupportedError(f"it is {layout}, and only peft's can be merged", "Merge it with its own tools.")
@@ -77,7 +81,7 @@ def open_adapter(path: str, context: PlanContext) -> Adapter:
     with located(path=file.path):
         settings = parse_settings(config)
     folder = source.folder if source.folder.split()[1] == VERL_ADAPTER_FOLDER else file.split()[0]
-    with located(path=place.path):
+    with located(path=source.place.path):
         return Adapter(folder, folder.files(), source, settings, sort_keys(tensors, settings))
 
 
@@ -243,7 +247,8 @@ def _other_checkpoints(adapter: Adapter, context: PlanContext) -> list[str]:
         *(path.rpartition("/")[0] + "/" for path in adapter.files if path.endswith(settings)),
         *_module_folders(adapter),
     )
-    is_in_source = context.source.is_model_folder and adapter.folder.holds(context.source.folder)
+    is_beside_base = adapter.weights is not context.source and adapter.folder.holds(context.source.folder)
+    is_in_source = context.source.is_model_folder and is_beside_base
     known = {
         source.folder.child(file).path
         for source in context.opened

@@ -88,6 +88,39 @@ def with_run_files(
     return _with_generation_ends(model, ends, context), _with_end_tokens(config, ends)
 
 
+def judge_run_files(adapter: Adapter, base: Place, config: Config, remedy: str, context: PlanContext) -> None:
+    """An adapter that stays unmerged runs with the base's config and tokenizer, whatever the run had."""
+    run = _run_files(adapter, context)
+    if (changed := _with_run_config(config, run, False, context)) != config:
+        fields = [name for name in {**config, **changed} if config.get(name) != changed.get(name)]
+        raise UnsupportedError(
+            f"the run's config differs from the base's in {listed(fields)}, which would be lost", remedy
+        )
+    patterns = context.earlier(SideFiles)
+    run = {name: context.use(place) for name, place in run.items() if not patterns.excludes(name)}
+    if TOKENIZER_CONFIG not in run and not any(re.fullmatch(_ANY_TEMPLATE, name) for name in run):
+        return
+    own = {
+        name: base.child(name) for name in base.files() if is_tokenizer_file(name) or re.fullmatch(_ANY_TEMPLATE, name)
+    }
+    if TOKENIZER_CONFIG not in own:
+        return
+    old, new = Settings(own, {}), Settings(run, {})
+    old_templates, added = templates_in(own, old), {token.text for token in old.added}
+    differs = {
+        "chat template": templates_in(run, new) not in ({}, old_templates),
+        "end token": new.named.get("eos") not in (None, old.named.get("eos")),
+        "added tokens": bool(added) and any(token.text not in added for token in new.added),
+    }
+    if parts := [part for part, is_different in differs.items() if is_different]:
+        context.warn(
+            "adapter-files-left-out",
+            f"The run has its own {' and '.join(parts)}, which an unmerged adapter can't bring along. Give the runtime "
+            f"the same. {remedy}",
+            files=list(run),
+        )
+
+
 def _run_files(adapter: Adapter, context: PlanContext) -> dict[str, Place]:
     """The files that may describe the run's model, by their names in a model folder. verl keeps them apart."""
     folder, paths = adapter.folder, adapter.files

@@ -12,13 +12,13 @@ from itertools import count
 from math import prod
 from typing import NamedTuple
 
+from weightcast.families.factors import Product
 from weightcast.formats.common.errors import DamagedError, UnsupportedError
 from weightcast.formats.common.wording import counted, listed, quoted
 from weightcast.formats.core.roles import CONV1D_LAYERS, EXPERT_STACKS, Kind
 from weightcast.formats.core.tensor import Tensor, computed
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.ops.merging.lengths import with_lengths
-from weightcast.formats.ops.merging.low_rank import Factors
 from weightcast.formats.ops.passthrough import Spilled
 from weightcast.formats.streaming.values import Constant
 from weightcast.transforms.adapters.keys import Layer
@@ -152,18 +152,17 @@ def _square_is_transposed(layer: Layer, has_conv1d: bool | None, kinds: set[bool
 def _merge_weight(layer: Layer, name: str, transposed: bool, settings: Settings, weights: Weights) -> None:
     tensor, (rank, outputs), inputs = weights.tensors[name], layer.b.shape[1::-1], prod(layer.a.shape[1:])
     if transposed:
-        factors = Factors(weights.f32(layer.a.T), weights.f32(layer.b.T), inputs, outputs, rank)
+        left, right = layer.a.T, layer.b.reshape(outputs, rank).T
     else:
-        factors = Factors(weights.f32(layer.b), weights.f32(layer.a), outputs, inputs, rank)
+        left, right = layer.b.reshape(outputs, rank), layer.a.reshape(rank, inputs)
     # For these layers, peft rounds the update to the weight's type before it adds it.
     rounds_update = (layer.is_embedding or layer.depth or name.endswith(_ATTENTION_WEIGHT)) and not layer.magnitudes
     product_type = written_type(tensor) if rounds_update else None
-    scale = settings.scale(layer.module)
-    values = weights.plus_product(tensor, factors, scale, product_type)
+    values = weights.plus_product(tensor, Product(left, right, settings.scale(layer.module)), product_type)
     if magnitudes := layer.magnitudes:
         if magnitudes.size != outputs:
             raise DamagedError(f"it has {magnitudes.size:,} values for {outputs:,} outputs", tensor=magnitudes.name)
-        values = with_lengths(values, factors.columns, weights.f32(finite(magnitudes)), transposed, weights.converter)
+        values = with_lengths(values, right.shape[1], weights.f32(finite(magnitudes)), transposed, weights.converter)
     weights.set(name, values)
 
 
@@ -177,8 +176,8 @@ def _merge_bias(layer: Layer, bias: Tensor, settings: Settings, weights: Weights
     if tensor := weights.to_change(name):
         if tensor.shape != bias.shape:
             raise misfit(bias, name, tensor.shape, bias.shape)
-        factors, scale = Factors(_ONE, weights.f32(bias), 1, bias.size, 1), settings.scale(layer.module)
-        weights.set(name, weights.plus_product(tensor, factors, scale))
+        one = computed(bias, _ONE, DType.F32, shape=(1, 1))
+        weights.set(name, weights.plus_product(tensor, Product(one, bias.reshape(1, -1), settings.scale(layer.module))))
 
 
 def _stacks_of(module: str, settings: Settings, weights: Weights) -> list[_Stack]:
@@ -257,7 +256,7 @@ def _is_stack_transposed(
 
 def _merge_stack(layer: Layer, stack: _Stack, transposed: bool, settings: Settings, weights: Weights) -> None:
     def spilled(factor: Tensor) -> Tensor:
-        return computed(factor, Spilled(weights.f32(factor)), DType.F32)
+        return computed(factor, Spilled(weights.f32(factor)), DType.F32, rounds_to=factor.dtype)
 
     experts = prod(stack.shape[:-2])
     rank = _checked_rank(layer, settings, stack.name, experts)
@@ -268,7 +267,6 @@ def _merge_stack(layer: Layer, stack: _Stack, transposed: bool, settings: Settin
     scale = settings.scale(stack.name)
     for name, expert, row in stack.pieces:
         if tensor := weights.to_change(name):
-            matrices, rows, columns = (1, *tensor.shape)[-3:]
-            own = slice(expert, expert + matrices)
-            factors = Factors(left[own, row : row + rows].values, weights.f32(right[own]), rows, columns, rank)
-            weights.set(name, weights.plus_product(tensor, factors, scale, written_type(tensor)))
+            own = slice(None) if tensor.ndim == 3 else expert
+            product = Product(left[own, row : row + tensor.shape[-2]], right[own], scale)
+            weights.set(name, weights.plus_product(tensor, product, written_type(tensor)))

@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Iterable
 from functools import cached_property
 
+from weightcast.families.factors import Product
 from weightcast.families.model_types import Spellings, facts_of
 from weightcast.families.roles import Roles
 from weightcast.formats.common.errors import Error, UnsupportedError, located
@@ -54,7 +55,7 @@ _RENAMES = tuple(
         (r"\.output\.dense\.", ".mlp.fc2."),
     )
 )
-CHECK_THE_BASE = "Check that the source is the model that the adapter was trained on."
+CHECK_THE_BASE = "Check that the base is the model that the adapter was trained on."
 _NO_MERGE = "an adapter can't be merged into them"
 
 
@@ -145,8 +146,9 @@ class Weights:
         tensor = self.tensors[name]
         self.tensors[name] = computed(tensor, values, DType.F32, shape=shape, rounds_to=written_type(tensor))
 
-    def plus_product(self, tensor: Tensor, factors: Factors, scale: float, product_type: DType | None = None) -> Values:
-        dtype = float_type(tensor)
+    def plus_product(self, tensor: Tensor, product: Product, product_type: DType | None = None) -> Values:
+        dtype, (left, right, scale) = float_type(tensor), product
+        factors = Factors(self.f32(left), self.f32(right), left.shape[-2], right.shape[-1], product.rank)
         return plus_product(tensor.values, dtype, factors, scale, self.converter, product_type, self._number)
 
     def f32(self, tensor: Tensor) -> Values:

@@ -39,7 +39,8 @@ class Dequantize(Arithmetic):
 
     def apply(self, model: Model, context: PlanContext) -> Model:
         if not any(tensor.block_type for tensor in model.tensors.values()):
-            return self._apply_schemes(model, context)
+            kept = model if self.dequantize else runtime_for(context).with_own_blocks(model, context)
+            return self._apply_schemes(kept, context)
         if self.dequantize:
             return _with_blocks_decoded(model, self.on_overflow, context)
         return _with_blocks_pinned(model)
@@ -55,10 +56,10 @@ class Dequantize(Arithmetic):
         return checkpoint.protected(model, shown, context)
 
     def review(self, outcome: Outcome) -> Iterator[Remark]:
+        _refuse_scales_not_finite(outcome)
         if self.dequantize:
             from weightcast.transforms.dequantize.gptq import warnings_about_zero_points
 
-            _refuse_scales_not_finite(outcome)
             yield from warnings_about_zero_points(outcome)
 
 

@@ -51,8 +51,8 @@ class Scheme(ABC):
 
 
 def ensure_dense(model: Model) -> None:
-    has_blocks = any(tensor.block_type for tensor in model.tensors.values())
-    if has_blocks or model.has_pinned or scheme_in(model.config, SIDE_FILE_KEYS):
+    """A source's own blocks are pinned. Those that the runtime has repacked are not, and the rest may be quantised."""
+    if model.has_pinned or scheme_in(model.config, SIDE_FILE_KEYS):
         raise UnsupportedError(
             "the checkpoint is quantised already",
             "Start from the model that it was made from. Or add --dequantize, and the two errors will add up.",

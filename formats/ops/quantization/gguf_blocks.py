@@ -9,6 +9,7 @@ from weightcast.formats.io.strides import copy_strided
 from weightcast.formats.ops.blockwise import Blocks, Blockwise, Kernel
 from weightcast.formats.ops.cast import Losses
 from weightcast.formats.ops.quantization.findings import Distortion, ScaleNotFinite, are_finite
+from weightcast.formats.ops.quantization.mxfp4 import E8M0_NAN
 from weightcast.formats.streaming.cursor import Work
 from weightcast.formats.streaming.values import Values
 
@@ -16,7 +17,6 @@ from weightcast.formats.streaming.values import Values
 _SPAN = 256
 # Where a block's F16 scales begin, and their size in bytes. Other blocks begin with their only one.
 _SCALES = {Q2_K: (80, 4), Q3_K: (108, 2), Q6_K: (208, 2), **dict.fromkeys((Q4_1, Q5_1, Q4_K, Q5_K), (0, 4))}
-_E8M0_NAN = 0xFF
 
 
 def decoded(values: Values, block_type: BlockType, *, saturate: bool = False, checks_scales: bool = False) -> Values:
@@ -78,7 +78,7 @@ class _Decode(Kernel):
         count = len(data) // self.block_type.nbytes
         scales = work.borrow(count * size)
         copy_strided(scales, data[start:], [(count, self.block_type.nbytes, size)], size)
-        return _E8M0_NAN not in bytes(scales) if is_exponent else are_finite(scales, DType.F16)
+        return E8M0_NAN not in bytes(scales) if is_exponent else are_finite(scales, DType.F16)
 
 
 @dataclass(frozen=True, slots=True)

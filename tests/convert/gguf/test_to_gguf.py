@@ -274,7 +274,6 @@ def test_bare_weights_in_blocks_are_decoded_before_they_become_a_model(source, o
 def test_an_adapter_alone_is_advised_to_be_merged(source, output, tmp_path):
     adapter = save_adapter(tmp_path / "adapter", lora("model.layers.0.self_attn.q_proj", HIDDEN, HIDDEN)[0])
     message = refusal("convert", adapter, tmp_path / "adapter.gguf")
-    assert "--files-from" not in message
     succeed("convert", source, output, *flags_in(message, "--adapter", adapter))
 
 
