@@ -128,6 +128,8 @@ class LinearLayers:
             raise not_in_transformers(keys, "ssm.inner_size")
         if config["linear_num_value_heads"] % config["linear_num_key_heads"]:
             raise not_in_transformers(keys, "ssm.group_count")
+        # Other writers give this to models with experts too, where no layer uses it.
+        keys.get("feed_forward_length")
         layers = config["num_hidden_layers"]
         config["layer_types"] = pattern(keys.count(_PERIOD, 4), layers, _LINEAR)
         # Newer releases of llama.cpp prefer this list.
