@@ -110,7 +110,9 @@ def misfits_in_family(
         # A loader passes over a bias or a norm that a kindred family's config lacks, and then computes another model.
         if is_lent and not is_quantized and not has_own_code(config.config):
             names = (name for number in layers if number < count for name in layers[number])
-            yield from (Misfit("surplus", name) for name in names if name.endswith(("_proj.bias", "norm.weight")))
+            unused = config.unused_among(found)
+            names = (name for name in names if name.endswith(("_proj.bias", "norm.weight")) and name not in unused)
+            yield from (Misfit("surplus", name) for name in names)
 
 
 def misfits_in_any_model(tensors: Tensors, config: Config, *, is_quantized: bool) -> Iterator[Misfit]:

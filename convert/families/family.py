@@ -5,8 +5,9 @@ whole-model check, each tensor's role, and by reversible rules the layout for ea
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from importlib import import_module
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 from weightcast.families.rules import Rule
@@ -19,6 +20,8 @@ from weightcast.models.config import CONFIG_NAME, Config
 EXPERT = "{expert}"
 # Two purposes in `ignored`: tensors that every loader makes for itself, and heads that guess several tokens ahead.
 COMPUTED, SPECULATIVE = "computed", "speculative decoding"
+# The purpose of a family's `unused` tensors.
+UNUSED = "unused"
 
 # The modules of known/, each with its model types. A conversion imports only the one that it needs.
 _MODULES = {
@@ -35,6 +38,8 @@ _MODULES = {
     "granite": ("granite", "granitemoe", "granitemoehybrid"),
     "lfm2": ("lfm2", "lfm2_moe"),
     "falcon_h1": ("falcon_h1",),
+    "gemma3n": ("gemma3n_text", "gemma3n"),
+    "gemma4": ("gemma4_text", "gemma4", "gemma4_unified_text", "gemma4_unified"),
     "phi": ("phi3",),
     "gpt2": ("gpt2",),
 }
@@ -79,6 +84,8 @@ class Family(NamedTuple):
     spellings: Mapping[str, str] = {}
     # Patterns of the tensors that a model may also have, each with COMPUTED or else a word for what they serve.
     ignored: Mapping[str, str] = {}
+    # The tensors that some files have in the layer with this number, though by its config the model never uses them.
+    unused: Callable[["Fields", int], Iterable[Spec]] = lambda config, number: ()
     # Where speculative heads are stored as further layers, a tensor that only those have.
     speculative_mark: str | None = None
     # From the tensors of a layer as transformers 5 holds them in memory, and training saves them, to those above.
@@ -152,6 +159,16 @@ class Fields(Settings):
         for number in range(self.count(family.layers_field)):
             yield Block(number, f"{family.layer_prefix}{number}.", list(family.layer(self, number)))
         yield Block(None, "", [spec for spec in outer if spec not in inputs])
+
+    def unused_blocks(self) -> Iterator[Block]:
+        family = self.family
+        for number in range(self.count(family.layers_field)):
+            yield Block(number, f"{family.layer_prefix}{number}.", list(family.unused(self, number)))
+
+    def unused_among(self, names: Collection[str]) -> set[str]:
+        """Both are usual names. A damaged config may claim any number of layers, but each real one has a tensor."""
+        blocks = islice(self.unused_blocks(), len(names))
+        return {block.prefix + spec.name for block in blocks for spec in block.specs}.intersection(names)
 
 
 def register(family: Family) -> None:

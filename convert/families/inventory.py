@@ -5,7 +5,7 @@ from itertools import islice
 from math import prod
 
 from weightcast.common.globs import shell_pattern
-from weightcast.families.family import EXPERT, SPECULATIVE, Block, Fields, Spec
+from weightcast.families.family import EXPERT, SPECULATIVE, UNUSED, Block, Fields, Spec
 from weightcast.families.roles import Kind
 from weightcast.families.rules import Rule
 from weightcast.formats.common.errors import DamagedError, UnsupportedError
@@ -33,6 +33,8 @@ class Inventory:
                 self.ignored.setdefault(purpose, []).append(tensor)
             elif self.left.setdefault(usual := config.family.usual_name(name), tensor) is not tensor:
                 raise _under_two_names(usual, tensor)
+        for name in sorted(config.unused_among(self.left)):
+            self.ignored.setdefault(UNUSED, []).append(self.left.pop(name))
         self.left = config.family.usual_tensors(self.left, config)
 
     def take(self, block: Block, spec: Spec) -> Tensor:

@@ -67,36 +67,37 @@ _TOWER = Tower(
     keys=_tower_keys,
 )
 _CAPS = "final_logit_softcapping", "attn_logit_softcapping"
-_GELU = {"hidden_activation": ["gelu_pytorch_tanh", "gelu_new"]}
+GELU = {"hidden_activation": ["gelu_pytorch_tanh", "gelu_new"]}
+NORM_NAMES = {
+    "post_attention_layernorm": "post_attention_norm",
+    "pre_feedforward_layernorm": "ffn_norm",
+    "post_feedforward_layernorm": "post_ffw_norm",
+}
 _GEMMA3 = Architecture(
     "gemma3",
     [Rope(["linear"], has_local_base=True), SlidingLayers(6, field="sliding_window_pattern"), QueryScale(62)],
     reals=USUAL_REALS | {_CAPS[0]: _CAPS[0]},
     optional=_CAPS,
-    assumed=_GELU,
+    assumed=GELU,
     # Gemma heeds hidden_activation instead of the first.
     unused=["hidden_act", "sliding_window_size"],
-    names={
-        "post_attention_layernorm": "post_attention_norm",
-        "pre_feedforward_layernorm": "ffn_norm",
-        "post_feedforward_layernorm": "post_ffw_norm",
-    },
+    names=NORM_NAMES,
     rules=_rules,
 )
 _GEMMA2 = _GEMMA3._replace(
     name="gemma2",
     steps=[Rope(["linear"]), SlidingLayers(2, usual_window=4096), QueryScale(46)],
     reals=USUAL_REALS | {cap: cap for cap in _CAPS},
-    assumed={**_GELU, "tie_word_embeddings": [True]},
+    assumed={**GELU, "tie_word_embeddings": [True]},
 )
-_DEFAULTS = {**parts.DECODER.defaults, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26}
-_DEFAULTS |= {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256}
-_DEFAULTS |= {"hidden_activation": "gelu_pytorch_tanh", "sliding_window": 4096, "tie_word_embeddings": True}
+DEFAULTS = {**parts.DECODER.defaults, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26}
+DEFAULTS |= {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256}
+DEFAULTS |= {"hidden_activation": "gelu_pytorch_tanh", "sliding_window": 4096, "tie_word_embeddings": True}
 _TEXT = parts.DECODER._replace(
     model_type="gemma3_text",
     model_class="Gemma3ForCausalLM",
     layer=_layer,
-    defaults=_DEFAULTS
+    defaults=DEFAULTS
     | {"max_position_embeddings": 131072, "vocab_size": 262208, "rope_theta": 1e6, "rope_local_base_freq": 1e4},
     layouts=[_GEMMA3],
 )
@@ -106,7 +107,7 @@ FAMILIES = (
         model_type="gemma2",
         model_class="Gemma2ForCausalLM",
         layer=_layer,
-        defaults=_DEFAULTS | {"max_position_embeddings": 8192, "vocab_size": 256000, _CAPS[0]: 30.0, _CAPS[1]: 50.0},
+        defaults=DEFAULTS | {"max_position_embeddings": 8192, "vocab_size": 256000, _CAPS[0]: 30.0, _CAPS[1]: 50.0},
         layouts=[_GEMMA2],
     ),
     _TEXT,

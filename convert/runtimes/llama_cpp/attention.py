@@ -17,8 +17,8 @@ from weightcast.runtimes.llama_cpp.keys import (
     computes_otherwise,
 )
 
-FULL, _SLIDING = "full_attention", "sliding_attention"
-WINDOW_KEY, _PERIOD_KEY = "attention.sliding_window", "attention.sliding_window_pattern"
+FULL, SLIDING = "full_attention", "sliding_attention"
+WINDOW_KEY, PERIOD_KEY = "attention.sliding_window", "attention.sliding_window_pattern"
 # llama.cpp reads none of these. They stand beside a window that it ignores, and serve the way back.
 MODEL_TYPE_KEY, LAYER_TYPES_KEY = "transformers.model_type", "transformers.layer_types"
 FULL_LENGTH_KEY = "transformers.max_position_embeddings"
@@ -45,7 +45,7 @@ class IgnoredWindow(NamedTuple):
         window = fields.count("sliding_window") if fields.get("sliding_window") and is_on else 0
         if self.is_recorded:
             description.keys[WINDOW_KEY] = U32(window)
-        if 0 < window < length and (kinds is None or _SLIDING in kinds):
+        if 0 < window < length and (kinds is None or SLIDING in kinds):
             model_type = fields.family.wrapped_type or fields.family.model_type
             description.recorded |= {"context_length": U32(window), WINDOW_KEY: U32(window)}
             description.recorded |= {FULL_LENGTH_KEY: U32(length), MODEL_TYPE_KEY: model_type}
@@ -61,13 +61,13 @@ class IgnoredWindow(NamedTuple):
         config["max_position_embeddings"] = max(keys.count(FULL_LENGTH_KEY), config["max_position_embeddings"])
         if (kinds := keys.get(LAYER_TYPES_KEY)) is not None:
             is_whole = isinstance(kinds, list) and len(kinds) == config["num_hidden_layers"]
-            if not is_whole or _SLIDING not in kinds or any(kind not in (FULL, _SLIDING) for kind in kinds):
+            if not is_whole or SLIDING not in kinds or any(kind not in (FULL, SLIDING) for kind in kinds):
                 raise keys.invalid(LAYER_TYPES_KEY, "a list with the kind of each layer")
             config["layer_types"] = list(kinds)
         if self.switch:
             config[self.switch] = True
         if self.first_layer:
-            config[self.first_layer] = kinds.index(_SLIDING) if kinds else 0
+            config[self.first_layer] = kinds.index(SLIDING) if kinds else 0
 
     def _kinds(self, fields: Fields) -> list[str] | None:
         """None means that all layers are alike."""
@@ -75,7 +75,7 @@ class IgnoredWindow(NamedTuple):
         if kinds is not None or not (first and self.switch and fields.get(self.switch) and fields.get(first)):
             return kinds
         limits.TENSORS.enforce(layers := fields.count("num_hidden_layers"))
-        return [_SLIDING if layer >= fields.count(first) else FULL for layer in range(layers)]
+        return [SLIDING if layer >= fields.count(first) else FULL for layer in range(layers)]
 
 
 class IgnoredChunks(Step):
@@ -118,10 +118,10 @@ class SlidingLayers(NamedTuple):
                 NOT_IN_GGUF_REMEDY,
             )
         if period != self.period:
-            description.keys[_PERIOD_KEY] = U32(period)
+            description.keys[PERIOD_KEY] = U32(period)
 
     def to_fields(self, keys: Keys, read_vector: ReadVector, config: dict[str, Any]) -> None:
-        period = keys.count(_PERIOD_KEY, self.period)
+        period = keys.count(PERIOD_KEY, self.period)
         if keys.get(WINDOW_KEY) or self.usual_window:
             config["sliding_window"] = keys.count(WINDOW_KEY, self.usual_window)
         else:
@@ -158,12 +158,12 @@ class HeadsFillWidth(Step):
             raise computes_otherwise(fields, "head_dim", "takes the hidden size over the number of heads")
 
 
-def pattern(period: int, layers: int, other: str = _SLIDING) -> list[str]:
+def pattern(period: int, layers: int, other: str = SLIDING) -> list[str]:
     """`layer_types` with full attention in every `period`-th layer."""
     return [other if (layer + 1) % period else FULL for layer in range(layers)]
 
 
-def period_of(fields: Fields, kinds: list[str], usual: int, other: str = _SLIDING) -> int:
+def period_of(fields: Fields, kinds: list[str], usual: int, other: str = SLIDING) -> int:
     for period in (usual, [*kinds, FULL].index(FULL) + 1):
         if kinds == pattern(period, len(kinds), other):
             return period
@@ -176,6 +176,6 @@ def _layer_types(fields: Fields) -> list[str] | None:
         return None
     if not isinstance(kinds, list) or len(kinds) != fields.count("num_hidden_layers"):
         raise fields.invalid("layer_types", "a list with an entry for each layer")
-    if any(kind not in (FULL, _SLIDING) for kind in kinds):
+    if any(kind not in (FULL, SLIDING) for kind in kinds):
         raise computes_otherwise(fields, "layer_types", "knows only full and sliding attention in this architecture")
     return kinds

@@ -67,17 +67,17 @@ def first_difference(one: Description, other: Description) -> str | None:
 
     An ignored window counts only if `other` has it, since many files don't record theirs.
     """
-    window = (WINDOW_KEY, LAYER_TYPES_KEY) if other.recorded else ()
+    window = (WINDOW_KEY, LAYER_TYPES_KEY) if WINDOW_KEY in other.recorded else ()
     ours, theirs = (
         {**each.keys, **each.vectors, **{key: each.recorded.get(key) for key in window}} for each in (one, other)
     )
     names = [name for name in {**ours, **theirs} if name != "context_length"]
-    return next((name for name in names if not _are_close(ours.get(name), theirs.get(name))), None)
+    return next((name for name in names if not are_close(ours.get(name), theirs.get(name))), None)
 
 
-def _are_close(one: Any, other: Any) -> bool:
+def are_close(one: Any, other: Any) -> bool:
     if isinstance(one, list) and isinstance(other, list):
-        return len(one) == len(other) and all(map(_are_close, one, other))
+        return len(one) == len(other) and all(map(are_close, one, other))
     return math.isclose(one, other, rel_tol=1e-5) if isinstance(one, float) and other is not None else one == other
 
 

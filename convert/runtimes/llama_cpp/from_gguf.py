@@ -69,6 +69,8 @@ def for_transformers(model: Model, architecture: object, context: PlanContext) -
     placed = (each for each in placed_rules(fields) if not (fields.is_tied and each.names == [HEAD]))
     placed = (each.for_blocks() if keeps_blocks else each for each in placed)
     tensors = {tensor.name: tensor for each in placed for tensor in _undone(each, left)}
+    for each in placed_rules(fields, fields.unused_blocks()):
+        context.remarks.left_out += [name for name in each.names if left.pop(name, None) is not None]
     if left:
         cause = f"transformers has no place for {listed(list(left))} in a {quoted(family.model_type)} model"
         raise UnsupportedError(cause, SINGLE_FILE_REMEDY)
@@ -156,7 +158,7 @@ def _config_of(model: Model, left: dict[str, Tensor], heads: dict[str, Tensor], 
 
     layout = layout_of(family)
     rows = _take(EMBEDDING, dict(left)).shape[:1]
-    keys = Keys({f"{layout.name}.vocab_size": sum(rows), **model.metadata}, layout.name)
+    keys = Keys({f"{layout.name}.vocab_size": sum(rows), **model.metadata}, layout.name, {*left, *model.unselected})
     if keys.count("block_count") > len(left):
         raise DamagedError(f"{keys.describe('block_count')}, but it has only {len(left):,} tensors")
     # llama.cpp's script writes speculative heads as further layers.

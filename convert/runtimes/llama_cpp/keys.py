@@ -1,7 +1,7 @@
 """What a family tells llama.cpp's runtime: its architecture, and the steps between a config and a file's keys."""
 
 import struct
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from weightcast.families.family import Block, Fields
@@ -36,7 +36,9 @@ ReadVector = Callable[[str, int], Sequence[float] | None]
 class Keys(Settings):
     """The keys of a GGUF file that belong to its architecture, without that prefix."""
 
-    def __init__(self, metadata: Mapping[str, Any], architecture: str) -> None:
+    def __init__(self, metadata: Mapping[str, Any], architecture: str, tensors: Collection[str] = ()) -> None:
+        # The names of the file's tensors, for the settings that have no key.
+        self.tensors = tensors
         prefix = architecture + "."
         own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
         super().__init__(own, "the file", prefix)
@@ -99,6 +101,10 @@ class Architecture(NamedTuple):
     names: Mapping[str, str] = {}
     # For the tensors that need more than a new name: those of the layer with this number, or with None the rest.
     rules: Callable[[Fields, int | None], Iterable[Rule]] = lambda config, number: ()
+    # Whether llama.cpp insists on the family's `unused` tensors. It never reads them, so they are written as zeros.
+    needs_unused: bool = False
+    # The mixes leave a matrix in its own type if its name has one of these in it.
+    unquantized: Sequence[str] = ()
     # The tensors of a head for speculative decoding, in blocks that have the number after the last layer's.
     speculative_head: Callable[[Fields], Iterable[Block]] = lambda config: ()
     # Whether llama.cpp can use that head. Otherwise it is never written, and only comes back from others' files.

@@ -20,7 +20,16 @@ from weightcast.formats.gguf.metadata import FILE_TYPE_KEY, FILE_TYPES, U32, fil
 from weightcast.formats.ops.cast import cast
 from weightcast.formats.ops.quantization.gguf_blocks import encoded
 from weightcast.models.model import Model
-from weightcast.runtimes.llama_cpp.layout import EMBEDDING, HEAD, LLAMA_CPP, architecture_of, architectures, is_vector
+from weightcast.runtimes.llama_cpp.layout import (
+    EMBEDDING,
+    HEAD,
+    LLAMA_CPP,
+    architecture_of,
+    architectures,
+    is_vector,
+    known_families,
+    layout_of,
+)
 from weightcast.transforms.base import Outcome, PlanContext, is_kept
 from weightcast.transforms.quantization.quantize import Quantize
 from weightcast.transforms.quantization.scheme import Scheme, ensure_dense
@@ -75,6 +84,7 @@ class Mix(Scheme):
             name: DType.F32 if is_vector(tensor) else self._type_of(name, sizes)
             for name, tensor in model.tensors.items()
             if tensor.dtype in CASTABLE and not tensor.marks.final_type and not is_kept(tensor, keep)
+            if not any(part in name for part in sizes.unquantized)
         }
         if not any(isinstance(kind, BlockType) for kind in chosen.values()):
             cause = f"{self.name} would quantise nothing: no float matrix is left that --keep and --cast don't match"
@@ -87,7 +97,7 @@ class Mix(Scheme):
     def _type_of(self, name: str, sizes: "_Sizes") -> BlockType:
         if self.base is Q8_0:
             return Q8_0
-        if name == sizes.head:
+        if name in sizes.heads:
             return Q6_K
         found = _IN_LAYER.fullmatch(name)
         if not found or not sizes.layers:
@@ -128,7 +138,10 @@ class _Sizes:
         in_layers = filter(None, map(_IN_LAYER.fullmatch, {*model.tensors, *model.unselected}))
         self.layers_with_values = sorted(int(found[1]) for found in in_layers if found[2] in _VALUES)
         self.has_eight_experts = key("expert_count") == 8
-        self.head = HEAD if HEAD in model.tensors else EMBEDDING
+        # Where the embedding serves as the head, llama.cpp gives the layers' own embedding as many bits.
+        self.heads = (HEAD,) if HEAD in model.tensors else (EMBEDDING, f"per_layer_{EMBEDDING}")
+        families = known_families(architecture_of(model) or "")
+        self.unquantized = {part for family in families for part in layout_of(family).unquantized}
         has_grouped_heads = key("attention.head_count_kv") not in (0, key("attention.head_count"))
         is_grouped_llama = architecture_of(model) == "llama" and has_grouped_heads and not self.has_eight_experts
         # llama.cpp tells these by their depth. Their values are so small a part that more bits cost little.

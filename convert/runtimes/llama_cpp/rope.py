@@ -29,7 +29,7 @@ _BASE, _LOCAL_BASE, _DIMENSIONS = "rope.freq_base", "rope.freq_base_swa", "rope.
 _TYPE, FACTOR = "rope.scaling.type", "rope.scaling.factor"
 _ORIGINAL_CONTEXT, ATTENTION_FACTOR = "rope.scaling.original_context_length", "rope.scaling.attn_factor"
 TRUNCATE_KEY = "rope.scaling.yarn_truncate"
-_DIVISORS = "rope_freqs.weight"
+DIVISORS = "rope_freqs.weight"
 _LONG_AND_SHORT = {"long_factor": "rope_factors_long.weight", "short_factor": "rope_factors_short.weight"}
 _ORIGINAL_FIELD = "original_max_position_embeddings"
 # What llama.cpp takes where a file has no key for it.
@@ -66,7 +66,7 @@ class Rope:
             both = Settings(newer, CONFIG_NAME, "rope_parameters.")
             _describe_local_base(both.section("sliding_attention"), fields, description)
             older = {**both.section("full_attention"), **older}
-            _refuse_unread(both)
+            refuse_unread(both)
         prefix = "rope_scaling." if fields.get("rope_scaling") else "rope_parameters."
         rope = Settings(older if self.has_local_base else older or newer, CONFIG_NAME, prefix)
         description.keys[_BASE] = F32(rope.real("rope_theta", fields.real("rope_theta")))
@@ -83,7 +83,7 @@ class Rope:
                 raise computes_otherwise(rope, name, f"scales this architecture only by {', '.join(self.types)}")
             _SCALINGS[kind](rope, original, description)
         self.further_keys(rope, description)
-        _refuse_unread(rope)
+        refuse_unread(rope)
 
     def further_keys(self, rope: Settings, description: Description) -> None:
         """`rope` is the config's section for rope, and the description already has the usual keys."""
@@ -145,7 +145,7 @@ def _type_of(rope: Settings) -> tuple[str, str]:
     return str(newer or older or "default"), "rope_type" if newer else "type"
 
 
-def _refuse_unread(rope: Settings) -> None:
+def refuse_unread(rope: Settings) -> None:
     for name, value in rope.unread().items():
         if value is not None:
             raise computes_otherwise(rope, name, "has no such setting")
@@ -166,7 +166,7 @@ def _describe_local_base(section: Mapping[str, Any], fields: Fields, description
     kind, name = _type_of(rope)
     if kind != "default":
         raise computes_otherwise(rope, name, "never scales the layers with a sliding window")
-    _refuse_unread(rope)
+    refuse_unread(rope)
 
 
 def _linear(rope: Settings, original: int, description: Description) -> None:
@@ -219,7 +219,7 @@ def _llama3(rope: Settings, original: int, description: Description) -> None:
     if high < low:
         raise rope.invalid("high_freq_factor", "at least the low_freq_factor")
     base, dimensions = description.keys[_BASE], description.keys[_DIMENSIONS]
-    description.vectors[_DIVISORS] = _llama3_divisors(base, dimensions, rope.real("factor"), original, low, high)
+    description.vectors[DIVISORS] = _llama3_divisors(base, dimensions, rope.real("factor"), original, low, high)
 
 
 def _llama3_divisors(
@@ -279,7 +279,7 @@ def _scaling_in(keys: Keys, read_vector: ReadVector, dimensions: int, config: di
         raise not_in_transformers(keys, _TYPE)
     is_scaled = kind != "none" and factor != 1
     lists = {name: read_vector(tensor, dimensions // 2) for name, tensor in _LONG_AND_SHORT.items()}
-    divisors = read_vector(_DIVISORS, dimensions // 2)
+    divisors = read_vector(DIVISORS, dimensions // 2)
     if is_scaled and (divisors or any(lists.values())):
         raise not_in_transformers(keys, FACTOR)
     if divisors:

@@ -4,10 +4,11 @@ import re
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 from weightcast.common.globs import flags_for
-from weightcast.families.family import COMPUTED, SPECULATIVE, Family, Fields, family_named
+from weightcast.families.family import COMPUTED, SPECULATIVE, UNUSED, Family, Fields, family_named
 from weightcast.families.inventory import Inventory
 from weightcast.families.roles import Kind, with_roles
 from weightcast.formats.common.errors import UnsupportedError
@@ -17,6 +18,7 @@ from weightcast.formats.core.roles import GENERATING_CLASS
 from weightcast.formats.core.tensor import Tensor, computed, origin_of, origins_of, readable_dtype, renamed
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.gguf.metadata import ARCHITECTURE_KEY, U32
+from weightcast.formats.io.strides import dense_strides
 from weightcast.formats.ops.merging.checks import Disagreement, first_of
 from weightcast.formats.streaming.values import Constant
 from weightcast.models.config import CONFIG_NAME, Config
@@ -42,6 +44,7 @@ from weightcast.transforms.ties import with_ties_restored
 
 # The model computes the same without the tensors that have these purposes.
 _NOT_MISSED = {COMPUTED: "that llama.cpp computes for itself", SPECULATIVE: f"for {SPECULATIVE}"}
+_NOT_MISSED[UNUSED] = "that the model never uses"
 _TIE_TOPIC = "tied head"
 _TIE_REMEDY = (
     f"If the head was trained by itself, set tie_word_embeddings to false in {CONFIG_NAME}. "
@@ -155,6 +158,7 @@ def _laid_out(inventory: Inventory, config: Fields) -> dict[str, Tensor]:
         else:
             taken = [as_float(inventory.take(block, spec)) for spec in specs]
         tensors |= {name: renamed(tensor, name) for name, tensor in zip(names, rule.apply(taken), strict=True)}
+    tensors |= _zeros_for_unused(config, tensors[EMBEDDING]) if layout_of(config.family).needs_unused else {}
     if unknown := [origin_of(tensor).name for tensor in inventory.left.values()]:
         flags = flags_for("--exclude", unknown[:6])
         raise UnsupportedError(
@@ -163,6 +167,16 @@ def _laid_out(inventory: Inventory, config: Fields) -> dict[str, Tensor]:
             + (" and so on." if len(unknown) > 6 else "."),
         )
     return tensors | speculative
+
+
+def _zeros_for_unused(config: Fields, like: Tensor) -> dict[str, Tensor]:
+    dtype = like.rounds_to or readable_dtype(like)
+    shapes = {each.names[0]: each.specs[0].shape for each in placed_rules(config, config.unused_blocks())}
+    zeros = {shape: bytes(dtype.nbytes(prod(shape))) for shape in set(shapes.values())}
+    return {
+        name: Tensor(name, dtype, shape, dense_strides(shape), Constant(zeros[shape], name))
+        for name, shape in shapes.items()
+    }
 
 
 def _describe_ignored(
