@@ -135,6 +135,7 @@ Code = Literal[
     "tokenizer-copied",
     "tokenizer-files-disagree",
     "tokenizer-leading-space",
+    "tokenizer-leading-tokens",
     "tokenizer-nfc",
     "tokens-left-out",
     "tokens-without-rows",

@@ -6,6 +6,7 @@ import random
 import re
 import shutil
 import unicodedata
+from itertools import filterfalse
 from pathlib import Path
 
 import gguf
@@ -132,7 +133,11 @@ def save(tokenizer, folder):
     write_json(folder / "tokenizer_config.json", {"bos_token": "<|begin|>", "eos_token": "<|stop|>"})
 
 
-@pytest.mark.parametrize("pre", SPLITTINGS)
+def without_marks(text):
+    return "".join(char for char in text if char.isascii() or unicodedata.category(char) not in ("Mn", "Mc", "Lu"))
+
+
+@pytest.mark.parametrize("pre", [name for name, rule in SPLITTINGS.items() if not rule.nearest])
 def test_each_splitting_rule(folder, check, llama_ids, pre):
     rule = SPLITTINGS[pre]
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
@@ -145,7 +150,9 @@ def test_each_splitting_rule(folder, check, llama_ids, pre):
     assert remarks.warnings == []
     if remarks.notes:
         assert llama_ids(keys, text) != tokenizer.encode(text).ids, "The note is no longer true."
-        text = "".join(char for char in text if char.isascii() or unicodedata.category(char) not in ("Mn", "Mc", "Lu"))
+        text = without_marks(text)
+        text = text.lower() if "a capital" in rule.differs_in else text
+        text = "".join(filterfalse(str.isnumeric, text)) if "a number" in rule.differs_in else text
     expected = tokenizer.encode(text).ids
     check(keys, expected, text)
     for alias in rule.aliases:

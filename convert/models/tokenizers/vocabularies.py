@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from weightcast.formats.common import limits
 from weightcast.formats.common.errors import DamagedError, UnsupportedError, located
-from weightcast.formats.common.strict_json import parse_object
 from weightcast.formats.common.wording import listed, quoted
 from weightcast.formats.core.roles import TOKEN_EMBEDDINGS, is_weight_of
 from weightcast.models.config import CONFIG_NAME
@@ -142,11 +141,7 @@ def _fault_of_lent(theirs: Tokens, ours: Tokens | None, model: Model) -> str | N
 
 def _read_file(name: str, place: Place) -> Tokens | None:
     if name == WHOLE_TOKENIZER:
-        data = read_bytes(place)
-        # A tokenizer with code of its own may keep something else under this name.
-        if b'"model"' not in data:
-            return _in_document(parse_object(bytes(data), "the file", last_key_wins=True))
-        return parse_tokenizer(data, lambda document, merges: _in_document(document))
+        return parse_tokenizer(place, lambda document, merges: _in_document(document))
     if name == "vocab.json":
         return Tokens(_whole_numbers(read_object(place, limits.VOCABULARY_BYTES).items()), {})
     if name == "vocab.txt":

@@ -11,6 +11,7 @@ from support.tokenizer_files import Remarks, added_token, keys_of, write_tokeniz
 from weightcast import DamagedError, Error, UnsupportedError
 from weightcast.formats.gguf.metadata import F32, I32, U32, encode_value
 from weightcast.models.tokenizers import sliced_json
+from weightcast.places import place_at
 
 # The tiny byte-level tokenizer has this many tokens.
 COUNT = 273
@@ -404,13 +405,14 @@ def test_merges_are_the_same_however_they_are_sliced(convert, monkeypatch, as_te
     document = edited(vocab=vocab, model={"merges": expected if as_texts else pairs})
     for size in range(1, 40, 2):
         monkeypatch.setattr(sliced_json, "_SLICE_BYTES", size)
+        monkeypatch.setattr(sliced_json, "_READ_BYTES", 30 * size)
         assert convert(files={"tokenizer.json": json.dumps(document, **layout).encode(encoding)})["merges"] == expected
 
 
-def test_the_usual_layout_is_not_parsed_whole(monkeypatch):
+def test_the_usual_layout_is_not_parsed_whole(monkeypatch, tmp_path):
     monkeypatch.setattr(sliced_json, "_SLICE_BYTES", 1)
-    data = bytearray(json.dumps(edited(), indent=2).encode())
-    assert sliced_json.parse_tokenizer(data, lambda _, batches: list(map(len, batches))) == [1] * 14
+    place = place_at(write_tokenizer(tmp_path) / "tokenizer.json")
+    assert sliced_json.parse_tokenizer(place, lambda _, batches: list(map(len, batches))) == [1] * 14
 
 
 def test_a_list_after_the_merges_is_no_part_of_them(convert):

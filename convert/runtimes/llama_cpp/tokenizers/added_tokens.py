@@ -14,6 +14,8 @@ from weightcast.models.tokenizers.sentencepiece import BYTE, CONTROL, NORMAL, SP
 from weightcast.models.tokenizers.settings import ROLE_KEYS, AddedToken, Settings
 from weightcast.runtimes.llama_cpp.tokenizers.unigram import SHORTENS_KEY
 from weightcast.runtimes.llama_cpp.tokenizers.vocabulary import (
+    GEMMA4,
+    GEMMA4_SHOWN,
     OTHER_FORMAT_REMEDY,
     SENTENCEPIECE,
     UNIGRAM,
@@ -36,11 +38,15 @@ _PHI3_NAME = re.compile(r"(phi)-?3", re.IGNORECASE)
 _PHI3_KEEPING_SPACES = ("<unk>", "<s>", "<|endoftext|>")
 
 # llama.cpp stops at these texts of its own accord.
-TURN_ENDS = ("<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>")
+TURN_ENDS = ("<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<turn|>")
 _MESSAGE_END = "<|eom_id|>"
 # gpt-oss ends a turn with one of these. Where a vocabulary has both, llama.cpp goes on after <|end|>.
 HARMONY_ENDS = ("<|return|>", "<|call|>")
+# Gemma 4 stops at this for a tool's answer.
+CALL_END = "<|tool_response>"
 _KNOWN_ENDS = (*TURN_ENDS, _MESSAGE_END, "<|endoftext|>", "<|end_of_text|>")
+# It knows these too, but other loaders may not, so they get a key if one is free.
+_LESS_KNOWN_ENDS = (*HARMONY_ENDS, CALL_END, "<eos>", "</s>", "[EOS]", "[EOT]", "<end_of_utterance>")
 # Beside eos, it stops at the tokens in these two keys.
 STOP_KEYS = ("eot_token_id", "eom_token_id")
 
@@ -176,11 +182,20 @@ def judge_matching(vocabulary: Vocabulary, added: Collection[AddedToken], name: 
         )
 
 
-def special_keys(vocabulary: Vocabulary, settings: Settings, context: PlanContext) -> dict[str, Any]:
-    """The keys without their prefix. The tokens that they name become control tokens."""
+def special_keys(vocabulary: Vocabulary, settings: Settings, template: str, context: PlanContext) -> dict[str, Any]:
+    """The keys without their prefix. The tokens that they name become control tokens. `template` is that of a chat."""
     roles = _roles(vocabulary, settings, context)
     stops = [roles["eos"]] if "eos" in roles else []
-    frame = _frame(vocabulary, settings, roles, context)
+    frame = _frame(vocabulary, settings, roles, template, context)
+    if vocabulary.leading:
+        _judge_leading(vocabulary, template, context)
+    if vocabulary.kind == GEMMA4 and "bos" not in frame:
+        frame = frame | {"bos": roles["bos"]}
+        context.note(
+            "tokenizer-leading-tokens",
+            f"llama.cpp puts {quoted(vocabulary.tokens[roles['bos']])} before each text, as Gemma 4 needs it. The "
+            "tokenizer leaves that to the chat template, so a chat gets the same tokens.",
+        )
     roles |= frame
     separates = _separates_twice(vocabulary, settings)
     if vocabulary.kind == WORDPIECE and len(frame) < 2:
@@ -204,9 +219,23 @@ def special_keys(vocabulary: Vocabulary, settings: Settings, context: PlanContex
         # Some models pad with an ordinary token such as "!", which llama.cpp would no longer print.
         if (text in settings.special or index in special) and vocabulary.types[index] == NORMAL and is_marker(text):
             vocabulary.types[index] = CONTROL
+        if vocabulary.kind == GEMMA4 and text in GEMMA4_SHOWN:
+            vocabulary.types[index] = USER_DEFINED
     keys: dict[str, Any] = {key: U32(index) for key, index in ids.items()}
     keys |= {"add_bos_token": "bos" in frame, "add_eos_token": "eos" in frame}
     return keys | ({"add_sep_token": separates} if separates or vocabulary.kind == WORDPIECE else {})
+
+
+def _judge_leading(vocabulary: Vocabulary, template: str, context: PlanContext) -> None:
+    """GLM-4 begins each text with two tokens, and so does its chat template. llama.cpp can add only one."""
+    texts = [vocabulary.tokens[index] if _exists(vocabulary, index) else None for index in vocabulary.leading]
+    if not all(text and text in template for text in texts):
+        raise unsupported(f"a post_processor that puts {counted(len(texts), 'token')} before each text")
+    context.note(
+        "tokenizer-leading-tokens",
+        f"llama.cpp can't put {quoted(''.join(map(str, texts)))} before each text, as the tokenizer does. The chat "
+        "template has those tokens, but any other prompt must begin with them.",
+    )
 
 
 def _separates_twice(vocabulary: Vocabulary, settings: Settings) -> bool:
@@ -238,7 +267,9 @@ def _roles(vocabulary: Vocabulary, settings: Settings, context: PlanContext) -> 
     return roles
 
 
-def _frame(vocabulary: Vocabulary, settings: Settings, roles: dict[str, int], context: PlanContext) -> dict[str, int]:
+def _frame(
+    vocabulary: Vocabulary, settings: Settings, roles: dict[str, int], template: str, context: PlanContext
+) -> dict[str, int]:
     """The tokens that are put around each text."""
     flags = {role: settings.tokenizer.get(f"add_{role}_token") for role in ("bos", "eos")}
     if vocabulary.frame is None:
@@ -250,7 +281,9 @@ def _frame(vocabulary: Vocabulary, settings: Settings, roles: dict[str, int], co
         if index is not None and not _exists(vocabulary, index):
             raise DamagedError(f"the tokenizer adds the id {quoted(index)} to each text, but no token has it")
         if vocabulary.has_json and flag is not None and bool(flag) != (index is not None):
-            context.warn(
+            # DeepSeek's files disagree in this way, but its chats get the token from their template.
+            is_usual = role == "bos" and flag and "bos_token" in template
+            (context.note if is_usual else context.warn)(
                 "tokenizer-files-disagree",
                 f"tokenizer_config.json and tokenizer.json disagree on add_{role}_token. The latter was followed, as "
                 f"in transformers 5, so that token is {'not ' * (index is None)}added to each text.",
@@ -273,6 +306,8 @@ def _stop_keys(vocabulary: Vocabulary, stops: list[int], context: PlanContext) -
         if text in (*TURN_ENDS, _MESSAGE_END):
             keys.setdefault(message_key if text == _MESSAGE_END else turn_key, index)
     unknown = [index for index in stops if texts[index] not in _KNOWN_ENDS]
+    if len(unknown) > len(STOP_KEYS):
+        unknown = [index for index in unknown if texts[index] not in _LESS_KNOWN_ENDS]
     # A free key is used first. A token that loses its key is still known by its text.
     keys |= zip(sorted(STOP_KEYS, key=keys.__contains__), unknown, strict=False)
     if lost := [texts[index] for index in unknown[len(STOP_KEYS) :]]:

@@ -1,7 +1,9 @@
 """Reads a vocabulary from tokenizer.json, from SentencePiece's file, or from vocab.json or vocab.txt."""
 
+import re
+import string
 import struct
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -34,7 +36,10 @@ from weightcast.runtimes.llama_cpp.tokenizers.merges import (
 from weightcast.runtimes.llama_cpp.tokenizers.steps import SPLITTINGS
 from weightcast.runtimes.llama_cpp.tokenizers.unigram import read_unigram, scored_ids, set_options
 from weightcast.runtimes.llama_cpp.tokenizers.vocabulary import (
+    BYTE_CHARACTERS,
     BYTE_TOKENS,
+    GEMMA4,
+    JSON_REMEDY,
     SENTENCEPIECE,
     UNIGRAM,
     Vocabulary,
@@ -70,9 +75,11 @@ _ROBERTA_TOKENS = {"bos": "<s>", "cls": "<s>", "eos": "</s>", "sep": "</s>"} | {
     role: f"<{role}>" for role in ("unk", "pad", "mask")
 }
 _CLASS_TOKENS = {_BERT: _BERT_TOKENS, _ROBERTA: _ROBERTA_TOKENS, _XLM_ROBERTA: _ROBERTA_TOKENS}
-# The characters that stand for the 256 bytes.
-_ALPHABET = [chr(code) for code in (*range(33, 127), *range(161, 173), *range(174, 324))]
+# Gemma 4's chat has these, and no older tokenizer does.
+_GEMMA4_TOKENS = ("<bos>", "<|turn>", "<turn|>")
 _SPACE_AND_LINE_FEED = "ĠĊ"
+_SIGN, _OTHER = f"[{re.escape(string.punctuation)}]", f"[A-Za-z{_SPACE_AND_LINE_FEED}]"
+_ACROSS_PUNCTUATION = re.compile(f"{_SIGN} {_OTHER}|{_OTHER} {_SIGN}")
 
 # The numbers of the fields, in the trainer and in the normaliser.
 _MODEL_TYPE, _SPACE_AS_SUFFIX, _BYTE_FALLBACK = 3, 24, 35
@@ -84,7 +91,7 @@ _MODEL_TYPES = {1: "unigram", 2: "BPE", 3: "word", 4: "character"}
 
 def from_tokenizer_json(place: Place, rows: int, context: PlanContext) -> Vocabulary:
     with located(path=place.path):
-        return parse_tokenizer(read_bytes(place), partial(_vocabulary, rows=rows, context=context))
+        return parse_tokenizer(place, partial(_vocabulary, rows=rows, context=context))
 
 
 def from_vocab_and_merges(vocab_file: Place, merges_file: Place, settings: Settings, rows: int) -> Vocabulary:
@@ -120,7 +127,7 @@ def _known_class(settings: Settings, known: Container[str], file_name: str, plac
     if (name := _class_of(settings)) not in known:
         raise UnsupportedError(
             f"there is no tokenizer.json, and {file_name} does not say how {quoted(name)} splits text",
-            "Put the model's tokenizer.json beside it. transformers writes that file when it saves a tokenizer.",
+            JSON_REMEDY,
             path=place.path,
         )
     return name
@@ -146,7 +153,7 @@ def add_class_defaults(vocabulary: Vocabulary, settings: Settings) -> None:
 
 
 def _vocabulary(document: dict[str, Any], batches: Iterable[list[Any]], rows: int, context: PlanContext) -> Vocabulary:
-    model = document["model"]
+    model = expect(document.get("model"), dict, "'model'")
     kind = model.get("type", next((kind for field, kind in _OWN_FIELDS.items() if field in model), None))
     if not isinstance(kind, str) or kind not in _KNOWN_OPTIONS:
         raise unsupported(f"a model of the type {quoted(kind)}")
@@ -159,7 +166,8 @@ def _vocabulary(document: dict[str, Any], batches: Iterable[list[Any]], rows: in
     else:
         size = len(vocab := expect(model.get("vocab"), dict, "'vocab'"))
         vocabulary = Vocabulary(*tokens_by_id(vocab, rows)) if kind == "BPE" else read_wordpiece(document, vocab, rows)
-    vocabulary.has_json, vocabulary.frame, vocabulary.pair = True, steps.frame(document), steps.framed(document, "pair")
+    vocabulary.has_json, vocabulary.pair = True, steps.framed(document, "pair")
+    vocabulary.frame, vocabulary.leading = steps.frame(document)
     vocabulary.nfc = steps.NFC in steps.steps_of(document, "normalizer")
     entries = optional(document.get("added_tokens"), list, "'added_tokens'")
     vocabulary.added = [AddedToken.parse(expect(each, dict, "an added token").get("id"), each) for each in entries]
@@ -205,15 +213,19 @@ def _read_byte_level(
     ignore_merges = bool(model.get("ignore_merges"))
     vocabulary.splitting = steps.byte_level_splitting(document, ignore_merges)
     vocabulary.merges = checked_merges(batches, model["vocab"])
+    rule = SPLITTINGS[vocabulary.splitting]
+    # The rule that stands in for Falcon-H1's does not cut at punctuation, so it must find nothing to join there.
+    if rule.nearest and (merge := next(filter(_ACROSS_PUNCTUATION.search, vocabulary.merges), None)):
+        raise unsupported(f"a pre_tokenizer that splits at punctuation, but also the merge {quoted(merge)}")
     # Taking a token whole changes nothing as long as the merges would arrive at it too.
-    if SPLITTINGS[vocabulary.splitting].ignore_merges != ignore_merges and (
+    if SPLITTINGS[rule.nearest or vocabulary.splitting].ignore_merges != ignore_merges and (
         token := first_unreachable(_ordinary_tokens(vocabulary), vocabulary.merges)
     ):
         raise unsupported(
             f"ignore_merges {'on' if ignore_merges else 'off'}, unlike llama.cpp's rule '{vocabulary.splitting}', "
             f"and merges that don't arrive at {quoted(token)}"
         )
-    missing = [char for char in _ALPHABET if char not in model["vocab"]]
+    missing = [char for char in sorted(BYTE_CHARACTERS) if char not in model["vocab"]]
     if missing and (model.get("unk_token") or model.get("byte_fallback")):
         if letters := [char for char in missing if char.isascii() or char in _SPACE_AND_LINE_FEED]:
             raise unsupported(f"no token for {listed(letters)}, and a substitute that llama.cpp leaves out")
@@ -241,19 +253,35 @@ def _read_scored(
         vocabulary.types[vocabulary.roles["unk"]] = UNKNOWN
     if spacing.splits and (token := first_spanning(_ordinary_tokens(vocabulary))):
         raise unsupported(f"a 'Metaspace' that splits at spaces, but also the token {quoted(token)}")
+    if _suits_gemma4(vocabulary, vocab):
+        vocabulary.kind, vocabulary.merges = GEMMA4, checked_merges(batches, vocab)
+        vocabulary.roles["bos"] = vocab["<bos>"]
+        _drop_marked_pieces(vocabulary, lambda token: token.text in vocab)
+        return
     ranking = ranking_of(batches, vocab, len(vocabulary.tokens))
     vocabulary.scores = [-float(rank) for rank in ranking.ranks]
-    # Gemma lists its runs of spaces as added tokens, but only the merges ever find them. llama.cpp would print the
-    # marks of an added token as they are.
+    _drop_marked_pieces(vocabulary, lambda token: token.text in vocab and ranking.is_merged(token.id))
+    if token := first_left_in_two(_ordinary_tokens(vocabulary), vocab, ranking):
+        raise unsupported(f"merges that leave {quoted(token)} in two parts, which llama.cpp joins")
+
+
+def _suits_gemma4(vocabulary: Vocabulary, vocab: dict[str, int]) -> bool:
+    """Loaders of Gemma 4 expect merges. With those, llama.cpp adds no space, and cuts text at each line feed."""
+    if vocabulary.add_space_prefix or not all(text in vocab for text in _GEMMA4_TOKENS):
+        return False
+    return not any(" " in text or ("\n" in text and text.strip("\n")) for text in _ordinary_tokens(vocabulary))
+
+
+def _drop_marked_pieces(vocabulary: Vocabulary, is_piece: Callable[[AddedToken], bool]) -> None:
+    """Gemma lists its runs of spaces as added tokens, but only the merges ever find them.
+
+    llama.cpp would print the marks of an added token as they are.
+    """
     vocabulary.added = [
         token
         for token in vocabulary.added
-        if token.special
-        or token.normalized
-        or not (SPACE_MARK in token.text and token.text in vocab and ranking.is_merged(token.id))
+        if token.special or token.normalized or not (SPACE_MARK in token.text and is_piece(token))
     ]
-    if token := first_left_in_two(_ordinary_tokens(vocabulary), vocab, ranking):
-        raise unsupported(f"merges that leave {quoted(token)} in two parts, which llama.cpp joins")
 
 
 def _ordinary_tokens(vocabulary: Vocabulary) -> Iterator[str]:

@@ -4,9 +4,10 @@ A list of merges names the pairs that may be joined, best first. SentencePiece j
 one with the highest score first.
 """
 
+import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from itertools import count, filterfalse, groupby, pairwise, repeat
-from operator import itemgetter
+from itertools import count, filterfalse, groupby, pairwise, repeat, starmap
+from operator import eq, itemgetter
 from typing import Any, NamedTuple
 
 from weightcast.formats.common import limits
@@ -26,7 +27,8 @@ def checked_merges(batches: Iterable[list[Any]], vocab: Container[str]) -> list[
         for text in filterfalse(vocab.__contains__, _joined(batch, "")):
             raise _no_token(text)
         merges += spelt
-    if len(set(merges)) < len(merges):
+    # A sorted copy takes an eighth of the memory of a set.
+    if any(starmap(eq, pairwise(sorted(merges)))):
         # `tokenizers` ranks a repeated merge by its last place, and llama.cpp by its first.
         merges = list(dict.fromkeys(reversed(merges)))[::-1]
     return merges
@@ -74,8 +76,8 @@ def first_left_in_two(tokens: Iterable[str], vocab: Mapping[str, int], ranking: 
         return None
     ranks = dict(zip(zip(ranking.ids, ranking.cuts, strict=True), count()))
 
-    def rank_of(pair: tuple[str, str]) -> int | None:
-        return ranks.get((vocab.get(pair[0] + pair[1], -1), len(pair[0])))
+    def rank_of(left: str, right: str) -> float:
+        return ranks.get((vocab.get(left + right, -1), len(left)), math.inf)
 
     return next((text for text in suspects if len(_merged(text, rank_of)) == 2), None)
 
@@ -95,17 +97,27 @@ def pairs_spelling(text: str, vocab: Container[str]) -> list[tuple[str, str]]:
 
 def first_unreachable(tokens: Iterable[str], merges: Sequence[str]) -> str | None:
     """A token that the merges don't arrive at from its own characters."""
-    ranks = {merge: rank for rank, merge in enumerate(merges)}
-    return next((text for text in tokens if len(_merged(text, lambda pair: ranks.get(" ".join(pair)))) > 1), None)
+    ranks = dict(zip(merges, count()))
+
+    def rank_of(left: str, right: str) -> float:
+        return ranks.get(f"{left} {right}", math.inf)
+
+    return next((text for text in tokens if len(_merged(text, rank_of)) > 1), None)
 
 
-def _merged(text: str, rank_of: Callable[[tuple[str, str]], int | None]) -> list[str]:
+def _merged(text: str, rank_of: Callable[[str, str], float]) -> list[str]:
     """The parts that BPE makes of this text."""
     limits.TOKEN_LENGTH.enforce(len(text))
     parts = list(text)
-    while ranked := [(rank, at) for at, rank in enumerate(map(rank_of, pairwise(parts))) if rank is not None]:
-        _, at = min(ranked)
-        parts[at : at + 2] = [parts[at] + parts[at + 1]]
+    ranks = list(map(rank_of, parts, parts[1:]))
+    while ranks and (best := min(ranks)) < math.inf:
+        at = ranks.index(best)
+        parts[at] += parts.pop(at + 1)
+        del ranks[at]
+        if at:
+            ranks[at - 1] = rank_of(parts[at - 1], parts[at])
+        if at < len(ranks):
+            ranks[at] = rank_of(parts[at], parts[at + 1])
     return parts
 
 

@@ -26,6 +26,19 @@ _LLAMA3 = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPA
 _QWEN2 = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}"
 _QWEN35 = rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
 _TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}"
+_SEED = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}\r\n]+|{_SPACES}"
+_NOT_HAN_UPPER, _NOT_HAN_LOWER = (letters[:-1] + r"&&[^\p{Han}]]" for letters in (_UPPER, _LOWER))
+KIMI_PARTS = (
+    r"[\p{Han}]+",
+    rf"{_LEAD}{_NOT_HAN_UPPER}*{_NOT_HAN_LOWER}+{_CONTRACTION}?",
+    rf"{_LEAD}{_NOT_HAN_UPPER}+{_NOT_HAN_LOWER}*{_CONTRACTION}?",
+    r"\p{N}{1,3}",
+    rf"{_SIGNS}[\r\n]*",
+    *_SPACES.split("|"),
+)
+_THOUSANDS = r"\d{1,3}(?=(?:\d{3})*\b)"
+# The step Punctuation counts every sign of ASCII's as such.
+_PUNCTUATION = r"[\p{P}$+<=>^`|~]+"
 _GPT4O = (
     rf"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?"
     rf"|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_SPACES}"
@@ -38,7 +51,7 @@ _DEEPSEEK3 = (
     rf"| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}",
 )
 # The rest match every character.
-PARTIAL = (DIGIT, *_DEEPSEEK3)
+PARTIAL = (DIGIT, _THOUSANDS, _PUNCTUATION, "[0-9]", *_DEEPSEEK3)
 
 # Other ways to write a part of those patterns.
 _SPELLINGS = {
@@ -73,21 +86,35 @@ class Splitting(NamedTuple):
     ignore_merges: bool = False
     # Further names that llama.cpp has for the same rule. They are read, but not written.
     aliases: tuple[str, ...] = ()
+    # The text that may get other tokens, if llama.cpp only approximates the rule.
+    differs_in: str = ""
+    # Another rule, if that comes nearer to these patterns than the one that llama.cpp has under this name.
+    nearest: str = ""
 
+
+# llama.cpp cuts words at combining marks, and knows the case only of ASCII letters.
+_MARKED_WORDS = "Words with combining marks, as in Hindi and Thai, or with an accented capital inside them"
+_MIXED_WORDS = _MARKED_WORDS.replace("an accented capital", "a capital")
 
 SPLITTINGS = {
-    "gpt-2": Splitting((GPT2,), aliases=("phi-2", "mpt", "olmo")),
+    "gpt-2": Splitting((GPT2,), aliases=("phi-2", "mpt", "olmo", "modern-bert", "roberta-bpe", "granite-docling")),
     "smollm": Splitting((DIGIT, GPT2), aliases=("starcoder", "refact", "command-r")),
-    "llama-bpe": Splitting((_LLAMA3,), ignore_merges=True, aliases=("llama3", "llama-v3")),
-    "dbrx": Splitting((_LLAMA3,), aliases=("smaug-bpe",)),
+    "llama-bpe": Splitting((_LLAMA3,), ignore_merges=True, aliases=("llama3", "llama-v3", "lfm2", "pixtral")),
+    "dbrx": Splitting((_LLAMA3,), aliases=("smaug-bpe", "glm4", "chatglm-bpe")),
     "qwen2": Splitting((_QWEN2,), aliases=("deepseek-r1-qwen", "stablelm2")),
     "qwen35": Splitting((_QWEN35,)),
+    "seed-coder": Splitting((_SEED,)),
     "deepseek-v3": Splitting(_DEEPSEEK3),
-    "tekken": Splitting((_TEKKEN,), ignore_merges=True),
-    "gpt-4o": Splitting((_GPT4O,)),
+    "tekken": Splitting((_TEKKEN,), ignore_merges=True, differs_in=_MARKED_WORDS),
+    "gpt-4o": Splitting((_GPT4O,), aliases=("llama4", "minimax-m2"), differs_in=_MARKED_WORDS),
+    "kimi-k2": Splitting(("|".join(KIMI_PARTS),), differs_in=_MIXED_WORDS),
+    "tiny_aya": Splitting((_THOUSANDS, _GPT4O), differs_in=f"{_MIXED_WORDS}, and what stands next to a number,"),
+    "falcon-h1": Splitting(
+        (_PUNCTUATION, _TEKKEN), differs_in=f"{_MARKED_WORDS}, and whitespace next to punctuation,", nearest="tekken"
+    ),
 }
-# llama.cpp only approximates these: it cuts words at combining marks, and knows the case only of ASCII letters.
-APPROXIMATED = ("tekken", "gpt-4o")
+# This key is weightcast's own. It names the rule that `pre` stands in for.
+ORIGINAL_SPLITTING_KEY = "original_pre"
 
 
 def usual_spelling(pattern: str) -> str:
@@ -149,6 +176,10 @@ def byte_level_splitting(document: Mapping[str, Any], ignore_merges: bool) -> st
         if step.get("type") != "ByteLevel":
             raise unknown_step("decoder", step)
     *splits, last = steps_of(document, "pre_tokenizer")
+    # Falcon-H1 cuts out each digit once more at the end, where its pattern has already done so.
+    if last.get("type") in ("Split", "Digits") and _pattern(last) in (DIGIT, "[0-9]"):
+        patterns = tuple(map(_pattern, splits[:-1]))
+        last = splits.pop() if patterns == SPLITTINGS["falcon-h1"].patterns else last
     if last.get("type") != "ByteLevel":
         raise unsupported(f"the pre_tokenizer {quoted(last.get('type'))} after 'ByteLevel'")
     if last.get("add_prefix_space"):
@@ -162,6 +193,8 @@ def byte_level_splitting(document: Mapping[str, Any], ignore_merges: bool) -> st
 def _pattern(step: Step) -> str:
     if step.get("type") == "Digits" and step.get("individual_digits"):
         return DIGIT
+    if step == {"type": "Punctuation", "behavior": "Contiguous"}:
+        return _PUNCTUATION
     if step.get("type") != "Split":
         raise unknown_step("pre_tokenizer", step)
     regex = expect(step.get("pattern"), dict, "the pattern of a 'Split'").get("Regex")
@@ -209,16 +242,17 @@ def prepend_scheme(step: Step) -> str | None:
     return None if scheme == "never" else str(scheme)
 
 
-def frame(document: Mapping[str, Any]) -> dict[str, int]:
-    """The ids that the post-processor puts before and after a text, by "bos" and "eos"."""
+def frame(document: Mapping[str, Any]) -> tuple[dict[str, int], list[int]]:
+    """The ids that are put before and after a text, by "bos" and "eos". Several before it are returned apart."""
     ids = framed(document, "single")
     if ids.count(None) != 1:
         raise unsupported("a post_processor that does not hold the text exactly once")
-    ends = {"bos": ids[: ids.index(None)], "eos": ids[ids.index(None) + 1 :]}
-    for end, found in zip(("before", "after"), ends.values(), strict=True):
-        if len(found) > 1:
-            raise unsupported(f"a post_processor that puts {counted(len(found), 'token')} {end} each text")
-    return {role: index for role, found in ends.items() for index in found if index is not None}
+    added = [index for index in ids if index is not None]
+    before, after = added[: ids.index(None)], added[ids.index(None) :]
+    if len(after) > 1:
+        raise unsupported(f"a post_processor that puts {counted(len(after), 'token')} after each text")
+    ends = {role: found[0] for role, found in (("bos", before), ("eos", after)) if len(found) == 1}
+    return ends, before if len(before) > 1 else []
 
 
 def framed(document: Mapping[str, Any], template: str) -> list[int | None]:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,13 +17,21 @@ from weightcast.models.tokenizers.settings import GENERATION_CONFIG, ROLE_KEYS, 
 from weightcast.models.tokenizers.sliced_json import encode_tokenizer
 from weightcast.runtimes.llama_cpp.attention import FULL_LENGTH_KEY
 from weightcast.runtimes.llama_cpp.tokenizers import steps
-from weightcast.runtimes.llama_cpp.tokenizers.added_tokens import HARMONY_ENDS, STOP_KEYS, TURN_ENDS, swallows_spaces
+from weightcast.runtimes.llama_cpp.tokenizers.added_tokens import (
+    CALL_END,
+    HARMONY_ENDS,
+    STOP_KEYS,
+    TURN_ENDS,
+    swallows_spaces,
+)
 from weightcast.runtimes.llama_cpp.tokenizers.merges import merges_for_scores
-from weightcast.runtimes.llama_cpp.tokenizers.steps import DIGIT, GPT2, splitting_named
+from weightcast.runtimes.llama_cpp.tokenizers.steps import DIGIT, GPT2, ORIGINAL_SPLITTING_KEY, splitting_named
 from weightcast.runtimes.llama_cpp.tokenizers.unigram import unigram_parts
 from weightcast.runtimes.llama_cpp.tokenizers.vocabulary import (
     BYTE_LEVEL,
     FILLER,
+    GEMMA4,
+    GEMMA4_SHOWN,
     PREFIX,
     SENTENCEPIECE,
     TEMPLATE_KEY,
@@ -41,12 +49,13 @@ _TEMPLATE_NAME = re.compile(r"[A-Za-z0-9_-]{1,100}")
 # For each kind of tokenizer, the ids that llama.cpp takes where the keys are absent.
 _DEFAULT_IDS = {
     BYTE_LEVEL: {},
+    GEMMA4: {},
     SENTENCEPIECE: {"unk": 0, "bos": 1, "eos": 2},
     WORDPIECE: {"pad": 0, "unk": 100, "bos": 101, "sep": 102},
     UNIGRAM: {"pad": 0, "eos": 1, "unk": 2},
 }
 # With these splitting rules, it puts bos before each text unless a key says otherwise.
-_ADDING_BOS = ("llama-bpe", "llama3", "llama-v3", "tekken")
+_ADDING_BOS = ("llama-bpe", "llama3", "llama-v3", "lfm2", "pixtral", "falcon-h1", "tekken")
 
 
 def token_ids(metadata: Mapping[str, Any]) -> dict[str, int]:
@@ -85,7 +94,7 @@ def _document(metadata: Mapping[str, Any], context: PlanContext) -> dict[str, An
     unknown = tokens[roles["unk"]] if "unk" in roles else None
     if kind == BYTE_LEVEL:
         parts = _byte_level(metadata, vocab)
-    elif kind == SENTENCEPIECE:
+    elif kind in (SENTENCEPIECE, GEMMA4):
         parts = _sentencepiece(metadata, vocab, types, context)
         parts["model"]["unk_token"] = unknown
     elif unknown is None:
@@ -101,7 +110,9 @@ def _document(metadata: Mapping[str, Any], context: PlanContext) -> dict[str, An
         "version": "1.0",
         "truncation": None,
         "padding": None,
-        "added_tokens": _added_tokens(tokens, types, str(metadata.get("general.name"))),
+        "added_tokens": _added_tokens(
+            tokens, types, str(metadata.get("general.name")), GEMMA4_SHOWN * (kind == GEMMA4)
+        ),
         "post_processor": _post_processor(frame, _second_text(metadata, frame, roles, tokens), vocab),
         **parts,
     }
@@ -123,7 +134,7 @@ def _settings_files(metadata: Mapping[str, Any], context: PlanContext) -> dict[s
     settings |= {"model_max_length": int(length)} if isinstance(length, int) else {}
     files = {TOKENIZER_CONFIG: json_bytes(settings)}
     stops = [roles.get("eos"), *(_token_id(metadata, key) for key in STOP_KEYS)]
-    ends = HARMONY_ENDS if all(text in tokens for text in HARMONY_ENDS) else TURN_ENDS
+    ends = HARMONY_ENDS if all(text in tokens for text in HARMONY_ENDS) else (*TURN_ENDS, CALL_END)
     stops += [index for text in ends if text in tokens and types[index := tokens.index(text)] != NORMAL]
     if len(stops := [each for each in dict.fromkeys(stops) if each is not None]) > 1:
         files[GENERATION_CONFIG] = json_bytes(token_ids(metadata) | {"eos_token_id": stops})
@@ -134,8 +145,9 @@ def _framing(metadata: Mapping[str, Any], roles: Mapping[str, int]) -> dict[str,
     """Whether llama.cpp puts "bos" before each text, and "eos" after it."""
     kind = metadata.get(f"{PREFIX}model")
     adds_bos = kind == SENTENCEPIECE or metadata.get(f"{PREFIX}pre") in _ADDING_BOS
+    always = {WORDPIECE: ("bos", "eos"), GEMMA4: ("bos",)}.get(str(kind), ())
     return {
-        role: bool(kind == WORDPIECE or metadata.get(f"{PREFIX}add_{role}_token", default)) and role in roles
+        role: bool(role in always or metadata.get(f"{PREFIX}add_{role}_token", default)) and role in roles
         for role, default in (("bos", adds_bos), ("eos", kind == UNIGRAM))
     }
 
@@ -206,10 +218,17 @@ def _scores(metadata: Mapping[str, Any], length: int) -> list[float]:
     return scores
 
 
-def _added_tokens(tokens: list[str], types: list[int], name: str) -> list[dict[str, Any]]:
+def _added_tokens(tokens: list[str], types: list[int], name: str, shown: Container[str]) -> list[dict[str, Any]]:
+    """The `shown` tokens are special, although they are no control tokens."""
     plain = dict.fromkeys(("single_word", "lstrip", "normalized"), False)
     return [
-        {"id": index, "content": text, **plain, "rstrip": swallows_spaces(text, name), "special": kind != USER_DEFINED}
+        {
+            "id": index,
+            "content": text,
+            **plain,
+            "rstrip": swallows_spaces(text, name),
+            "special": kind != USER_DEFINED or text in shown,
+        }
         for index, (text, kind) in enumerate(zip(tokens, types, strict=True))
         if text and kind in (UNKNOWN, CONTROL, USER_DEFINED)
     ]
@@ -217,25 +236,30 @@ def _added_tokens(tokens: list[str], types: list[int], name: str) -> list[dict[s
 
 def _byte_level(metadata: Mapping[str, Any], vocab: dict[str, int]) -> dict[str, Any]:
     name = metadata.get(f"{PREFIX}pre")
-    rule = splitting_named(name) if isinstance(name, str) else None
+    original = splitting_named(str(metadata.get(PREFIX + ORIGINAL_SPLITTING_KEY)))
+    rule = original if original and original.nearest == name else splitting_named(str(name))
     if rule is None:
         raise UnsupportedError(
             "the file does not say how text is split" if name is None else f"its splitting rule is {quoted(name)}"
         )
-    # llama.cpp ranks a repeated merge by its first place.
-    merges = list(dict.fromkeys(_array(metadata, "merges", str)))
-    for merge in merges:
-        left, _, right = merge.partition(" ")
-        if " " in right or left not in vocab or right not in vocab or left + right not in vocab:
-            raise DamagedError(f"the merge {quoted(merge)} does not join two tokens into a third")
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
     splits = [_split(pattern) for pattern in rule.patterns if pattern != GPT2]
     return {
         "normalizer": steps.sequence("normalizer", _nfc(metadata)),
         "pre_tokenizer": steps.sequence("pre_tokenizer", [*splits, byte_level | {"use_regex": GPT2 in rule.patterns}]),
         "decoder": byte_level | {"use_regex": True},
-        "model": _model(vocab, merges, ignore_merges=rule.ignore_merges),
+        "model": _model(vocab, _merges(metadata, vocab), ignore_merges=rule.ignore_merges),
     }
+
+
+def _merges(metadata: Mapping[str, Any], vocab: dict[str, int]) -> list[str]:
+    # llama.cpp ranks a repeated merge by its first place.
+    merges = list(dict.fromkeys(_array(metadata, "merges", str)))
+    for merge in merges:
+        left, _, right = merge.partition(" ")
+        if " " in right or left not in vocab or right not in vocab or left + right not in vocab:
+            raise DamagedError(f"the merge {quoted(merge)} does not join two tokens into a third")
+    return merges
 
 
 def _split(pattern: str) -> steps.Step:
@@ -244,9 +268,9 @@ def _split(pattern: str) -> steps.Step:
     return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
 
 
-def _sentencepiece(
+def _merges_by_score(
     metadata: Mapping[str, Any], vocab: dict[str, int], types: list[int], context: PlanContext
-) -> dict[str, Any]:
+) -> Iterator[tuple[str, str]]:
     scores = _scores(metadata, len(vocab))
     scored = [(text, scores[index]) for text, index in vocab.items() if types[index] == NORMAL]
     if len({score for _, score in scored}) == 1:
@@ -256,7 +280,15 @@ def _sentencepiece(
             "--files-from takes the original tokenizer instead.",
         )
         scored = [(text, -float(vocab[text])) for text, _ in scored]
-    adds_space = bool(metadata.get(f"{PREFIX}add_space_prefix", True))
+    return merges_for_scores(scored, vocab)
+
+
+def _sentencepiece(
+    metadata: Mapping[str, Any], vocab: dict[str, int], types: list[int], context: PlanContext
+) -> dict[str, Any]:
+    has_scores = metadata[f"{PREFIX}model"] == SENTENCEPIECE
+    merges = _merges_by_score(metadata, vocab, types, context) if has_scores else _merges(metadata, vocab)
+    adds_space = has_scores and bool(metadata.get(f"{PREFIX}add_space_prefix", True))
     scheme = metadata.get(f"{PREFIX}metaspace.prepend_scheme")
     normalizers, pre_tokenizer = _nfc(metadata), None
     if adds_space and scheme in ("first", "always"):
@@ -268,7 +300,7 @@ def _sentencepiece(
         "normalizer": steps.sequence("normalizer", normalizers),
         "pre_tokenizer": pre_tokenizer,
         "decoder": steps.sequence("decoder", decoders),
-        "model": _model(vocab, merges_for_scores(scored, vocab), byte_fallback=True, fuse_unk=True),
+        "model": _model(vocab, merges, byte_fallback=True, fuse_unk=True),
     }
 
 

@@ -25,9 +25,10 @@ from weightcast.runtimes.llama_cpp.tokenizers.from_files import (
     from_vocab_and_merges,
     from_word_list,
 )
-from weightcast.runtimes.llama_cpp.tokenizers.steps import APPROXIMATED
+from weightcast.runtimes.llama_cpp.tokenizers.ranked import from_tekken, from_tiktoken
+from weightcast.runtimes.llama_cpp.tokenizers.steps import ORIGINAL_SPLITTING_KEY, SPLITTINGS
 from weightcast.runtimes.llama_cpp.tokenizers.vocabulary import (
-    BYTE_LEVEL,
+    GEMMA4,
     PREFIX,
     SENTENCEPIECE,
     TEMPLATE_KEY,
@@ -51,16 +52,17 @@ def tokenizer_keys(
     limits.TOKENS.enforce(rows)
     settings = Settings(files, config)
     vocabulary, place = _read_vocabulary(files, settings, rows, context)
+    templates = _template_keys(files, settings)
     with located(path=place.path):
         add_class_defaults(vocabulary, settings)
         vocabulary.extend_to(rows)
         added = overlay_added_tokens(vocabulary, settings, context)
         fitting = fitting_name(name, vocabulary, added)
         judge_matching(vocabulary, added, fitting, context)
-        special = special_keys(vocabulary, settings, context)
+        special = special_keys(vocabulary, settings, templates.get(TEMPLATE_KEY, ""), context)
         keys = _vocabulary_keys(vocabulary, context) | special
     renamed = {} if fitting == name else {"general.name": fitting}
-    return {PREFIX + key: value for key, value in keys.items()} | _template_keys(files, settings) | renamed
+    return {PREFIX + key: value for key, value in keys.items()} | templates | renamed
 
 
 def _read_vocabulary(
@@ -85,9 +87,13 @@ def _read_vocabulary(
         return from_word_list(place, settings, rows), place
     if place := files.get("sentencepiece.bpe.model"):
         return from_shifted_sentencepiece(place, settings, rows), place
+    if place := files.get("tekken.json"):
+        return from_tekken(place, rows), place
+    if place := files.get("tiktoken.model"):
+        return from_tiktoken(place, files, rows), place
     raise UnsupportedError(
         "llama.cpp needs a tokenizer, but the model has no tokenizer.json, tokenizer.model, vocab.json with "
-        "merges.txt, vocab.txt or sentencepiece.bpe.model",
+        "merges.txt, or other vocabulary that weightcast reads",
         "Name a folder that has the model's tokenizer with --files-from.",
     )
 
@@ -108,10 +114,12 @@ def _vocabulary_keys(vocabulary: Vocabulary, context: PlanContext) -> dict[str, 
         "token_type": Array(I32, vocabulary.types),
         **vocabulary.options,
     }
-    if vocabulary.kind == BYTE_LEVEL:
-        keys["merges"] = Array(str, vocabulary.merges or ())
-    if vocabulary.kind == SENTENCEPIECE and (missing := missing_bytes(vocabulary.tokens)):
+    if vocabulary.merges is not None:
+        keys["merges"] = Array(str, vocabulary.merges)
+    if vocabulary.kind in (SENTENCEPIECE, GEMMA4) and (missing := missing_bytes(vocabulary.tokens)):
         raise unsupported(f"no token for the bytes {listed(missing)}")
+    if vocabulary.kind == GEMMA4:
+        keys |= {"pre": GEMMA4, "add_space_prefix": False}
     if vocabulary.keeps_last_space:
         context.note(
             "token-matching",
@@ -120,13 +128,14 @@ def _vocabulary_keys(vocabulary: Vocabulary, context: PlanContext) -> dict[str, 
         )
     if vocabulary.scores is not None:
         keys |= {"scores": Array(F32, vocabulary.scores), "add_space_prefix": vocabulary.add_space_prefix}
-    if vocabulary.splitting in APPROXIMATED:
+    if (rule := SPLITTINGS.get(vocabulary.splitting)) and rule.differs_in:
+        keys |= {"pre": rule.nearest, ORIGINAL_SPLITTING_KEY: vocabulary.splitting} if rule.nearest else {}
         context.note(
             "splitting-approximated",
-            f"llama.cpp only approximates the splitting rule '{vocabulary.splitting}'. Words with combining marks, as "
-            "in Hindi and Thai, or with an accented capital inside them may get other tokens.",
+            f"llama.cpp only approximates the splitting rule '{vocabulary.splitting}'. {rule.differs_in} may get "
+            "other tokens.",
         )
-    # The next two keys are llama.cpp's own, but it does not apply them to these tokenizers. They serve the way back.
+    # The next two keys are llama.cpp's own, but build 9222 does not apply them. They serve the way back.
     if vocabulary.nfc:
         keys["normalizer.nfc"] = True
         context.note(

@@ -16,14 +16,29 @@ from weightcast.models.tokenizers.vocabularies import Tokens, sorted_by_kind
 
 PREFIX, TEMPLATE_KEY = "tokenizer.ggml.", "tokenizer.chat_template"
 BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
+# Byte-level BPE spells a visible byte as in Latin-1, and the others in turn with the characters after that.
+_HIDDEN_BYTES = (*range(33), *range(127, 161), 173)
+BYTE_CHARACTERS = [chr(256 + _HIDDEN_BYTES.index(byte) if byte in _HIDDEN_BYTES else byte) for byte in range(256)]
 FILLER = re.compile(r"\[PAD[0-9]+\]_*")
 # The kinds of tokenizer, as the key `model` names them.
-BYTE_LEVEL, SENTENCEPIECE, WORDPIECE, UNIGRAM = "gpt2", "llama", "bert", "t5"
+BYTE_LEVEL, SENTENCEPIECE, WORDPIECE, UNIGRAM, GEMMA4 = "gpt2", "llama", "bert", "t5", "gemma4"
 # A piece of WordPiece's has this in front unless it begins a word.
 CONTINUATION = "##"
 
 _FILLER_SCORE = -10_000.0
 
+# Gemma 4 writes its thoughts and calls between these. As control tokens, they would be hidden from its parser.
+GEMMA4_SHOWN = (
+    "<|channel>",
+    "<channel|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    "<|tool_response>",
+    "<tool_response|>",
+    '<|"|>',
+)
+
+JSON_REMEDY = "Put the model's tokenizer.json beside it. transformers writes that file when it saves a tokenizer."
 OTHER_FORMAT_REMEDY = "Keep this model in another format, such as safetensors."
 
 
@@ -50,6 +65,8 @@ class Vocabulary:
     added: list[AddedToken] = field(default_factory=list)
     # The ids that are put around each text, by "bos" and "eos". This is None if only the settings can tell.
     frame: dict[str, int] | None = None
+    # The ids that are put before each text if they are several, which no key can hold.
+    leading: list[int] = field(default_factory=list)
     # The ids of a pair of texts, with None for each text.
     pair: list[int | None] = field(default_factory=list)
     # The special tokens that the file itself names, by role.
