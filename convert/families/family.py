@@ -40,6 +40,11 @@ _MODULES = {
     "falcon_h1": ("falcon_h1",),
     "gemma3n": ("gemma3n_text", "gemma3n"),
     "gemma4": ("gemma4_text", "gemma4", "gemma4_unified_text", "gemma4_unified"),
+    "smollm3": ("smollm3",),
+    "olmo": ("olmo2", "olmo3"),
+    "cohere": ("cohere2",),
+    "seed_oss": ("seed_oss",),
+    "apertus": ("apertus",),
     "phi": ("phi3",),
     "gpt2": ("gpt2",),
 }

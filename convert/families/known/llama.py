@@ -11,7 +11,7 @@ from weightcast.runtimes.llama_cpp.rope import Rope
 _MIXTRAL_EXPERTS = "block_sparse_moe", ("w1", "w3", "w2")
 
 
-def _llama_layer(config: Fields, number: int) -> Iterator[Spec]:
+def llama_layer(config: Fields, number: int) -> Iterator[Spec]:
     frame, inputs, mlp = parts.frame(config), parts.queries_keys_values(config), parts.mlp(config)
     yield from (*frame, *inputs, *mlp)
     yield from map(parts.bias, [*inputs, frame[1]] if config.get("attention_bias") else ())
@@ -43,7 +43,7 @@ FAMILIES = (
     parts.DECODER._replace(
         model_type="llama",
         model_class="LlamaForCausalLM",
-        layer=_llama_layer,
+        layer=llama_layer,
         defaults=_DEFAULTS | {"intermediate_size": 11008, "max_position_embeddings": 2048},
         layouts=[_ARCHITECTURE._replace(switches=_BIASES)],
     ),

@@ -21,7 +21,8 @@ from weightcast.models.tokenizers.settings import TOKENIZER_CONFIG
 from weightcast.runtimes.llama_cpp.attention import MODEL_TYPE_KEY
 from weightcast.runtimes.llama_cpp.description import config_from, describe, first_difference
 from weightcast.runtimes.llama_cpp.general import SAMPLING_KEYS, generation_files
-from weightcast.runtimes.llama_cpp.keys import SINGLE_FILE_REMEDY, Keys
+from weightcast.runtimes.llama_cpp.keys import SINGLE_FILE_REMEDY, Architecture, Keys
+from weightcast.runtimes.llama_cpp.layer_numbers import as_tensors
 from weightcast.runtimes.llama_cpp.layout import (
     EMBEDDING,
     HEAD,
@@ -66,6 +67,7 @@ def for_transformers(model: Model, architecture: object, context: PlanContext) -
     # A config that is kept decides the layout too, such as the order of DeepSeek's rotated rows.
     kept = model.config if model.config is not None and _fits(model.config, config, family, context) else None
     fields = Fields(kept or config, family_as_run(kept) or family)
+    left |= as_tensors(layout_of(family).layer_numbers, fields.count(family.layers_field), model.metadata)
     placed = (each for each in placed_rules(fields) if not (fields.is_tied and each.names == [HEAD]))
     placed = (each.for_blocks() if keeps_blocks else each for each in placed)
     tensors = {tensor.name: tensor for each in placed for tensor in _undone(each, left)}
@@ -93,7 +95,7 @@ def for_transformers(model: Model, architecture: object, context: PlanContext) -
             )
     files[model.folder + CONFIG_NAME] = json_bytes(config)
     context.note("layout-changed", f"Turned llama.cpp's {architecture} into transformers' {config['model_type']}.")
-    metadata = _remaining_metadata(model.metadata, architecture, context)
+    metadata = _remaining_metadata(model.metadata, layout_of(family), context)
     model = replace(model, tensors=tensors, metadata=metadata, config=config, files=files)
     return with_experts_as_published(model, context) if keeps_blocks else model
 
@@ -113,8 +115,8 @@ def _missing_files(model: Model, context: PlanContext) -> dict[str, bytes]:
     return {}
 
 
-def _remaining_metadata(metadata: Mapping[str, Any], architecture: object, context: PlanContext) -> dict[str, str]:
-    spent = (*_SPENT_KEYS, f"{architecture}.")
+def _remaining_metadata(metadata: Mapping[str, Any], layout: Architecture, context: PlanContext) -> dict[str, str]:
+    spent = (*_SPENT_KEYS, f"{layout.name}.", *layout.layer_numbers)
     left = {key: value for key, value in metadata.items() if not key.startswith(spent)}
     if lost := [key for key, value in left.items() if type(value) is not str]:
         context.note("metadata-left-out", f"Left out metadata that is not text: {listed(lost, 6)}.", keys=lost)
@@ -136,7 +138,8 @@ def family_in_file(architecture: object, metadata: Mapping[str, Any]) -> Family:
         cause = f"the file's general.type is {quoted(kind)}, so it is not a whole model"
         raise UnsupportedError(cause, SINGLE_FILE_REMEDY)
     recorded = metadata.get(f"{architecture}.{MODEL_TYPE_KEY}")
-    fitting.sort(key=lambda each: each.model_type != recorded)
+    told = [each for each in fitting if f"{architecture}.{layout_of(each).telling_key}" in metadata]
+    fitting.sort(key=lambda each: (each.model_type != recorded, each not in told))
     # The families of one architecture differ in whether they have routed experts, and then in shared ones.
     routed, shared = (bool(metadata.get(f"{architecture}.{key}")) for key in _EXPERT_KEYS)
     wanted = dict(zip(_EXPERT_KEYS, (routed, routed and shared), strict=True))

@@ -117,6 +117,12 @@ class Architecture(NamedTuple):
     ignores_adapters_on: Sequence[str] = ()
     # Whether its makers publish the experts in MXFP4, which then stay in that type in both directions.
     publishes_mxfp4: bool = False
+    # Whether llama.cpp knows no tie here, so that the embedding must be written again as the head.
+    needs_head: bool = False
+    # The whole keys that list one number for each layer. Among `names`, each stands for a tensor with that number.
+    layer_numbers: Sequence[str] = ()
+    # A key that tells this family's files from those of another with the same architecture.
+    telling_key: str | None = None
     # Where a family has several architectures, a config takes the first that suits it. This must raise no error.
     suits: Callable[[Fields], bool] = lambda config: True
 

@@ -1,5 +1,6 @@
 """Which tensors of a GGUF file a family's tensors become, and in which types llama.cpp needs them."""
 
+import struct
 from collections.abc import Iterable, Iterator, Sequence
 from math import prod
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from weightcast.formats.core.roles import Kind
 from weightcast.formats.core.tensor import Tensor, origin_of, readable_dtype
 from weightcast.formats.dtypes.blocks import MXFP4
 from weightcast.formats.dtypes.dtype import CASTABLE, WIDE_FLOATS, DType
+from weightcast.formats.streaming.values import Constant
 from weightcast.models.config import Config
 from weightcast.models.model import Model
 from weightcast.runtimes.llama_cpp.keys import Architecture
@@ -118,6 +120,10 @@ def as_float(tensor: Tensor) -> Tensor:
         cause = f"it is {dtype}, and the architecture needs floats"
         raise UnsupportedError(cause, remedy, tensor=origin_of(tensor).name)
     return tensor
+
+
+def vector(name: str, values: Sequence[float]) -> Tensor:
+    return Tensor(name, DType.F32, (len(values),), (1,), Constant(struct.pack(f"<{len(values)}f", *values)))
 
 
 def is_vector(tensor: Tensor) -> bool:

@@ -167,7 +167,7 @@ class LlamaCpp(Runtime):
     def embedded_settings(self, metadata: Mapping[str, Any]) -> Mapping[str, object]:
         """The other keys name the model, or follow from the types of its tensors."""
         own = f"{metadata.get(ARCHITECTURE_KEY)}."
-        wanted = (ARCHITECTURE_KEY, "general.sampling.", "adapter.", "comfy.", "tokenizer.", own)
+        wanted = (ARCHITECTURE_KEY, "general.sampling.", "adapter.", "comfy.", "tokenizer.", "xielu.", own)
         # A value is compared as a file would hold it, since a setting is rounded to F32 only then.
         return {key: encode_value(typed(key, value)) for key, value in metadata.items() if str(key).startswith(wanted)}
 

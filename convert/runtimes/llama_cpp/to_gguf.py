@@ -1,7 +1,6 @@
 """Turns a model of transformers into the one that llama.cpp runs: its tensors, its settings and its tokenizer."""
 
 import re
-import struct
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from math import prod
@@ -16,7 +15,6 @@ from weightcast.formats.common.remarks import Remark, warning
 from weightcast.formats.common.wording import counted, listed, quoted
 from weightcast.formats.core.roles import GENERATING_CLASS
 from weightcast.formats.core.tensor import Tensor, computed, origin_of, origins_of, readable_dtype, renamed
-from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.gguf.metadata import ARCHITECTURE_KEY, U32
 from weightcast.formats.io.strides import dense_strides
 from weightcast.formats.ops.merging.checks import Disagreement, first_of
@@ -34,6 +32,7 @@ from weightcast.runtimes.llama_cpp.layout import (
     known_families,
     layout_of,
     placed_rules,
+    vector,
 )
 from weightcast.runtimes.llama_cpp.loadable import BARE_REMEDY
 from weightcast.runtimes.llama_cpp.speculative import HEAD_COUNT_KEY, head_for_llama_cpp
@@ -70,7 +69,12 @@ def for_llama_cpp(model: Model, config: Config, context: PlanContext, text_only:
     _describe_ignored(inventory.ignored, projectors, context, text_only)
     if any(".nextn." in name for name in tensors):
         description.keys |= {"block_count": U32(description.keys["block_count"] + 1), HEAD_COUNT_KEY: U32(1)}
-    tensors |= {name: _vector(name, values) for name, values in description.vectors.items()}
+    tensors |= {name: vector(name, values) for name, values in description.vectors.items()}
+    numbers: Mapping[str, Any] = {}
+    if keys := layout_of(family).layer_numbers:
+        from weightcast.runtimes.llama_cpp.layer_numbers import into_keys
+
+        numbers = into_keys(keys, description.keys["block_count"], tensors)
     files = model.readable_files()
     name = _name_for(family, tensors)
     metadata: dict[str, Any] = {
@@ -80,6 +84,7 @@ def for_llama_cpp(model: Model, config: Config, context: PlanContext, text_only:
         **general_keys(files, context),
         "general.quantization_version": U32(2),
         **{f"{architecture}.{key}": value for key, value in (description.keys | description.recorded).items()},
+        **numbers,
         **tokenizer_keys(files, fields.config, tensors[EMBEDDING].shape[0], context, name),
     }
     context.remark((*description.remarks, *_doubts_about_class(config)))
@@ -134,10 +139,6 @@ def _name_for(family: Family, tensors: dict[str, Tensor]) -> str:
     return f"{family.model_type} {count / step:.3g}{unit}"
 
 
-def _vector(name: str, values: Sequence[float]) -> Tensor:
-    return Tensor(name, DType.F32, (len(values),), (1,), Constant(struct.pack(f"<{len(values)}f", *values)))
-
-
 def _laid_out(inventory: Inventory, config: Fields) -> dict[str, Tensor]:
     """Make each tensor that the architecture needs from the source's, and refuse any that is missing or left over."""
     tensors: dict[str, Tensor] = {}
@@ -159,6 +160,8 @@ def _laid_out(inventory: Inventory, config: Fields) -> dict[str, Tensor]:
             taken = [as_float(inventory.take(block, spec)) for spec in specs]
         tensors |= {name: renamed(tensor, name) for name, tensor in zip(names, rule.apply(taken), strict=True)}
     tensors |= _zeros_for_unused(config, tensors[EMBEDDING]) if layout_of(config.family).needs_unused else {}
+    if layout_of(config.family).needs_head:
+        tensors.setdefault(HEAD, renamed(tensors[EMBEDDING], HEAD))
     if unknown := [origin_of(tensor).name for tensor in inventory.left.values()]:
         flags = flags_for("--exclude", unknown[:6])
         raise UnsupportedError(
