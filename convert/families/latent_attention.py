@@ -66,8 +66,8 @@ def layer(config: Fields, number: int) -> list[Spec]:
 def indexer(config: Fields) -> Iterator[Spec]:
     """A small attention of its own, which chooses the tokens that each query attends to."""
     hidden, rank, heads, head = config.counts("hidden_size", "q_lora_rank", "index_n_heads", "index_head_dim")
-    yield parts.linear("self_attn.indexer.wq_b", heads * head, rank)
-    yield parts.linear("self_attn.indexer.wk", head, hidden)
+    yield parts.linear("self_attn.indexer.wq_b", heads * head, rank, Kind.OTHER)
+    yield parts.linear("self_attn.indexer.wk", head, hidden, Kind.OTHER)
     yield parts.linear("self_attn.indexer.weights_proj", heads, hidden, Kind.OTHER)
     yield from (norm := parts.norm("self_attn.indexer.k_norm", head), parts.bias(norm))
 

@@ -86,7 +86,7 @@ def _ensure_consistent(fields: Fields, keys: Mapping[str, int]) -> None:
     heads, counts = keys["attention.head_count"], layout_of(fields.family).counts
     if heads % keys.get("attention.head_count_kv", 1):
         raise fields.invalid(counts["attention.head_count_kv"], f"a divisor of the {heads} heads")
-    if "attention.key_length" not in keys and keys["embedding_length"] % heads:
+    if keys.keys().isdisjoint(("attention.key_length", "attention.kv_lora_rank")) and keys["embedding_length"] % heads:
         raise fields.invalid(counts["attention.head_count"], "a divisor of the model's width")
     if keys.get("expert_used_count", 0) > keys.get("expert_count", 0):
         raise DamagedError(f"{fields.describe(counts['expert_used_count'])}, which is more than the number of experts")

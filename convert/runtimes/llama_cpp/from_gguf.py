@@ -73,12 +73,14 @@ def for_transformers(model: Model, architecture: object, context: PlanContext) -
     tensors = {tensor.name: tensor for each in placed for tensor in _undone(each, left)}
     for each in placed_rules(fields, fields.unused_blocks()):
         context.remarks.left_out += [name for name in each.names if left.pop(name, None) is not None]
+    for name in layout_of(family).fillers(fields):
+        left.pop(name, None)
     if left:
         cause = f"transformers has no place for {listed(list(left))} in a {quoted(family.model_type)} model"
         raise UnsupportedError(cause, SINGLE_FILE_REMEDY)
     if head := _speculative_head(heads, fields, context):
         tensors |= head
-        config["mtp_num_hidden_layers"] = 1
+        config[layout_of(family).speculative_field] = 1
     dtype = _usual_dtype(tensors).numpy_name
     config |= {**token_ids(model.metadata), "dtype": dtype, "torch_dtype": dtype}
     rebuilt = _missing_files(model, context) | generation_files(model.metadata, token_ids(model.metadata))

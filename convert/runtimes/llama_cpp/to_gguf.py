@@ -15,8 +15,10 @@ from weightcast.formats.common.remarks import Remark, warning
 from weightcast.formats.common.wording import counted, listed, quoted
 from weightcast.formats.core.roles import GENERATING_CLASS
 from weightcast.formats.core.tensor import Tensor, computed, origin_of, origins_of, readable_dtype, renamed
+from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.gguf.metadata import ARCHITECTURE_KEY, U32
 from weightcast.formats.io.strides import dense_strides
+from weightcast.formats.ops.layout.reindex import reindex
 from weightcast.formats.ops.merging.checks import Disagreement, first_of
 from weightcast.formats.streaming.values import Constant
 from weightcast.models.config import CONFIG_NAME, Config
@@ -70,6 +72,7 @@ def for_llama_cpp(model: Model, config: Config, context: PlanContext, text_only:
     if any(".nextn." in name for name in tensors):
         description.keys |= {"block_count": U32(description.keys["block_count"] + 1), HEAD_COUNT_KEY: U32(1)}
     tensors |= {name: vector(name, values) for name, values in description.vectors.items()}
+    tensors |= {name: _zeros(name, shape) for name, shape in layout_of(family).fillers(fields).items()}
     numbers: Mapping[str, Any] = {}
     if keys := layout_of(family).layer_numbers:
         from weightcast.runtimes.llama_cpp.layer_numbers import into_keys
@@ -137,6 +140,13 @@ def _name_for(family: Family, tensors: dict[str, Tensor]) -> str:
     count = sum(tensor.size for tensor in tensors.values())
     unit, step = next(each for each in (("B", 1e9), ("M", 1e6), ("K", 1e3), ("", 1)) if count >= 0.9995 * each[1])
     return f"{family.model_type} {count / step:.3g}{unit}"
+
+
+def _zeros(name: str, shape: tuple[int, ...]) -> Tensor:
+    """One row is repeated, so that the tensor is never held whole."""
+    size = DType.F16.nbytes(1)
+    values = reindex(Constant(bytes(size * shape[-1])), size, (prod(shape[:-1]), shape[-1]), (0, 1))
+    return Tensor(name, DType.F16, (prod(shape),), (1,), values).reshape(shape)
 
 
 def _laid_out(inventory: Inventory, config: Fields) -> dict[str, Tensor]:

@@ -1,0 +1,173 @@
+"""GLM-4, and those with DeepSeek's experts: GLM-4.5 to 4.7, and with its attention too, GLM-4.7-Flash and GLM-5."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from weightcast.families import latent_attention, parts, routing
+from weightcast.families.family import Fields, Spec
+from weightcast.formats.common import limits
+from weightcast.formats.gguf.metadata import U32, Array
+from weightcast.runtimes.llama_cpp.attention import FULL_LENGTH_KEY, MODEL_TYPE_KEY
+from weightcast.runtimes.llama_cpp.keys import USUAL_COUNTS, USUAL_REALS, Architecture, Description, Keys, ReadVector
+from weightcast.runtimes.llama_cpp.rope import PartialRope
+
+_INDEXERS_KEY = "attention.indexer.types"
+# From this length on, llama.cpp takes a file that doesn't list its indexers for GLM-5.2.
+_SHARING_CONTEXT = 1 << 20
+
+
+def _attention(config: Fields) -> Iterator[Spec]:
+    yield from (*parts.frame(config), *(inputs := parts.queries_keys_values(config)))
+    yield from map(parts.bias, inputs if config.get("attention_bias") else ())
+
+
+def _dense_layer(config: Fields, number: int) -> Iterator[Spec]:
+    hidden, inner = config.counts("hidden_size", "intermediate_size")
+    yield from _attention(config)
+    yield from (parts.norm(f"post_{name}_layernorm", hidden) for name in ("self_attn", "mlp"))
+    yield parts.linear("mlp.gate_up_proj", 2 * inner, hidden)
+    yield parts.linear("mlp.down_proj", hidden, inner)
+
+
+def _normed_attention(config: Fields) -> Iterator[Spec]:
+    yield from _attention(config)
+    yield from parts.head_norms(config) if config.get("use_qk_norm") else ()
+
+
+def _indexed_layer(config: Fields, number: int) -> Iterator[Spec]:
+    yield from latent_attention.layer(config, number)
+    yield from latent_attention.indexer(config) if _has_indexer(config, number) else ()
+
+
+def _has_indexer(config: Fields, number: int) -> bool:
+    """A layer without one attends to the tokens that the last indexer chose. A config can say so in three ways."""
+    pattern, period = config.get("index_topk_pattern"), config.count_or_zero("index_topk_freq") or 1
+    offset = config.count_or_zero("index_skip_topk_offset")
+    if kinds := routing.per_layer(config, "indexer_types"):
+        return bool(kinds[number] != "shared")
+    if pattern:
+        if not isinstance(pattern, str | list) or len(pattern) <= number:
+            raise config.invalid("index_topk_pattern", "a text with a letter for each layer")
+        return pattern[number] not in ("S", "shared")
+    return not max(number - offset + 1, 0) % period
+
+
+def _idle_indexers(config: Fields) -> dict[str, tuple[int, ...]]:
+    """Build 9222 of llama.cpp demands an indexer in every layer."""
+    layers = (each for each in range(config.count("num_hidden_layers")) if not _has_indexer(config, each))
+    specs = [(*spec.name.rsplit(".", 1), spec.shape) for spec in latent_attention.indexer(config)]
+    names = latent_attention.INDEXER_NAMES
+    return {f"blk.{number}.{names[module]}.{leaf}": shape for number in layers for module, leaf, shape in specs}
+
+
+class _IgnoredIndexer:
+    """Build 9222 of llama.cpp loads the indexers, and then lets each query attend to the whole text.
+
+    That is right until a text has more tokens than an indexer chooses, so the file offers no longer context.
+    """
+
+    def to_keys(self, fields: Fields, description: Description) -> None:
+        layers, chosen, length = fields.counts("num_hidden_layers", "index_topk", "max_position_embeddings")
+        limits.TENSORS.enforce(layers)
+        indexers = [_has_indexer(fields, number) for number in range(layers)]
+        if not indexers[0]:
+            raise fields.invalid("indexer_types", 'a list that begins with "full"')
+        description.keys[_INDEXERS_KEY] = Array(bool, indexers)
+        if chosen < length:
+            description.recorded |= {"context_length": U32(chosen), FULL_LENGTH_KEY: U32(length)}
+
+    def to_fields(self, keys: Keys, read_vector: ReadVector, config: dict[str, Any]) -> None:
+        length, layers = config["max_position_embeddings"], config["num_hidden_layers"]
+        usual = [length < _SHARING_CONTEXT or number < 2 or number % 4 == 2 for number in range(layers)]
+        indexers = keys.get(_INDEXERS_KEY, usual)
+        if not isinstance(indexers, list) or len(indexers) < layers:
+            raise keys.invalid(_INDEXERS_KEY, "a list with an entry for each layer")
+        config["indexer_types"] = ["full" if each else "shared" for each in indexers[:layers]]
+        config["max_position_embeddings"] = max(keys.count(FULL_LENGTH_KEY, length), length)
+
+
+class _RecordedType:
+    """To llama.cpp, GLM-4.7-Flash is DeepSeek V3. A file without this record comes back as that, which is equal."""
+
+    def to_keys(self, fields: Fields, description: Description) -> None:
+        description.recorded[MODEL_TYPE_KEY] = fields.family.model_type
+
+    def to_fields(self, keys: Keys, read_vector: ReadVector, config: dict[str, Any]) -> None:
+        keys.get(MODEL_TYPE_KEY)
+        # transformers heeds only this list here.
+        dense, layers = config["first_k_dense_replace"], range(config["num_hidden_layers"])
+        config["mlp_layer_types"] = ["dense" if number < dense else "sparse" for number in layers]
+
+
+_ROPE = PartialRope(["linear", "dynamic", "yarn"])
+_BIASES = {"attention_bias": [f"attn_{name}.bias" for name in "qkv"]}
+_ROUTED = Architecture(
+    "glm4moe",
+    [_ROPE, routing.Routing(), routing.Scoring()],
+    counts=USUAL_COUNTS | routing.COUNTS,
+    reals=USUAL_REALS | routing.REALS,
+    assumed=routing.ASSUMED,
+    unused=routing.UNUSED,
+    switches=_BIASES | {"use_qk_norm": ["attn_q_norm.weight", "attn_k_norm.weight"]},
+    names={"post_attention_layernorm": "post_attention_norm", **routing.NAMES},
+)
+_FLASH, _INDEXED = latent_attention.ARCHITECTURE, latent_attention.indexed_architecture("glm-dsa", [], interleaves=True)
+_SIZES = {"vocab_size": 151552, "max_position_embeddings": 131072, "partial_rotary_factor": 0.5}
+_LATENT_DEFAULTS = {**latent_attention.DECODER.defaults, "vocab_size": 154880, "max_position_embeddings": 202752}
+_LATENT_DEFAULTS |= {"qk_nope_head_dim": 192, "v_head_dim": 256, "rms_norm_eps": 1e-5, "mlp_layer_types": None}
+
+FAMILIES = (
+    parts.DECODER._replace(
+        model_type="glm4",
+        model_class="Glm4ForCausalLM",
+        layer=_dense_layer,
+        defaults={**parts.DECODER.defaults, **_SIZES, "intermediate_size": 13696, "num_hidden_layers": 40}
+        | {"num_key_value_heads": 2, "head_dim": 128, "rms_norm_eps": 1.5625e-07, "attention_bias": True},
+        layouts=[
+            Architecture(
+                "glm4",
+                [_ROPE],
+                switches=_BIASES,
+                names={"post_self_attn_layernorm": "post_attention_norm", "post_mlp_layernorm": "post_ffw_norm"}
+                | {"mlp.gate_up_proj": "ffn_up"},
+            )
+        ],
+    ),
+    routing.DECODER._replace(
+        model_type="glm4_moe",
+        model_class="Glm4MoeForCausalLM",
+        layer=lambda config, number: [*_normed_attention(config), *routing.feed_forward(config, number)],
+        defaults={**routing.DECODER.defaults, **_SIZES, "intermediate_size": 10944, "num_hidden_layers": 46}
+        | {"num_attention_heads": 96, "num_key_value_heads": 8, "rms_norm_eps": 1e-5}
+        | {"n_routed_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 1408}
+        | {"first_k_dense_replace": 1, "routed_scaling_factor": 1.0},
+        layouts=[routing.with_speculative_head(_ROUTED, _normed_attention)],
+    ),
+    latent_attention.DECODER._replace(
+        model_type="glm4_moe_lite",
+        model_class="Glm4MoeLiteForCausalLM",
+        defaults=_LATENT_DEFAULTS
+        | {"hidden_size": 2048, "intermediate_size": 10240, "num_hidden_layers": 47, "num_attention_heads": 20}
+        | {"n_routed_experts": 64, "num_experts_per_tok": 4, "moe_intermediate_size": 1536, "q_lora_rank": 768}
+        | {"first_k_dense_replace": 1, "routed_scaling_factor": 1.8},
+        layouts=[_FLASH._replace(steps=[_RecordedType(), *_FLASH.steps])],
+    ),
+    latent_attention.DECODER._replace(
+        model_type="glm_moe_dsa",
+        model_class="GlmMoeDsaForCausalLM",
+        layer=_indexed_layer,
+        defaults=_LATENT_DEFAULTS
+        | {"hidden_size": 6144, "intermediate_size": 12288, "num_hidden_layers": 78, "num_attention_heads": 64}
+        | {"n_routed_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 2048, "q_lora_rank": 2048}
+        | {"first_k_dense_replace": 3, "routed_scaling_factor": 2.5}
+        | {"index_topk": 2048, "index_head_dim": 128, "index_n_heads": 32, "index_skip_topk_offset": 2},
+        aliases={**routing.DECODER.aliases, "num_experts": "n_routed_experts"},
+        layouts=[
+            _INDEXED._replace(
+                steps=[*_INDEXED.steps, _IgnoredIndexer()],
+                unused=[*_INDEXED.unused, "index_share_for_mtp_iteration"],
+                fillers=_idle_indexers,
+            )
+        ],
+    ),
+)

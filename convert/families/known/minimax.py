@@ -1,0 +1,78 @@
+"""MiniMax-M2. Its experts have Mixtral's names and a biased router, and one norm spans all heads of a layer."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from weightcast.families import parts, routing
+from weightcast.families.family import Fields, Spec
+from weightcast.families.roles import Kind, Role
+from weightcast.runtimes.llama_cpp.keys import (
+    EXPERT_COUNTS,
+    SILU,
+    USUAL_COUNTS,
+    Architecture,
+    Description,
+    Keys,
+    ReadVector,
+    computes_otherwise,
+)
+from weightcast.runtimes.llama_cpp.rope import PartialRope
+
+_EXPERTS, _BIAS = ("block_sparse_moe", ("w1", "w3", "w2")), "block_sparse_moe.e_score_correction_bias"
+
+
+def _layer(config: Fields, number: int) -> Iterator[Spec]:
+    yield from (*parts.frame(config), *(inputs := parts.queries_keys_values(config)))
+    yield from (parts.norm(f"self_attn.{name}_norm", spec.shape[0]) for name, spec in zip("qk", inputs, strict=False))
+    yield from parts.experts(config, config.count("intermediate_size"), *_EXPERTS)
+    yield Spec(_BIAS, (config.count("num_local_experts"),), Role(Kind.ROUTER))
+
+
+def _rotated_share(config: Fields) -> float:
+    return config.count("rotary_dim", head := config.count("head_dim")) / head
+
+
+class _MakersFields:
+    """The fields that MiniMax's own code and vLLM read."""
+
+    def to_keys(self, fields: Fields, description: Description) -> None:
+        # transformers prefers partial_rotary_factor.
+        fields.get("rotary_dim")
+        if any(kind != 1 for kind in routing.per_layer(fields, "attn_type_list") or ()):
+            raise computes_otherwise(fields, "attn_type_list", "gives every layer full attention")
+
+    def to_fields(self, keys: Keys, read_vector: ReadVector, config: dict[str, Any]) -> None:
+        config["rotary_dim"] = keys.count("rope.dimension_count", config["head_dim"])
+
+
+_SCORING = routing.Scoring(is_implied=lambda keys: False)
+_RESIDUAL_SCALES = {f"layernorm_{name}_beta": [1.0] for name in ("full_attention", "linear_attention", "mlp")}
+
+FAMILIES = (
+    parts.DECODER._replace(
+        model_type="minimax_m2",
+        model_class="MiniMaxM2ForCausalLM",
+        layer=_layer,
+        defaults={**parts.DECODER.defaults, "hidden_size": 3072, "intermediate_size": 1536, "num_hidden_layers": 62}
+        | {"num_attention_heads": 48, "num_key_value_heads": 8, "head_dim": 128, "rope_theta": 5e6}
+        | {"num_local_experts": 256, "num_experts_per_tok": 8, "vocab_size": 200064, "max_position_embeddings": 196608},
+        fallbacks={**parts.DECODER.fallbacks, "partial_rotary_factor": _rotated_share},
+        aliases=parts.EXPERT_ALIASES,
+        spellings={**parts.DECODER.spellings, r"\.mlp\.(?=gate\.|e_score_)": ".block_sparse_moe."},
+        in_memory=lambda config: parts.stacked_experts(config.count("intermediate_size"), *_EXPERTS),
+        adopted_code="modeling_minimax_m2.MiniMaxM2ForCausalLM",
+        layouts=[
+            Architecture(
+                "minimax-m2",
+                [PartialRope(["linear", "dynamic", "yarn"]), _MakersFields(), _SCORING],
+                counts=USUAL_COUNTS | EXPERT_COUNTS | {"expert_feed_forward_length": "intermediate_size"},
+                # llama.cpp needs a head. transformers takes the rest for granted.
+                assumed={**SILU, "tie_word_embeddings": [False], "scoring_func": ["sigmoid"], **_RESIDUAL_SCALES}
+                | {"use_routing_bias": [True], "use_qk_norm": [True], "qk_norm_type": ["per_layer"]}
+                | {"shared_intermediate_size": [0, None], "sliding_window": [None]},
+                unused=["use_mtp", "num_mtp_modules", "mtp_transformer_layers", "mlp_intermediate_size"],
+                names={_BIAS: "exp_probs_b.bias"},
+            )
+        ],
+    ),
+)
