@@ -51,6 +51,7 @@ def described_by(config: Config, names: Collection[str]) -> Fields | None:
     if family is None or "fc.weight" in names or "model.fc.weight" in names:
         return None
     if name := _class_of(config):
+        name = next((name.removesuffix(task) + "Model" for task in family.tasks if name.endswith(task)), name)
         found, usual = re.fullmatch(_CLASS, name), re.fullmatch(_CLASS, family.model_class or "")
         if not found or _plain(found[1]) not in (_plain(family.model_type), usual and _plain(usual[1])):
             return None
@@ -88,8 +89,9 @@ def misfits_in_family(
     )
     if config.is_tied and head in found:
         optional.add(embedding)
-    if _class_of(config.config).endswith("Classification") and not any(name.startswith(_OTHER_HEADS) for name in found):
-        yield Misfit("missing", "score.weight")
+    is_classifier = needs_head and _class_of(config.config).endswith("Classification")
+    if is_classifier and not any(name.startswith(_OTHER_HEADS) for name in found):
+        yield Misfit("missing", "classifier.*" if family.tasks else "score.weight")
     # Training often freezes the tower. A folder that was published without it is served for text alone.
     if is_lent and family.section and not any(map(is_in_a_layer, filter(is_in_a_tower, tensors))):
         yield Misfit("missing", "the vision tower")
@@ -205,7 +207,7 @@ def _class_of(config: Config) -> str:
 def _is_headless(tensors: Tensors, config: Fields, embedding: str | None, is_lent: bool) -> bool:
     """Embedders and reward models often keep the class of the generator that they were made from in their config."""
     name = _class_of(config.config)
-    if name and not re.search(_GENERATOR, name):
+    if config.family.tasks or (name and not re.search(_GENERATOR, name)):
         return True
     is_trunk = embedding is not None and embedding.partition(".")[2] in tensors
     return not (is_lent and name) and (is_trunk or any(each.startswith(_OTHER_HEADS) for each in tensors))

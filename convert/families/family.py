@@ -51,6 +51,8 @@ _MODULES = {
     "apertus": ("apertus",),
     "phi": ("phi3",),
     "gpt2": ("gpt2",),
+    "bert": ("bert", "roberta", "xlm-roberta", "camembert"),
+    "modernbert": ("modernbert",),
 }
 _registered: dict[str, "Family"] = {}
 
@@ -103,6 +105,8 @@ class Family(NamedTuple):
     usual_tensors: Callable[[dict[str, Tensor], "Fields"], dict[str, Tensor]] = lambda tensors, config: tensors
     # Whether its makers publish the layout of `in_memory` too, so that a folder keeps it.
     publishes_stacks: bool = False
+    # The endings of further classes that have its layers under the same names, such as ForMaskedLM.
+    tasks: Sequence[str] = ()
     # A class in `auto_map` that computes what transformers' own does.
     adopted_code: str | None = None
     # One record for each runtime that lays the model out differently, such as llama.cpp's `Architecture`.

@@ -105,4 +105,5 @@ DECODER = Family(
     spellings={r"^(?=(embed_tokens|layers|norm)\.)": "model."},
     ignored={r"\.rotary_emb\.inv_freq$": COMPUTED},
 )
+ENCODER_TASKS = ("ForMaskedLM", "ForPreTraining", "ForQuestionAnswering", "ForMultipleChoice")
 EXPERT_ALIASES = {"num_experts": "num_local_experts"}

@@ -14,6 +14,7 @@ from weightcast.formats.core.algebra import concatenate, split
 from weightcast.formats.core.tensor import Tensor, computed, readable_dtype
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.ops.blockwise import Blocks, Blockwise, Kernel
+from weightcast.formats.streaming.values import Constant
 
 _F32_BYTES = 4
 # The exponential of this is infinite in F32, and still fits a Python float.
@@ -186,6 +187,17 @@ class NegatedExponential:
 
     def undo(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         return [_mapped(tensor, _logarithm_of_negated) for tensor in tensors]
+
+
+def beside_zeros(tensor: Tensor, before: int = 0, after: int = 0) -> Tensor:
+    """A matrix with a few rows of zeros before or after its own."""
+
+    def zeros(rows: int) -> list[Tensor]:
+        dtype, shape = readable_dtype(tensor), (rows, tensor.shape[1])
+        values = Constant(bytes(dtype.nbytes(math.prod(shape))))
+        return [computed(tensor, values, dtype, shape=shape, rounds_to=tensor.rounds_to)] if rows else []
+
+    return concatenate([*zeros(before), tensor, *zeros(after)])
 
 
 def _negated_exponential(value: float) -> float:

@@ -15,6 +15,8 @@ MISTRAL_FILES = {"safetensors": "consolidated.safetensors", "pytorch": "consolid
 OPEN_CLIP_FILES = {"safetensors": "open_clip_model.safetensors", "pytorch": "open_clip_pytorch_model.bin"}
 # This is added to the name of a jobs file, which may well lie in a model's folder.
 STATE_SUFFIX = ".weightcast-state"
+# sentence-transformers lists the parts of a model in this file.
+MODULES_NAME = "modules.json"
 SUMS_NAME = "SHA256SUMS"
 # This is added to the name of a single file.
 SUMS_SUFFIX = ".sha256"

@@ -64,6 +64,10 @@ class Runtime:
         """Repack the quantised weights that it can hold without loss. No later step changes their type."""
         return model
 
+    def joined(self, models: Sequence[Model]) -> Sequence[Model]:
+        """Make one Model of the components that it takes as one, such as an embedder and its Dense modules."""
+        return models
+
     def lay_out(self, model: Model, context: PlanContext, *, text_only: bool) -> Sequence[Model]:
         """Give the Model the names, shapes and settings that the runtime wants, and mark the types that it needs.
 
@@ -132,9 +136,9 @@ class Runtime:
         """Undo what only this runtime would understand of how tensors are stored, on the way to another."""
         return model
 
-    def restore(self, model: Model, context: PlanContext) -> Model:
-        """The inverse of `lay_out`."""
-        return model
+    def restore(self, model: Model, context: PlanContext) -> Sequence[Model]:
+        """The inverse of `joined` and `lay_out`."""
+        return [model]
 
     def plain_metadata(self, model: Model, kept: Mapping[str, Any], writer: type[Writer]) -> Mapping[str, Any]:
         """The metadata as another runtime's format can hold it."""
@@ -188,10 +192,13 @@ class RestoreLayout(Transform):
     needs_output = True
     remarks_on_files = True
 
-    def apply(self, model: Model, context: PlanContext) -> Model:
+    def apply_to_all(self, models: Sequence[Model], context: PlanContext) -> Sequence[Model]:
+        return [part for model in models for part in self._restored(model, context)]
+
+    def _restored(self, model: Model, context: PlanContext) -> Sequence[Model]:
         runtime = runtime_of(model.index.format)
         is_leaving = context.output and context.output.is_folder and runtime is not runtime_for(context)
-        return runtime.restore(model, context) if is_leaving else model
+        return runtime.restore(model, context) if is_leaving else [model]
 
 
 @dataclass(frozen=True, eq=False)
@@ -205,6 +212,7 @@ class LayOut(Transform):
 
     def apply_to_all(self, models: Sequence[Model], context: PlanContext) -> Sequence[Model]:
         runtime = runtime_for(context)
+        models = runtime.joined(models)
         return [part for model in models for part in runtime.lay_out(model, context, text_only=self.text_only)]
 
     def review(self, outcome: Outcome) -> Iterable[Remark]:

@@ -9,8 +9,8 @@ import weightcast
 from support import SAMPLES, hashes, listing
 from support.remedies import attempt
 
-# These need knowledge of a model family, or formats of diffusion models, that weightcast does not have.
-NOT_SUPPORTED = {"embedder", "both_ways", "row_blocks"}
+# This needs a format of diffusion models that weightcast does not have.
+NOT_SUPPORTED = {"row_blocks"}
 CASES = {
     f"{folder.name}/{name}": (folder, case)
     for folder in sorted(SAMPLES.glob("reported*"))

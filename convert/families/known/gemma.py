@@ -12,7 +12,7 @@ from weightcast.families.siglip import SIGLIP, SIGLIP_LAYOUT, encoder_ends, patc
 from weightcast.families.wrappers import LLAVA_SPELLINGS, LLAVA_TOWER
 from weightcast.formats.gguf.metadata import U32
 from weightcast.runtimes.llama_cpp.attention import QueryScale, SlidingLayers
-from weightcast.runtimes.llama_cpp.keys import USUAL_REALS, Architecture, computes_otherwise
+from weightcast.runtimes.llama_cpp.keys import USUAL_REALS, Architecture, Readout, computes_otherwise
 from weightcast.runtimes.llama_cpp.rope import Rope
 from weightcast.runtimes.llama_cpp.towers import TEXT_WIDTH, VISION, Tower
 
@@ -84,6 +84,18 @@ _GEMMA3 = Architecture(
     names=NORM_NAMES,
     rules=_rules,
 )
+_BOTH_WAYS = "use_bidirectional_attention"
+# EmbeddingGemma. No size of it has a scale of its own for the queries.
+_EMBEDDER = _GEMMA3._replace(
+    name="gemma-embedding",
+    steps=[Rope(["linear"], has_local_base=True), SlidingLayers(6, "sliding_window_pattern", 512), QueryScale(0)],
+    reals=USUAL_REALS,
+    assumed={**GELU, _BOTH_WAYS: [True], "attention_bias": [False]},
+    unused=[*_GEMMA3.unused, _CAPS[0]],
+    causal=[False],
+    readout=Readout(dense_modules=2),
+    suits=lambda config: bool(config.get(_BOTH_WAYS)),
+)
 _GEMMA2 = _GEMMA3._replace(
     name="gemma2",
     steps=[Rope(["linear"]), SlidingLayers(2, usual_window=4096), QueryScale(46)],
@@ -99,7 +111,7 @@ _TEXT = parts.DECODER._replace(
     layer=_layer,
     defaults=DEFAULTS
     | {"max_position_embeddings": 131072, "vocab_size": 262208, "rope_theta": 1e6, "rope_local_base_freq": 1e4},
-    layouts=[_GEMMA3],
+    layouts=[_GEMMA3._replace(suits=lambda config: not config.get(_BOTH_WAYS)), _EMBEDDER],
 )
 
 FAMILIES = (

@@ -27,6 +27,7 @@ _ARCHITECTURE = Architecture(
     "llama",
     [Rope(["linear", "dynamic", "yarn", "llama3", "longrope"]), IgnoredWindow()],
     rules=lambda config, number: parts.paired_rows(config),
+    causal=[True, False],
 )
 _BIASES = {
     "attention_bias": [f"attn_{name}.bias" for name in ("q", "k", "v", "output")],

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from weightcast.families import parts
 from weightcast.families.family import Fields, Spec
+from weightcast.families.roles import Kind
 from weightcast.runtimes.llama_cpp.attention import HeadsFillWidth, IgnoredChunks, IgnoredWindow
-from weightcast.runtimes.llama_cpp.keys import EXPERT_COUNTS, SILU, USUAL_COUNTS, Architecture
+from weightcast.runtimes.llama_cpp.keys import EXPERT_COUNTS, SILU, USUAL_COUNTS, Architecture, Readout
 from weightcast.runtimes.llama_cpp.rope import Rope
 
 
@@ -29,6 +30,11 @@ def is_dense(config: Fields, number: int) -> bool:
     return (isinstance(listed, list) and number in listed) or bool((number + 1) % config.count("decoder_sparse_step"))
 
 
+def _scorer(config: Fields, labels: int) -> Iterator[tuple[str, Spec]]:
+    yield "cls.output.weight", parts.linear("score", labels, config.count("hidden_size"), Kind.HEAD)
+
+
+_READOUT = Readout(_scorer, takes_softmax=True)
 _STEPS = Rope(["linear", "dynamic", "yarn"]), IgnoredChunks()
 WINDOW = IgnoredWindow(switch="use_sliding_window", first_layer="max_window_layers")
 _DEFAULTS = {**parts.DECODER.defaults, "hidden_act": "silu", "intermediate_size": 22016, "num_key_value_heads": 32}
@@ -40,14 +46,18 @@ QWEN2 = parts.DECODER._replace(
     layer=_qwen2_layer,
     defaults=_DEFAULTS | {"max_window_layers": 28},
     # Its queries, keys and values always have a bias.
-    layouts=[Architecture("qwen2", [*_STEPS, WINDOW, HeadsFillWidth()], unused=["attention_bias", "qkv_bias"])],
+    layouts=[
+        Architecture(
+            "qwen2", [*_STEPS, WINDOW, HeadsFillWidth()], unused=["attention_bias", "qkv_bias"], causal=[True, False]
+        )
+    ],
 )
 QWEN3 = parts.DECODER._replace(
     model_type="qwen3",
     model_class="Qwen3ForCausalLM",
     layer=_qwen3_layer,
     defaults=_DEFAULTS | {"head_dim": 128, "max_window_layers": 28},
-    layouts=[Architecture("qwen3", [*_STEPS, WINDOW])],
+    layouts=[Architecture("qwen3", [*_STEPS, WINDOW], causal=[True, False], readout=_READOUT)],
 )
 QWEN3_MOE = parts.DECODER._replace(
     model_type="qwen3_moe",

@@ -13,16 +13,25 @@ from weightcast.formats.gguf.metadata import F32, U32
 from weightcast.models.config import CONFIG_NAME
 from weightcast.models.config_fields import COMPUTING, HARMLESS
 from weightcast.runtimes.llama_cpp.attention import LAYER_TYPES_KEY, WINDOW_KEY
-from weightcast.runtimes.llama_cpp.keys import Description, Keys, ReadVector, computes_otherwise, not_in_transformers
+from weightcast.runtimes.llama_cpp.keys import (
+    CAUSAL_KEY,
+    Description,
+    Keys,
+    ReadVector,
+    computes_otherwise,
+    not_in_transformers,
+)
 from weightcast.runtimes.llama_cpp.layout import layout_of
 
 
 def describe(fields: Fields) -> Description:
     """Whatever has been read of the fields counts as understood, so nothing else may have read them."""
     layout, description = layout_of(fields.family), Description()
-    for name, values in {"is_causal": [True], **layout.assumed}.items():
+    for name, values in {"is_causal": layout.causal, **layout.assumed}.items():
         if fields.get(name, values[0]) not in values:
             raise computes_otherwise(fields, name, f"always takes {shown(values[0])}")
+    if not fields.get("is_causal", layout.causal[0]):
+        description.keys[CAUSAL_KEY] = False
     for key, name in layout.counts.items():
         if key.startswith("expert_shared") and fields.get(name) == 0:
             raise computes_otherwise(fields, name, "needs a shared expert")
@@ -46,6 +55,10 @@ def config_from(keys: Keys, read_vector: ReadVector, family: Family) -> dict[str
     layout = layout_of(family)
     config: dict[str, Any] = {"architectures": [family.model_class], "model_type": family.model_type}
     config |= {name: values[0] for name, values in layout.assumed.items()}
+    if (is_causal := keys.get(CAUSAL_KEY, layout.causal[0])) not in layout.causal:
+        raise not_in_transformers(keys, CAUSAL_KEY)
+    if is_causal != layout.causal[0]:
+        config["is_causal"] = is_causal
     for key, name in layout.counts.items():
         fallback = family.fallbacks.get(name)
         value = keys.count(key, fallback(Fields(config, family)) if fallback else None)
@@ -94,8 +107,6 @@ def _ensure_consistent(fields: Fields, keys: Mapping[str, int]) -> None:
 
 def _says_nothing(key: str, value: object, keys: Keys) -> bool:
     """Other writers spell out some of what llama.cpp would take anyway."""
-    if key == "attention.causal":
-        return value is True
     if key == "attention.head_count_kv":
         return bool(value == keys.get("attention.head_count"))
     return key in ("expert_count", "expert_used_count", "expert_shared_feed_forward_length") and not value

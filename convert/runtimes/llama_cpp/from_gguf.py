@@ -82,7 +82,7 @@ def for_transformers(model: Model, architecture: object, context: PlanContext) -
         tensors |= head
         config[layout_of(family).speculative_field] = 1
     dtype = _usual_dtype(tensors).numpy_name
-    config |= {**token_ids(model.metadata), "dtype": dtype, "torch_dtype": dtype}
+    config = {**token_ids(model.metadata), **config, "dtype": dtype, "torch_dtype": dtype}
     rebuilt = _missing_files(model, context) | generation_files(model.metadata, token_ids(model.metadata))
     files = {model.folder + name: data for name, data in rebuilt.items()} | dict(model.files)
     if kept:

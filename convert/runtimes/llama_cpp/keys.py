@@ -4,7 +4,7 @@ import struct
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from weightcast.families.family import Block, Fields
+from weightcast.families.family import Block, Fields, Spec
 from weightcast.families.rules import Rule
 from weightcast.families.settings import Settings
 from weightcast.formats.common.errors import UnsupportedError
@@ -27,6 +27,7 @@ USUAL_COUNTS = {
 }
 EXPERT_COUNTS = {"expert_count": "num_local_experts", "expert_used_count": "num_experts_per_tok"}
 USUAL_REALS = {"attention.layer_norm_rms_epsilon": "rms_norm_eps"}
+CAUSAL_KEY, POOLING_KEY = "attention.causal", "pooling_type"
 SILU = {"hidden_act": ["silu", "swish"]}
 
 # Gives the values of a tensor that stands for settings, which must have this length, or None if the file lacks it.
@@ -81,6 +82,21 @@ class Step(Protocol):
         return
 
 
+class Readout(NamedTuple):
+    """What llama.cpp can compute after an architecture's last layer, besides pooling."""
+
+    # The tensors of a sequence classifier with this many labels, each with its name in GGUF.
+    classifier: Callable[[Fields, int], Iterable[tuple[str, Spec]]] | None = None
+    # As `Architecture.assumed`, for the fields that only the classifier reads.
+    assumed: Mapping[str, Sequence[Any]] = {}
+    # Whether llama.cpp gives the softmax of the scores. It can then also score by the tokens for yes and no.
+    takes_softmax: bool = False
+    # How many Dense modules of sentence-transformers it applies to the pooled vector.
+    dense_modules: int = 0
+    # Matches the start of the names of other heads, which an embedder does without.
+    spare: str = "(?!)"
+
+
 class Architecture(NamedTuple):
     """A family's layout for llama.cpp. It serves both directions."""
 
@@ -123,6 +139,9 @@ class Architecture(NamedTuple):
     layer_numbers: Sequence[str] = ()
     # A key that tells this family's files from those of another with the same architecture.
     telling_key: str | None = None
+    # The values of `is_causal` that llama.cpp computes rightly. The first is the default.
+    causal: Sequence[bool] = (True,)
+    readout: Readout = Readout()
     # Where a family has several architectures, a config takes the first that suits it. This must raise no error.
     suits: Callable[[Fields], bool] = lambda config: True
 

@@ -43,7 +43,7 @@ USUAL_NAMES = {
 # llama.cpp needs these matrices in F32: the routers, GPT-2's positions, convolutions, and stacks of experts' biases.
 _SMALL_MATRICES: tuple[str, ...] = ("ffn_gate_inp.weight", "position_embd.weight", "ssm_conv1d.weight", "_exps.bias")
 # Mamba 2 has its vectors as columns, and a row of its norm for each group.
-_SMALL_MATRICES += (".ssm_a", ".ssm_d", "ssm_norm.weight", "shortconv.conv.weight")
+_SMALL_MATRICES += (".ssm_a", ".ssm_d", "ssm_norm.weight", "shortconv.conv.weight", "token_types.weight")
 
 
 class Placed(NamedTuple):

@@ -18,6 +18,7 @@ from weightcast.models.file_names import ADAPTER_STEM
 from weightcast.models.model import Model
 from weightcast.models.open import GIVEN_FORMAT
 from weightcast.runtimes.llama_cpp.attention import FULL_LENGTH_KEY, INDEXED_KEY, WINDOW_KEY
+from weightcast.runtimes.llama_cpp.keys import CAUSAL_KEY
 from weightcast.runtimes.llama_cpp.layout import (
     GGUF,
     USUAL_NAMES,
@@ -36,6 +37,7 @@ BARE_REMEDY = f"To write the weights alone, under their own names, add --exclude
 
 _TOKENS, _END_TOKEN = "tokenizer.ggml.tokens", "tokenizer.ggml.eos_token_id"
 _TOKENIZER_KEYS = [f"tokenizer.ggml.{key}" for key in ("model", "tokens", "token_type", "merges", "scores")]
+_TOKENIZER_KEYS += ["tokenizer.ggml.token_type_count"]
 _ADAPTER_KEYS = ("adapter.type", "adapter.lora.alpha")
 # A layer of a language model, in the spellings of transformers, Meta and llama.cpp.
 _LANGUAGE_LAYER = re.compile(r"(^|model\.)layers\.\d+\.(self_attn|attention)\.|transformer\.h\.\d+\.|^blk\.\d+\.attn_")
@@ -62,7 +64,7 @@ def ensure_keys_kept(model: Model, metadata: Mapping[str, Any], context: PlanCon
     layouts = [layout_of(family) for family in known_families(architecture_of(model) or "")]
     if not layouts or model.metadata.keys().isdisjoint((_TOKENS, *_ADAPTER_KEYS)) or asks_for_bare(model, context):
         return
-    own = {key for each in layouts for key in (*each.counts, *each.reals, "rope.freq_base")}
+    own = {key for each in layouts for key in (*each.counts, *each.reals, "rope.freq_base", CAUSAL_KEY)}
     needed = {ARCHITECTURE_KEY, *_TOKENIZER_KEYS, *(f"{architecture_of(model)}.{key}" for key in own - {"vocab_size"})}
     if _TOKENS not in model.metadata:
         needed |= {"general.type", *_ADAPTER_KEYS}

@@ -15,12 +15,12 @@ from weightcast.formats.gguf.keys import typed
 from weightcast.formats.gguf.metadata import ARCHITECTURE_KEY, encode_value
 from weightcast.formats.registry import formats
 from weightcast.models.config import CONFIG_NAME, Config
-from weightcast.models.file_names import ADAPTER_STEM, TOKENIZER_FILES
+from weightcast.models.file_names import ADAPTER_STEM, MODULES_NAME, TOKENIZER_FILES
 from weightcast.models.model import Model, RuntimeLayout
 from weightcast.places import place_at
 from weightcast.places.base import Place
 from weightcast.runtimes.llama_cpp import loadable
-from weightcast.runtimes.llama_cpp.keys import Architecture
+from weightcast.runtimes.llama_cpp.keys import POOLING_KEY, Architecture
 from weightcast.runtimes.llama_cpp.layout import EMBEDDING, GGUF, LLAMA_CPP, PROJECTOR, with_needed_types
 from weightcast.runtimes.llama_cpp.metadata import into_gguf, out_of_gguf, typed_as_given
 from weightcast.runtimes.llama_cpp.mixes import MIXES, with_blocks
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
 _FILES_READ: tuple[str, ...] = (CONFIG_NAME, "generation_config.json", "chat_template.json", *TOKENIZER_FILES)
 _FILES_READ += ("preprocessor_config.json", "processor_config.json")
+_FILES_READ += ("config_sentence_transformers.json",)
 _MORE_TEMPLATES = "additional_chat_templates/"
 
 
@@ -69,6 +70,13 @@ class LlamaCpp(Runtime):
 
         return with_experts_in_blocks(model, model.config, context)
 
+    def joined(self, models: Sequence[Model]) -> Sequence[Model]:
+        if not any(MODULES_NAME in model.files for model in models) or self.layout_in(models[0].index):
+            return models
+        from weightcast.runtimes.llama_cpp.embedders import joined
+
+        return joined(models)
+
     def lay_out(self, model: Model, context: PlanContext, *, text_only: bool) -> Sequence[Model]:
         if layout := self.layout_in(model.index):
             if model.files_from and context.output and not context.output.is_folder:
@@ -84,9 +92,9 @@ class LlamaCpp(Runtime):
 
                 parts = [adapter_for_llama_cpp(model, place_at(base), context)]
         elif model.config is not None and model.folder + CONFIG_NAME in model.files:
-            from weightcast.runtimes.llama_cpp.to_gguf import for_llama_cpp
+            from weightcast.runtimes.llama_cpp.embedders import with_ending
 
-            parts = [with_needed_types(part) for part in for_llama_cpp(model, model.config, context, text_only)]
+            parts = [with_needed_types(part) for part in with_ending(model, model.config, context, text_only)]
         # What llama.cpp needs of the side files is now in the metadata.
         return parts if model.index.format == GGUF else [replace(part, files={}, config=None) for part in parts]
 
@@ -103,6 +111,8 @@ class LlamaCpp(Runtime):
     ) -> dict[str, Any]:
         metadata = into_gguf(model, kept, context)
         metadata |= typed_as_given(given, metadata)
+        if f"{metadata.get(ARCHITECTURE_KEY)}.{POOLING_KEY}" in given:
+            context.remarks.withdraw("pooling-assumed")
         if len(kept) < len(model.metadata):
             loadable.ensure_keys_kept(model, metadata, context)
         return metadata
@@ -149,12 +159,12 @@ class LlamaCpp(Runtime):
     def with_true_shapes(self, model: Model, context: PlanContext) -> Model:
         return comfyui.with_true_shapes(model, context)
 
-    def restore(self, model: Model, context: PlanContext) -> Model:
+    def restore(self, model: Model, context: PlanContext) -> Sequence[Model]:
         if not self.layout_in(model.index):
-            return model
-        from weightcast.runtimes.llama_cpp.from_gguf import for_transformers
+            return [model]
+        from weightcast.runtimes.llama_cpp.embedders_back import restored
 
-        return for_transformers(model, model.index.metadata[ARCHITECTURE_KEY], context)
+        return restored(model, model.index.metadata[ARCHITECTURE_KEY], context)
 
     def plain_metadata(self, model: Model, kept: Mapping[str, Any], writer: type[Writer]) -> Mapping[str, Any]:
         return out_of_gguf(model, kept, writer({}, None))

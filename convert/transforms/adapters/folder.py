@@ -28,7 +28,7 @@ from weightcast.transforms.adapters.updates import weight_of
 from weightcast.transforms.adapters.weights import Weights
 from weightcast.transforms.base import PlanContext
 from weightcast.transforms.merge.unmerged import PEFT_SETTINGS, VERL_SETTINGS
-from weightcast.transforms.runtime import copies_side_files
+from weightcast.transforms.runtime import copies_side_files, takes_side_files
 from weightcast.transforms.side_files import SideFiles
 
 VERL_ADAPTER_FOLDER = "lora_adapter"
@@ -194,13 +194,13 @@ def with_modules(models: Sequence[Model], owner: str, adapter: Adapter, context:
         if reason_to_leave_out(path, {}) in (None, LeftOut.WEIGHTS)
     ]
     entries = [path for path in paths if file_names.parse_entry(path.rpartition("/")[2])]
-    if entries and not copies_side_files(context) and context.output:
+    if entries and not takes_side_files(context) and context.output:
         _can_carry(entries, adapter, context)
     # The transformer's own folder is no module here, so the Model that took the adapter always stays.
     others = [model for model in models if model.folder == owner or not re.match(r"\d+_", model.folder)]
     added = {path.rpartition("/")[0]: path for path in sorted(entries, key=lambda path: path.endswith(".safetensors"))}
     modules = [_component(path, adapter, context) for path in added.values()]
-    if copies_side_files(context):
+    if takes_side_files(context):
         files = {path: context.use(adapter.folder.child(path)) for path in paths if path not in entries}
         kept = {path: each for path, each in others[0].files.items() if not re.match(r"\d+_[^/]*/", path)}
         others[0] = replace(others[0], files=kept | files)

@@ -222,7 +222,7 @@ def test_another_part_with_the_same_modules_is_not_taken_for_the_model(tmp_path,
 @pytest.mark.parametrize(
     ("config", "held", "saved"),
     [
-        ({"model_type": "bert"}, TRUNK, TRUNK),
+        ({"model_type": "electra"}, TRUNK, TRUNK),
         ({"model_type": "gpt_neox"}, WEIGHTS, {name.replace("lm_head", "embed_out"): a for name, a in WEIGHTS.items()}),
     ],
     ids=["no trunk's name", "renamed on saving"],

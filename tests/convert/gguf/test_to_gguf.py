@@ -113,7 +113,7 @@ REFUSED = [
     ({"model_type": "_decoder"}, "'_decoder'"),
     ({"model_type": ["llama"]}, "can't be written for llama.cpp"),
     ({"hidden_act": "gelu"}, "'hidden_act' as \"gelu\""),
-    ({"is_causal": False}, "'is_causal'"),
+    (GEMMA3 | {"is_causal": False}, "'is_causal'"),
     ({"partial_rotary_factor": 0.5}, "'partial_rotary_factor'"),
     ({"rope_interleaved": True}, "'rope_interleaved'"),
     ({"residual_multiplier": 0.22}, "'residual_multiplier'"),
@@ -147,7 +147,6 @@ REFUSED = [
     (GEMMA | {"layer_types": ["full_attention", "sliding_attention"]}, "'layer_types'"),
     (GEMMA | {"layer_types": ["full_attention"] * 2}, "gives some layers of this architecture a window"),
     (GEMMA3 | {"attn_logit_softcapping": 50.0}, "'attn_logit_softcapping'"),
-    (GEMMA3 | {"use_bidirectional_attention": True}, "'use_bidirectional_attention'"),
     (GEMMA | {"layer_types": ["sliding_attention"] * 2}, "every layer of the model has a sliding window"),
     ({"model_type": "gpt2", "scale_attn_weights": False}, "'scale_attn_weights'"),
 ]
