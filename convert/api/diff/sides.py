@@ -29,6 +29,7 @@ from weightcast.transforms.merge import Merge
 from weightcast.transforms.metadata import EditMetadata
 from weightcast.transforms.order import TRANSFORMS
 from weightcast.transforms.quantization.quantize import Quantize
+from weightcast.transforms.quantization.schemes import signs_in
 from weightcast.transforms.rename import Rename
 from weightcast.transforms.runtime import LayOut, RestoreLayout, Runtime, runtime_of
 from weightcast.transforms.select import ListMetaTensors
@@ -113,8 +114,9 @@ def prepare(left: Side, right: Side, conversion: Conversion) -> None:
     elif step is not LayOut and of_a is not of_b and left.source.is_model_folder and not keywords["exclude_files"]:
         # B has the weights alone, under their own names, which is what a conversion writes without the config.
         keywords = {**keywords, "exclude_files": f"*{CONFIG_NAME}"}
-    if step is RestoreLayout and not conversion.is_stated and _has_blocks(left):
-        # A comparison by value decodes blocks anyway, and transformers' layout needs that done first.
+    if step is RestoreLayout and not conversion.is_stated and _has_blocks(left) and not signs_in(right.tensors())[0]:
+        # A comparison by value decodes blocks anyway, and transformers' layout needs that done first, unless B has
+        # kept them in a scheme of its own.
         keywords = {**keywords, "dequantize": True}
     kinds = [kind for kind in TRANSFORMS if not (kind in SELECTING or kind.leaves_tensors_alone)]
     left.apply(conversion.selecting)

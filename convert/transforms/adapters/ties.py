@@ -14,7 +14,7 @@ from weightcast.formats.common.wording import listed, quoted
 from weightcast.formats.core.roles import ANY_EMBEDDINGS, GENERATING_CLASS, TIE_KEY, Kind, is_weight_of, tie_flag
 from weightcast.models.config import CONFIG_NAME
 from weightcast.transforms.adapters.settings import HEAD_TASKS, Settings
-from weightcast.transforms.adapters.weights import Names, Weights
+from weightcast.transforms.adapters.weights import Weights
 from weightcast.transforms.base import Outcome
 from weightcast.transforms.merge.operands import disagreeing, further_tensor
 from weightcast.transforms.ties import recorded_ties, ties_in
@@ -44,7 +44,7 @@ class Ties:
         self.head, self.biases = self._tie_vocabulary(settings, {weights.names.common_form(name) for name in adapted})
         self._token_counts = self._count_tokens()
         if self._left_out:
-            weights.names = Names(weights.tensors, weights.config)
+            weights.names = weights.current_names()
 
     def group_of(self, name: str) -> list[str]:
         return self._groups.get(name, [name])

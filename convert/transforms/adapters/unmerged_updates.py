@@ -3,13 +3,13 @@
 The merge's own code matches the adapter to the base, which is here made of blanks in the shapes of its config.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 
 from weightcast.common.globs import shell_pattern, shell_word
 from weightcast.families.factors import Product
-from weightcast.families.family import EXPERT, Block, Fields, Spec
+from weightcast.families.family import EXPERT, Block, Family, Fields, Spec
 from weightcast.families.inventory import blanks
 from weightcast.formats.common import limits
 from weightcast.formats.common.errors import Error, UnsupportedError
@@ -20,6 +20,7 @@ from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.formats.dtypes.dtype import CASTABLE, F32_BYTES, DType
 from weightcast.formats.streaming.values import Values, peek
 from weightcast.models import file_names
+from weightcast.models.config import Config
 from weightcast.models.model import Model
 from weightcast.places.base import Place
 from weightcast.places.local import LocalPlace
@@ -46,13 +47,27 @@ def names_of(block: Block, spec: Spec) -> list[str]:
     return [name.replace(EXPERT, str(number)) for number in range(spec.shape[0])] if EXPERT in name else [name]
 
 
+class _UsualNames(Names):
+    """Blanks have the family's usual names, and an adapter may have any of its spellings."""
+
+    def __init__(self, names: Iterable[str], config: Config, family: Family) -> None:
+        super().__init__(names, config)
+        self._family = family
+
+    def find(self, name: str) -> str | None:
+        return super().find(name) or super().find(self._family.usual_name(name))
+
+
 class _Recorder(Weights):
     """Keeps each update, where a merge would add it."""
 
     def __init__(self, model: Model, config: Fields, remedy: str) -> None:
-        super().__init__(model, model.config or {}, lambda name: True, DTypeConverter(), 0)
         self.products: dict[str, Product] = {}
         self._family, self._remedy = config.family, remedy
+        super().__init__(model, model.config or {}, lambda name: True, DTypeConverter(), 0)
+
+    def current_names(self) -> Names:
+        return _UsualNames(self.tensors, self.config, self._family)
 
     def plus_product(self, tensor: Tensor, product: Product, product_type: DType | None = None) -> Values:
         self.products[tensor.name] = product

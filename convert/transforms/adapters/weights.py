@@ -117,7 +117,7 @@ class Weights:
         self.facts, self.roles = facts_of(self.model_type), Roles(config)
         self.converter = converter
         self.tensors = {**model.tensors, **model.unselected}
-        self.names = Names(self.tensors, self.config)
+        self.names = self.current_names()
         # The tensors that the adapter has changed or added.
         self.changed: set[str] = set()
         # Those of them of which nothing is left.
@@ -126,6 +126,9 @@ class Weights:
         self.loaded_names: dict[str, str] = {}
         self._number = number
         self._wants = wants
+
+    def current_names(self) -> Names:
+        return Names(self.tensors, self.config)
 
     def is_wanted(self, name: str) -> bool:
         return name in self.model.tensors or (
