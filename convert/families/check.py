@@ -93,7 +93,7 @@ def misfits_in_family(
     if is_classifier and not any(name.startswith(_OTHER_HEADS) for name in found):
         yield Misfit("missing", "classifier.*" if family.tasks else "score.weight")
     # Training often freezes the tower. A folder that was published without it is served for text alone.
-    if is_lent and family.section and not any(map(is_in_a_layer, filter(is_in_a_tower, tensors))):
+    if is_lent and family.section and _lacks_tower(tensors, config.whole.get("vision_config", {})):
         yield Misfit("missing", "the vision tower")
     left = dict(found)
     for name, shape in _expected(config, found, packed):
@@ -202,6 +202,13 @@ def _text_section(config: Config) -> Config:
 def _class_of(config: Config) -> str:
     classes = config.get("architectures")
     return str(classes[0]) if isinstance(classes, list) and classes else ""
+
+
+def _lacks_tower(tensors: Tensors, section: object) -> bool:
+    """A null section means that the model has no tower. A tower whose section counts no layers may have none."""
+    names = list(filter(is_in_a_tower, tensors))
+    is_shallow = isinstance(section, dict) and section and not any(map(_LAYER_COUNT.fullmatch, section))
+    return section is not None and not (names if is_shallow else any(map(is_in_a_layer, names)))
 
 
 def _is_headless(tensors: Tensors, config: Fields, embedding: str | None, is_lent: bool) -> bool:

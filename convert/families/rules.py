@@ -200,6 +200,24 @@ def beside_zeros(tensor: Tensor, before: int = 0, after: int = 0) -> Tensor:
     return concatenate([*zeros(before), tensor, *zeros(after)])
 
 
+class Softplus:
+    """Makes log(1 + exp(x)) of each value of a vector, in F32."""
+
+    def apply(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        return [_mapped(tensor, _softplus) for tensor in tensors]
+
+    def undo(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        return [_mapped(tensor, _before_softplus) for tensor in tensors]
+
+
+def _softplus(value: float) -> float:
+    return value if value > _HUGE_EXPONENT else math.log1p(math.exp(value))
+
+
+def _before_softplus(value: float) -> float:
+    return value if value > _HUGE_EXPONENT else _logarithm_of_negated(-math.expm1(value))
+
+
 def _negated_exponential(value: float) -> float:
     return -math.exp(min(value, _HUGE_EXPONENT))
 

@@ -1,10 +1,30 @@
 """Gemma 4 and Gemma 3n compute the same in llama.cpp as in transformers, and again after the way back."""
 
+import json
+
+import numpy as np
 import pytest
 import torch
+from transformers import (
+    Gemma4AudioFeatureExtractor,
+    Gemma4Config,
+    Gemma4ForConditionalGeneration,
+    Gemma4ImageProcessorPil,
+)
 
 import weightcast
-from support.tiny_models import check_both_ways, check_mixes, error, llama_cpp_logits, logits, saved, tiny_model
+from support.pictures import check_embeddings, drawn, llama_cpp_embeddings
+from support.tiny_models import (
+    SIZES,
+    check_both_ways,
+    check_mixes,
+    error,
+    llama_cpp_logits,
+    logits,
+    randomized,
+    saved,
+    tiny_model,
+)
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 DENSE = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 24, "hidden_size_per_layer_input": 0}
@@ -88,3 +108,56 @@ def test_an_f16_file_runs(config, tmp_path):
     weightcast.convert(saved(model, tmp_path / "source"), tmp_path / "model.gguf", dtype="f16")
     tokens, found = llama_cpp_logits(tmp_path / "model.gguf")
     assert error(found, logits(model, tokens)) < 0.05
+
+
+VISION = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "position_embedding_size": 40}
+VISION |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16, "patch_size": 4}
+AUDIO = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "output_proj_dims": 24}
+AUDIO |= {"subsampling_conv_channels": [128, 4]}
+
+
+def with_towers(folder, vision, audio=None, **text):
+    text = SIZES | SMALL | {"use_bidirectional_attention": "vision"} | text
+    config = Gemma4Config(text_config=text, vision_config=VISION | vision, audio_config=audio)
+    model = randomized(Gemma4ForConditionalGeneration(config))
+    for name, buffer in model.named_buffers():
+        if name.endswith(("_min", "_max")):
+            # ggml clips an input in place, which is right where the layers that share it have the same bounds.
+            bound = 1.5 if ".input_" in name else 1 + torch.rand(())
+            buffer.fill_(bound if name.endswith("_max") else -0.8 * bound)
+        if "std_" in name:
+            buffer.normal_()
+    settings = {"image_processor": Gemma4ImageProcessorPil().to_dict()}
+    settings["feature_extractor"] = json.loads(Gemma4AudioFeatureExtractor().to_json_string())
+    (saved(model, folder) / "processor_config.json").write_text(json.dumps(settings))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("vision", "audio", "dtype"),
+    [({"use_clipped_linears": True}, AUDIO, "f32"), ({"standardize": True, "pooling_kernel_size": 2}, None, "f16")],
+)
+def test_a_picture_has_the_same_embeddings(vision, audio, dtype, tmp_path):
+    model = with_towers(tmp_path / "source", vision, audio)
+    weightcast.convert(tmp_path / "source", path := tmp_path / "model.gguf", dtype=dtype, strict=True)
+    picture, pooling = drawn(72, 48), model.config.vision_config.pooling_kernel_size
+    processor = Gemma4ImageProcessorPil(patch_size=4, pooling_kernel_size=pooling, do_resize=False, max_soft_tokens=70)
+    given = processor(picture, return_tensors="pt")
+    with torch.inference_mode():
+        expected = model.model.get_image_features(given.pixel_values, given.image_position_ids).pooler_output
+    found = llama_cpp_embeddings(path, picture, min_tokens=1, max_tokens=100)
+    # Build 9222 normalises each embedding after the projection, and transformers before it. That changes only lengths.
+    directions = (torch.rms_norm(each, [64]).numpy() for each in (torch.tensor(found), torch.cat(list(expected))))
+    check_embeddings(*directions, tolerance=0.02)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("f32", 0.02), ("bf16", 0.2)])
+def test_a_sound_has_the_same_embeddings(dtype, tolerance, tmp_path):
+    model = with_towers(tmp_path / "source", {}, AUDIO)
+    weightcast.convert(tmp_path / "source", path := tmp_path / "model.gguf", dtype=dtype, strict=True)
+    times = np.arange(24_000) / 16_000
+    sound = np.float32(0.3 * np.sin(2000 * times**2) + np.random.default_rng(0).normal(0, 0.05, times.shape))
+    given = Gemma4AudioFeatureExtractor()([sound], return_tensors="pt", pad_to_multiple_of=None)
+    with torch.inference_mode():
+        expected = model.model.get_audio_features(given.input_features, given.input_features_mask).pooler_output
+    check_embeddings(llama_cpp_embeddings(path, sound), expected, tolerance)

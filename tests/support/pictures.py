@@ -39,7 +39,8 @@ def mmproj_of(path):
 def llama_cpp_chunks(path, picture, mmproj=None, *, prompt=MARKER, min_tokens=-1, max_tokens=-1, with_logits=False):
     """What the language model in `path` is given: lists of tokens, and for each tile an array of embeddings.
 
-    A picture of a size that needs no scaling reaches the tower as it does in transformers.
+    A picture of a size that needs no scaling reaches the tower as it does in transformers. A sound, as a vector
+    of F32 samples, may take its place.
     """
     from support import llama_cpp
 
@@ -111,7 +112,10 @@ def _encode(libraries, path, mmproj, data, prompt, min_tokens, max_tokens, with_
     options.min_tokens, options.max_tokens = min_tokens, max_tokens
     context = _call(mtmd.mtmd_init_from_file, c_void_p, mmproj.encode(), model, options)
     picture = np.load(data)["arr_0"]
-    bitmap = _call(mtmd.mtmd_bitmap_init, c_void_p, picture.shape[1], picture.shape[0], picture.tobytes())
+    if picture.ndim == 1:
+        bitmap = _call(mtmd.mtmd_bitmap_init_from_audio, c_void_p, c_size_t(picture.size), picture.tobytes())
+    else:
+        bitmap = _call(mtmd.mtmd_bitmap_init, c_void_p, picture.shape[1], picture.shape[0], picture.tobytes())
     chunks = _call(mtmd.mtmd_input_chunks_init, c_void_p)
     text = _record(text=c_char_p, add_special=c_bool, parse_special=c_bool)(prompt.encode(), False, True)
     assert not mtmd.mtmd_tokenize(context, chunks, ctypes.byref(text), ctypes.byref(bitmap), c_size_t(1))

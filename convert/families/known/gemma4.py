@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from weightcast.families import parts
-from weightcast.families.family import Fields, Spec
-from weightcast.families.known import gemma
+from weightcast.families.family import Family, Fields, Spec
+from weightcast.families.known import gemma, gemma4_towers
 from weightcast.families.roles import Kind, Role
 from weightcast.families.rules import Rule
 from weightcast.families.settings import Settings
@@ -28,6 +28,7 @@ from weightcast.runtimes.llama_cpp.keys import (
     shortest_decimal,
 )
 from weightcast.runtimes.llama_cpp.rope import DIVISORS, refuse_unread
+from weightcast.runtimes.llama_cpp.towers import AUDIO, VISION, Tower
 
 INPUT_SIZE, INPUT_SIZE_KEY = "hidden_size_per_layer_input", "embedding_length_per_layer_input"
 SHARED, SHARED_KEY = "num_kv_shared_layers", "attention.shared_kv_layers"
@@ -330,22 +331,20 @@ TEXT = parts.DECODER._replace(
     fallbacks={"global_head_dim": lambda config: 512},
     spellings={r"^(model\.)?language_model\.(model\.)?(?!lm_head)": "model.", r"^language_model\.": ""}
     | {r"^(?=(embed_tokens|layers|norm|per_layer_|altup_))": "model."},
-    ignored={
-        **parts.DECODER.ignored,
-        r"^(model\.)?(vision_tower|vision_embedder|embed_vision)\.": "vision",
-        r"^(model\.)?(audio_tower|embed_audio)\.": "audio",
-    },
+    ignored={**parts.DECODER.ignored, gemma4_towers.VISION_MODULES: VISION, gemma4_towers.AUDIO_MODULES: AUDIO},
     layouts=[_ARCHITECTURE],
 )
 _UNIFIED = TEXT._replace(
     model_type="gemma4_unified_text",
     model_class="Gemma4UnifiedForCausalLM",
-    defaults={**TEXT.defaults, "max_position_embeddings": 262144, "sliding_window": 1024, INPUT_SIZE: 0},
+    defaults={**TEXT.defaults, "max_position_embeddings": 262144, "sliding_window": 1024, INPUT_SIZE: 0}
+    | {"use_bidirectional_attention": "vision"},
 )
 
-FAMILIES = (
-    TEXT,
-    _UNIFIED,
-    TEXT._replace(model_type="gemma4", model_class=None, section="text_config"),
-    _UNIFIED._replace(model_type="gemma4_unified", model_class=None, section="text_config"),
-)
+
+def _with_tower(text: Family, tower: Tower) -> Family:
+    model_type = text.model_type.removesuffix("_text")
+    return text._replace(model_type=model_type, model_class=None, section="text_config", layouts=[*text.layouts, tower])
+
+
+FAMILIES = (TEXT, _UNIFIED, _with_tower(TEXT, gemma4_towers.TOWER), _with_tower(_UNIFIED, gemma4_towers.UNIFIED_TOWER))

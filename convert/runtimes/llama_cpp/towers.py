@@ -11,12 +11,10 @@ from weightcast.families.family import COMPUTED, Family, Fields
 from weightcast.families.settings import Settings
 from weightcast.runtimes.llama_cpp.keys import Architecture, computes_otherwise
 
-# The purpose, in a family's `ignored`, of the tensors that its tower describes.
-VISION = "vision"
+# The purposes, in a family's `ignored`, of the tensors that its towers describe.
+VISION, AUDIO = "vision", "audio"
 # The field that has the language model's hidden size.
 TEXT_WIDTH = "text_config.hidden_size"
-# The prefix of the keys in a tower's `Architecture`.
-PREFIX = "clip.vision."
 
 TOWER_COUNTS = {
     "projection_dim": TEXT_WIDTH,
@@ -54,7 +52,7 @@ class Tower(NamedTuple):
     activation: str | None = "hidden_act"
     # The defaults of transformers' image processor.
     preprocessor: Mapping[str, Any] = {"image_mean": 0.5, "image_std": 0.5}
-    # Further keys, without PREFIX, from the fields and the preprocessor's settings. It may also refuse those.
+    # Further keys, without `clip.vision.`, from the fields and the preprocessor's settings. It may also refuse those.
     keys: Callable[[Fields, Settings], Mapping[str, Any]] = lambda config, preprocessor: {}
     # Refuses the fields of a language model that llama.cpp would compute rightly for text alone.
     check_text: Callable[[Fields], None] = lambda config: None
@@ -62,13 +60,15 @@ class Tower(NamedTuple):
     in_f32: tuple[str, ...] = ()
     # The tensors that are rows of the language model's embedding, each with its token.
     token_rows: Mapping[str, str] = {}
+    # A tower for sound that goes into the same file. It has `audio_config`, `a.blk.N.` and `clip.audio.` instead.
+    audio: "Tower | None" = None
 
 
-def ensure_plain_rope(config: Fields) -> None:
-    """llama.cpp has no keys for the rope of Pixtral's and Qwen's towers."""
+def ensure_plain_rope(config: Fields, base: float = _ROPE_BASE) -> None:
+    """llama.cpp has no keys for the rope of a tower."""
     rope = config.within("rope_parameters")
     for settings in (config, rope):
-        if settings.real("rope_theta", _ROPE_BASE) != _ROPE_BASE:
-            raise computes_otherwise(settings, "rope_theta", f"always takes {_ROPE_BASE:g}")
+        if settings.real("rope_theta", base) != base:
+            raise computes_otherwise(settings, "rope_theta", f"always takes {base:g}")
     if rope.get("rope_type") not in (None, "default", "axial"):
         raise computes_otherwise(rope, "rope_type", "never scales a tower's rope")

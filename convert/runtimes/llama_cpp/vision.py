@@ -1,10 +1,11 @@
 """Turns a model's vision tower and projector into the mmproj file that llama.cpp loads beside the language model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from weightcast.families.family import Block, Fields, family_of
+from weightcast.families.family import Block, Family, Fields, family_of
 from weightcast.families.inventory import Inventory
 from weightcast.families.settings import Settings, is_positive_real
 from weightcast.formats.common.errors import DamagedError, UnsupportedError
@@ -20,12 +21,12 @@ from weightcast.places.base import Place
 from weightcast.runtimes.llama_cpp.description import describe
 from weightcast.runtimes.llama_cpp.keys import NOT_IN_GGUF_REMEDY, computes_otherwise
 from weightcast.runtimes.llama_cpp.layout import LLAMA_CPP, PROJECTOR, as_float, placed_rules
-from weightcast.runtimes.llama_cpp.towers import PREFIX, TEXT_WIDTH, VISION, Tower
+from weightcast.runtimes.llama_cpp.towers import AUDIO, TEXT_WIDTH, VISION, Tower
 from weightcast.transforms.base import PlanContext
 
 PROCESSOR_CONFIG, PREPROCESSOR_CONFIG = "processor_config.json", "preprocessor_config.json"
 
-_SECTION = "vision_config"
+_TYPE_KEY = "clip.projector_type"
 _TEXT_ONLY_REMEDY = "To write the language model alone, add --text-only."
 # llama.cpp takes quick GELU where the file has neither key. Its GELU is always the approximation by tanh.
 _ACTIVATIONS = {
@@ -42,41 +43,63 @@ def vision_part(model: Model, config: Config, context: PlanContext) -> Model | N
     tower = family.layout(Tower) if family else None
     if family is None or tower is None:
         return None
-    own = {name: tensor for name, tensor in model.tensors.items() if family.why_ignored(name) == VISION}
-    if not any(map(is_in_a_layer, own)) and VISION in map(family.why_ignored, model.unselected):
+    if (own := _tensors_for(VISION, model, family)) is None:
         return None
     # The family may know other layouts of the config.
     text = Fields(config, family)
-    try:
-        model_type = Settings(text.whole, CONFIG_NAME).section(_SECTION).get("model_type")
+    with _in_tower(VISION, _TEXT_ONLY_REMEDY):
+        model_type = _section_of(text, VISION).get("model_type")
         if not own:
             reason = "the checkpoint has no tensors of its vision tower"
         elif model_type and model_type not in tower.model_types:
             reason = f"a vision tower of the type {quoted(model_type)} can't be written for llama.cpp"
-        elif (preprocessor := _preprocessor_in(model.readable_files(), tower)) is None:
+        elif (preprocessor := _preprocessor_in(model.readable_files(), tower, "image_processor")) is None:
             reason = f"there is no {PREPROCESSOR_CONFIG}. For an mmproj file, name a folder with one in --files-from"
         else:
             tower.check_text(text)
-            fields = _fields_of(tower, text)
+            fields = _fields_of(tower, text, VISION)
             metadata = _metadata_for(tower, fields, preprocessor, family.model_type, context)
-            tensors = _laid_out(Inventory(own, model.unselected, fields), fields)
+            tensors = _laid_out(Inventory(own, model.unselected, fields), fields, "v.")
             for name, token in tower.token_rows.items():
                 tensors[name] = _embedding_of(token, model, text)
-            return _as_model(model, tensors, metadata, tower)
+            reason = ""
+    if reason:
+        context.warn("text-only", f"The model won't see pictures, since {reason}.")
+        return None
+    if tower.audio and (own := _tensors_for(AUDIO, model, family)):
+        with _in_tower(AUDIO, "To write the model without it, add --exclude '*audio*'."):
+            fields = _fields_of(tower.audio, text, AUDIO)
+            metadata = _with_audio_keys(metadata, tower.audio, fields, model.readable_files(), context)
+            tensors |= _laid_out(Inventory(own, model.unselected, fields), fields, "a.")
+    return _as_model(model, tensors, metadata, tower)
+
+
+def _tensors_for(purpose: str, model: Model, family: Family) -> dict[str, Tensor] | None:
+    """None means that the user has left this tower out."""
+    own = {name: tensor for name, tensor in model.tensors.items() if family.why_ignored(name) == purpose}
+    return None if not any(map(is_in_a_layer, own)) and purpose in map(family.why_ignored, model.unselected) else own
+
+
+@contextmanager
+def _in_tower(purpose: str, way_around: str) -> Iterator[None]:
+    try:
+        yield
     except (DamagedError, UnsupportedError) as error:
         remedy = "" if error.remedy == NOT_IN_GGUF_REMEDY else error.remedy
-        cause, remedy = f"for the vision tower, {error.cause}", f"{remedy} {_TEXT_ONLY_REMEDY}".strip()
+        cause, remedy = f"for the {purpose} tower, {error.cause}", f"{remedy} {way_around}".strip()
         raise type(error)(cause, remedy, path=error.path, tensor=error.tensor) from None
-    context.warn("text-only", f"The model won't see pictures, since {reason}.")
-    return None
 
 
-def _preprocessor_in(files: Mapping[str, Place], tower: Tower) -> Settings | None:
+def _section_of(text: Fields, purpose: str) -> Mapping[str, Any]:
+    return Settings(text.whole, CONFIG_NAME).section(f"{purpose}_config")
+
+
+def _preprocessor_in(files: Mapping[str, Place], tower: Tower, kind: str) -> Settings | None:
     """transformers 5 saves the settings within those of the whole processor, and prefers them there."""
     if PROCESSOR_CONFIG in files:
         whole = Settings(config_in(files[PROCESSOR_CONFIG]) or {}, PROCESSOR_CONFIG)
-        if settings := whole.section("image_processor"):
-            return Settings(_with_defaults(settings, tower), PROCESSOR_CONFIG, "image_processor.")
+        if settings := whole.section(kind):
+            return Settings(_with_defaults(settings, tower), PROCESSOR_CONFIG, f"{kind}.")
     if PREPROCESSOR_CONFIG in files:
         return Settings(_with_defaults(config_in(files[PREPROCESSOR_CONFIG]) or {}, tower), PREPROCESSOR_CONFIG)
     return None
@@ -86,8 +109,8 @@ def _with_defaults(settings: Mapping[str, Any], tower: Tower) -> dict[str, Any]:
     return {**tower.preprocessor, **{name: value for name, value in settings.items() if value is not None}}
 
 
-def _fields_of(tower: Tower, text: Fields) -> Fields:
-    values = dict(text.whole.get(_SECTION) or {})
+def _fields_of(tower: Tower, text: Fields, purpose: str) -> Fields:
+    values = dict(_section_of(text, purpose))
     for name, default in {TEXT_WIDTH: None, **tower.shared}.items():
         section, _, field = name.rpartition(".")
         values[name] = text.get(field, default) if section else text.whole.get(field, default)
@@ -104,18 +127,32 @@ def _metadata_for(
         flags += _ACTIVATIONS[activation]
     # The fields that are read here count as understood.
     further = {**_colour_keys(preprocessor), **tower.keys(fields, preprocessor)}
-    list(fields.family.outer(fields))
-    description = describe(fields)
-    context.remark(description.remarks)
     return {
         ARCHITECTURE_KEY: PROJECTOR,
         "general.type": "mmproj",
         "general.name": f"{model_type} vision",
         "general.quantization_version": U32(2),
-        "clip.projector_type": tower.layout.name,
+        _TYPE_KEY: tower.layout.name,
         **dict.fromkeys(flags, True),
-        **{PREFIX + key: value for key, value in (description.keys | further).items()},
+        **_keys_of(VISION, fields, further, context),
     }
+
+
+def _with_audio_keys(
+    metadata: Mapping[str, Any], tower: Tower, fields: Fields, files: Mapping[str, Place], context: PlanContext
+) -> dict[str, Any]:
+    """llama.cpp would take the usual key for the projector's type as that of both towers."""
+    extractor = _preprocessor_in(files, tower, "feature_extractor") or Settings(tower.preprocessor, PROCESSOR_CONFIG)
+    keys = _keys_of(AUDIO, fields, {"projector_type": tower.layout.name, **tower.keys(fields, extractor)}, context)
+    keys |= {"clip.has_audio_encoder": True, f"clip.{VISION}.projector_type": metadata[_TYPE_KEY]}
+    return {key: value for key, value in metadata.items() if key != _TYPE_KEY} | keys
+
+
+def _keys_of(purpose: str, fields: Fields, further: Mapping[str, Any], context: PlanContext) -> dict[str, Any]:
+    list(fields.family.outer(fields))
+    description = describe(fields)
+    context.remark(description.remarks)
+    return {f"clip.{purpose}.{key}": value for key, value in {**description.keys, **further}.items()}
 
 
 def _colour_keys(preprocessor: Settings) -> dict[str, Array]:
@@ -133,11 +170,11 @@ def _colour_keys(preprocessor: Settings) -> dict[str, Array]:
     return keys
 
 
-def _laid_out(inventory: Inventory, fields: Fields) -> dict[str, Tensor]:
+def _laid_out(inventory: Inventory, fields: Fields, before_layers: str) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for block, rule, specs, names in placed_rules(fields):
         made = rule.apply([as_float(inventory.take(block, spec)) for spec in specs])
-        prefix = "" if block.number is None else "v."
+        prefix = "" if block.number is None else before_layers
         tensors |= {prefix + name: tensor for name, tensor in zip(names, made, strict=True)}
     if unknown := [origin_of(tensor).name for tensor in inventory.left.values()]:
         remedy = "If the tower runs rightly without that, leave it out with --exclude."
@@ -159,7 +196,7 @@ def _embedding_of(token: str, model: Model, text: Fields) -> Tensor:
 
 def _as_model(model: Model, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any], tower: Tower) -> Model:
     tensors = {name: renamed(tensor, name) for name, tensor in tensors.items()}
-    in_f32 = [name for name in tensors if name.endswith(tower.in_f32)]
+    in_f32 = [name for name in tensors if name.endswith(tower.in_f32 + (tower.audio.in_f32 if tower.audio else ()))]
     layout = RuntimeLayout(LLAMA_CPP, PROJECTOR)
     part = replace(model, tensors=tensors, metadata=metadata, config=None, files={}, unselected={}, layout=layout)
     return part.with_marks("final_type", dict.fromkeys(in_f32, DType.F32))
