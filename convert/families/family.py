@@ -29,6 +29,7 @@ _MODULES = {
     "qwen": ("qwen2", "qwen3", "qwen3_moe"),
     "qwen3_5": ("qwen3_5_text", "qwen3_5", "qwen3_5_moe_text", "qwen3_5_moe"),
     "qwen3_next": ("qwen3_next",),
+    "qwen4": ("qwen4_exp_text", "qwen4_exp", "qwen4_moe_text", "qwen4_moe"),
     "qwen_vl": ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"),
     "deepseek": ("deepseek_v3", "deepseek_v32", "kimi_k2", "kimi_k25"),
     "glm": ("glm4", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa"),

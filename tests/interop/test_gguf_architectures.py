@@ -276,6 +276,9 @@ def test_a_family_knows_the_tensors_of_a_model_that_llama_cpp_cannot_run(case, c
 def test_a_config_may_leave_out_every_default(model_type):
     """The families repeat transformers' defaults, which must describe the same model as a full config."""
     needed = {"norm_topk_prob": True} if model_type == "qwen3_moe" else {}
+    if model_type.startswith("qwen4"):
+        needed = {"output_gate_type": "sigmoid", "indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 256}
+        needed |= {"indexer_budget": 2048, "indexer_compress_ratio": 4, "ple_layer_ids": [2], "eos_token_id": 2}
     full = json.loads(AutoConfig.for_model(model_type, **needed).to_json_string(use_diff=False))
     short, long = (Fields(config, family_named(model_type)) for config in (needed, full))
     assert vars(describe(short)) == vars(describe(long))

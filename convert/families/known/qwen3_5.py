@@ -28,7 +28,7 @@ from weightcast.runtimes.llama_cpp.keys import (
 from weightcast.runtimes.llama_cpp.towers import VISION
 
 _LINEAR, _PERIOD = "linear_attention", "full_attention_interval"
-_OLDER_KINDS = {"mamba": _LINEAR, "attention": FULL}
+_OTHER_SPELLINGS = {"mamba": _LINEAR, "attention": FULL, "indexed_attention": FULL}
 MIXER_SIZES = "linear_num_key_heads", "linear_key_head_dim", "linear_num_value_heads", "linear_value_head_dim"
 # The matrices that feed linear attention, each with the parts that its rows hold.
 _INPUTS = {f"in_proj_{part}": (part,) for part in ("qkv", "z", "b", "a")}
@@ -43,7 +43,7 @@ def kind_of_layer(config: Fields, number: int) -> str:
         return _LINEAR if (number + 1) % config.count(_PERIOD) else FULL
     if not isinstance(kinds, list) or len(kinds) != config.count("num_hidden_layers"):
         raise config.invalid("layer_types", "a list with an entry for each layer")
-    return _OLDER_KINDS.get(kind := str(kinds[number]), kind)
+    return _OTHER_SPELLINGS.get(kind := str(kinds[number]), kind)
 
 
 def _mixer(config: Fields, inputs: Mapping[str, Sequence[str]]) -> Iterator[Spec]:
@@ -150,7 +150,7 @@ class _Rope(InterleavedRope):
         }
 
 
-def _with_vision(text: Family) -> Family:
+def with_vision(text: Family) -> Family:
     model_type, layouts = text.model_type.removesuffix("_text"), [*text.layouts, TOWER_3_5]
     return text._replace(model_type=model_type, model_class=None, section="text_config", layouts=layouts)
 
@@ -211,4 +211,4 @@ MOE = _DENSE._replace(
     ],
 )
 
-FAMILIES = (_DENSE, MOE, _with_vision(_DENSE), _with_vision(MOE))
+FAMILIES = (_DENSE, MOE, with_vision(_DENSE), with_vision(MOE))

@@ -215,7 +215,7 @@ TOWER_3_5 = Tower(
         | {"num_position_embeddings": 2304, "hidden_act": "gelu_pytorch_tanh"},
     ),
     _LAYOUT._replace(name="qwen3vl_merger", unused=[*_LAYOUT.unused, FEATURE_LAYERS]),
-    _types("qwen3_5", "qwen3_5_moe"),
+    _types("qwen3_5", "qwen3_5_moe", "qwen4_exp", "qwen4_moe"),
     preprocessor=CLIP_COLOURS,
     keys=_keys_3,
     shared={_TEXT_LAYERS: None},

@@ -15,6 +15,7 @@ from weightcast.formats.common.wording import counted, listed, quoted
 from weightcast.formats.core.tensor import Tensor, origin_of, readable_dtype
 from weightcast.formats.dtypes.blocks import MXFP4
 from weightcast.formats.dtypes.dtype import DType
+from weightcast.formats.streaming.values import Constant
 from weightcast.models.config import CONFIG_NAME, Config, json_bytes, with_dtype
 from weightcast.models.model import Model
 from weightcast.models.tokenizers.settings import TOKENIZER_CONFIG
@@ -81,6 +82,7 @@ def for_transformers(model: Model, architecture: object, context: PlanContext) -
     if head := _speculative_head(heads, fields, context):
         tensors |= head
         config[layout_of(family).speculative_field] = 1
+    tensors |= {tensor.name: tensor for tensor in _integer_tensors(model.metadata, fields)}
     dtype = _usual_dtype(tensors).numpy_name
     config = {**token_ids(model.metadata), **config, "dtype": dtype, "torch_dtype": dtype}
     rebuilt = _missing_files(model, context) | generation_files(model.metadata, token_ids(model.metadata))
@@ -189,6 +191,16 @@ def _speculative_head(left: dict[str, Tensor], fields: Fields, context: PlanCont
         text = f"Left out {counted(len(names), 'tensor')} for {SPECULATIVE}: {listed(names, 2)}."
         context.note("tensors-left-out", text, tensors=names)
     return tensors
+
+
+def _integer_tensors(metadata: Mapping[str, Any], fields: Fields) -> Iterator[Tensor]:
+    layout = layout_of(fields.family)
+    for key, (name, length) in layout.integer_keys(fields).items():
+        keys = Keys(metadata, layout.name)
+        try:
+            yield Tensor(name, DType.I64, (length,), (1,), Constant(struct.pack(f"<{length}q", *keys.get(key))))
+        except (struct.error, TypeError):
+            raise keys.invalid(key, f"a list of {length} whole numbers") from None
 
 
 def _undone(placed: Placed, left: dict[str, Tensor]) -> Iterator[Tensor]:

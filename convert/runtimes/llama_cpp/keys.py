@@ -142,6 +142,8 @@ class Architecture(NamedTuple):
     # The values of `is_causal` that llama.cpp computes rightly. The first is the default.
     causal: Sequence[bool] = (True,)
     readout: Readout = Readout()
+    # The keys that hold the values of a vector of I64, each with the whole name and the length of that tensor.
+    integer_keys: Callable[[Fields], Mapping[str, tuple[str, int]]] = lambda config: {}
     # Where a family has several architectures, a config takes the first that suits it. This must raise no error.
     suits: Callable[[Fields], bool] = lambda config: True
 

@@ -1,22 +1,23 @@
 """Turns a model of transformers into the one that llama.cpp runs: its tensors, its settings and its tokenizer."""
 
 import re
+import struct
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from math import prod
 from typing import Any
 
 from weightcast.common.globs import flags_for
-from weightcast.families.family import COMPUTED, SPECULATIVE, UNUSED, Family, Fields, family_named
+from weightcast.families.family import COMPUTED, SPECULATIVE, UNUSED, Block, Family, Fields, Spec, family_named
 from weightcast.families.inventory import Inventory
-from weightcast.families.roles import Kind, with_roles
-from weightcast.formats.common.errors import UnsupportedError
+from weightcast.families.roles import Kind, Role, with_roles
+from weightcast.formats.common.errors import DamagedError, UnsupportedError
 from weightcast.formats.common.remarks import Remark, warning
 from weightcast.formats.common.wording import counted, listed, quoted
 from weightcast.formats.core.roles import GENERATING_CLASS
 from weightcast.formats.core.tensor import Tensor, computed, origin_of, origins_of, readable_dtype, renamed
 from weightcast.formats.dtypes.dtype import DType
-from weightcast.formats.gguf.metadata import ARCHITECTURE_KEY, U32
+from weightcast.formats.gguf.metadata import ARCHITECTURE_KEY, U32, U64, Array
 from weightcast.formats.io.strides import dense_strides
 from weightcast.formats.ops.layout.reindex import reindex
 from weightcast.formats.ops.merging.checks import Disagreement, first_of
@@ -40,6 +41,7 @@ from weightcast.runtimes.llama_cpp.loadable import BARE_REMEDY
 from weightcast.runtimes.llama_cpp.speculative import HEAD_COUNT_KEY, head_for_llama_cpp
 from weightcast.runtimes.llama_cpp.tokenizers.to_keys import tokenizer_keys
 from weightcast.transforms.base import Outcome, PlanContext
+from weightcast.transforms.dequantize.parts import read_descriptor
 from weightcast.transforms.quantization.settings import SIDE_FILE_KEYS, scheme_in
 from weightcast.transforms.ties import with_ties_restored
 
@@ -65,6 +67,7 @@ def for_llama_cpp(model: Model, config: Config, context: PlanContext, text_only:
     fields, architecture = Fields(config, family), layout_of(family).name
     description = describe(fields)
     inventory = Inventory(with_roles(model.tensors, model.config), model.unselected, fields)
+    description.keys |= _integer_keys(inventory, fields)
     tensors = _laid_out(inventory, fields)
     has_towers = family.section or not inventory.ignored.keys() <= _NOT_MISSED.keys()
     projectors = _projectors(model, config, context) if has_towers and not text_only else []
@@ -147,6 +150,16 @@ def _zeros(name: str, shape: tuple[int, ...]) -> Tensor:
     size = DType.F16.nbytes(1)
     values = reindex(Constant(bytes(size * shape[-1])), size, (prod(shape[:-1]), shape[-1]), (0, 1))
     return Tensor(name, DType.F16, (prod(shape),), (1,), values).reshape(shape)
+
+
+def _integer_keys(inventory: Inventory, config: Fields) -> Iterator[tuple[str, Array]]:
+    for key, (name, length) in layout_of(config.family).integer_keys(config).items():
+        spec = Spec(name, (length,), Role(Kind.OTHER))
+        stored = origin_of(inventory.take(Block(None, "", [spec]), spec))
+        values = struct.unpack(f"<{length}q", read_descriptor(stored)) if stored.dtype is DType.I64 else None
+        if values is None or min(values) < 0:
+            raise DamagedError(f"it must hold {length} I64 values that are not negative", tensor=stored.name)
+        yield key, Array(U64, values)
 
 
 def _laid_out(inventory: Inventory, config: Fields) -> dict[str, Tensor]:
