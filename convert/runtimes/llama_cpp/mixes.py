@@ -107,7 +107,7 @@ class Mix(Scheme):
             return Q8_0
         if sizes.has_eight_experts and role == "attn_output" and self.base is Q4_K:
             return Q5_K
-        if role in _VALUES or role.startswith("ffn_down"):
+        if role in _VALUES or "ffn_down" in role:
             return self._sensitive_type(layer, role in _VALUES, sizes)
         return self.base
 
