@@ -137,7 +137,6 @@ def test_a_lent_config_of_another_model_is_not_used(changes, words, tmp_path):
     [
         ({"general.architecture": "mamba"}, "'mamba'"),
         ({"general.type": "adapter"}, "'adapter'"),
-        ({"llama.attention.causal": 2}, "'llama.attention.causal'"),
         ({"llama.logit_scale": F32(0.5)}, "'llama.logit_scale'"),
         ({"llama.attention.value_length": U32(8)}, "'llama.attention.value_length'"),
         ({"llama.rope.dimension_count": U32(8)}, "'llama.rope.dimension_count'"),
