@@ -39,7 +39,7 @@ FAMILIES = (
         defaults={**parts.DECODER.defaults, "vocab_size": 131072, "intermediate_size": 14336, "hidden_act": "xielu"}
         | {"max_position_embeddings": 65536, "rms_norm_eps": 1e-5, "rope_theta": 12e6},
         fallbacks={**parts.DECODER.fallbacks}
-        | {"rope_parameters": lambda config: {} if config.get("rope_scaling") else _USUAL_ROPE},
+        | {"rope_parameters": lambda config: {} if "rope_scaling" in config.config else _USUAL_ROPE},
         layouts=[
             Architecture(
                 "apertus",

@@ -209,7 +209,7 @@ def _undone(placed: Placed, left: dict[str, Tensor]) -> Iterator[Tensor]:
     for name, like in zip(names, rule.apply(blanks(specs)), strict=True):
         tensor = as_float(_take(name, left))
         # llama-quantize drops leading axes of length one.
-        if tensor.size == like.size and tensor.shape == like.shape[-tensor.ndim :]:
+        if tensor.size == like.size and (like.size == 1 or tensor.shape == like.shape[-tensor.ndim :]):
             tensor = tensor.reshape(like.shape)
         stored.append(with_shape(tensor, like.shape, "the file's metadata"))
     for spec, tensor in zip(specs, rule.undo(stored), strict=True):

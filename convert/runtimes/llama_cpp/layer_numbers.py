@@ -31,10 +31,10 @@ def into_keys(keys: Sequence[str], layers: int, tensors: dict[str, Tensor]) -> d
 
 
 def as_tensors(keys: Sequence[str], layers: int, metadata: Mapping[str, Any]) -> dict[str, Tensor]:
-    tensors = []
+    tensors: dict[str, Tensor] = {}
     for key in keys:
         values: list[Any] = given if isinstance(given := metadata.get(key), list) else [given] * layers
         if len(values) != layers or not all(isinstance(each, float) and abs(each) < _LARGEST for each in values):
             raise Settings(metadata, "the file").invalid(key, "a number, or a list with one for each layer")
-        tensors += [vector(f"blk.{layer}.{key}", [value]) for layer, value in enumerate(values)]
-    return {tensor.name: tensor for tensor in tensors}
+        tensors |= {f"blk.{layer}.{key}": vector(key, [value]) for layer, value in enumerate(values)}
+    return tensors
