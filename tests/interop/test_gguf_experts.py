@@ -14,7 +14,7 @@ from transformers import (
 )
 
 import weightcast
-from support.language_models import edit_config, metadata_in
+from support.language_models import edit_config, metadata_in, shapes_of
 from support.routed_models import FLASH, GLM_5, LATENT, LLAMA_4, MINIMAX, MISTRAL_4, ROUTED, YARN
 from support.tiny_models import (
     SIZES,
@@ -99,6 +99,24 @@ def test_tensors_as_transformers_holds_them_in_memory_give_the_same_file(case, t
     weightcast.convert(source, tmp_path / "saved.gguf")
     weightcast.convert(tmp_path / "state.safetensors", tmp_path / "held.gguf", files_from=source)
     assert (tmp_path / "held.gguf").read_bytes() == (tmp_path / "saved.gguf").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("case", "changes"),
+    [
+        ("scout", {"num_local_experts": 0, "moe_layers": [], "interleave_moe_layer_step": 0, "attention_bias": True}),
+        ("scout", {"moe_layers": [0, 3], "num_hidden_layers": 5}),
+        ("flash", {"mlp_layer_types": ["sparse", "dense"], "attention_bias": True, "q_lora_rank": None}),
+        ("glm4.5", {"n_shared_experts": 0}),
+        ("glm5", {"num_hidden_layers": 6, "index_topk_freq": 3, "index_skip_topk_offset": 1, "attention_bias": True}),
+    ],
+)
+def test_a_family_knows_the_tensors_of_a_model_that_llama_cpp_cannot_run(case, changes):
+    model_type, usual = CASES[case]
+    held = tiny_model(model_type, usual | changes).state_dict()
+    expected = {name: tuple(each.shape) for name, each in held.items() if ".mlp.experts." not in name}
+    found = shapes_of(SIZES | usual | changes | {"model_type": model_type})
+    assert {name: each for name, each in found.items() if ".mlp.experts." not in name} == expected
 
 
 def test_kimi_k2_runs_as_deepseek_v3(tmp_path):

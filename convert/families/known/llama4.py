@@ -25,7 +25,7 @@ from weightcast.runtimes.llama_cpp.keys import (
 from weightcast.runtimes.llama_cpp.rope import Rope
 
 _INWARD, _OUTWARD = "feed_forward.experts.gate_up_proj", "feed_forward.experts.down_proj"
-_STEP = "interleave_moe_layer_step"
+_STEP, _ROTATED_KEY = "interleave_moe_layer_step", "attention.rope_pattern"
 # llama.cpp has these built in.
 _CHUNK, _PERIOD, _TEMPERATURE, _MAVERICKS_EXPERTS = 8192, 4, 0.1, 128
 
@@ -114,6 +114,9 @@ class _ChunkedLayers:
         # llama.cpp ignores any other size, but takes zero for a model without chunks.
         if keys.get(WINDOW_KEY) == 0:
             raise not_in_transformers(keys, WINDOW_KEY)
+        rotated = [bool((number + 1) % _PERIOD) for number in range(config["num_hidden_layers"])]
+        if keys.get(_ROTATED_KEY, rotated) != rotated:
+            raise not_in_transformers(keys, _ROTATED_KEY)
 
 
 _FEED_FORWARD = {"": "", "shared_expert.": "_shexp"}

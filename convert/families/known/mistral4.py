@@ -6,6 +6,7 @@ from typing import Any
 from weightcast.families import latent_attention, parts, routing
 from weightcast.families.family import Fields, Spec
 from weightcast.families.roles import Kind, Role
+from weightcast.families.rules import Inverse, Rule
 from weightcast.families.settings import Settings
 from weightcast.formats.gguf.metadata import F32, U32
 from weightcast.runtimes.llama_cpp.keys import SILU, Description, Keys, not_in_transformers
@@ -27,6 +28,12 @@ def _layer(config: Fields, number: int) -> Iterator[Spec]:
     yield Spec(_INWARD, (experts, 2 * inner, hidden), Role(Kind.EXPERT))
     yield Spec(_OUTWARD, (experts, hidden, inner), Role(Kind.EXPERT))
     yield from routing.shared_experts(config)
+
+
+def _single_experts(config: Fields) -> Iterator[Rule]:
+    """To be quantised, the experts are made into ordinary linear layers."""
+    for rule in parts.stacks_of_experts(config):
+        yield Rule(rule.targets, rule.sources, [Inverse(each) for each in rule.operations])
 
 
 class _RopeWithTemperature(latent_attention.WholeHeadRope):
@@ -72,7 +79,8 @@ FAMILIES = (
             "partial_rotary_factor": lambda config: config.count("qk_rope_head_dim") / _whole_head(config),
             "rope_parameters": lambda config: _YARN,
         },
-        in_memory=lambda config: (),
+        in_memory=_single_experts,
+        publishes_stacks=True,
         layouts=[
             latent_attention.ARCHITECTURE._replace(
                 name="mistral4",

@@ -11,7 +11,8 @@ from support.language_models import CONFIG, arrays_in, metadata_in, save_languag
 from support.routed_models import FLASH, GLM_5, LLAMA_4, MINIMAX, MISTRAL_4, ROUTED, YARN
 from weightcast import UnsupportedError
 from weightcast.families.family import Fields, family_named
-from weightcast.runtimes.llama_cpp.description import describe
+from weightcast.runtimes.llama_cpp.description import config_from, describe
+from weightcast.runtimes.llama_cpp.keys import Keys
 
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "n_routed_experts": 4}
 CONFIGS = {
@@ -154,6 +155,34 @@ def test_llama_4s_single_experts_give_the_same_tensors_as_its_stacks(convert, ou
     convert(config, arrays, strict=True)
     found = arrays_in(output)
     assert all(np.array_equal(found[f"blk.3.ffn_{name}_exps.weight"], each) for name, each in stacks.items())
+
+
+def test_mistral_4s_single_experts_are_stacked(convert, output):
+    arrays, prefix = weights(CONFIGS["mistral4"]), "model.layers.1.mlp.experts."
+    inward, outward = (arrays.pop(prefix + name) for name in ("gate_up_proj", "down_proj"))
+    stacks = {"gate": inward[:, :32], "up": inward[:, 32:], "down": outward}
+    arrays |= {f"{prefix}{n}.{name}_proj.weight": each[n] for name, each in stacks.items() for n in range(4)}
+    convert(CONFIGS["mistral4"], arrays, strict=True)
+    assert np.array_equal(arrays_in(output)["blk.1.ffn_gate_up_exps.weight"], inward)
+
+
+def test_llama_4s_file_may_list_the_layers_with_rope():
+    keys = description_of("llama4_text", {}).keys
+
+    def config_with(rotated):
+        metadata = {f"llama4.{key}": each for key, each in (keys | {"attention.rope_pattern": rotated}).items()}
+        return config_from(Keys(metadata, "llama4"), lambda name, length: None, family_named("llama4_text"))
+
+    assert config_with([True, True, True, False] * 12)["model_type"] == "llama4_text"
+    with pytest.raises(UnsupportedError, match="rope_pattern"):
+        config_with([True] * 48)
+
+
+def test_llama_cpps_own_file_of_glm_4_7_flash_need_not_name_the_sigmoid():
+    keys = description_of("glm4_moe_lite", {}).keys
+    metadata = {f"deepseek2.{key}": each for key, each in keys.items() if key != "expert_gating_func"}
+    config = config_from(Keys(metadata, "deepseek2"), lambda name, length: None, family_named("deepseek_v3"))
+    assert config["scoring_func"] == "sigmoid"
 
 
 def test_glm_5s_context_is_limited_to_the_tokens_that_its_indexer_chooses(convert, output):
