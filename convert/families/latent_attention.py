@@ -168,7 +168,7 @@ def _implies_sigmoid(keys: Keys) -> bool:
 
 _COUNTS = {key: name for key, name in USUAL_COUNTS.items() if name not in ("head_dim", "num_key_value_heads")}
 _COUNTS |= routing.COUNTS | {"attention.kv_lora_rank": "kv_lora_rank", "rope.dimension_count": "qk_rope_head_dim"}
-# Build 9222 of llama.cpp would run a speculative head as an ordinary layer of this architecture, so none is written.
+# Build 9222 of llama.cpp can't load a file of this architecture that has a speculative head, so none is written.
 ARCHITECTURE = Architecture(
     "deepseek2",
     [WholeHeadRope(), LatentAttention(), routing.Routing(), routing.Scoring(is_implied=_implies_sigmoid)],

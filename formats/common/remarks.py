@@ -79,6 +79,7 @@ Code = Literal[
     "metadata-left-out",
     "metadata-lost",
     "mlx-layout",
+    "needs-newer-build",
     "no-c-kernels",
     "no-config",
     "no-end-token",

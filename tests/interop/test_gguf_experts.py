@@ -52,6 +52,7 @@ CASES = {
     "glm5": ("glm_moe_dsa", GLM_5),
     "glm5.2": ("glm_moe_dsa", GLM_5 | {"num_hidden_layers": 4, "index_topk_pattern": "FSFS", "n_group": 2}),
     "minimax": ("minimax_m2", MINIMAX | {"rotary_dim": 16}),
+    "minimax-tied": ("minimax_m2", MINIMAX | {"partial_rotary_factor": 0.25, "tie_word_embeddings": True}),
     "minimax-whole-heads": ("minimax_m2", MINIMAX | {"head_dim": 8, "num_key_value_heads": 1, "rope_scaling": YARN}),
     "scout": ("llama4_text", LLAMA_4 | {"rope_scaling": SCOUT}),
     "maverick": (
@@ -111,7 +112,7 @@ def test_tensors_as_transformers_holds_them_in_memory_give_the_same_file(case, t
         ("glm5", {"num_hidden_layers": 6, "index_topk_freq": 3, "index_skip_topk_offset": 1, "attention_bias": True}),
     ],
 )
-def test_a_family_knows_the_tensors_of_a_model_that_llama_cpp_cannot_run(case, changes):
+def test_a_family_knows_the_tensors_of_a_model_with_unusual_layers(case, changes):
     model_type, usual = CASES[case]
     held = tiny_model(model_type, usual | changes).state_dict()
     expected = {name: tuple(each.shape) for name, each in held.items() if ".mlp.experts." not in name}

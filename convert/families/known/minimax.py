@@ -66,12 +66,13 @@ FAMILIES = (
                 "minimax-m2",
                 [PartialRope(["linear", "dynamic", "yarn"]), _MakersFields(), _SCORING],
                 counts=USUAL_COUNTS | EXPERT_COUNTS | {"expert_feed_forward_length": "intermediate_size"},
-                # llama.cpp needs a head. transformers takes the rest for granted.
-                assumed={**SILU, "tie_word_embeddings": [False], "scoring_func": ["sigmoid"], **_RESIDUAL_SCALES}
+                # transformers takes all but the first for granted.
+                assumed={**SILU, "scoring_func": ["sigmoid"], **_RESIDUAL_SCALES}
                 | {"use_routing_bias": [True], "use_qk_norm": [True], "qk_norm_type": ["per_layer"]}
                 | {"shared_intermediate_size": [0, None], "sliding_window": [None]},
                 unused=["use_mtp", "num_mtp_modules", "mtp_transformer_layers", "mlp_intermediate_size"],
                 names={_BIAS: "exp_probs_b.bias"},
+                needs_head=True,
             )
         ],
     ),

@@ -104,8 +104,9 @@ def description_of(model_type, config):
 
 
 @pytest.mark.parametrize("model_type", PUBLISHED)
-def test_the_fields_of_a_published_config_pass_in_silence(model_type):
-    assert description_of(model_type, PUBLISHED[model_type]).remarks == []
+def test_the_fields_of_a_published_config_give_no_warning(model_type):
+    codes = [each.code for each in description_of(model_type, PUBLISHED[model_type]).remarks]
+    assert codes == ["needs-newer-build"] * (model_type == "deepseek_v32")
 
 
 @pytest.mark.parametrize(
@@ -133,6 +134,7 @@ def test_the_fields_of_a_published_config_pass_in_silence(model_type):
         ("llama4_text", {"attn_temperature_tuning": False}),
         ("llama4_text", {"floor_scale": 64, "max_position_embeddings": 128}),
         ("llama4_text", {"attn_scale": 0.2}),
+        ("llama4_text", {"num_hidden_layers": 3}),
     ],
 )
 def test_a_field_that_llama_cpp_would_ignore_is_refused_by_name(model_type, changes):
