@@ -99,7 +99,7 @@ def _feature_mergers(config: Fields) -> dict[str, int]:
 
 def _rules(config: Fields, number: int | None) -> Iterator[Rule]:
     # llama.cpp has one convolution for each of the two frames.
-    frames = [Split(2, [1] * _FRAMES), Inverse(Unflatten(2, 1))]
+    frames = Split(2, [1] * _FRAMES), Inverse(Unflatten(2, 1))
     yield Rule("patch_embed.proj.weight", ["v.patch_embd.weight", "v.patch_embd.weight.1"], frames)
     for leaf in ("weight", "bias"):
         if config.family.outer is _outer_2:

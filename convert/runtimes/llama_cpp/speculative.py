@@ -22,7 +22,8 @@ def head_for_llama_cpp(inventory: Inventory, config: Fields) -> dict[str, Tensor
     """Takes the head from among the ignored tensors, if llama.cpp can use it."""
     if SPECULATIVE not in inventory.ignored or not layout_of(config.family).runs_speculative_head:
         return {}
-    offered, made = Inventory({}, (), config), {}
+    made: dict[str, Tensor] = {}
+    offered = Inventory({}, (), config)
     offered.left = {tensor.name: tensor for tensor in inventory.ignored[SPECULATIVE]}
     try:
         for block, rule, specs, names in placed_head(config):

@@ -106,6 +106,28 @@ def test_a_nested_config_gives_the_keys_of_the_flat_one(top, tmp_path):
     assert metadata_in(tmp_path / "nested.gguf") == metadata_in(tmp_path / "flat.gguf")
 
 
+QWEN4 = NEXT | {"model_type": "qwen4_exp_text", "architectures": None, "output_gate_type": "sigmoid", "seed": 1234}
+QWEN4 |= {"hc_count": 2, "hc_lowrank": 4, "indexer_budget": 8, "indexer_compress_ratio": 4, "indexer_head_dim": 8}
+QWEN4 |= {"indexer_kv_heads": 1, "indexer_n_heads": 2, "mamba_ssm_dtype": "float32", "mtp": {"hybrid": True}}
+QWEN4 |= {"heads_per_ngram": 1, "ngram_size": 3, "ngram_vocab_size_base": 10, "ple_layer_ids": [1], "ple_embed_dim": 32}
+QWEN4 |= {"make_ngram_vocab_size_divisible_by": 16, "split_ngram_parts": 16, "ple_conv_kernel_size": 4}
+HASHES = {"layer_multipliers": [2**61 + 1, 3, 5], "ngram_heads_offsets": [0, 11], "ngram_heads_vocab_sizes": [11, 13]}
+HASHES = {f"model.layers.0.ple.ple_embedding.{name}": np.int64(values) for name, values in HASHES.items()}
+
+
+def test_qwen4s_hashes_become_keys(tmp_path):
+    source = save(tmp_path / "source", QWEN4, language_weights(QWEN4) | HASHES)
+    weightcast.convert(source, tmp_path / "model.gguf", strict=True)
+    assert metadata_in(tmp_path / "model.gguf")["qwen4exp.ple.layer_multipliers"] == [2**61 + 1, 3, 5]
+
+
+def test_a_stored_qwen4_comes_back_with_its_hashes(tmp_path):
+    weightcast.convert(GOLDEN / "frozen/qwen4_exp_text-q8_0.gguf", tmp_path / "back", dequantize=True)
+    found = arrays_in(tmp_path / "back")
+    assert found.keys() == {*shapes_of(QWEN4), *HASHES}
+    np.testing.assert_equal({name: found[name] for name in HASHES}, HASHES)
+
+
 def with_tower(config, **changes):
     return config | {"vision_config": config["vision_config"] | changes}
 
