@@ -2,18 +2,11 @@
 
 from weightcast.families import latent_attention
 from weightcast.families.family import Fields, Spec
-from weightcast.formats.common.remarks import note
-from weightcast.runtimes.llama_cpp.keys import Description, Step
+from weightcast.runtimes.llama_cpp.keys import NeedsNewerBuild
 
 
 def _indexed_layer(config: Fields, number: int) -> list[Spec]:
     return [*latent_attention.layer(config, number), *latent_attention.indexer(config)]
-
-
-class _NeedsNewerBuild(Step):
-    def to_keys(self, fields: Fields, description: Description) -> None:
-        text = "This file needs a recent llama.cpp: build 9222 does not know the architecture 'deepseek32'."
-        description.remarks.append(note("needs-newer-build", text))
 
 
 _INDEXED = latent_attention.indexed_architecture("deepseek32", [0.1], interleaves=False)
@@ -39,7 +32,7 @@ FAMILIES = (
         | {"index_topk": 2048, "index_head_dim": 128, "index_n_heads": 64},
         aliases={**_V3.aliases, "num_experts": "n_routed_experts"},
         adopted_code=None,
-        layouts=[_INDEXED._replace(steps=[*_INDEXED.steps, _NeedsNewerBuild()])],
+        layouts=[_INDEXED._replace(steps=[*_INDEXED.steps, NeedsNewerBuild("deepseek32")])],
     ),
     # From GGUF, both come back as V3.
     _V3._replace(model_type="kimi_k2"),

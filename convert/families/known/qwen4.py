@@ -20,7 +20,14 @@ from weightcast.formats.common import limits
 from weightcast.formats.gguf.metadata import I32, U32, Array
 from weightcast.models.config import CONFIG_NAME
 from weightcast.runtimes.llama_cpp.attention import FULL, INDEXED_KEY
-from weightcast.runtimes.llama_cpp.keys import Description, Keys, ReadVector, computes_otherwise, not_in_transformers
+from weightcast.runtimes.llama_cpp.keys import (
+    Description,
+    Keys,
+    NeedsNewerBuild,
+    ReadVector,
+    computes_otherwise,
+    not_in_transformers,
+)
 from weightcast.runtimes.llama_cpp.layout import layout_of
 
 _MIXERS = {"attn_hyper_connection": "hc_attn", "mlp_hyper_connection": "hc_ffn"}
@@ -223,7 +230,7 @@ _EXPERIMENTAL = qwen3_5.MOE._replace(
     layouts=[
         _QWEN3_5._replace(
             name="qwen4exp",
-            steps=[*_QWEN3_5.steps, _Indexer(), _Table()],
+            steps=[*_QWEN3_5.steps, _Indexer(), _Table(), NeedsNewerBuild("qwen4exp")],
             counts={**_QWEN3_5.counts, "hyper_connection.count": "hc_count", "hyper_connection.low_rank": "hc_lowrank"}
             | {"attention.indexer.head_count": "indexer_n_heads", "attention.indexer.key_length": "indexer_head_dim"}
             | {INDEXED_KEY: "indexer_budget"},

@@ -8,7 +8,7 @@ from weightcast.families.family import Block, Fields, Spec
 from weightcast.families.rules import Rule
 from weightcast.families.settings import Settings
 from weightcast.formats.common.errors import UnsupportedError
-from weightcast.formats.common.remarks import Remark
+from weightcast.formats.common.remarks import Remark, note
 
 NOT_IN_GGUF_REMEDY = "GGUF can't express this model. Write it as safetensors, for transformers or vLLM."
 SINGLE_FILE_REMEDY = "To get the tensors under their GGUF names, name a single file as the destination."
@@ -95,6 +95,14 @@ class Readout(NamedTuple):
     dense_modules: int = 0
     # Matches the start of the names of other heads, which an embedder does without.
     spare: str = "(?!)"
+
+
+class NeedsNewerBuild(Step):
+    def __init__(self, architecture: str) -> None:
+        self._text = f"This file needs a recent llama.cpp: build 9222 does not know the architecture {architecture!r}."
+
+    def to_keys(self, fields: Fields, description: Description) -> None:
+        description.remarks.append(note("needs-newer-build", self._text))
 
 
 class Architecture(NamedTuple):
