@@ -11,6 +11,7 @@ import pytest
 import weightcast
 from support import GOLDEN, contents, listing, normal, sha256
 from support.plain_files import save_safetensors
+from support.vision_model import save_vision_model
 from weightcast.places.local import file
 
 SPLIT = {"max_shard_size": 400}
@@ -25,6 +26,7 @@ REPLACEMENTS = {
     "a file with sums": (SUMS, SUMS),
     "a file without its sums": (SUMS, {}),
     "a first file with sums": (None, SUMS),
+    "a file with its vision part": (SUMS, SUMS),
 }
 CHANGES = ("rename", "replace", "link", "mkdir", "unlink", "rmdir")
 
@@ -89,10 +91,15 @@ class Scene:
         visible = files_in(self.out, hidden=False)
         if {"m.gguf", "m.gguf.sha256"} <= visible.keys() or any("-00001-of-" in name for name in visible):
             assert any(visible.items() <= each.items() for each in (self.old, self.new))
+        if "m.gguf" in visible and "mmproj-m.gguf" in self.new:
+            pair = {name: visible.get(name) for name in ("m.gguf", "mmproj-m.gguf")}
+            assert any(pair.items() <= each.items() for each in (self.old, self.new))
 
 
 @pytest.fixture(params=REPLACEMENTS)
 def scene(request, tmp_path, sources):
+    if "vision" in request.param:
+        sources = [save_vision_model(tmp_path / f"vision-{seed}", seed) for seed in (1, 2)]
     made = Scene(tmp_path, sources, *REPLACEMENTS[request.param])
     made.reset()
     return made
