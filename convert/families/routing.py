@@ -44,10 +44,13 @@ DECODER = parts.DECODER._replace(
 )
 
 
-def feed_forward(config: Fields, number: int) -> Iterator[Spec]:
+def is_dense(config: Fields, number: int) -> bool:
     kinds = _kinds(config)
-    is_dense = kinds[number] != "sparse" if kinds else number < config.count_or_zero(_DENSE_LAYERS)
-    yield from parts.mlp(config) if is_dense else experts(config)
+    return kinds[number] != "sparse" if kinds else number < config.count_or_zero(_DENSE_LAYERS)
+
+
+def feed_forward(config: Fields, number: int) -> Iterator[Spec]:
+    yield from parts.mlp(config) if is_dense(config, number) else experts(config)
 
 
 def experts(config: Fields) -> Iterator[Spec]:
@@ -112,7 +115,9 @@ class Scoring(NamedTuple):
             raise UnsupportedError(cause, SINGLE_FILE_REMEDY)
 
 
-class Routing:
+class Groups:
+    """How a router chooses among groups of experts, and weighs those that it has chosen."""
+
     def to_keys(self, fields: Fields, description: Description) -> None:
         experts, used, groups, chosen = fields.counts(
             "n_routed_experts", "num_experts_per_tok", "n_group", "topk_group"
@@ -126,6 +131,18 @@ class Routing:
             groups = chosen = 1
         description.keys |= {"expert_group_count": U32(groups), "expert_group_used_count": U32(chosen)}
         description.keys["expert_weights_norm"] = bool(fields.get("norm_topk_prob"))
+
+    def to_fields(self, keys: Keys, read_vector: ReadVector, config: dict[str, Any]) -> None:
+        config["n_group"] = keys.count_or_zero("expert_group_count") or 1
+        config["topk_group"] = keys.count_or_zero("expert_group_used_count") or 1
+        config["norm_topk_prob"] = bool(keys.get("expert_weights_norm"))
+
+
+class Routing(Groups):
+    """Also says how many layers are dense."""
+
+    def to_keys(self, fields: Fields, description: Description) -> None:
+        super().to_keys(fields, description)
         dense = fields.count_or_zero(_DENSE_LAYERS)
         if kinds := _kinds(fields):
             dense = [*kinds, "sparse"].index("sparse")
@@ -134,8 +151,6 @@ class Routing:
         description.keys[_DENSE_KEY] = U32(dense)
 
     def to_fields(self, keys: Keys, read_vector: ReadVector, config: dict[str, Any]) -> None:
-        config["n_group"] = keys.count_or_zero("expert_group_count") or 1
-        config["topk_group"] = keys.count_or_zero("expert_group_used_count") or 1
-        config["norm_topk_prob"] = bool(keys.get("expert_weights_norm"))
+        super().to_fields(keys, read_vector, config)
         config[_DENSE_LAYERS] = keys.count_or_zero(_DENSE_KEY)
         config["num_nextn_predict_layers"] = 0

@@ -25,9 +25,8 @@ from weightcast.runtimes.llama_cpp.keys import (
     ReadVector,
     computes_otherwise,
     not_in_transformers,
-    shortest_decimal,
 )
-from weightcast.runtimes.llama_cpp.rope import DIVISORS, refuse_unread
+from weightcast.runtimes.llama_cpp.proportional_rope import ProportionalRope
 from weightcast.runtimes.llama_cpp.towers import AUDIO, VISION, Tower
 
 INPUT_SIZE, INPUT_SIZE_KEY = "hidden_size_per_layer_input", "embedding_length_per_layer_input"
@@ -40,13 +39,10 @@ _KEY_HEADS_KEY, _TOKENS_KEY = "attention.head_count_kv", f"transformers.{_TOKENS
 _HEAD_KEYS = "attention.key_length", "attention.value_length", "rope.dimension_count"
 _EXPERT_COUNTS = {"expert_count": "num_experts", "expert_used_count": "top_k_experts"}
 _EXPERT_COUNTS |= {"expert_feed_forward_length": "moe_intermediate_size"}
-_BASE_KEYS = {SLIDING: "rope.freq_base_swa", FULL: "rope.freq_base"}
 _USUAL_ROPE = {
     SLIDING: {"rope_type": "default", "rope_theta": 1e4},
     FULL: {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25},
 }
-# A frequency that is divided by this no longer rotates anything.
-_UNROTATED = 1e30
 
 
 def first_shared_layer(config: Fields) -> int:
@@ -238,46 +234,6 @@ class _Layers:
         config |= {"intermediate_size": widths[0], "use_double_wide_mlp": widths[-1] != widths[0]}
 
 
-class _ProportionalRope:
-    """Full attention rotates only its highest frequencies. llama.cpp rotates all, each divided by a number."""
-
-    def to_keys(self, fields: Fields, description: Description) -> None:
-        if fields.get("rope_scaling"):
-            raise computes_otherwise(fields, "rope_scaling", "scales this architecture only by its 'rope_parameters'")
-        both = Settings(fields.section("rope_parameters") or _USUAL_ROPE, CONFIG_NAME, "rope_parameters.")
-        for kind, key in _BASE_KEYS.items():
-            rope = Settings(both.section(kind), CONFIG_NAME, f"rope_parameters.{kind}.")
-            description.keys[key] = F32(rope.real("rope_theta"))
-            scaling = rope.get("rope_type", "default")
-            if scaling not in (known := ("default", "linear", "proportional") if kind == FULL else ("default",)):
-                raise computes_otherwise(rope, "rope_type", f"knows only {', '.join(known)} for these layers")
-            if kind == FULL:
-                description.vectors[DIVISORS] = _divisors(rope, scaling, description.keys[_HEAD_KEYS[0]])
-            refuse_unread(rope)
-        refuse_unread(both)
-
-    def to_fields(self, keys: Keys, read_vector: ReadVector, config: dict[str, Any]) -> None:
-        head = config["global_head_dim"]
-        divisors = read_vector(DIVISORS, head // 2) or ()
-        rotated = [each for each in divisors if each < _UNROTATED / 2]
-        if len(set(rotated)) != 1 or rotated != list(divisors[: len(rotated)]):
-            raise not_in_transformers(keys, _HEAD_KEYS[-1])
-        ropes = {kind: _USUAL_ROPE[kind] | {"rope_theta": keys.real(key, 1e4)} for kind, key in _BASE_KEYS.items()}
-        # transformers rounds down, so a fraction that is a little too small would lose a frequency.
-        fractions = ((2 * len(rotated) + spare) / head for spare in (0, 1))
-        ropes[FULL]["partial_rotary_factor"] = next(each for each in fractions if each * head // 2 == len(rotated))
-        ropes[FULL] |= {"factor": shortest_decimal(rotated[0])} if rotated[0] != 1 else {}
-        config["rope_parameters"] = ropes
-
-
-def _divisors(rope: Settings, scaling: str, head: int) -> list[float]:
-    limits.TENSORS.enforce(head)
-    fraction = rope.real("partial_rotary_factor", 1.0) if scaling == "proportional" else 1.0
-    if not 0 < (rotated := int(fraction * head // 2)) <= head // 2:
-        raise rope.invalid("partial_rotary_factor", "a part of the head that has at least two values")
-    return [1.0 if scaling == "default" else rope.real("factor", 1.0)] * rotated + [_UNROTATED] * (head // 2 - rotated)
-
-
 class _ExpertsAndCap:
     def to_keys(self, fields: Fields, description: Description) -> None:
         description.keys[CAP] = F32(0 if fields.get(CAP) is None else fields.real(CAP))
@@ -306,7 +262,7 @@ NAMES = gemma.NORM_NAMES | {
 }
 _ARCHITECTURE = Architecture(
     "gemma4",
-    [_Layers(), LayerInputs(), _ProportionalRope(), _ExpertsAndCap()],
+    [_Layers(), LayerInputs(), ProportionalRope(_USUAL_ROPE, "global_head_dim"), _ExpertsAndCap()],
     counts={key: name for key, name in USUAL_COUNTS.items() if key not in (WIDTH_KEY, _KEY_HEADS_KEY, *_HEAD_KEYS)}
     | {_HEAD_KEYS[0]: "global_head_dim", WINDOW_KEY: "sliding_window"},
     # With "vision", only the tokens of a picture see one another.

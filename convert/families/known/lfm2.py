@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from weightcast.families import parts
+from weightcast.families import parts, routing
 from weightcast.families.family import EXPERT, Fields, Spec
 from weightcast.families.roles import Kind, Role
 from weightcast.families.rules import Inverse, Multiply, Rule, Unflatten
@@ -17,17 +17,13 @@ from weightcast.runtimes.llama_cpp.keys import (
     Description,
     Keys,
     ReadVector,
-    computes_otherwise,
-    not_in_transformers,
 )
 from weightcast.runtimes.llama_cpp.recurrent import KEY_HEADS_KEY
 from weightcast.runtimes.llama_cpp.rope import Rope
 
-_CONVOLUTION = "conv"
-_NETWORK = "feed_forward", ("w1", "w3", "w2")
+CONVOLUTION = "conv"
+NETWORK = "feed_forward", ("w1", "w3", "w2")
 _EXPERT_BIAS, _EXPERT_BIAS_IN_GGUF = "feed_forward.expert_bias", "exp_probs_b.bias"
-# llama.cpp's number for this gating function.
-_SIGMOID = 2
 
 
 def _kind_of_layer(config: Fields, number: int) -> str:
@@ -35,20 +31,25 @@ def _kind_of_layer(config: Fields, number: int) -> str:
         return kind
     if not isinstance(numbers := config.get("full_attn_idxs"), list | None):
         raise config.invalid("full_attn_idxs", "a list of layers' numbers")
-    return FULL if numbers is None or number in numbers else _CONVOLUTION
+    return FULL if numbers is None or number in numbers else CONVOLUTION
+
+
+def convolution(config: Fields) -> list[Spec]:
+    hidden = config.count("hidden_size")
+    weights = [
+        parts.linear("conv.in_proj", 3 * hidden, hidden, Kind.MIXER),
+        Spec("conv.conv.weight", (hidden, 1, config.count("conv_L_cache")), Role(Kind.MIXER)),
+        parts.linear("conv.out_proj", hidden, hidden, Kind.MIXER),
+    ]
+    return [*weights, *map(parts.bias, weights if config.get("conv_bias") else ())]
 
 
 def _operator(config: Fields, number: int) -> Iterator[Spec]:
     """The convolution or the attention of a layer, and the layer's two norms."""
     hidden, heads, head = config.counts("hidden_size", "num_attention_heads", "head_dim")
     yield from (parts.norm(name, hidden) for name in ("operator_norm", "ffn_norm"))
-    if _kind_of_layer(config, number) == _CONVOLUTION:
-        weights = [
-            parts.linear("conv.in_proj", 3 * hidden, hidden, Kind.MIXER),
-            Spec("conv.conv.weight", (hidden, 1, config.count("conv_L_cache")), Role(Kind.MIXER)),
-            parts.linear("conv.out_proj", hidden, hidden, Kind.MIXER),
-        ]
-        yield from (*weights, *map(parts.bias, weights if config.get("conv_bias") else ()))
+    if _kind_of_layer(config, number) == CONVOLUTION:
+        yield from convolution(config)
     else:
         yield from parts.queries_keys_values(config)
         yield from (parts.norm(f"self_attn.{name}_layernorm", head) for name in "qk")
@@ -68,15 +69,15 @@ def _dense_width(config: Fields) -> int:
 
 
 def _dense_layer(config: Fields, number: int) -> list[Spec]:
-    return [*_operator(config, number), *parts.mlp(config, _dense_width(config), *_NETWORK)]
+    return [*_operator(config, number), *parts.mlp(config, _dense_width(config), *NETWORK)]
 
 
 def _layer_with_experts(config: Fields, number: int) -> Iterator[Spec]:
     yield from _operator(config, number)
     if number < config.count_or_zero("num_dense_layers"):
-        yield from parts.mlp(config, None, *_NETWORK)
+        yield from parts.mlp(config, None, *NETWORK)
         return
-    yield from parts.experts(config, config.count("moe_intermediate_size"), *_NETWORK)
+    yield from parts.experts(config, config.count("moe_intermediate_size"), *NETWORK)
     if config.get("use_expert_bias"):
         yield Spec(_EXPERT_BIAS, (config.count("num_experts"),), Role(Kind.ROUTER))
 
@@ -95,18 +96,17 @@ def _rules(config: Fields, number: int | None) -> Iterator[Rule]:
 
 class _Convolutions:
     def to_keys(self, fields: Fields, description: Description) -> None:
-        if fields.count("conv_L_cache") == 1:
-            raise computes_otherwise(fields, "conv_L_cache", "needs a convolution over two tokens or more")
+        recurrent.ensure_convolves(fields, "conv_L_cache")
         # transformers 4 prefers this spelling of the base, and transformers 5 ignores it.
         if fields.real("theta", base := description.keys["rope.freq_base"]) != base:
             raise fields.invalid("theta", "the same as rope_theta")
-        kinds = recurrent.kinds_of_layers(fields, _kind_of_layer, [_CONVOLUTION, FULL])
-        recurrent.ensure_both_kinds(kinds, _CONVOLUTION)
+        kinds = recurrent.kinds_of_layers(fields, _kind_of_layer, [CONVOLUTION, FULL])
+        recurrent.ensure_both_kinds(kinds, CONVOLUTION)
         recurrent.limit_to_layers(description, KEY_HEADS_KEY, kinds, FULL)
 
     def to_fields(self, keys: Keys, read_vector: ReadVector, config: dict[str, Any]) -> None:
         layers = recurrent.layers_having(keys, KEY_HEADS_KEY)
-        config["layer_types"] = [FULL if has_heads else _CONVOLUTION for has_heads in layers]
+        config["layer_types"] = [FULL if has_heads else CONVOLUTION for has_heads in layers]
 
 
 class _DenseWidth:
@@ -119,14 +119,11 @@ class _DenseWidth:
         config["block_auto_adjust_ff_dim"] = False
 
 
-class _Routing:
+class _Experts:
     def to_keys(self, fields: Fields, description: Description) -> None:
         fields.real("routed_scaling_factor")
-        dense, (layers, experts) = (
-            fields.count_or_zero("num_dense_layers"),
-            fields.counts("num_hidden_layers", "num_experts"),
-        )
-        description.keys |= {"leading_dense_block_count": U32(dense), "expert_gating_func": U32(_SIGMOID)}
+        layers, experts = fields.counts("num_hidden_layers", "num_experts")
+        dense = description.keys["leading_dense_block_count"] = U32(fields.count_or_zero("num_dense_layers"))
         if not fields.get("use_expert_bias"):
             # llama.cpp needs these, and zeros leave the choice as it is.
             limits.TENSORS.enforce(experts)
@@ -134,15 +131,13 @@ class _Routing:
             description.vectors |= {f"blk.{number}.{_EXPERT_BIAS_IN_GGUF}": zeros for number in range(dense, layers)}
 
     def to_fields(self, keys: Keys, read_vector: ReadVector, config: dict[str, Any]) -> None:
-        if keys.get("expert_gating_func") != _SIGMOID:
-            raise not_in_transformers(keys, "expert_gating_func")
         config["num_dense_layers"] = keys.count_or_zero("leading_dense_block_count")
         config |= {"use_expert_bias": True, "routed_scaling_factor": 1.0}
 
 
 _STEPS = Rope(["linear", "dynamic", "yarn"]), HeadsFillWidth(), _Convolutions()
-_PARTS = dict(zip(_NETWORK[1], ("gate", "up", "down"), strict=True))
-_ARCHITECTURE = Architecture(
+_PARTS = dict(zip(NETWORK[1], ("gate", "up", "down"), strict=True))
+ARCHITECTURE = Architecture(
     "lfm2",
     [*_STEPS, _DenseWidth()],
     counts=USUAL_COUNTS | {"shortconv.l_cache": "conv_L_cache"},
@@ -165,7 +160,7 @@ _ARCHITECTURE = Architecture(
 )
 _DEFAULTS = {"vocab_size": 65536, "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8}
 _DEFAULTS |= {"max_position_embeddings": 128000, "conv_L_cache": 3, "tie_word_embeddings": True}
-_DENSE = parts.DECODER._replace(
+DENSE = parts.DECODER._replace(
     model_type="lfm2",
     model_class="Lfm2ForCausalLM",
     layer=_dense_layer,
@@ -175,27 +170,27 @@ _DENSE = parts.DECODER._replace(
     aliases={"tie_embedding": "tie_word_embeddings"},
     spellings={r"^(?=(embed_tokens|layers|embedding_norm)\.)": "model."},
     adopted_code="modeling_lfm2.LFM2ForCausalLM",
-    layouts=[_ARCHITECTURE],
+    layouts=[ARCHITECTURE],
 )
-_WITH_EXPERTS = _DENSE._replace(
+_WITH_EXPERTS = DENSE._replace(
     model_type="lfm2_moe",
     model_class="Lfm2MoeForCausalLM",
     layer=_layer_with_experts,
     defaults={**_DEFAULTS, "hidden_size": 2048, "intermediate_size": 7168, "norm_eps": 1e-5, "rope_theta": 1e6}
     | {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 1792, "num_dense_layers": 2}
     | {"use_expert_bias": True, "routed_scaling_factor": 1.0},
-    aliases={**_DENSE.aliases, "num_local_experts": "num_experts"},
-    in_memory=lambda config: parts.stacked_experts(config.count("moe_intermediate_size"), *_NETWORK, "feed_forward"),
+    aliases={**DENSE.aliases, "num_local_experts": "num_experts"},
+    in_memory=lambda config: parts.stacked_experts(config.count("moe_intermediate_size"), *NETWORK, "feed_forward"),
     adopted_code="modeling_lfm2_moe.Lfm2MoeForCausalLM",
     layouts=[
-        _ARCHITECTURE._replace(
+        ARCHITECTURE._replace(
             name="lfm2moe",
-            steps=[*_STEPS, _Routing()],
-            counts={**_ARCHITECTURE.counts, "expert_count": "num_experts", "expert_used_count": "num_experts_per_tok"}
+            steps=[*_STEPS, _Experts(), routing.Scoring()],
+            counts={**ARCHITECTURE.counts, "expert_count": "num_experts", "expert_used_count": "num_experts_per_tok"}
             | {"expert_feed_forward_length": "moe_intermediate_size"},
-            assumed={**_ARCHITECTURE.assumed, "norm_topk_prob": [True]},
+            assumed={**ARCHITECTURE.assumed, "norm_topk_prob": [True]},
         )
     ],
 )
 
-FAMILIES = (_DENSE, _WITH_EXPERTS)
+FAMILIES = (DENSE, _WITH_EXPERTS)

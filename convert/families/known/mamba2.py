@@ -11,6 +11,7 @@ from weightcast.families.rules import Inverse, NegatedExponential, Rule, Unflatt
 from weightcast.formats.common import limits
 from weightcast.formats.gguf.metadata import U32
 from weightcast.runtimes.llama_cpp.keys import Description, Keys, ReadVector, computes_otherwise, not_in_transformers
+from weightcast.runtimes.llama_cpp.recurrent import ensure_convolves
 
 INNER_KEY = "ssm.inner_size"
 # transformers 5 writes infinity as an object.
@@ -91,8 +92,7 @@ class Mamba2(NamedTuple):
             raise fields.invalid(self.groups, f"a divisor of the mixer's {heads} heads")
         if inner % state:
             raise computes_otherwise(fields, self.state, f"needs a divisor of the mixer's width of {inner}")
-        if fields.count(self.kernel) == 1:
-            raise computes_otherwise(fields, self.kernel, "needs a convolution over two tokens or more")
+        ensure_convolves(fields, self.kernel)
         if fields.get("time_step_limit") not in _NO_LIMIT:
             raise computes_otherwise(fields, "time_step_limit", "never limits the time steps")
         for name in (self.inward_bias, self.outward_bias):

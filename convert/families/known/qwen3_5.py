@@ -25,10 +25,10 @@ from weightcast.runtimes.llama_cpp.keys import (
     computes_otherwise,
     not_in_transformers,
 )
+from weightcast.runtimes.llama_cpp.recurrent import LINEAR, listed_kind
 from weightcast.runtimes.llama_cpp.towers import VISION
 
-_LINEAR, _PERIOD = "linear_attention", "full_attention_interval"
-_OTHER_SPELLINGS = {"mamba": _LINEAR, "attention": FULL, "indexed_attention": FULL}
+_PERIOD = "full_attention_interval"
 MIXER_SIZES = "linear_num_key_heads", "linear_key_head_dim", "linear_num_value_heads", "linear_value_head_dim"
 # The matrices that feed linear attention, each with the parts that its rows hold.
 _INPUTS = {f"in_proj_{part}": (part,) for part in ("qkv", "z", "b", "a")}
@@ -39,11 +39,9 @@ NORM_RULES = [Rule(f"{name}.weight", operations=[Add(1.0)]) for name in (*_NORMS
 
 
 def kind_of_layer(config: Fields, number: int) -> str:
-    if (kinds := config.get("layer_types")) is None:
-        return _LINEAR if (number + 1) % config.count(_PERIOD) else FULL
-    if not isinstance(kinds, list) or len(kinds) != config.count("num_hidden_layers"):
-        raise config.invalid("layer_types", "a list with an entry for each layer")
-    return _OTHER_SPELLINGS.get(kind := str(kinds[number]), kind)
+    if (kind := listed_kind(config, number)) is None:
+        return LINEAR if (number + 1) % config.count(_PERIOD) else FULL
+    return FULL if kind == "indexed_attention" else kind
 
 
 def _mixer(config: Fields, inputs: Mapping[str, Sequence[str]]) -> Iterator[Spec]:
@@ -62,7 +60,7 @@ def attention(config: Fields, kind: str, inputs: Mapping[str, Sequence[str]] = _
     """A layer of this kind, apart from its feed-forward network."""
     first_norm, outward, second_norm = parts.frame(config)
     yield from (first_norm, second_norm)
-    if kind == _LINEAR:
+    if kind == LINEAR:
         yield from _mixer(config, inputs)
     else:
         queries, *others = parts.queries_keys_values(config)
@@ -116,7 +114,7 @@ class LinearLayers:
             raise computes_otherwise(fields, "linear_value_head_dim", "gives values the size of the keys")
         limits.TENSORS.enforce(layers := fields.count("num_hidden_layers"))
         kinds = [kind_of_layer(fields, number) for number in range(layers)]
-        description.keys[_PERIOD] = U32(period_of(fields, kinds, fields.count(_PERIOD), _LINEAR))
+        description.keys[_PERIOD] = U32(period_of(fields, kinds, fields.count(_PERIOD), LINEAR))
         if len(set(kinds)) == 1:
             cause = f"by its {CONFIG_NAME}, every layer of the model has {kinds[0]}, and llama.cpp aborts on that"
             raise UnsupportedError(cause, NOT_IN_GGUF_REMEDY)
@@ -131,10 +129,10 @@ class LinearLayers:
         # Other writers give this to models with experts too, where no layer uses it.
         keys.get("feed_forward_length")
         layers = config["num_hidden_layers"]
-        config["layer_types"] = pattern(keys.count(_PERIOD, 4), layers, _LINEAR)
+        config["layer_types"] = pattern(keys.count(_PERIOD, 4), layers, LINEAR)
         # Newer releases of llama.cpp prefer this list.
         if isinstance(flags := keys.get("attention.recurrent_layers"), list):
-            config["layer_types"] = [_LINEAR if flag else FULL for flag in flags[:layers]]
+            config["layer_types"] = [LINEAR if flag else FULL for flag in flags[:layers]]
 
 
 class _Rope(InterleavedRope):

@@ -44,6 +44,7 @@ USUAL_NAMES = {
 _SMALL_MATRICES: tuple[str, ...] = ("ffn_gate_inp.weight", "position_embd.weight", "ssm_conv1d.weight", "_exps.bias")
 # Mamba 2 has its vectors as columns, and a row of its norm for each group.
 _SMALL_MATRICES += (".ssm_a", ".ssm_d", "ssm_norm.weight", "shortconv.conv.weight", "token_types.weight")
+_SMALL_MATRICES += tuple(f"ssm_conv1d_{part}.weight" for part in "qkv")
 
 
 class Placed(NamedTuple):

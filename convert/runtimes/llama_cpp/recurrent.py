@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 
 from weightcast.families.family import Fields
+from weightcast.families.settings import Settings
 from weightcast.formats.common import limits
 from weightcast.formats.common.errors import UnsupportedError
 from weightcast.formats.gguf.metadata import I32, Array
@@ -12,7 +13,7 @@ from weightcast.runtimes.llama_cpp.keys import NOT_IN_GGUF_REMEDY, Description, 
 
 LINEAR = "linear_attention"
 KEY_HEADS_KEY = "attention.head_count_kv"
-_OLDER_KINDS = {"mamba": LINEAR, "attention": FULL}
+_OTHER_SPELLINGS = {"mamba": LINEAR, "attention": FULL}
 
 
 def listed_kind(config: Fields, number: int, field: str = "layer_types") -> str | None:
@@ -21,7 +22,7 @@ def listed_kind(config: Fields, number: int, field: str = "layer_types") -> str 
         return None
     if not isinstance(kinds, list) or len(kinds) != config.count("num_hidden_layers"):
         raise config.invalid(field, "a list with an entry for each layer")
-    return _OLDER_KINDS.get(kind := str(kinds[number]), kind)
+    return _OTHER_SPELLINGS.get(kind := str(kinds[number]), kind)
 
 
 def kinds_of_layers(
@@ -39,6 +40,11 @@ def ensure_both_kinds(kinds: Sequence[str], recurrent: str) -> None:
         if kind not in kinds:
             cause = f"by its {CONFIG_NAME}, no layer of the model has {kind}, and llama.cpp aborts on that"
             raise UnsupportedError(cause, NOT_IN_GGUF_REMEDY)
+
+
+def ensure_convolves(config: Settings, field: str) -> None:
+    if config.get(field) == 1:
+        raise computes_otherwise(config, field, "needs a convolution over two tokens or more")
 
 
 def limit_to_layers(description: Description, key: str, kinds: Sequence[str], *having: str) -> None:
