@@ -71,7 +71,8 @@ def for_llama_cpp(model: Model, config: Config, context: PlanContext, text_only:
     tensors = _laid_out(inventory, fields)
     has_towers = family.section or not inventory.ignored.keys() <= _NOT_MISSED.keys()
     projectors = _projectors(model, config, context) if has_towers and not text_only else []
-    _describe_ignored(inventory.ignored, projectors, context, text_only)
+    is_explained = text_only or any(each.code == "text-only" for each in context.remarks.records)
+    _describe_ignored(inventory.ignored, projectors, context, is_explained)
     if any(".nextn." in name for name in tensors):
         description.keys |= {"block_count": U32(description.keys["block_count"] + 1), HEAD_COUNT_KEY: U32(1)}
     tensors |= {name: vector(name, values) for name, values in description.vectors.items()}
@@ -206,7 +207,7 @@ def _zeros_for_unused(config: Fields, like: Tensor) -> dict[str, Tensor]:
 
 
 def _describe_ignored(
-    ignored: Mapping[str, Sequence[Tensor]], projectors: Sequence[Model], context: PlanContext, text_only: bool
+    ignored: Mapping[str, Sequence[Tensor]], projectors: Sequence[Model], context: PlanContext, is_explained: bool
 ) -> None:
     taken = {each.name for part in projectors for tensor in part.tensors.values() for each in origins_of(tensor)}
     for purpose, tensors in ignored.items():
@@ -215,7 +216,7 @@ def _describe_ignored(
         context.remarks.left_out += names
         amount = counted(len(names), "tensor")
         # A tower may have layers that its projector never uses.
-        if reason := _NOT_MISSED.get(purpose, f"for {purpose}" if text_only or len(names) < len(tensors) else None):
+        if reason := _NOT_MISSED.get(purpose, f"for {purpose}" if is_explained or len(names) < len(tensors) else None):
             context.note("tensors-left-out", f"Left out {amount} {reason}: {listed(names, 2)}.", tensors=names)
         else:
             written = "and its vision part are" if projectors else "is"

@@ -64,7 +64,8 @@ def vision_part(model: Model, config: Config, context: PlanContext) -> Model | N
                 tensors[name] = _embedding_of(token, model, text)
             reason = ""
     if reason:
-        context.warn("text-only", f"The model won't see pictures, since {reason}.")
+        names = [origin_of(tensor).name for tensor in own.values()]
+        context.warn("text-only", f"Only the language model is written, since {reason}.", tensors=names)
         return None
     if tower.audio and (own := _tensors_for(AUDIO, model, family)):
         with _in_tower(AUDIO, "To write the model without it, add --exclude '*audio*'."):
