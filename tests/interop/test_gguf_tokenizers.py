@@ -1,69 +1,38 @@
 """llama.cpp must turn text into the ids that the tokenizer's own library gives, and so must the rebuilt files."""
 
+import base64
 import io
 import json
-import random
 import re
 import shutil
-import unicodedata
+from functools import partial
 from itertools import filterfalse
 from pathlib import Path
 
-import gguf
 import pytest
 import sentencepiece
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, GemmaTokenizer, LlamaTokenizer, Qwen2Tokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+from transformers.integrations.mistral.tokenizer import MistralConverter
 
-from support import ROOT, llama_cpp
 from support.tokenizer_files import Remarks, keys_of, rebuild, write_json, write_tokenizer
-from weightcast.formats.gguf.metadata import F32, I32, Array
-from weightcast.runtimes.llama_cpp.tokenizers.steps import SPLITTINGS
-
-ODDITIES = (
-    "Don't say I'LL or we'Ve: it's McDonald's HTTPServer, iPhone and snake_case_name/path//to/\n"
-    "1 12 123 1234 12345 3.14159 1,000,000 x86_64 ٣٤٥ ½ Ⅷ\n"
-    "a  b   c    d" + " " * 37 + "e\t\tf \t g\n\n\nh \n i\r\n\r\nj\u00a0k\u3000l  \n"
-    "你好，世界。今日は良い天気ですね。안녕하세요 Привет, мир! Γειά σου مرحبا नमस्ते दुनिया สวัสดีครับ\n"  # noqa: RUF001
-    "naïve café Äpfel Straße 🦙 👩‍👩‍👧 🇩🇪 ✅!!! ...??? <<=>> ```py\n"
+from support.tokenizing import (
+    ODDITIES,
+    TEXT,
+    TRAINING,
+    check_ids,
+    ends_in_llama_cpp,
+    ids_in_llama_cpp,
+    library_ids,
+    without_marks,
 )
-# The training text has each oddity often enough for merges to form across every boundary that a wrong rule would move.
-TRAINING = (ROOT / "LICENSE").read_text() + (ROOT / "convert/transforms/base.py").read_text() + ODDITIES * 20
-_WORDS = re.findall(r"\s|\S{1,4}", ODDITIES)
-TEXT = (
-    "Once "
-    + (ROOT / "CONTRIBUTING.md").read_text()
-    + (ROOT / "convert/models/config.py").read_text()
-    + ODDITIES
-    + "".join(random.Random(0).choices(_WORDS, k=3000))
-)
-
-
-def write_gguf(path, keys):
-    """The reference library writes the file, which needs no tensors."""
-    writer = gguf.GGUFWriter(path, "llama")
-    kinds = {bool: "BOOL", str: "STRING", I32: "INT32", F32: "FLOAT32"}
-    for key, value in keys.items():
-        if isinstance(value, Array):
-            writer.add_key_value(key, value, gguf.GGUFValueType.ARRAY, gguf.GGUFValueType[kinds[value.item_type]])
-        else:
-            writer.add_key_value(key, value, gguf.GGUFValueType[kinds.get(type(value), "UINT32")])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.close()
-    return path
+from weightcast.runtimes.llama_cpp.tokenizers.steps import KIMI_PARTS, SPLITTINGS
 
 
 @pytest.fixture
 def llama_ids(tmp_path):
-    def tokenize(keys, text):
-        (tmp_path / "text").write_bytes(text.encode())
-        model = write_gguf(tmp_path / "vocabulary.gguf", keys)
-        return json.loads(
-            llama_cpp.run("llama-tokenize", "-m", model, "--ids", "--no-escape", "-f", tmp_path / "text").stdout
-        )
-
-    return tokenize
+    return partial(ids_in_llama_cpp, tmp_path)
 
 
 @pytest.fixture
@@ -73,30 +42,23 @@ def folder(tmp_path):
 
 
 @pytest.fixture
-def check(tmp_path, llama_ids):
-    def compare(keys, expected, text=TEXT):
-        """Returns the rebuilt tokenizer, as transformers loads it."""
-        assert llama_ids(keys, text) == expected
-        back = rebuild(keys, tmp_path / "back")
-        assert library_ids(back, text) == expected
-        loaded = AutoTokenizer.from_pretrained(back)
-        assert loaded(text).input_ids == expected
-        return loaded
-
-    return compare
-
-
-def library_ids(folder, text=TEXT):
-    return Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
+def check(tmp_path):
+    return partial(check_ids, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("name", "pre"), [("HuggingFaceTB/SmolLM2-135M-Instruct", "smollm"), ("openai-community/gpt2", "gpt-2")]
+    ("name", "pre"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "smollm"),
+        ("HuggingFaceTB/SmolVLM-256M-Instruct", "smollm"),
+        ("ibm-granite/granite-4.0-350m", "dbrx"),
+        ("openai-community/gpt2", "gpt-2"),
+    ],
 )
 def test_published_tokenizers(hub_folder, check, name, pre):
     source = Path(hub_folder(name))
     config = json.loads((source / "config.json").read_text())
-    keys = keys_of(source, config["vocab_size"], config)
+    keys = keys_of(source, config.get("text_config", config)["vocab_size"], config)
     assert keys["tokenizer.ggml.pre"] == pre
     text = f"<|im_start|>user\n{TEXT}<|im_end|>\n <|endoftext|> end"
     rebuilt, original = check(keys, library_ids(source, text), text), AutoTokenizer.from_pretrained(source)
@@ -131,10 +93,6 @@ def train_byte_level(splits, use_regex=False, ignore_merges=False):
 def save(tokenizer, folder):
     tokenizer.save(str(folder / "tokenizer.json"))
     write_json(folder / "tokenizer_config.json", {"bos_token": "<|begin|>", "eos_token": "<|stop|>"})
-
-
-def without_marks(text):
-    return "".join(char for char in text if char.isascii() or unicodedata.category(char) not in ("Mn", "Mc", "Lu"))
 
 
 @pytest.mark.parametrize("pre", [name for name, rule in SPLITTINGS.items() if not rule.nearest])
@@ -274,9 +232,7 @@ def test_llama_cpp_stops_at_each_listed_end(folder, tmp_path):
     tokenizer.add_special_tokens(ends)
     save(tokenizer, folder)
     write_json(folder / "generation_config.json", {"eos_token_id": list(map(tokenizer.token_to_id, ends))})
-    model = write_gguf(tmp_path / "model.gguf", keys_of(folder, 1536))
-    log = llama_cpp.run("llama-tokenize", "-m", model, "-p", "a").stderr
-    assert set(re.findall(r"EOG token += \d+ '(.*)'", log)) == {*ends, "<|stop|>"}
+    assert ends_in_llama_cpp(tmp_path, keys_of(folder, 1536)) == {*ends, "<|stop|>"}
 
 
 def test_gpt_oss_stops_after_an_answer_or_a_call_but_not_after_its_thoughts(folder, tmp_path):
@@ -287,8 +243,7 @@ def test_gpt_oss_stops_after_an_answer_or_a_call_but_not_after_its_thoughts(fold
     ends = ["<|return|>", "<|endoftext|>", "<|call|>"]
     write_json(folder / "generation_config.json", {"eos_token_id": list(map(tokenizer.token_to_id, ends))})
     keys = keys_of(folder, 1536)
-    log = llama_cpp.run("llama-tokenize", "-m", write_gguf(tmp_path / "model.gguf", keys), "-p", "a").stderr
-    assert set(re.findall(r"EOG token += \d+ '(.*)'", log)) == set(ends)
+    assert ends_in_llama_cpp(tmp_path, keys) == set(ends)
     stops = json.loads((rebuild(keys, tmp_path / "back") / "generation_config.json").read_text())["eos_token_id"]
     assert list(map(tokenizer.id_to_token, stops)) == ["<|return|>", "<|call|>"]
 
@@ -299,3 +254,97 @@ def test_named_chat_templates_reach_transformers(folder, tmp_path):
     tokenizer.save_pretrained(folder)
     back = rebuild(keys_of(folder), tmp_path / "back")
     assert AutoTokenizer.from_pretrained(back).chat_template == tokenizer.chat_template
+
+
+@pytest.mark.parametrize(
+    ("eos", "ends"),
+    [
+        ("<|endoftext|>", ["<|endoftext|>", "<|user|>", "<|observation|>"]),
+        ("<|eot|>", ["<|end_of_text|>", "<|eom|>", "<|eot|>"]),
+        ("<|assistant_end|>", ["</s>", "<|assistant_end|>", "<|tools_suffix|>"]),
+        ("[e~[", ["[e~["]),
+        ("[EOS]", ["<|im_end|>"]),
+        ("<|own|>", ["<|return|>", "<|call|>", "<|tool_response>", "<eos>", "</s>", "[EOS]", "[EOT]", "<a>", "<b>"]),
+        ("<|own|>", ["<turn|>", "<end_of_utterance>", "<a>", "<b>"]),
+    ],
+    ids=["glm", "llama4", "apertus", "minimax", "kimi", "many", "more"],
+)
+def test_the_chats_of_current_families_end(folder, tmp_path, eos, ends):
+    tokenizer = train_byte_level([], use_regex=True)
+    tokenizer.add_special_tokens([eos, *ends])
+    save(tokenizer, folder)
+    write_json(folder / "tokenizer_config.json", {"eos_token": eos})
+    write_json(folder / "generation_config.json", {"eos_token_id": list(map(tokenizer.token_to_id, ends))})
+    # llama.cpp takes </s> for an ordinary token in a vocabulary that has Gemma 4's call.
+    expected = {eos, *ends} - ({"</s>"} if "<|tool_response>" in ends else set())
+    assert ends_in_llama_cpp(tmp_path, keys_of(folder, 1536)) == expected
+
+
+def test_falcon_h1_gets_the_nearest_rule_and_comes_back_with_its_own(folder, llama_ids, tmp_path):
+    [pattern] = SPLITTINGS["tekken"].patterns
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Punctuation("contiguous"),
+            pre_tokenizers.Split(Regex(pattern), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+            pre_tokenizers.Split(Regex("[0-9]"), "isolated"),
+        ]
+    )
+    options = {"initial_alphabet": pre_tokenizers.ByteLevel.alphabet(), "special_tokens": ["<|begin|>", "<|stop|>"]}
+    tokenizer.train_from_iterator([TRAINING], trainers.BpeTrainer(vocab_size=1500, show_progress=False, **options))
+    save(tokenizer, folder)
+    keys = keys_of(folder, 1536)
+    text = re.sub(r"\s\s+(?=[^\w\s]|_)", " ", without_marks(TEXT))
+    assert llama_ids(keys, text) == tokenizer.encode(text).ids
+    assert library_ids(rebuild(keys, tmp_path / "back")) == tokenizer.encode(TEXT).ids
+
+
+def test_gemma4_keeps_its_merges_and_shows_its_calls(folder, check, tmp_path):
+    marks = ["<|turn>", "<turn|>", "<|tool_call>", "<|tool_response>"]
+    train_sentencepiece(tmp_path, **GEMMA | {"user_defined_symbols": [*GEMMA["user_defined_symbols"], *marks]})
+    original = GemmaTokenizer.from_pretrained(tmp_path, add_bos_token=True, extra_special_tokens=marks)
+    original.save_pretrained(folder)
+    keys, text = keys_of(folder, 1216), f"<|turn>user\n{TEXT}<turn|>\n<|tool_call> a"
+    assert keys["tokenizer.ggml.model"] == "gemma4"
+    types = dict(zip(keys["tokenizer.ggml.tokens"], keys["tokenizer.ggml.token_type"], strict=True))
+    assert [types[mark] for mark in marks] == [3, 3, 4, 4]
+    rebuilt = check(keys, library_ids(folder, text), text)
+    assert rebuilt.decode(rebuilt("a<|tool_call> b").input_ids, skip_special_tokens=True) == "a b"
+    assert ends_in_llama_cpp(tmp_path, keys) >= {"<eos>", "<turn|>", "<|tool_response>"}
+
+
+def ranked_bytes(hub_folder):
+    """The start of GPT-2's vocabulary, which is in the order of its merges, as transformers spells it in bytes."""
+    vocab = json.loads((Path(hub_folder("openai-community/gpt2")) / "vocab.json").read_text())
+    byte_of = {char: byte for byte, char in bytes_to_unicode().items()}
+    return [base64.b64encode(bytes(map(byte_of.get, text))).decode() for text in sorted(vocab, key=vocab.get)[:3000]]
+
+
+def test_tekken_json_gives_the_ids_that_transformers_makes_of_it(hub_folder, folder, check):
+    config = {"default_vocab_size": 2900, "default_num_special_tokens": 20, "version": "v11"}
+    special = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "<pad>"]
+    document = {
+        "config": config | {"pattern": SPLITTINGS["tekken"].patterns[0], "num_vocab_tokens": 3000},
+        "vocab": [{"rank": rank, "token_bytes": text} for rank, text in enumerate(ranked_bytes(hub_folder))],
+        "special_tokens": [{"rank": rank, "token_str": text, "is_control": True} for rank, text in enumerate(special)],
+    }
+    write_json(folder / "tekken.json", document)
+    text = f"[INST]{without_marks(TEXT)}[/INST]<SPECIAL_19>"
+    expected = MistralConverter(str(folder / "tekken.json")).converted().encode(text, add_special_tokens=False).ids
+    assert check(keys_of(folder, 2900), [1, *expected], text).eos_token == "</s>"
+
+
+def test_kimi_gives_the_ids_of_the_merges_that_its_ranks_came_from(hub_folder, folder, check):
+    lines = [f"{text} {rank}\n" for rank, text in enumerate(ranked_bytes(hub_folder))]
+    (folder / "tiktoken.model").write_text("".join(lines))
+    (folder / "tokenization_kimi.py").write_text("\n".join(f'r"""{part}""",' for part in KIMI_PARTS))
+    added = {"3000": {"content": "[EOS]", "special": True}}
+    write_json(folder / "tokenizer_config.json", {"eos_token": "[EOS]", "added_tokens_decoder": added})
+    document = json.loads((Path(hub_folder("openai-community/gpt2")) / "tokenizer.json").read_text())["model"]
+    vocab = {text: index for text, index in document["vocab"].items() if index < 3000}
+    reference = Tokenizer(models.BPE(vocab, [tuple(merge.split()) for merge in document["merges"][: 3000 - 256]]))
+    split = pre_tokenizers.Split(Regex("|".join(KIMI_PARTS)), "isolated")
+    reference.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    text = without_marks(TEXT).lower()
+    check(keys_of(folder, 3008), [*reference.encode(text).ids, 3000], f"{text}[EOS]")

@@ -63,7 +63,8 @@ def json_choices():
     """Each choice is a tokenizer's files, of which the input replaces the first."""
     pairs, texts = tiny.byte_level_document(), tiny.byte_level_document()
     texts["model"] |= {"merges": _merge_lines(texts), "ignore_merges": True}
-    documents = [_json(document) for document in (pairs, texts, tiny.byte_fallback_document())]
+    others = (tiny.byte_fallback_document(), tiny.wordpiece_document(), tiny.unigram_document())
+    documents = [_json(document) for document in (pairs, texts, *others)]
     return [{"tokenizer.json": data, "tokenizer_config.json": _json(SETTINGS)} for data in documents]
 
 
@@ -81,6 +82,15 @@ def settings_choices():
     return [configured, *({name: data} | files for name, data in files.items())]
 
 
+def sentencepiece_choices():
+    unigram = tiny.sentencepiece_model(trainer={3: 1, 35: 0}, normalizer={2: tiny.character_map(), 4: 1})
+    shifted = {
+        "sentencepiece.bpe.model": unigram,
+        "tokenizer_config.json": _json({"tokenizer_class": "XLMRobertaTokenizer"}),
+    }
+    return [{"tokenizer.model": tiny.sentencepiece_model()}, {"tokenizer.model": unigram}, shifted]
+
+
 def target(choices):
     def seeds():
         return [bytes([number]) + next(iter(files.values())) for number, files in enumerate(choices)]
@@ -95,5 +105,6 @@ def target(choices):
 TARGETS = {
     "tokenizer-json": target(json_choices()),
     "tokenizer-settings": target(settings_choices()),
-    "sentencepiece": target([{"tokenizer.model": tiny.sentencepiece_model()}]),
+    "sentencepiece": target(sentencepiece_choices()),
+    "token-lists": target([tiny.word_list_files(), tiny.kimi_files(), {"tekken.json": _json(tiny.tekken_document())}]),
 }

@@ -1,10 +1,12 @@
 """Tiny tokenizers, written without any library. Each has at most 320 tokens, and its first three are special."""
 
+import base64
 import json
 import struct
 from pathlib import Path
 
 from weightcast.places import place_at
+from weightcast.runtimes.llama_cpp.tokenizers.steps import KIMI_PARTS, SPLITTINGS
 from weightcast.runtimes.llama_cpp.tokenizers.to_files import tokenizer_files
 from weightcast.runtimes.llama_cpp.tokenizers.to_keys import tokenizer_keys
 
@@ -96,6 +98,73 @@ def byte_fallback_document():
         "normalizer": {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, to_mark]},
         "post_processor": template("<s>", "$A"),
         "decoder": {"type": "Sequence", "decoders": [to_space, {"type": "ByteFallback"}, {"type": "Fuse"}, strip]},
+    }
+
+
+def wordpiece_document(**normalizer):
+    letters = _LETTERS[1:]
+    tokens = [*SPECIAL, *letters, *(f"##{letter}" for letter in letters), "the", "##ing", "#", "##", "###", "▁", "##▁a"]
+    model = {"type": "WordPiece", "unk_token": "<unk>", "continuing_subword_prefix": "##"}
+    model |= {"max_input_chars_per_word": 100, "vocab": {text: index for index, text in enumerate(tokens)}}
+    options = {"clean_text": True, "handle_chinese_chars": True, "strip_accents": None, "lowercase": True}
+    return _document([], []) | {
+        "normalizer": {"type": "BertNormalizer", **options, **normalizer},
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "post_processor": {"type": "BertProcessing", "cls": ["<s>", 1], "sep": ["</s>", 2]},
+        "model": model,
+    }
+
+
+def character_map(characters=b"\t\n\r"):
+    """A map that turns these into spaces. Its root has the offset 128, and their leaves the offset 64."""
+    nodes = [128 << 10, *[0] * 255]
+    for byte in characters:
+        nodes[128 ^ byte], nodes[128 ^ 64 ^ byte] = 64 << 10 | 256 | byte, 1 << 31
+    return struct.pack("<257I", 1024, *nodes) + b" \0"
+
+
+def unigram_document():
+    metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
+    vocab = [[text, score] for text, score, kind in pieces() if kind != 6]
+    return _document([], []) | {
+        "normalizer": {"type": "Precompiled", "precompiled_charsmap": base64.b64encode(character_map()).decode()},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, metaspace]},
+        "post_processor": {"type": "RobertaProcessing", "cls": ["<s>", 1], "sep": ["</s>", 2]},
+        "model": {"type": "Unigram", "unk_id": 0, "vocab": vocab, "byte_fallback": False},
+    }
+
+
+def ranked_tokens():
+    """Runs of bytes in Base64, in the order of their ranks."""
+    words = [merge.replace(" ", "").replace("_", " ").encode() for merge in _MERGES]
+    return [base64.b64encode(token).decode() for token in (*(bytes([byte]) for byte in range(256)), *words)]
+
+
+def tekken_document():
+    [pattern] = SPLITTINGS["tekken"].patterns
+    return {
+        "config": {"pattern": pattern, "default_vocab_size": 272, "default_num_special_tokens": 4},
+        "vocab": [{"rank": rank, "token_bytes": text} for rank, text in enumerate(ranked_tokens())],
+        "special_tokens": [{"rank": rank, "token_str": text} for rank, text in enumerate(SPECIAL)],
+    }
+
+
+def kimi_files():
+    lines = "".join(f"{text} {rank}\n" for rank, text in enumerate(ranked_tokens()))
+    settings = {"eos_token": "[EOS]", "added_tokens_decoder": {"270": added_token(270, "[EOS]")}}
+    texts = {
+        "tiktoken.model": lines,
+        "tokenization_kimi.py": "\n".join(KIMI_PARTS),
+        "tokenizer_config.json": json.dumps(settings),
+    }
+    return {name: text.encode() for name, text in texts.items()}
+
+
+def word_list_files():
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "##b", "the"]
+    return {
+        "vocab.txt": "".join(f"{word}\n" for word in words).encode(),
+        "tokenizer_config.json": b'{"tokenizer_class": "BertTokenizer"}',
     }
 
 

@@ -148,6 +148,9 @@ def add_class_defaults(vocabulary: Vocabulary, settings: Settings) -> None:
         return
     if "cls" not in ids or "sep" not in ids:
         raise DamagedError(f"the vocabulary lacks the cls_token or the sep_token, which {name} adds to each text")
+    if name == _BERT and "added_tokens_decoder" not in settings.tokenizer:
+        # added_tokens.json has no flags, and transformers looks for its words after it has lowered their case.
+        settings.added = [token._replace(normalized=token.text not in settings.special) for token in settings.added]
     vocabulary.frame = {"bos": ids["cls"], "eos": ids["sep"]}
     vocabulary.pair = [ids["cls"], None, *[ids["sep"]] * (1 if name == _BERT else 2), None, ids["sep"]]
 
