@@ -116,6 +116,10 @@ class Family(NamedTuple):
     # One record for each runtime that lays the model out differently, such as llama.cpp's `Architecture`.
     layouts: Sequence[object] = ()
 
+    @property
+    def language_type(self) -> str:
+        return self.wrapped_type or self.model_type
+
     def layout(self, kind: type[_Layout]) -> _Layout | None:
         return next((each for each in self.layouts if isinstance(each, kind)), None)
 

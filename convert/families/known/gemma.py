@@ -23,7 +23,7 @@ def _layer(config: Fields, number: int) -> Iterator[Spec]:
     yield from (
         parts.norm(f"post_{name}_layernorm", config.count("hidden_size")) for name in ("attention", "feedforward")
     )
-    yield from parts.head_norms(config) if config.family.model_type != "gemma2" else ()
+    yield from parts.head_norms(config) if config.family.language_type != "gemma2" else ()
     yield from map(parts.bias, [*inputs, frame[1]] if config.get("attention_bias") else ())
 
 

@@ -90,7 +90,7 @@ class _RecordedType:
     """To llama.cpp, GLM-4.7-Flash is DeepSeek V3. A file without this record comes back as that, which is equal."""
 
     def to_keys(self, fields: Fields, description: Description) -> None:
-        description.recorded[MODEL_TYPE_KEY] = fields.family.model_type
+        description.recorded[MODEL_TYPE_KEY] = fields.family.language_type
 
     def to_fields(self, keys: Keys, read_vector: ReadVector, config: dict[str, Any]) -> None:
         keys.get(MODEL_TYPE_KEY)

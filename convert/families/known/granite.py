@@ -135,7 +135,7 @@ class _HybridLayers:
             recurrent.limit_to_layers(description, KEY_HEADS_KEY, kinds, FULL)
         else:
             # The file is that of an earlier Granite, whose tensors have other names.
-            description.recorded[MODEL_TYPE_KEY] = fields.family.model_type
+            description.recorded[MODEL_TYPE_KEY] = fields.family.language_type
 
     def to_fields(self, keys: Keys, read_vector: ReadVector, config: dict[str, Any]) -> None:
         keys.get(MODEL_TYPE_KEY)

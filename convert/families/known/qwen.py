@@ -18,7 +18,7 @@ def _qwen2_layer(config: Fields, number: int) -> list[Spec]:
 def _qwen3_layer(config: Fields, number: int) -> Iterator[Spec]:
     frame, inputs = parts.frame(config), parts.queries_keys_values(config)
     yield from (*frame, *inputs, *parts.head_norms(config))
-    if config.family.model_type.endswith("moe") and not is_dense(config, number):
+    if config.family.language_type.endswith("moe") and not is_dense(config, number):
         yield from parts.experts(config, config.count("moe_intermediate_size"))
     else:
         yield from parts.mlp(config)

@@ -46,9 +46,8 @@ class IgnoredWindow(NamedTuple):
         if self.is_recorded:
             description.keys[WINDOW_KEY] = U32(window)
         if 0 < window < length and (kinds is None or SLIDING in kinds):
-            model_type = fields.family.wrapped_type or fields.family.model_type
             description.recorded |= {"context_length": U32(window), WINDOW_KEY: U32(window)}
-            description.recorded |= {FULL_LENGTH_KEY: U32(length), MODEL_TYPE_KEY: model_type}
+            description.recorded |= {FULL_LENGTH_KEY: U32(length), MODEL_TYPE_KEY: fields.family.language_type}
             if kinds is not None and FULL in kinds:
                 description.recorded[LAYER_TYPES_KEY] = Array(str, kinds)
 

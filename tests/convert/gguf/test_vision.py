@@ -151,6 +151,11 @@ def test_an_unknown_language_model_is_refused_by_its_type(source, output):
         weightcast.convert(edit_config(source, text_config=TEXT | {"model_type": "heron"}), output)
 
 
+@pytest.mark.parametrize("inner", [{"model_type": "gemma2"}, {"model_type": "qwen3_moe", "num_experts": 2}])
+def test_a_wrapped_language_model_has_the_tensors_that_it_has_alone(inner):
+    assert shapes_of(WHOLE | {"text_config": CONFIG | inner}) == shapes_of(CONFIG | inner)
+
+
 def test_a_wrapped_mistral_comes_back_with_its_window(source, output, tmp_path):
     text = CONFIG | {"model_type": "mistral", "sliding_window": 32, "intermediate_size": 32}
     weightcast.convert(edit_config(source, text_config=text), output)
