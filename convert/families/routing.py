@@ -4,7 +4,7 @@ The first layers are dense. In the others a router scores each expert, chooses s
 those, and a shared expert serves every token.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from weightcast.families import parts
@@ -33,7 +33,12 @@ COUNTS |= {"expert_feed_forward_length": "moe_intermediate_size", "expert_shared
 REALS = {"expert_weights_scale": "routed_scaling_factor"}
 NAMES = {_BIAS: "exp_probs_b.bias"}
 # transformers takes the last three for granted, and the makers' own code reads them.
-ASSUMED = {**SILU, "scoring_func": ["sigmoid"], "topk_method": ["noaux_tc"], "moe_layer_freq": [1]}
+ASSUMED: dict[str, Sequence[Any]] = {
+    **SILU,
+    "scoring_func": ["sigmoid"],
+    "topk_method": ["noaux_tc"],
+    "moe_layer_freq": [1],
+}
 UNUSED = ["num_nextn_predict_layers", "ep_size", "aux_loss_alpha", "seq_aux", "moe_router_dtype"]
 # A family is this with its own fields replaced. A default for `mlp_layer_types` says that its class heeds that list.
 DECODER = parts.DECODER._replace(

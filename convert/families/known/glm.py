@@ -55,9 +55,11 @@ def _has_indexer(config: Fields, number: int) -> bool:
 def _idle_indexers(config: Fields) -> dict[str, tuple[int, ...]]:
     """Build 9222 of llama.cpp demands an indexer in every layer."""
     layers = (each for each in range(config.count("num_hidden_layers")) if not _has_indexer(config, each))
-    specs = [(*spec.name.rsplit(".", 1), spec.shape) for spec in latent_attention.indexer(config)]
-    names = latent_attention.INDEXER_NAMES
-    return {f"blk.{number}.{names[module]}.{leaf}": shape for number in layers for module, leaf, shape in specs}
+    shapes = {}
+    for spec in latent_attention.indexer(config):
+        module, _, leaf = spec.name.rpartition(".")
+        shapes[f"{latent_attention.INDEXER_NAMES[module]}.{leaf}"] = spec.shape
+    return {f"blk.{number}.{name}": shape for number in layers for name, shape in shapes.items()}
 
 
 class _IgnoredIndexer:

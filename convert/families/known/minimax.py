@@ -46,7 +46,10 @@ class _MakersFields:
 
 
 _SCORING = routing.Scoring(is_implied=lambda keys: False)
-_RESIDUAL_SCALES = {f"layernorm_{name}_beta": [1.0] for name in ("full_attention", "linear_attention", "mlp")}
+# transformers takes these for granted, as llama.cpp does.
+_GRANTED: dict[str, list[Any]] = {"scoring_func": ["sigmoid"], "use_routing_bias": [True], "sliding_window": [None]}
+_GRANTED |= {"use_qk_norm": [True], "qk_norm_type": ["per_layer"], "shared_intermediate_size": [0, None]}
+_GRANTED |= {f"layernorm_{name}_beta": [1.0] for name in ("full_attention", "linear_attention", "mlp")}
 
 FAMILIES = (
     parts.DECODER._replace(
@@ -66,10 +69,7 @@ FAMILIES = (
                 "minimax-m2",
                 [PartialRope(["linear", "dynamic", "yarn"]), _MakersFields(), _SCORING],
                 counts=USUAL_COUNTS | EXPERT_COUNTS | {"expert_feed_forward_length": "intermediate_size"},
-                # transformers takes all but the first for granted.
-                assumed={**SILU, "scoring_func": ["sigmoid"], **_RESIDUAL_SCALES}
-                | {"use_routing_bias": [True], "use_qk_norm": [True], "qk_norm_type": ["per_layer"]}
-                | {"shared_intermediate_size": [0, None], "sliding_window": [None]},
+                assumed={**SILU, **_GRANTED},
                 unused=["use_mtp", "num_mtp_modules", "mtp_transformer_layers", "mlp_intermediate_size"],
                 names={_BIAS: "exp_probs_b.bias"},
                 needs_head=True,
