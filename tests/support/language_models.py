@@ -53,6 +53,12 @@ def shapes_of(config):
     return shapes
 
 
+def family_weights(config):
+    """Seeded values in F32 for any family. The frozen files were made from these."""
+    shapes = shapes_of(CONFIG | config).items()
+    return {name: normal(*shape, dtype=np.float32, seed=seed) for seed, (name, shape) in enumerate(shapes)}
+
+
 def save_language_model(folder, arrays=None, **changes):
     return write_tokenizer(save_model(folder, weights(**changes) if arrays is None else arrays, **CONFIG | changes))
 

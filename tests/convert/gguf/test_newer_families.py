@@ -8,7 +8,14 @@ import pytest
 
 import weightcast
 from support import GOLDEN, gguf_files, normal, random_bits
-from support.language_models import CONFIG, HIDDEN, arrays_in, metadata_in, save_language_model, shapes_of, types_in
+from support.language_models import (
+    HIDDEN,
+    arrays_in,
+    family_weights,
+    metadata_in,
+    save_language_model,
+    types_in,
+)
 
 QWEN = {"model_type": "qwen3_5_moe_text", "full_attention_interval": 2, "num_experts": 3, "num_experts_per_tok": 2}
 QWEN |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
@@ -20,30 +27,11 @@ GPT_OSS = {"model_type": "gpt_oss", "num_local_experts": 3, "num_experts_per_tok
 FAMILIES = pytest.mark.parametrize("config", [QWEN, DEEPSEEK, GPT_OSS], ids=["Qwen3.5", "DeepSeek", "gpt-oss"])
 
 
-def weights(config):
-    shapes = shapes_of(CONFIG | config).items()
-    return {name: normal(*shape, dtype=np.float32, seed=seed) for seed, (name, shape) in enumerate(shapes)}
-
-
-@pytest.fixture
-def output(tmp_path):
-    return tmp_path / "model.gguf"
-
-
-@pytest.fixture
-def convert(tmp_path, output):
-    def to_gguf(config, arrays=None, **options):
-        source = save_language_model(tmp_path / "source", arrays or weights(config), **config)
-        return weightcast.convert(source, output, **options)
-
-    return to_gguf
-
-
 @FAMILIES
 def test_each_tensor_comes_back(config, convert, output, tmp_path):
     convert(config)
     weightcast.convert(output, tmp_path / "back", strict=True)
-    found, given = arrays_in(tmp_path / "back"), weights(config)
+    found, given = arrays_in(tmp_path / "back"), family_weights(config)
     assert found.keys() == given.keys()
     for name, array in given.items():
         np.testing.assert_allclose(found[name], array, rtol=0, atol=1e-6 * name.endswith(("norm.weight", "A_log")))
@@ -52,7 +40,7 @@ def test_each_tensor_comes_back(config, convert, output, tmp_path):
 @FAMILIES
 def test_a_stored_file_comes_back_as_the_model_that_it_was_made_from(config, tmp_path):
     weightcast.convert(GOLDEN / f"frozen/{config['model_type']}-q8_0.gguf", tmp_path / "back", dequantize=True)
-    found, given = arrays_in(tmp_path / "back"), weights(config)
+    found, given = arrays_in(tmp_path / "back"), family_weights(config)
     assert found.keys() == given.keys()
     for name, array in given.items():
         np.testing.assert_allclose(found[name].astype(np.float32), array, rtol=0, atol=np.abs(array).max() / 100)
@@ -68,7 +56,7 @@ def test_the_rebuilt_config_gives_the_same_keys(config, convert, output, tmp_pat
 
 def test_qwens_value_heads_are_dealt_out_to_its_key_heads(convert, output):
     convert(QWEN)
-    found, given, heads = arrays_in(output), weights(QWEN), [0, 3, 1, 4, 2, 5]
+    found, given, heads = arrays_in(output), family_weights(QWEN), [0, 3, 1, 4, 2, 5]
     mixer = {name.partition("0.linear_attn.")[2]: array for name, array in given.items()}
     values = np.arange(96).reshape(6, 16)[heads].ravel()
     channels = [*range(64), *(64 + values)]
@@ -80,7 +68,10 @@ def test_qwens_value_heads_are_dealt_out_to_its_key_heads(convert, output):
 
 def test_deepseeks_keys_and_values_are_parted_by_head(convert, output):
     convert(DEEPSEEK)
-    found, heads = arrays_in(output), weights(DEEPSEEK)["model.layers.1.self_attn.kv_b_proj.weight"].reshape(4, 32, 32)
+    found, heads = (
+        arrays_in(output),
+        family_weights(DEEPSEEK)["model.layers.1.self_attn.kv_b_proj.weight"].reshape(4, 32, 32),
+    )
     assert np.array_equal(found["blk.1.attn_k_b.weight"], heads[:, :8].swapaxes(1, 2))
     assert np.array_equal(found["blk.1.attn_v_b.weight"], heads[:, 8:])
 
@@ -105,7 +96,7 @@ def test_what_llama_cpp_needs_in_f32_stays_so(config, name, options, convert, ou
 
 
 def test_deepseeks_fp8_release_is_dequantised_and_loses_only_its_speculative_layer(convert, output):
-    arrays = weights(DEEPSEEK | {"num_hidden_layers": 3})
+    arrays = family_weights(DEEPSEEK | {"num_hidden_layers": 3})
     arrays["model.layers.2.eh_proj.weight"] = normal(HIDDEN, 2 * HIDDEN, dtype=np.float32)
     for name in [name for name in arrays if "_proj" in name and "eh_proj" not in name]:
         arrays[name] = arrays[name].astype(ml_dtypes.float8_e4m3fn)
@@ -121,14 +112,14 @@ def test_deepseeks_fp8_release_is_dequantised_and_loses_only_its_speculative_lay
     ("config", "extra"), [(DEEPSEEK, "model.layers.2.eh_proj.weight"), (QWEN, "mtp.layers.0.input_layernorm.weight")]
 )
 def test_a_folder_keeps_its_speculative_head(config, extra, tmp_path):
-    arrays = weights(config) | {extra: normal(HIDDEN, dtype=np.float32)}
+    arrays = family_weights(config) | {extra: normal(HIDDEN, dtype=np.float32)}
     weightcast.convert(save_language_model(tmp_path / "source", arrays, **config), tmp_path / "copy", strict=True)
     assert arrays_in(tmp_path / "copy").keys() == arrays.keys()
 
 
 def test_a_layer_too_many_does_not_pass_for_a_speculative_one(convert):
     with pytest.raises(weightcast.Error, match=r"model\.layers\.2"):
-        convert(DEEPSEEK | {"num_nextn_predict_layers": 1}, weights(DEEPSEEK | {"num_hidden_layers": 3}))
+        convert(DEEPSEEK | {"num_nextn_predict_layers": 1}, family_weights(DEEPSEEK | {"num_hidden_layers": 3}))
 
 
 def test_a_files_speculative_layer_is_left_out_on_the_way_back(convert, output, tmp_path):
@@ -139,12 +130,12 @@ def test_a_files_speculative_layer_is_left_out_on_the_way_back(convert, output, 
     gguf_files.save(output, {name: gguf_files.plain(array) for name, array in tensors.items()}, keys)
     report = weightcast.convert(output, tmp_path / "back", strict=True)
     assert any("speculative decoding" in note for note in report.notes)
-    assert arrays_in(tmp_path / "back").keys() == weights(QWEN).keys()
+    assert arrays_in(tmp_path / "back").keys() == family_weights(QWEN).keys()
 
 
 def test_gpt_oss_mxfp4_release_is_dequantised_into_gates_and_ways_up(convert, output):
     levels = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
-    arrays, dense = weights(GPT_OSS), {}
+    arrays, dense = family_weights(GPT_OSS), {}
     for seed, name in enumerate([name for name in arrays if name.endswith("_proj")]):
         experts, inputs, outputs = arrays.pop(name).shape
         codes = arrays[f"{name}_blocks"] = random_bits((experts, outputs, inputs // 32, 16), np.uint8, seed)

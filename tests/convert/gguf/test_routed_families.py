@@ -7,7 +7,7 @@ import pytest
 
 import weightcast
 from support import GOLDEN, gguf_files, normal
-from support.language_models import CONFIG, arrays_in, metadata_in, save_language_model, shapes_of
+from support.language_models import arrays_in, family_weights, metadata_in
 from support.routed_models import FLASH, GLM_5, LLAMA_4, MINIMAX, MISTRAL_4, ROUTED, YARN
 from weightcast import UnsupportedError
 from weightcast.families.family import Fields, family_named
@@ -30,25 +30,6 @@ for name in ("glm4", "minimax_m2", "llama4_text"):
     del CONFIGS[name]["n_routed_experts"]
 
 
-def weights(config):
-    shapes = shapes_of(CONFIG | config).items()
-    return {name: normal(*shape, dtype=np.float32, seed=seed) for seed, (name, shape) in enumerate(shapes)}
-
-
-@pytest.fixture
-def output(tmp_path):
-    return tmp_path / "model.gguf"
-
-
-@pytest.fixture
-def convert(tmp_path, output):
-    def to_gguf(config, arrays=None, **options):
-        source = save_language_model(tmp_path / "source", arrays or weights(config), **config)
-        return weightcast.convert(source, output, **options)
-
-    return to_gguf
-
-
 def config_back(output):
     weightcast.convert(output, output.parent / "back", strict=True)
     return json.loads((output.parent / "back/config.json").read_text())
@@ -63,7 +44,7 @@ def edit_file(path, keys, without=()):
 @pytest.mark.parametrize("model_type", [name for name in CONFIGS if name != "glm4_moe_lite"])
 def test_a_stored_file_comes_back_as_the_model_that_it_was_made_from(model_type, tmp_path):
     weightcast.convert(GOLDEN / f"frozen/{model_type}-q8_0.gguf", tmp_path / "back", dequantize=True, strict=True)
-    found, given = arrays_in(tmp_path / "back"), weights(CONFIGS[model_type])
+    found, given = arrays_in(tmp_path / "back"), family_weights(CONFIGS[model_type])
     assert found.keys() == given.keys()
     assert all(np.abs(found[name] - each).max() < np.abs(each).max() / 100 for name, each in given.items())
 
@@ -150,7 +131,7 @@ def test_llama_4s_settings_for_long_texts_do_not_matter_in_a_short_context():
 
 def test_llama_4s_single_experts_give_the_same_tensors_as_its_stacks(convert, output):
     config, prefix = CONFIGS["llama4_text"], "model.layers.3.feed_forward.experts."
-    arrays = weights(config)
+    arrays = family_weights(config)
     inward, outward = (arrays.pop(prefix + name).swapaxes(1, 2) for name in ("gate_up_proj", "down_proj"))
     stacks = {"gate": inward[:, :32], "up": inward[:, 32:], "down": outward}
     arrays |= {f"{prefix}{n}.{name}_proj.weight": each[n].copy() for name, each in stacks.items() for n in range(5)}
@@ -160,7 +141,7 @@ def test_llama_4s_single_experts_give_the_same_tensors_as_its_stacks(convert, ou
 
 
 def test_mistral_4s_single_experts_are_stacked(convert, output):
-    arrays, prefix = weights(CONFIGS["mistral4"]), "model.layers.1.mlp.experts."
+    arrays, prefix = family_weights(CONFIGS["mistral4"]), "model.layers.1.mlp.experts."
     inward, outward = (arrays.pop(prefix + name) for name in ("gate_up_proj", "down_proj"))
     stacks = {"gate": inward[:, :32], "up": inward[:, 32:], "down": outward}
     arrays |= {f"{prefix}{n}.{name}_proj.weight": each[n] for name, each in stacks.items() for n in range(4)}
@@ -208,7 +189,7 @@ def test_glm_5s_file_comes_back_without_the_indexers_that_only_an_old_build_need
 
 def test_a_speculative_head_goes_both_ways(convert, output, tmp_path):
     config, hidden = CONFIGS["glm4_moe"], SMALL["hidden_size"]
-    arrays = weights(config | {"num_hidden_layers": 3})
+    arrays = family_weights(config | {"num_hidden_layers": 3})
     arrays["model.layers.2.eh_proj.weight"] = normal(hidden, 2 * hidden, dtype=np.float32)
     for seed, name in enumerate(("enorm", "hnorm", "shared_head.norm")):
         arrays[f"model.layers.2.{name}.weight"] = normal(hidden, dtype=np.float32, seed=seed)
