@@ -136,8 +136,8 @@ def as_published(model: Model, context: PlanContext) -> Model:
         context.note("ties-restored", text, tensors=recorded)
     tensors = in_published_layout(model.tensors, fields) if fields else model.tensors
     # The table tells what save_pretrained writes, but some makers publish the other layout. So a folder keeps its own.
-    if _is_state_dict(context) and tensors is model.tensors and not (fields and fields.family.publishes_stacks):
-        tensors = _as_transformers_saves(model)
+    if _is_state_dict(context) and not (fields and fields.family.publishes_stacks):
+        tensors = _as_transformers_saves(replace(model, tensors=tensors))
     if not (changed := [name for name in model.tensors if name not in tensors]):
         return model
     text = f"Turned the layout that transformers holds in memory into the published one: {listed(changed, 2)}."
