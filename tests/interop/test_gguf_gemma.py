@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import (
     Gemma4AudioFeatureExtractor,
     Gemma4Config,
@@ -98,8 +99,8 @@ MIX_CASES = {
 @pytest.mark.parametrize("case", MIX_CASES)
 def test_a_mix_has_the_types_of_llama_quantize_and_runs(case, tmp_path):
     model = gemma(*MIX_CASES[case])
-    tokens, found = llama_cpp_logits(check_mixes(model, tmp_path, "q4_k_m")["q4_k_m"][0])
-    assert error(found, logits(model, tokens)) < 2
+    tokens, found = llama_cpp_logits(check_mixes(model, tmp_path, "q4_k_m q8_0")["q8_0"][0])
+    assert error(found, logits(model, tokens)) < 0.5
 
 
 @pytest.mark.parametrize("config", [("gemma4_text", EXPERTS | SMALL), ("gemma3n_text", NANO)], ids=["4", "3n"])
@@ -108,6 +109,22 @@ def test_an_f16_file_runs(config, tmp_path):
     weightcast.convert(saved(model, tmp_path / "source"), tmp_path / "model.gguf", dtype="f16")
     tokens, found = llama_cpp_logits(tmp_path / "model.gguf")
     assert error(found, logits(model, tokens)) < 0.05
+
+
+@pytest.mark.parametrize("config", [("gemma4_text", EXPERTS | SMALL), ("gemma3n_text", NANO)], ids=["4", "3n"])
+def test_llama_cpp_applies_an_adapter_of_the_further_layers(config, tmp_path):
+    model = gemma(*config)
+    weightcast.convert(base := saved(model, tmp_path / "base"), tmp_path / "base.gguf")
+    modules = r".*\.(._proj|per_layer_input_gate|per_layer_projection|linear_left|linear_right|\w+_coefs)"
+    stacks = ["experts.gate_up_proj", "experts.down_proj"] if "num_experts" in config[1] else None
+    model = get_peft_model(model, LoraConfig(r=2, lora_alpha=2, target_modules=modules, target_parameters=stacks))
+    for name, parameter in model.named_parameters():
+        if "lora_" in name:
+            parameter.data.normal_(std=0.15)
+    model.save_pretrained(tmp_path / "adapter")
+    weightcast.convert(tmp_path / "adapter", tmp_path / "lora.gguf", files_from=base)
+    tokens, found = llama_cpp_logits(tmp_path / "base.gguf", "--lora", tmp_path / "lora.gguf")
+    assert error(found, logits(model, tokens)) < 0.01
 
 
 VISION = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "position_embedding_size": 40}

@@ -75,7 +75,7 @@ def _rules(config: Fields, number: int | None) -> Iterator[Rule]:
     yield from gemma4.row_for_each_token(config, number)
     for module, name in _STACKS.items():
         specs = _stack(config, module)
-        stacked = [Inverse(Split(0, [spec.shape[0] for spec in specs])), Unflatten(0, len(specs))]
+        stacked = Inverse(Split(0, [spec.shape[0] for spec in specs])), Unflatten(0, len(specs))
         yield Rule([spec.name for spec in specs], f"{name}.weight", stacked)
 
 
@@ -134,7 +134,7 @@ _ARCHITECTURE = Architecture(
     "gemma3n",
     [Rope(["linear"], has_local_base=True), SlidingLayers(_PERIOD, usual_window=512), gemma4.LayerInputs(), _BuiltIn()],
     counts={key: name for key, name in USUAL_COUNTS.items() if key != WIDTH_KEY},
-    assumed={**gemma.GELU, "attention_bias": [False, None]} | {name: [value] for name, value in _BUILT_IN.items()},
+    assumed={**gemma.GELU, "attention_bias": [False, None], **{name: [value] for name, value in _BUILT_IN.items()}},
     # The first two serve training, and the model does not scale its queries.
     unused=["altup_coef_clip", "altup_lr_multiplier", "query_pre_attn_scalar", "hidden_act"],
     names=_NAMES | _STACKS,

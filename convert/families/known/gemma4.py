@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from weightcast.families import parts
-from weightcast.families.family import Family, Fields, Spec
+from weightcast.families.family import EXPERT, Family, Fields, Spec
 from weightcast.families.known import gemma, gemma4_towers
 from weightcast.families.roles import Kind, Role
-from weightcast.families.rules import Rule
+from weightcast.families.rules import Inverse, Rule, Split
 from weightcast.families.settings import Settings
 from weightcast.formats.common import limits
 from weightcast.formats.common.errors import UnsupportedError
@@ -132,6 +132,14 @@ def _layer(config: Fields, number: int) -> Iterator[Spec]:
         yield from (parts.norm(name, hidden) for name in _EXPERT_NORMS)
 
 
+def _single_experts(config: Fields) -> Iterator[Rule]:
+    """To be quantised, the experts are made into ordinary linear layers, which vLLM loads."""
+    if config.get("enable_moe_block"):
+        gate, up, down = (f"experts.{EXPERT}.{name}_proj.weight" for name in ("gate", "up", "down"))
+        yield Rule([gate, up], "experts.gate_up_proj", [Inverse(Split(1, [config.count("moe_intermediate_size")] * 2))])
+        yield Rule(down, "experts.down_proj")
+
+
 def _unused(config: Fields, number: int) -> list[Spec]:
     return keys_and_values(config, *_heads_of_layer(config, number)) if number >= first_shared_layer(config) else []
 
@@ -207,8 +215,11 @@ class _Layers:
             raise fields.invalid(_OVERRIDES, "the same for all layers of one kind")
         for kind, ending in ((FULL, ""), (SLIDING, "_swa")):
             heads, head = sizes[kinds.index(kind)]
-            if fields.count("num_attention_heads") % heads or head % 2:
-                raise fields.invalid("num_attention_heads", f"a multiple of the {heads} heads for keys, of even size")
+            if fields.count("num_attention_heads") % heads:
+                raise fields.invalid("num_attention_heads", f"a multiple of the {heads} heads for keys")
+            if head % 2:
+                name = _OVERRIDES if fields.get(_OVERRIDES) else "global_head_dim" if kind == FULL else "head_dim"
+                raise computes_otherwise(fields, name, "rotates an even number of each head's values")
             description.keys |= {key + ending: U32(head) for key in _HEAD_KEYS}
         description.keys[PERIOD_KEY] = Array(bool, [kind == SLIDING for kind in kinds])
         description.keys[_KEY_HEADS_KEY] = _one_or_each([heads for heads, _ in sizes])
@@ -282,11 +293,13 @@ TEXT = parts.DECODER._replace(
     layer=_layer,
     outer=embeddings_and_head,
     unused=_unused,
+    in_memory=_single_experts,
+    publishes_stacks=True,
     defaults={**gemma.DEFAULTS, "vocab_size": 262144, "num_hidden_layers": 30, "max_position_embeddings": 131072}
     | {"sliding_window": 512, _TOKENS: 262144, INPUT_SIZE: 256},
     fallbacks={"global_head_dim": lambda config: 512},
     spellings={r"^(model\.)?language_model\.(model\.)?(?!lm_head)": "model.", r"^language_model\.": ""}
-    | {r"^(?=(embed_tokens|layers|norm|per_layer_|altup_))": "model."},
+    | {r"^(?=(embed_tokens|layers|norm|per_layer_|altup_))": "model.", r"\.moe\.experts\.": ".experts."},
     ignored={**parts.DECODER.ignored, gemma4_towers.VISION_MODULES: VISION, gemma4_towers.AUDIO_MODULES: AUDIO},
     layouts=[_ARCHITECTURE],
 )

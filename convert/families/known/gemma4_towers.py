@@ -83,7 +83,7 @@ def _vision_outer(config: Fields) -> Iterator[Spec]:
 def _vision_rules(config: Fields, number: int | None) -> Iterator[Rule]:
     # transformers has the colours of each pixel together, and llama.cpp a plane for each colour.
     patch = config.count("patch_size")
-    as_kernel = [Regroup(1, patch * patch, _COLOURS), Unflatten(1, _COLOURS), Unflatten(2, patch)]
+    as_kernel = Regroup(1, patch * patch, _COLOURS), Unflatten(1, _COLOURS), Unflatten(2, patch)
     yield Rule("patch_embedder.input_proj.weight", "v.patch_embd.weight", as_kernel)
     yield from _bounds_as_vectors(config, number or 0)
 

@@ -29,6 +29,7 @@ from weightcast.transforms.base import Outcome, PlanContext
 _ADAPTABLE = re.compile(
     r"token_embd|output|attn_(q|k|v|qkv|output|gate)|ffn_(gate|up|down|gate_inp)(_exps|_shexp)?"
     r"|ssm_(in|out|alpha|beta|ba)|shortconv\.(in|out)_proj"
+    r"|ffn_gate_up_exps|inp_gate|proj|laurel_[lr]|altup_(predict|correct)_coef"
 )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from weightcast.formats.common.wording import listed
 from weightcast.formats.gguf.keys import fitted
-from weightcast.formats.gguf.metadata import U32
+from weightcast.formats.gguf.metadata import I32, U32, Array
 from weightcast.models.config import json_bytes
 from weightcast.models.model_card import MODEL_CARD, card_entries, hub_id_of
 from weightcast.models.tokenizers.inputs import read_object
@@ -25,6 +25,9 @@ _SAMPLING: Mapping[str, tuple[str, Callable[[float], bool]]] = {
     "repetition_penalty": ("penalty_repeat", lambda value: 0 < value < 1e6),
 }
 SAMPLING_KEYS = {field: SAMPLING_PREFIX + key for field, (key, _) in _SAMPLING.items()}
+# The tokens that are never generated. Gemma 4's unified model would otherwise write those that end a picture.
+_SUPPRESSED = "suppress_tokens"
+_SUPPRESSED_KEY = f"tokenizer.ggml.{_SUPPRESSED}"
 _LICENCE_KEYS = {"license": "license", "license_name": "license.name", "license_link": "license.link"}
 
 
@@ -48,7 +51,12 @@ def _sampling_keys(generation: Mapping[str, Any], context: PlanContext) -> dict[
         for field, value in given.items()
         if field not in unfit
     }
-    return {key: fitted(key, value) for key, value in keys.items()}
+    suppressed = {_SUPPRESSED_KEY: Array(I32, tokens)} if (tokens := _token_ids(generation.get(_SUPPRESSED))) else {}
+    return {key: fitted(key, value) for key, value in keys.items()} | suppressed
+
+
+def _token_ids(value: object) -> list[int]:
+    return [each for each in value if type(each) is int and 0 <= each < 2**31] if isinstance(value, list) else []
 
 
 def _card_keys(card: Place, context: PlanContext) -> dict[str, Any]:
@@ -77,7 +85,7 @@ def generation_files(metadata: Mapping[str, Any], token_ids: Mapping[str, Any]) 
     found = {
         field: value for field, key in SAMPLING_KEYS.items() if isinstance(value := metadata.get(key), int | float)
     }
-    settings = {
+    settings: dict[str, Any] = {
         field: shortest_decimal(value) if isinstance(value, float) else max(int(value), 0)
         for field, value in found.items()
     }
@@ -86,4 +94,6 @@ def generation_files(metadata: Mapping[str, Any], token_ids: Mapping[str, Any]) 
         settings = {"do_sample": False} | {field: settings[field] for field in settings.keys() & {"repetition_penalty"}}
     elif settings.keys() - {"repetition_penalty"}:
         settings["do_sample"] = True
+    if tokens := _token_ids(metadata.get(_SUPPRESSED_KEY)):
+        settings[_SUPPRESSED] = tokens
     return {GENERATION_CONFIG: json_bytes(dict(sorted({**token_ids, **settings}.items())))} if settings else {}

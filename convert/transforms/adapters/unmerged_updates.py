@@ -3,7 +3,7 @@
 The merge's own code matches the adapter to the base, which is here made of blanks in the shapes of its config.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 
@@ -90,7 +90,10 @@ def unmerged_updates(model: Model, base: Place, config: Fields, context: PlanCon
     """`model` is the adapter, with its base's config. Whatever else it changes is refused."""
     adapter, remedy = adapter_of(context.source, model.tensors, context), merging_remedy(base, context)
     settings, (layers, wholes, tokens) = adapter.settings, adapter.contents
-    weights = _Recorder(replace(model, tensors=_blank_base(config), unselected={}, metadata={}), config, remedy)
+    adapted = {config.family.usual_name(f"{layer.module}.weight") for layer in layers}
+    weights = _Recorder(
+        replace(model, tensors=_blank_base(config, adapted), unselected={}, metadata={}), config, remedy
+    )
     further, carried = further_weights(adapter, weights, context)
     beyond = {
         "DoRA's magnitudes": settings.use_dora,
@@ -113,7 +116,7 @@ def unmerged_updates(model: Model, base: Place, config: Fields, context: PlanCon
     return weights.products
 
 
-def _blank_base(config: Fields) -> dict[str, Tensor]:
+def _blank_base(config: Fields, adapted: Collection[str]) -> dict[str, Tensor]:
     def specs() -> Iterator[Spec]:
         for block in config.blocks():
             for spec in block.specs:
@@ -121,6 +124,10 @@ def _blank_base(config: Fields) -> dict[str, Tensor]:
                 if is_stack and spec.shape[0] > limits.TENSORS.most:
                     raise limits.TENSORS.exceeded(spec.shape[0])
                 yield from (Spec(name, spec.shape[is_stack:], spec.role) for name in names_of(block, spec))
+        # Older releases of transformers also make the layers that a model never uses, and peft then adapts them.
+        for block in config.unused_blocks():
+            unused = (spec._replace(name=block.prefix + spec.name) for spec in block.specs)
+            yield from (spec for spec in unused if spec.name in adapted)
 
     if len(found := list(islice(specs(), limits.TENSORS.most + 1))) > limits.TENSORS.most:
         raise limits.TENSORS.exceeded(len(found))
