@@ -75,10 +75,11 @@ class Header:
             return Array(kind, [self._array(depth + 1) for _ in range(count)])
         if kind is not str:
             return Array(kind, self.numbers(STRUCT_CODES[kind], count))
-        start = self.position
+        # The value begins with its own type, which only an outermost array has.
+        start = self.position - _ARRAY_HEAD_BYTES - struct.calcsize("I")
         array = Array(str, self._texts(count))
-        if self._order == "<":
-            array.encoded = list(array), self._data[start : self.position]
+        if self._order == "<" and depth == 1:
+            array.encoded = list(array), bytes(self._data[start : self.position])
         return array
 
     def _texts(self, count: int) -> list[str]:

@@ -3,6 +3,7 @@
 Text is a `str` and a truth value a `bool`. The other classes behave as the numbers and lists that they derive from.
 """
 
+import io
 import struct
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -56,7 +57,7 @@ class Array(list[Any]):
     def __init__(self, item_type: type = str, items: Iterable[Any] = ()) -> None:
         super().__init__(items)
         self.item_type = item_type
-        # The items as they were last read or encoded, and their bytes, which spare a vocabulary a second encoding.
+        # The items as they were last read or encoded, and the whole value's bytes, which spare a second encoding.
         self.encoded: tuple[list[Any], bytes] | None = None
 
 
@@ -117,6 +118,8 @@ def encode_value(value: object) -> bytes:
     kind = next(each for each in type(value).__mro__ if each in VALUE_TYPES)
     try:
         if isinstance(value, Array):
+            if value.item_type is str:
+                return _encode_once(value)
             data = _encode_array(value)
         else:
             data = encode_string(value) if isinstance(value, str) else struct.pack(f"<{STRUCT_CODES[kind]}", value)
@@ -131,11 +134,17 @@ def _encode_array(array: Array) -> bytes:
         return head + b"".join(map(_encode_array, array))
     if array.item_type is not str:
         return head + struct.pack(f"<{len(array)}{STRUCT_CODES[array.item_type]}", *array)
-    # Planning and writing each make a Writer, but a vocabulary is encoded only once.
+    return head + _encode_strings(array)
+
+
+def _encode_once(array: Array) -> bytes:
+    """Planning and writing each make a Writer, but they share one encoding of a vocabulary."""
     if array.encoded is None or array.encoded[0] != array:
-        batches = (array[start : start + _BATCH] for start in range(0, len(array), _BATCH))
-        array.encoded = list(array), b"".join(map(_encode_strings, batches))
-    return head + array.encoded[1]
+        data = io.BytesIO()
+        data.write(struct.pack("<IIQ", VALUE_TYPES.index(Array), VALUE_TYPES.index(str), len(array)))
+        data.writelines(_encode_strings(array[start : start + _BATCH]) for start in range(0, len(array), _BATCH))
+        array.encoded = list(array), data.getvalue()
+    return array.encoded[1]
 
 
 def _encode_strings(texts: list[str]) -> bytes:

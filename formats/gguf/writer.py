@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from weightcast.formats.common import limits
@@ -29,6 +30,7 @@ from weightcast.formats.gguf.splits import SPLIT_COUNT, SPLIT_KEYS, SPLIT_TENSOR
 # ggml refuses a file that goes beyond these, though the Python library reads it.
 GGML_NAME_BYTES = 63
 GGML_RANK = 4
+_LARGE_VALUE_BYTES = 1 << 20
 _TYPE_NUMBERS: dict[DType | BlockType | None, int] = {kind: number for number, kind in TYPES.items()}
 
 
@@ -106,7 +108,10 @@ class GgufWriter(Writer):
 
     def start(self, sink: Sink) -> None:
         super().start(sink)
-        sink.write(b"".join(self._header))
+        # A vocabulary is written as it is, since joining would copy it.
+        for is_large, parts in groupby(self._header, lambda part: len(part) > _LARGE_VALUE_BYTES):
+            for part in parts if is_large else [b"".join(parts)]:
+                sink.write(part)
 
     def end(self, tensor: Tensor) -> None:
         if padding := -tensor.nbytes % self._alignment:

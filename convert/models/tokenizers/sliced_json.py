@@ -18,7 +18,7 @@ from weightcast.places.base import Place
 
 _Result = TypeVar("_Result")
 
-_READ_BYTES = 1 << 22
+_READ_BYTES = 1 << 21
 _SLICE_BYTES = 1 << 15
 _SLICE_MERGES = 1000
 _MOST_TRIES = 16

@@ -6,13 +6,14 @@ one with the highest score first.
 
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from itertools import count, filterfalse, groupby, pairwise, repeat, starmap
-from operator import eq, itemgetter
+from itertools import count, filterfalse, groupby, repeat
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from weightcast.formats.common import limits
 from weightcast.formats.common.errors import DamagedError
 from weightcast.formats.common.wording import quoted
+from weightcast.runtimes.llama_cpp.tokenizers.vocabulary import has_repeats
 
 _MALFORMED = "a merge is not a pair of texts"
 
@@ -27,8 +28,7 @@ def checked_merges(batches: Iterable[list[Any]], vocab: Container[str]) -> list[
         for text in filterfalse(vocab.__contains__, _joined(batch, "")):
             raise _no_token(text)
         merges += spelt
-    # A sorted copy takes an eighth of the memory of a set.
-    if any(starmap(eq, pairwise(sorted(merges)))):
+    if has_repeats(merges):
         # `tokenizers` ranks a repeated merge by its last place, and llama.cpp by its first.
         merges = list(dict.fromkeys(reversed(merges)))[::-1]
     return merges

@@ -4,6 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise, starmap
+from operator import eq
 from typing import Any
 
 from weightcast.formats.common import limits
@@ -87,10 +89,9 @@ class Vocabulary:
 
     def filled_tokens(self) -> list[str]:
         """The tokens, with a filler for each free id."""
-        taken = set(self.tokens)
+        taken = set(filter(FILLER.fullmatch, filter(None, self.tokens)))
         tokens = [_filler(index, taken) if text is None else text for index, text in enumerate(self.tokens)]
-        if len(taken) - (None in taken) < len(tokens) - self.tokens.count(None):
-            ensure_distinct(tokens)
+        ensure_distinct(tokens)
         joined = "".join(tokens)
         ensure_unicode(joined, "a token")
         if "\0" in joined:
@@ -148,8 +149,13 @@ def ensure_rows(count: int, rows: int) -> None:
         )
 
 
+def has_repeats(texts: Iterable[str]) -> bool:
+    # A sorted copy takes an eighth of the memory of a set.
+    return any(starmap(eq, pairwise(sorted(texts))))
+
+
 def ensure_distinct(tokens: Sequence[str]) -> None:
-    if len(set(tokens)) < len(tokens):
+    if has_repeats(tokens):
         [(text, _)] = Counter(tokens).most_common(1)
         raise DamagedError(
             f"the token {quoted(text)} has more than one id",
@@ -163,7 +169,7 @@ def missing_bytes(tokens: Iterable[str | None]) -> list[str]:
     return [name for byte, name in enumerate(BYTE_TOKENS) if name in absent and (byte > 127 or chr(byte) in absent)]
 
 
-def _filler(index: int, taken: set[str | None]) -> str:
+def _filler(index: int, taken: set[str]) -> str:
     text = f"[PAD{index}]"
     while text in taken:
         text += "_"
