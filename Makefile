@@ -14,8 +14,10 @@ GOLDEN_ENVIRONMENTS := $(GOLDEN_LIBRARIES:%=.venv-only-%/installed)
 # The S3 server for tests: one on the PATH, or else conda-forge's.
 SEAWEEDFS := $(or $(shell command -v weed),.venv-seaweedfs/bin/weed)
 LLAMA_CPP := .venv-llama-cpp/bin/llama-quantize
+OLLAMA := .venv-ollama/bin/ollama
+NEWER_LLAMA_CPP := build/llama.cpp-newer
 
-.PHONY: demo test test-lowest coverage interop lint bench golden model-types fuzz sanitize neon clean
+.PHONY: demo test test-lowest coverage interop interop-newer lint bench golden model-types families-table fuzz sanitize neon clean
 
 demo: .venv/installed
 	mkdir -p build/demo
@@ -43,8 +45,12 @@ coverage: .venv/installed
 	$(DEV)/coverage html --quiet
 	$(DEV)/coverage report
 
-interop: .venv-references/installed $(GOLDEN_ENVIRONMENTS) $(SEAWEEDFS) $(LLAMA_CPP)
+interop: .venv-references/installed $(GOLDEN_ENVIRONMENTS) $(SEAWEEDFS) $(LLAMA_CPP) $(OLLAMA)
 	$(REFERENCES)/pytest tests/interop
+
+# The families that build 9222 can't run, in a later llama.cpp. Building that needs CMake and a C++ compiler.
+interop-newer: .venv-references/installed $(LLAMA_CPP) $(NEWER_LLAMA_CPP)/bin/llama-debug
+	LLAMA_CPP_BUILD=$(CURDIR)/$(NEWER_LLAMA_CPP) $(REFERENCES)/pytest tests/newer
 
 lint: .venv/lint-installed
 	$(DEV)/ruff check .
@@ -84,6 +90,9 @@ golden: .venv-references/installed $(GOLDEN_ENVIRONMENTS) $(LLAMA_CPP)
 model-types: .venv-references/installed
 	.venv-references/bin/python tests/support/transformers_table.py
 
+families-table: .venv/installed
+	$(DEV)/python tests/support/families_table.py
+
 clean:
 	rm -rf .venv .venv-* build dist *.egg-info
 
@@ -116,6 +125,15 @@ clean:
 
 $(LLAMA_CPP):
 	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-llama-cpp --channel conda-forge 'llama.cpp=9222=cpu*'
+
+$(OLLAMA):
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-ollama --channel conda-forge 'ollama=0.24.0=cpu*'
+
+# The tests' models are tiny, so compiling quickly matters more than running quickly.
+$(NEWER_LLAMA_CPP)/bin/llama-debug: | build/bench/llama.cpp
+	cmake -S build/bench/llama.cpp -B $(NEWER_LLAMA_CPP) -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS='-O2 -DNDEBUG' \
+		-DCMAKE_CXX_FLAGS=-DNDEBUG $(foreach part,BUILD_TESTS BUILD_SERVER BUILD_APP BUILD_UI OPENSSL,-DLLAMA_$(part)=OFF)
+	cmake --build $(NEWER_LLAMA_CPP) --parallel 2 --target llama-quantize llama-tokenize llama-debug
 
 # conda-forge's build has no conversion script, but this source distribution has all of llama.cpp.
 build/bench/llama.cpp: | .venv-references/bin/python

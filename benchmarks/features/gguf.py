@@ -13,7 +13,7 @@ SCRIPT = ROOT / "build/bench/llama.cpp/convert_hf_to_gguf.py"
 QUANTIZE = ROOT / ".venv-llama-cpp/bin/llama-quantize"
 
 
-def llama_cpp(source: str, output: str, mix: str) -> None:
+def llama_cpp(source: str, output: str, mix: str, *options: str) -> None:
     # The script imports its own modules from beside it, and these two libraries on its way.
     sys.path[0] = str(SCRIPT.parent)
     import torch  # noqa: F401
@@ -21,7 +21,7 @@ def llama_cpp(source: str, output: str, mix: str) -> None:
 
     is_direct = mix in ("bf16", "q8_0")
     written = output if is_direct else output + ".bf16"
-    sys.argv = [str(SCRIPT), source, "--outfile", written, "--outtype", mix if is_direct else "bf16"]
+    sys.argv = [str(SCRIPT), source, "--outfile", written, "--outtype", mix if is_direct else "bf16", *options]
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
     with after_imports():
         runpy.run_path(str(SCRIPT), run_name="__main__")
@@ -30,15 +30,19 @@ def llama_cpp(source: str, output: str, mix: str) -> None:
             os.remove(written)
 
 
-def to_gguf(mix: str, peer: str, speedup: float) -> Case:
+def to_gguf(model: str, mix: str, speedup: float, most_mib: int, script_options: str = "") -> Case:
+    source, peer = model.lower().replace(" ", "-"), "script" if mix == "q8_0" else "script and llama-quantize"
     commands = {
-        "weightcast": ours("llama", f"--quantize {mix}", "out.gguf"),
-        peer: f"peer gguf.llama_cpp <llama >out.gguf {mix}",
+        "weightcast": ours(source, f"--quantize {mix}", "out.gguf"),
+        peer: f"peer gguf.llama_cpp <{source} >out.gguf {mix} {script_options}",
     }
-    return Case(f"1 GB Llama to GGUF {mix.upper()}", commands, (Target(peer, speedup),), most_mib=200, runs=3)
+    return Case(f"1 GB {model} to GGUF {mix.upper()}", commands, (Target(peer, speedup),), most_mib, runs=3)
 
 
 CASES = {
-    "q4_k_m": to_gguf("q4_k_m", "script and llama-quantize", 10),
-    "q8_0": to_gguf("q8_0", "script", 8),
+    "q4_k_m": to_gguf("Llama", "q4_k_m", 10, 200),
+    "q8_0": to_gguf("Llama", "q8_0", 8, 200),
+    # transformers saves no speculative head, and the script must be told so.
+    "qwen3.5": to_gguf("Qwen3.5-MoE", "q4_k_m", 25, 128, "--no-mtp"),
+    "deepseek": to_gguf("DeepSeek V3", "q4_k_m", 25, 128),
 }
