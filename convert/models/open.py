@@ -112,8 +112,11 @@ class Source:
         return self.folder.existing_files(names)
 
     def entry_of(self, model: Model) -> str:
-        """The file that was opened for this Model's component, relative to that component's folder."""
-        return next(part.entry for part in self._components if part.folder == model.folder)
+        """The file that was opened for this Model's component, relative to that component's folder.
+
+        It is empty for a component that a transform has made.
+        """
+        return next((part.entry for part in self._components if part.folder == model.folder), "")
 
     @property
     def is_training_checkpoint(self) -> bool:

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 import numpy as np
 import pytest
 import torch
+import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling, Transformer
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer
@@ -190,8 +191,6 @@ def test_a_mix_chooses_the_types_of_llama_quantize_and_runs(tmp_path, model_type
 
 @pytest.mark.parametrize("model_type", ["bert", "roberta", "xlm-roberta", "camembert", "modernbert"])
 def test_each_class_of_an_encoder_passes_the_whole_model_check(tmp_path, model_type):
-    import transformers
-
     config = AutoConfig.for_model(model_type, **SIZES | (MODERN if model_type == "modernbert" else {}))
     stem = type(config).__name__.removesuffix("Config")
     names = [name for name in dir(transformers) if name.startswith((f"{stem}For", f"{stem}LMHead", f"{stem}Model"))]
@@ -223,7 +222,6 @@ def test_a_real_embedder_agrees(hub_folder, tmp_path, name, options, least):
     text, path = SENTENCE.strip(), tmp_path / "model.gguf"
     weightcast.convert(hub_folder(name), path, strict=True, **options)
     found, expected = embedded(path, text), encoded(hub_folder(name), text)
-    print(name, options, cosine(found, expected), error(found / np.linalg.norm(found), expected / np.linalg.norm(expected)))
     if "MiniLM" in name and not options:
         weightcast.convert(path, tmp_path / "back", strict=True)
         np.testing.assert_allclose(encoded(tmp_path / "back", text), expected, atol=1e-6)
@@ -233,7 +231,11 @@ def test_a_real_embedder_agrees(hub_folder, tmp_path, name, options, least):
 
 def test_a_real_reranker_agrees_but_for_its_token_types(hub_folder, tmp_path):
     folder, query = hub_folder("cross-encoder/ms-marco-MiniLM-L6-v2"), "How many people live in Berlin?"
-    documents = ["Berlin had 3,520,031 registered inhabitants.", "Berlin is known for its museums.", "Cats sleep a lot."]
+    documents = [
+        "Berlin had 3,520,031 registered inhabitants.",
+        "Berlin is known for its museums.",
+        "Cats sleep a lot.",
+    ]
     report = weightcast.convert(folder, tmp_path / "model.gguf")
     assert [each.code for each in report.remarks if each.text in report.warnings] == ["token-types-ignored"]
     found = reranked(tmp_path / "model.gguf", query, documents)
@@ -245,7 +247,6 @@ def test_a_real_reranker_agrees_but_for_its_token_types(hub_folder, tmp_path):
             return loaded(folder, AutoModelForSequenceClassification)(**{**inputs, **changes}).logits[:, 0].numpy()
 
     expected = scores(folder)
-    print(found, expected, scores(folder, token_type_ids=None))
     np.testing.assert_allclose(found, scores(folder, token_type_ids=None), atol=0.02)
     assert found.argsort().tolist() == expected.argsort().tolist()
     np.testing.assert_allclose(scores(tmp_path / "back"), expected, atol=1e-5)

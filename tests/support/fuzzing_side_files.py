@@ -4,6 +4,7 @@ import json
 from types import SimpleNamespace
 
 from support import fuzzing_tokenizers
+from support.embedders import PAIR_TEMPLATE
 from weightcast.models.access_tokens import token_in_text
 from weightcast.models.config import parse_config
 from weightcast.models.config_fields import differences, with_rope_of
@@ -12,6 +13,8 @@ from weightcast.models.model_card import card_entries
 from weightcast.models.tokenizers.vocabularies import VOCABULARY_FILES, conflicts, read_sound_tokens
 from weightcast.places.base import InMemory
 from weightcast.places.local import LocalPlace
+from weightcast.runtimes.llama_cpp.rerank_template import plain_template
+from weightcast.runtimes.llama_cpp.sentence_modules import module_files, read_modules
 from weightcast.transforms.adapters.settings import parse_settings
 from weightcast.transforms.side_files.local_paths import without_local_paths
 
@@ -95,7 +98,39 @@ def vocabulary_seeds():
     return [bytes([VOCABULARY_FILES.index(name)]) + data for name, data in files]
 
 
+class SentenceModules(Text):
+    """Zero bytes separate the files."""
+
+    def parse(self):
+        files = {
+            name: fuzzing_tokenizers.MemoryFile(name, data)
+            for name, data in zip(MODULE_FILES, self.data.split(b"\0"), strict=False)
+        }
+        modules = read_modules(files)
+        return modules.default_prompt, module_files(modules, 8)
+
+
+class RerankTemplate(Text):
+    def parse(self):
+        return plain_template(self.data.decode(errors="replace"), "")
+
+
+_FOLDERS = {"Transformer": "", "Pooling": "1_Pooling", "Dense": "2_Dense", "Normalize": "3_Normalize"}
+MODULE_FILES = {
+    "modules.json": [{"type": f"sentence_transformers.{kind}", "path": path} for kind, path in _FOLDERS.items()],
+    "1_Pooling/config.json": {"pooling_mode": ["mean"], "include_prompt": True},
+    "2_Dense/config.json": {
+        "in_features": 8,
+        "out_features": 8,
+        "bias": False,
+        "activation_function": "torch.nn.Identity",
+    },
+    "sentence_bert_config.json": {"max_seq_length": 9, "modality_config": {"text": {}}, "model_args": {"dtype": 1}},
+    "config_sentence_transformers.json": {"prompts": {"a": "b"}, "default_prompt_name": "a"},
+}
 TARGETS = {
+    "sentence-modules": (lambda: ["\0".join(map(json.dumps, MODULE_FILES.values())).encode()], SentenceModules),
+    "rerank-template": (lambda: [PAIR_TEMPLATE.encode()], RerankTemplate),
     "side-files": (seeds, Text),
     "adapter-settings": (lambda: [json.dumps(ADAPTER).encode()], AdapterSettings),
     "compared-configs": (lambda: [json.dumps(each).encode() for each in (OLDER_CONFIG, NEWER_CONFIG)], ComparedConfig),

@@ -259,7 +259,8 @@ class _Ending:
             self._context.warn(
                 "token-types-ignored",
                 "transformers gives the second text of a pair its own token type, and llama.cpp gives every token "
-                "the first. So the scores of pairs differ, and close ones may change places.",
+                "the first. So its scores for pairs are far from the model's, and it ranks worse. A reranker that is "
+                "built on XLM-R, ModernBERT or Qwen3 has no token types.",
             )
         self._advise_on_prompts()
         return {}

@@ -14,6 +14,7 @@ from weightcast.formats.common.wording import quoted
 from weightcast.formats.core.roles import TIE_KEY
 from weightcast.formats.core.tensor import Tensor, listed_as, origin_of, renamed
 from weightcast.models.config import CONFIG_NAME, parse_config
+from weightcast.models.file_names import has_checkpoint_suffix
 from weightcast.models.model import Model
 from weightcast.runtimes.llama_cpp.embedders import (
     CLASSIFIER,
@@ -42,6 +43,7 @@ from weightcast.transforms.base import PlanContext
 
 _ENDING_TENSORS = ("cls.", *DENSE_NAMES)
 _ENDING_KEYS = (POOLING_KEY, "classifier.", MODULES_KEY, LABEL_COUNT_KEY, *DENSE_NAMES)
+_MODULE_FOLDER = r"\d+_[^/]*/"
 _HEAD_POOLING_KEY = "classifier.pooling_type"
 
 
@@ -83,12 +85,16 @@ def restored(model: Model, architecture: str, context: PlanContext) -> Sequence[
         dense.append(_component(trunk, each.folder, _take(ending, f"{name}.weight", (each.outputs, inputs))))
     if ending:
         raise UnsupportedError(f"transformers has no place for {quoted(next(iter(ending)))}", SINGLE_FILE_REMEDY)
-    if not modules.pooling and keys.get(MODULES_KEY) is None:
+    # llama.cpp's script leaves Dense modules out unless it is told not to, and --include-files can bring them back.
+    has_lent_weights = any(re.match(_MODULE_FOLDER, path) and has_checkpoint_suffix(path) for path in trunk.files)
+    if (not modules.pooling and keys.get(MODULES_KEY) is None) or (has_lent_weights and not dense):
         return [trunk]
+    if dense:
+        context.remarks.withdraw("component-missing")
     files = module_files(modules, width)
     dense = [replace(each, config=parse_config(files[each.folder + CONFIG_NAME])[0]) for each in dense]
     # The modules follow from the file. Only the settings beside them may come from --files-from.
-    lent = {path: each for path, each in trunk.files.items() if not re.match(r"\d+_[^/]*/", path)}
+    lent = {path: each for path, each in trunk.files.items() if not re.match(_MODULE_FOLDER, path)}
     own = {
         path: each for path, each in files.items() if path not in lent or path not in (MODEL_SETTINGS, INPUT_SETTINGS)
     }

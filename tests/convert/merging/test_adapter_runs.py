@@ -226,7 +226,7 @@ def test_the_runs_sentence_transformers_modules_replace_the_bases(tmp_path, base
 
 def test_one_file_cannot_hold_a_dense_module(tmp_path, base, run):
     with_modules(run, "1_Dense", seed=2)
-    follow("--exclude-files", "convert", base, tmp_path / "out.gguf", "--adapter", run)
+    follow("--exclude-files", "convert", base, tmp_path / "out.safetensors", "--adapter", run)
 
 
 def in_training(arrays, keys):
