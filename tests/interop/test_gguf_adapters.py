@@ -6,13 +6,23 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, Mxfp4Config
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, Mxfp4Config
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import weightcast
 from support import llama_cpp
 from support.language_models import edit_config
-from support.tiny_models import error, gguf_types, llama_cpp_logits, logits, saved, tiny_model
+from support.tiny_models import (
+    PROMPT,
+    SIZES,
+    error,
+    gguf_types,
+    llama_cpp_logits,
+    logits,
+    randomized,
+    saved,
+    tiny_model,
+)
 
 STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
@@ -40,6 +50,7 @@ CASES = {
         {"head_dim": 256, "sliding_window_pattern": 2, "tie_word_embeddings": False},
         EVERYTHING,
     ),
+    "glm4": ("glm4", {"head_dim": 32}, {"target_modules": [*ATTENTION[:3], "gate_up_proj"]}),
     "phi3": ("phi3", {}, LINEAR),
     "gpt2": ("gpt2", {}, LINEAR | {"fan_in_fan_out": True}),
     "qwen3.5": ("qwen3_5_text", DELTA, LINEAR),
@@ -91,6 +102,23 @@ def test_llama_cpp_runs_narrow_factors(option, tmp_path):
     weightcast.convert(tmp_path / "lora", tmp_path / "lora.gguf", files_from=base, **option)
     tokens, found = llama_cpp_logits(tmp_path / "base.gguf", "--lora", tmp_path / "lora.gguf")
     assert error(found, logits(model, tokens)) < 0.1
+
+
+@pytest.mark.parametrize(("model_type", "embedding"), [("bert", "word_embeddings"), ("modernbert", "tok_embeddings")])
+def test_an_embedder_takes_an_adapter_on_all_its_layers(model_type, embedding, tmp_path):
+    sizes = {name: value for name, value in SIZES.items() if name != "num_key_value_heads"}
+    config = AutoConfig.for_model(model_type, **sizes, cls_token_id=1, sep_token_id=2)
+    base = saved(model := randomized(AutoModel.from_config(config)), tmp_path / "base")
+    linear = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    model = adapted(model, tmp_path / "lora", target_modules=[*linear, embedding])
+    weightcast.convert(base, tmp_path / "base.gguf")
+    weightcast.convert(tmp_path / "lora", tmp_path / "lora.gguf", files_from=base, strict=True)
+    files = ("-m", tmp_path / "base.gguf", "--lora", tmp_path / "lora.gguf", "--logits-output-dir", tmp_path)
+    options = ("--embedding", "--embd-normalize", -1, "--save-logits", "-fa", "off", "-t", 1, "--fit", "off")
+    llama_cpp.run("llama-debug", *files, "-p", PROMPT, *options)
+    tokens = np.fromfile(tmp_path / "llamacpp-base-embeddings-tokens.bin", np.int32).tolist()
+    expected = model(input_ids=torch.tensor([tokens])).last_hidden_state[0].mean(0).detach().numpy()
+    assert error(np.fromfile(tmp_path / "llamacpp-base-embeddings.bin", np.float32), expected) < 1e-2
 
 
 def test_an_adapter_of_smollm2(hub_folder, tmp_path):

@@ -103,9 +103,12 @@ class _RecordedType:
 
 _ROPE = PartialRope(["linear", "dynamic", "yarn"])
 _BIASES = {"attention_bias": [f"attn_{name}.bias" for name in "qkv"]}
+# llama.cpp raises the precision of these products, and aborts where an adapter's update has been added to one.
+_SUMMED_IN_F32 = ("attn_output", "ffn_down", "ffn_down_shexp")
 _ROUTED = Architecture(
     "glm4moe",
     [_ROPE, routing.Routing(), routing.Scoring()],
+    ignores_adapters_on=_SUMMED_IN_F32,
     counts=USUAL_COUNTS | routing.COUNTS,
     reals=USUAL_REALS | routing.REALS,
     assumed=routing.ASSUMED,
@@ -130,6 +133,7 @@ FAMILIES = (
                 "glm4",
                 [_ROPE],
                 switches=_BIASES,
+                ignores_adapters_on=_SUMMED_IN_F32,
                 names={"post_self_attn_layernorm": "post_attention_norm", "post_mlp_layernorm": "post_ffw_norm"}
                 | {"mlp.gate_up_proj": "ffn_up"},
             )

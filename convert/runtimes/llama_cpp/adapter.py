@@ -12,15 +12,19 @@ from dataclasses import replace
 from weightcast.families.factors import NotLowRankError, Product, stacked, through_rule
 from weightcast.families.family import EXPERT, Fields
 from weightcast.formats.common.errors import DamagedError, UnsupportedError
-from weightcast.formats.common.wording import counted, quoted
+from weightcast.formats.common.wording import counted, listed, quoted
 from weightcast.formats.core.tensor import Tensor, origin_of, renamed
 from weightcast.formats.gguf.metadata import ARCHITECTURE_KEY, F32
 from weightcast.formats.ops.merging.checks import Spoiled
 from weightcast.models.config import CONFIG_NAME, config_in
+from weightcast.models.file_names import MODULES_NAME
 from weightcast.models.model import Model, RuntimeLayout
 from weightcast.places.base import Place
+from weightcast.runtimes.llama_cpp.embedders import CLASSIFIER
 from weightcast.runtimes.llama_cpp.layout import EMBEDDING, HEAD, LLAMA_CPP, layout_of, placed_rules
+from weightcast.runtimes.llama_cpp.sentence_modules import read_modules
 from weightcast.runtimes.llama_cpp.to_gguf import family_for
+from weightcast.transforms.adapters.keys import is_factor, unprefixed
 from weightcast.transforms.adapters.unmerged_updates import merging_remedy, names_of, unmerged_updates
 from weightcast.transforms.adapters.weights import finite
 from weightcast.transforms.base import Outcome, PlanContext
@@ -43,6 +47,8 @@ def adapter_for_llama_cpp(model: Model, base: Place, context: PlanContext) -> Mo
         )
     fields = Fields(config, family_for(config))
     architecture = layout_of(fields.family).name
+    model = _without_unused_heads(model, fields, context)
+    _warn_of_other_pooling(model, base, context)
     given = unmerged_updates(replace(model, config=config), base, fields, context)
     products = dict(_laid_out(given, fields, merging_remedy(base, context)))
     # With the commonest strength as alpha, most factors keep their bytes, and usually all do.
@@ -75,6 +81,28 @@ def refuse_spoiled_factors(outcome: Outcome) -> None:
         raise DamagedError("it holds a NaN or an infinity", remedy, tensor=origin_of(tensor).name)
 
 
+def _without_unused_heads(model: Model, config: Fields, context: PlanContext) -> Model:
+    """An embedder never runs BERT's pooler, although an adapter of all linear layers has an update for it."""
+    architecture = layout_of(config.family)
+    if True in architecture.causal or CLASSIFIER in str(config.get("architectures")):
+        return model
+    usual = {key: config.family.usual_name(unprefixed(key)) for key in model.tensors if is_factor(key)}
+    if unused := [key for key, name in usual.items() if re.match(architecture.readout.spare, name)]:
+        context.remarks.left_out += unused
+        context.note("tensors-left-out", f"Left out the updates of unused heads: {listed(unused, 2)}.", tensors=unused)
+    return replace(model, tensors={key: tensor for key, tensor in model.tensors.items() if key not in unused})
+
+
+def _warn_of_other_pooling(model: Model, base: Place, context: PlanContext) -> None:
+    if MODULES_NAME not in (files := model.readable_files()):
+        return
+    theirs = {path: base.child(path) for path in base.files()}
+    pooling = read_modules(files).pooling
+    if pooling and pooling != (read_modules(theirs).pooling if MODULES_NAME in theirs else "mean"):
+        text = f"The run pools by {quoted(pooling)}, and the base does not. Set that with llama.cpp's --pooling."
+        context.warn("adapter-files-left-out", text, files=[MODULES_NAME])
+
+
 def _laid_out(given: Mapping[str, Product], config: Fields, remedy: str) -> Iterator[tuple[str, Product]]:
     for block, rule, specs, names in placed_rules(config):
         found = [[given.get(name) for name in names_of(block, spec)] for spec in specs]
@@ -94,10 +122,10 @@ def _laid_out(given: Mapping[str, Product], config: Fields, remedy: str) -> Iter
 
 def _why_not_applied(name: str, config: Fields) -> str | None:
     architecture, module = layout_of(config.family), re.sub(r"^blk\.\d+\.|\.weight$", "", name)
-    if config.is_tied and name in (EMBEDDING, HEAD):
+    if config.is_tied and True in architecture.causal and name in (EMBEDDING, HEAD):
         return "it adapts one side of the tie of the embedding and the head, which are one tensor to llama.cpp"
     if not _ADAPTABLE.fullmatch(module) or module in architecture.ignores_adapters_on:
-        return f"llama.cpp would load an update of {architecture.name}'s {quoted(name)}, and then not apply it"
+        return f"llama.cpp would load an update of {architecture.name}'s {quoted(name)}, and then fail to apply it"
     return None
 
 

@@ -137,7 +137,7 @@ class Architecture(NamedTuple):
     speculative_field: str = "mtp_num_hidden_layers"
     # The shapes of the tensors that llama.cpp demands but never reads, by their whole names. They are written as zeros.
     fillers: Callable[[Fields], Mapping[str, tuple[int, ...]]] = lambda config: {}
-    # The modules, by GGUF's names, whose adapters llama.cpp applies in other architectures but not in this one.
+    # The modules, by GGUF's names, whose adapters llama.cpp applies elsewhere, but here ignores or aborts on.
     ignores_adapters_on: Sequence[str] = ()
     # Whether its makers publish the experts in MXFP4, which then stay in that type in both directions.
     publishes_mxfp4: bool = False

@@ -70,7 +70,7 @@ def sort_keys(tensors: Mapping[str, Tensor], settings: Settings) -> Contents:
     parts: dict[str, dict[str, Tensor]] = {}
     wholes = []
     for key, tensor in tensors.items():
-        dtype, name = readable_dtype(tensor), _PREFIX.sub("", key, 1)
+        dtype, name = readable_dtype(tensor), unprefixed(key)
         if match := _PART.fullmatch(name):
             part = match["part"] + (match["bias"] or "")
             if dtype not in CASTABLE:
@@ -93,12 +93,17 @@ def sort_keys(tensors: Mapping[str, Tensor], settings: Settings) -> Contents:
     return Contents([_layer(module, found, settings) for module, found in parts.items() if found], wholes, tokens)
 
 
+def unprefixed(key: str) -> str:
+    """A key without what peft and the wrappers of training put before the model's own name."""
+    return _PREFIX.sub("", key, 1)
+
+
 def is_factor(key: str) -> bool:
     return bool(_PART.fullmatch(key))
 
 
 def whole_of(key: str, tensor: Tensor, settings: Settings) -> Whole:
-    plain, is_marked = _TRAINED_COPY.subn("", _PREFIX.sub("", key, 1))
+    plain, is_marked = _TRAINED_COPY.subn("", unprefixed(key))
     is_copy = not _WRAPPED.search(plain) and bool(is_marked or saved_module(plain, settings))
     return Whole(_WRAPPED.sub("", plain), tensor, is_copy)
 
@@ -111,7 +116,7 @@ def unwrapped(model: Model, adapters: Sequence[Contents], context: PlanContext) 
     everything = {**model.tensors, **model.unselected}
     if model.stem == ADAPTER_STEM or not any(".base_layer." in name for name in everything):
         return model
-    factors = {name: found["module"] for name in everything if (found := _PART.fullmatch(_PREFIX.sub("", name, 1)))}
+    factors = {name: found["module"] for name in everything if (found := _PART.fullmatch(unprefixed(name)))}
     given = {layer.module for contents in adapters for layer in contents.layers}
     given |= {tokens.module for contents in adapters for tokens in contents.tokens}
     modules = (_WRAPPED.sub("", module) for name, module in factors.items() if name in model.tensors)
@@ -123,7 +128,7 @@ def unwrapped(model: Model, adapters: Sequence[Contents], context: PlanContext) 
     dropped = {name for name in everything if name in factors or _TRAINED_COPY.search(name)}
 
     def plain(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        names = {name: _WRAPPED.sub("", _PREFIX.sub("", name, 1)) for name in tensors if name not in dropped}
+        names = {name: _WRAPPED.sub("", unprefixed(name)) for name in tensors if name not in dropped}
         return {new: renamed(tensors[name], new) for name, new in names.items()}
 
     left_out = [name for name in model.tensors if name in dropped]

@@ -194,7 +194,7 @@ def finite(tensor: Tensor) -> Tensor:
     """The same tensor of an adapter, which is refused after the merge if it held a NaN or an infinity."""
     if (dtype := readable_dtype(tensor)) not in CASTABLE:
         return tensor
-    return computed(tensor, watched(tensor.values, dtype), dtype)
+    return computed(tensor, watched(tensor.values, dtype), dtype, rounds_to=tensor.rounds_to)
 
 
 def misfit(key: Tensor, name: str, shape: tuple[int, ...], made: tuple[int, ...]) -> UnsupportedError:

@@ -146,6 +146,13 @@ def test_the_factors_keep_their_type_and_bytes_under_rslora(command, output):
     assert arrays_in(output)["blk.1.attn_output.weight.lora_b"].tobytes() == narrow[f"{OUT}.lora_B.weight"].tobytes()
 
 
+def test_the_factors_of_stacked_experts_keep_their_type(command, output):
+    arrays = lora("model.layers.1.mlp.experts", HIDDEN, 256, 6)[0]
+    narrow = {name: array.astype(np.float16) for name, array in arrays.items()}
+    succeed(*command(narrow, MIXTRAL, target_parameters=["1.mlp.experts.down_proj"]))
+    assert set(types_in(output).values()) == {"F16"}
+
+
 @pytest.mark.parametrize(("option", "types"), [("--dtype=f16", {"F16"}), ("--quantize=q8_0", {"Q8_0", "F16"})])
 def test_the_factors_take_other_types_and_diff_proves_that(option, types, command, output):
     _, *arguments = command()
@@ -207,7 +214,8 @@ def test_the_base_may_be_on_the_hub(command, output, monkeypatch, tmp_path):
 def test_what_the_format_cannot_hold_is_advised_to_be_merged(arrays, base, settings, words, command, tmp_path):
     arguments = command(arrays, base, **settings)
     source = save_language_model(tmp_path / "base", **base)
-    assert words in (message := refusal(*arguments))
+    message = refusal(*arguments)
+    assert words in message
     succeed("convert", source, tmp_path / "merged.gguf", *flags_in(message, "--adapter"), may_warn=True)
 
 
@@ -218,13 +226,14 @@ def test_what_the_format_cannot_hold_is_advised_to_be_merged(arrays, base, setti
             lora("model.layers.0.self_attn.q_a_proj", 32, HIDDEN)[0],
             DEEPSEEK,
             {},
-            "attn_q_a.weight', and then not apply",
+            "attn_q_a.weight', and then fail to apply",
         ),
-        (lora("lm_head", TOKENS, HIDDEN)[0], DEEPSEEK, {}, "output.weight', and then not apply"),
+        (lora("lm_head", TOKENS, HIDDEN)[0], DEEPSEEK, {}, "output.weight', and then fail to apply"),
         (lora(OUT, HIDDEN, HIDDEN)[0] | {f"{OUT}.lora_B.bias": normal(HIDDEN)}, {}, {"lora_bias": True}, "lora_bias"),
         (PLAIN | {f"{OUT}.base_layer.bias": normal(HIDDEN)}, {"attention_bias": True}, {}, "trained whole"),
         (PLAIN | {"lm_head.weight": normal(TOKENS, HIDDEN)}, {}, {"modules_to_save": ["lm_head"]}, "trained whole"),
         (PLAIN | {f"{EMBEDDING}.weight": normal(TOKENS + 1, HIDDEN)}, {}, {}, "where the base has [320, 64]"),
+        (PLAIN, {"model_type": "glm4"}, {}, "attn_output.weight', and then fail to apply"),
         (PLAIN, {}, {"peft_type": "IA3"}, "IA3"),
         (PLAIN, {}, {"target_modules": ["q_proj", "o_proj"]}, "has nothing for 2 modules"),
         (PLAIN, {"hidden_size": 32}, {}, "is made for a tensor of [64, 64]"),
@@ -256,6 +265,15 @@ def test_the_runs_own_template_gives_a_warning(command, tmp_path):
     save_language_model(tmp_path / "base")
     (tmp_path / "lora/chat_template.jinja").write_text("{{ messages }}")
     assert "its own chat template" in warning(*arguments)
+
+
+def test_the_runs_own_pooling_gives_a_warning(command, tmp_path):
+    arguments, kinds = command(), {"": "Transformer", "1_Pooling": "Pooling"}
+    modules = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in kinds.items()]
+    (tmp_path / "lora/modules.json").write_text(json.dumps(modules))
+    (tmp_path / "lora/1_Pooling").mkdir()
+    (tmp_path / "lora/1_Pooling/config.json").write_text(json.dumps({"pooling_mode": "lasttoken"}))
+    assert "--pooling" in warning(*arguments)
 
 
 def test_the_runs_own_rope_is_refused(command, tmp_path):
