@@ -116,7 +116,7 @@ def test_llama_cpp_applies_an_adapter_of_the_further_layers(config, tmp_path):
     model = gemma(*config)
     weightcast.convert(base := saved(model, tmp_path / "base"), tmp_path / "base.gguf")
     modules = r".*\.(._proj|per_layer_input_gate|per_layer_projection|linear_left|linear_right|\w+_coefs)"
-    stacks = ["experts.gate_up_proj", "experts.down_proj"] if "num_experts" in config[1] else None
+    stacks = ["experts.gate_up_proj"] if "num_experts" in config[1] else None
     model = get_peft_model(model, LoraConfig(r=2, lora_alpha=2, target_modules=modules, target_parameters=stacks))
     for name, parameter in model.named_parameters():
         if "lora_" in name:

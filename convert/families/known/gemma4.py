@@ -285,6 +285,8 @@ _ARCHITECTURE = Architecture(
     | {"router.scale": "ffn_gate_inp.scale", "router.per_expert_scale": "ffn_down_exps.scale"}
     | {"experts.gate_up_proj": "ffn_gate_up_exps.weight", "experts.down_proj": "ffn_down_exps.weight"},
     rules=row_for_each_token,
+    # Newer releases multiply an expert's output by its scale before they add the update, and build 9222 after.
+    ignores_adapters_on=["ffn_down_exps"],
     unquantized=["per_layer_model_proj.weight"],
 )
 TEXT = parts.DECODER._replace(

@@ -7,7 +7,7 @@ import pytest
 
 import weightcast
 from support import GOLDEN, normal
-from support.adapters import lora, save_adapter, save_model
+from support.adapters import RANK, lora, save_adapter, save_model
 from support.language_models import arrays_in, metadata_in, shapes_of, types_in
 from support.tokenizer_files import write_json, write_tokenizer
 from weightcast.families.family import Fields, family_named
@@ -197,6 +197,18 @@ def test_an_adapter_may_have_updates_for_those_keys(layers, output, tmp_path):
     adapter = save_adapter(tmp_path / "adapter", factors, target_modules=["k_proj"])
     weightcast.convert(adapter, output, files_from=save(tmp_path / "base", SMALL))
     assert types_in(output).keys() == {f"blk.{n}.attn_k.weight.lora_{side}" for n in (0, 1) for side in "ab"}
+
+
+def test_an_adapter_of_the_experts_way_down_must_be_merged(output, tmp_path):
+    factors = {}
+    for number in range(3):
+        factors |= lora(f"model.layers.{number}.experts", 32, 32, rank=3 * RANK)[0]
+    adapter = save_adapter(tmp_path / "adapter", factors, target_parameters=["experts.down_proj"])
+    base = save(tmp_path / "base", EXPERTS)
+    with pytest.raises(weightcast.UnsupportedError, match=r"(?s)ffn_down_exps.*Merge it"):
+        weightcast.convert(adapter, output, files_from=base)
+    weightcast.convert(base, output, adapter=adapter)
+    assert "blk.0.ffn_down_exps.weight" in types_in(output)
 
 
 def test_experts_that_are_stored_singly_are_stacked(convert, output):
