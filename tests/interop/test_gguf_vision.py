@@ -162,7 +162,7 @@ def test_smolvlm_describes_a_picture_as_it_does_in_transformers(hub_folder, tmp_
     expected = processor.decode(answer[0, tokens.shape[1] :], skip_special_tokens=True).strip()
     assert "red" in expected.lower()
     files = ("-m", path, "--mmproj", mmproj_of(path), "--image", tmp_path / "picture.png")
-    options = ("-n", 16, "--temp", 0, "-c", 512, "-t", 2, "--no-warmup", "--fit", "off")
+    options = ("-n", 16, "--temp", 0, "-c", 512, "-t", 1, "--no-warmup", "--fit", "off")
     found = llama_cpp.run("llama-mtmd-cli", *files, *options, "-p", question).stdout
     assert expected in found
 
