@@ -10,9 +10,9 @@ from weightcast.engine.pipeline import Tuning
 from weightcast.formats import native
 from weightcast.formats.common.errors import UnsupportedError, located
 from weightcast.formats.common.remarks import texts
-from weightcast.formats.common.wording import counted, listed, quoted
+from weightcast.formats.common.wording import listed, quoted
 from weightcast.formats.streaming.view import View
-from weightcast.models.file_names import ADAPTER_STEM, MODULES_NAME, SUMS_NAME, SUMS_SUFFIX
+from weightcast.models.file_names import MODULES_NAME, SUMS_NAME, SUMS_SUFFIX
 from weightcast.models.model import Model
 from weightcast.models.open import Source, SumsOption, VariantOption
 from weightcast.places import place_at
@@ -26,7 +26,7 @@ from weightcast.transforms.driver import Driver, configured
 from weightcast.transforms.merge import Merge
 from weightcast.transforms.order import TRANSFORMS
 from weightcast.transforms.quantization.quantize import Quantize
-from weightcast.transforms.runtime import takes_side_files
+from weightcast.transforms.runtime import ensure_one_component, takes_side_files
 from weightcast.transforms.side_files import SideFiles
 
 if TYPE_CHECKING:
@@ -134,25 +134,14 @@ def plan(options: Options) -> Iterator[Plan]:
         yield Plan(options, context.opened, context.other_inputs, models, files, guard, context.remarks, sums)
 
 
-def _ensure_one_component(models: Sequence[Model]) -> None:
-    # An adapter among them may yet be merged.
-    if len(components := [model for model in models if model.stem != ADAPTER_STEM] or models) > 1:
-        folders = listed([model.folder or "." for model in components])
-        raise UnsupportedError(
-            f"the folder has {counted(len(components), 'component')}, which one file can't hold: {folders}",
-            "Convert it to a folder, or convert one component's own file.",
-        )
-
-
 def _transformed(options: Options, driver: Driver, is_folder: bool) -> Sequence[Model]:
     models, context = driver.models, driver.context
+    # `LayOut` judges the components that a runtime may yet join.
     may_be_joined = len(models) > 1 and takes_side_files(context) and MODULES_NAME in context.source.list_files()
     if not (is_folder or may_be_joined):
-        _ensure_one_component(models)
+        ensure_one_component(models)
     driver.apply(options.transforms)
     models = driver.models
-    if not is_folder:
-        _ensure_one_component([model for model in models if not model.is_projector])
     if misfiled := [name for model in models for name, tensor in model.tensors.items() if name != tensor.name]:
         raise AssertionError(f"A transform put tensors under names that are not theirs: {listed(misfiled)}.")
     if not context.source.may_be_empty and not any(model.tensors for model in models):

@@ -13,15 +13,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from weightcast.common.options import flag
-from weightcast.formats.common.errors import OptionError
+from weightcast.formats.common.errors import OptionError, UnsupportedError
 from weightcast.formats.common.remarks import Remark
+from weightcast.formats.common.wording import counted, listed
 from weightcast.formats.core.reader import Index
 from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.core.writer import Writer
 from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.formats.registry.record import Format
 from weightcast.models.config import CONFIG_NAME, Config
-from weightcast.models.file_names import output_stem
+from weightcast.models.file_names import ADAPTER_STEM, output_stem
 from weightcast.models.model import Model, RuntimeLayout
 from weightcast.places.base import Place
 from weightcast.transforms.base import Keeping, Outcome, PlanContext, Transform
@@ -186,6 +187,16 @@ def copies_side_files(context: PlanContext) -> bool:
     return bool(context.output and context.output.is_folder and not is_embedding)
 
 
+def ensure_one_component(models: Sequence[Model]) -> None:
+    # An adapter among them may yet be merged.
+    if len(components := [model for model in models if model.stem != ADAPTER_STEM] or models) > 1:
+        folders = listed([model.folder or "." for model in components])
+        raise UnsupportedError(
+            f"the folder has {counted(len(components), 'component')}, which one file can't hold: {folders}",
+            "Convert it to a folder, or convert one component's own file.",
+        )
+
+
 class RestoreLayout(Transform):
     """A model folder gets transformers' names and config. A single file keeps the names that the source has."""
 
@@ -213,6 +224,8 @@ class LayOut(Transform):
     def apply_to_all(self, models: Sequence[Model], context: PlanContext) -> Sequence[Model]:
         runtime = runtime_for(context)
         models = runtime.joined(models)
+        if context.publishes and context.output and not context.output.is_folder:
+            ensure_one_component(models)
         return [part for model in models for part in runtime.lay_out(model, context, text_only=self.text_only)]
 
     def review(self, outcome: Outcome) -> Iterable[Remark]:

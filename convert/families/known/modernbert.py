@@ -86,7 +86,10 @@ class _LocalLayers:
             raise not_in_transformers(keys, "hidden_activation")
 
 
-_CLASSIFIER = {"classifier_pooling": ["mean"], "classifier_activation": ["gelu"], "classifier_bias": [False]}
+_CLASSIFIER: dict[str, list[Any]] = {"classifier_pooling": ["mean"], "classifier_activation": ["gelu"]}
+_CLASSIFIER["classifier_bias"] = [False]
+_ASSUMED: dict[str, list[Any]] = {"hidden_activation": ["gelu", "gelu_pytorch_tanh"], "rope_scaling": [None]}
+_ASSUMED |= {name: [False] for name in ("norm_bias", "attention_bias", "mlp_bias")}
 _UNUSED = [*_CLASSIFIER, "decoder_bias", "deterministic_flash_attn", "initializer_cutoff_factor", "layer_norm_eps"]
 _UNUSED += ["position_embedding_type", "reference_compile", "repad_logits_with_grad"]
 _UNUSED += ["sparse_prediction", "sparse_pred_ignore_index"]
@@ -95,8 +98,7 @@ _ARCHITECTURE = Architecture(
     [_LocalLayers(), Rope(["default"], has_local_base=True), HeadsFillWidth()],
     counts={key: name for key, name in USUAL_COUNTS.items() if key != "attention.head_count_kv"},
     reals={"attention.layer_norm_epsilon": "norm_eps"},
-    assumed={"hidden_activation": ["gelu", "gelu_pytorch_tanh"], "rope_scaling": [None]}
-    | {name: [False] for name in ("norm_bias", "attention_bias", "mlp_bias")},
+    assumed=_ASSUMED,
     unused=_UNUSED,
     names={"model.embeddings.tok_embeddings": "token_embd", "model.embeddings.norm": "token_embd_norm"}
     | {"model.final_norm": "output_norm", "decoder": "output", "attn_norm": "attn_norm", "mlp_norm": "ffn_norm"}

@@ -117,8 +117,8 @@ def module_files(modules: Modules, width: int) -> dict[str, bytes]:
     task = {} if modules.pooling else {"transformer_task": "sequence-classification"}
     files[INPUT_SETTINGS] = {"max_seq_length": modules.longest_text, "do_lower_case": modules.lowers_case, **task}
     if modules.is_chat:
-        outputs = ("last_hidden_state", "token_embeddings") if modules.pooling else ("logits", "scores")
-        files[INPUT_SETTINGS] = _chat_input(modules, *outputs) | task
+        names = ("last_hidden_state", "token_embeddings") if modules.pooling else ("logits", "scores")
+        files[INPUT_SETTINGS] = _chat_input(modules, *names) | task
     listed = [(f"sentence_transformers.models.{kind}", path) for kind, path in chain]
     return _encoded(files, listed, modules)
 
@@ -193,7 +193,6 @@ def _with_input(found: Modules, settings: Settings) -> Modules:
 
 def _pooling(settings: Settings, path: str, normalizes: bool) -> str:
     flagged = [mode for flag, mode in _FLAGS.items() if settings.get(f"pooling_mode_{flag}")]
-    # Where the older flags leave out the mean's, it counts as unset.
     given = settings.get("pooling_mode") or flagged or "mean"
     mode = " and ".join(map(str, given)) if isinstance(given, list) else str(given)
     # It differs from the mean only in its length.

@@ -193,6 +193,11 @@ def test_a_dense_module_without_weights_is_refused(source, output):
     assert "needs '2_Dense/linear.weight'" in refusal("convert", source, output)
 
 
+def test_dense_modules_are_not_joined_without_their_list(source, output):
+    saved(source, GEMMA, MEAN, ("Dense", LINEAR))
+    assert "2 components" in refusal("convert", source, output, "--exclude-files", "modules.json")
+
+
 def test_a_merged_run_brings_its_own_modules(source, output, tmp_path):
     run = save_adapter(tmp_path / "run", lora("model.layers.0.self_attn.q_proj", 32, 32)[0])
     with_modules(run, ("Pooling", {"pooling_mode": "cls"}), ("Dense", LINEAR))
