@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
@@ -141,6 +142,26 @@ def test_falcons_multipliers_come_out_of_the_weights_if_its_config_is_kept(case,
     weightcast.convert(source := saved(model, tmp_path / "source"), tmp_path / "model.gguf", strict=True)
     weightcast.convert(tmp_path / "model.gguf", tmp_path / "back", files_from=source, strict=True)
     torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(tmp_path / "back").state_dict(), model.state_dict())
+
+
+ADAPTED = {
+    "Granite 4-H with experts and rope": ["q_proj", "k_proj", "o_proj", "in_proj", "input_linear", "output_linear"],
+    "LFM2": ["q_proj", "v_proj", "in_proj", "out_proj", "w1", "w2", "w3"],
+    "Nemotron 3": ["q_proj", "k_proj", "o_proj", "in_proj", "shared_experts.up_proj", "shared_experts.down_proj"],
+    "Falcon-H1": ["q_proj", "k_proj", "v_proj", "o_proj", "in_proj", "gate_proj", "up_proj", "down_proj"],
+    "Kimi Linear": ["shared_experts.gate_proj", "0.mlp.down_proj"],
+}
+
+
+@pytest.mark.parametrize("case", ADAPTED)
+def test_with_an_adapter_llama_cpp_computes_what_peft_does(case, tmp_path):
+    base = saved(model := hybrid_model(*CASES[case]), tmp_path / "base")
+    model = get_peft_model(model, LoraConfig(r=4, lora_alpha=6, target_modules=ADAPTED[case], init_lora_weights=False))
+    model.save_pretrained(tmp_path / "lora")
+    weightcast.convert(base, tmp_path / "base.gguf")
+    weightcast.convert(tmp_path / "lora", tmp_path / "lora.gguf", files_from=base, strict=True)
+    tokens, found = llama_cpp_logits(tmp_path / "base.gguf", "--lora", tmp_path / "lora.gguf")
+    assert error(found, logits(model.eval(), tokens)) < 2e-4
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from weightcast.families.family import Fields, Spec
 from weightcast.families.known import mamba2
 from weightcast.families.rules import Inverse, Multiply, On, Rule, Split
 from weightcast.families.settings import is_positive_real
+from weightcast.formats.common.remarks import note
 from weightcast.runtimes.llama_cpp.keys import (
     SILU,
     USUAL_COUNTS,
@@ -48,20 +49,30 @@ def _multipliers(config: Fields, name: str, count: int) -> list[float]:
     return factors
 
 
-def _multiplying_rules(config: Fields) -> Iterator[Rule]:
-    names = "embedding", "lm_head", "attention_in", "key", "attention_out", "ssm_in", "ssm_out"
-    embedding, head, inward, keys, outward, mixer_in, mixer_out = (config.real(f"{n}_multiplier", 1.0) for n in names)
+def _factors(config: Fields) -> dict[str, float]:
+    """What each tensor is multiplied by."""
+    names = "embedding", "lm_head", "attention_in", "key", "attention_out", "ssm_out"
+    embedding, head, inward, keys, outward, mixer_out = (config.real(f"{name}_multiplier", 1.0) for name in names)
     gate, down = _multipliers(config, "mlp_multipliers", 2)
     factors = {"self_attn.q_proj": inward, "self_attn.k_proj": inward * keys, "self_attn.v_proj": inward}
     factors |= {"self_attn.o_proj": outward, "mamba.out_proj": mixer_out, "model.embed_tokens": embedding}
     factors |= {"feed_forward.gate_proj": gate, "feed_forward.down_proj": down}
     # A tied head gets the embedding's multiplier, so the norm before it makes up the difference.
     factors |= {"model.final_layernorm": head / embedding} if config.is_tied else {"lm_head": head}
-    yield from (Rule(f"{module}.weight", operations=[Multiply(factor)]) for module, factor in factors.items())
-    yield Rule("feed_forward.gate_proj.bias", operations=[Multiply(gate)])
-    yield Rule("feed_forward.down_proj.bias", operations=[Multiply(down)])
-    pieces, of_pieces = Split(0, _MIXER.inward_rows(config)), _multipliers(config, "ssm_multipliers", 5)
-    scaled = (On(position, Multiply(mixer_in * factor)) for position, factor in enumerate(of_pieces))
+    biases = {"feed_forward.gate_proj.bias": gate, "feed_forward.down_proj.bias": down}
+    return {f"{module}.weight": factor for module, factor in factors.items()} | biases
+
+
+def _mixer_factors(config: Fields) -> list[float]:
+    """One for each run of rows in the mixer's first matrix."""
+    return [config.real("ssm_in_multiplier", 1.0) * each for each in _multipliers(config, "ssm_multipliers", 5)]
+
+
+def _rules(config: Fields, number: int | None) -> Iterator[Rule]:
+    yield from _MIXER.rules(config)
+    yield from (Rule(name, operations=[Multiply(factor)]) for name, factor in _factors(config).items())
+    pieces = Split(0, _MIXER.inward_rows(config))
+    scaled = (On(position, Multiply(factor)) for position, factor in enumerate(_mixer_factors(config)))
     yield Rule("mamba.in_proj.weight", operations=[pieces, *scaled, Inverse(pieces)])
 
 
@@ -69,8 +80,9 @@ class _NormAndMultipliers:
     def to_keys(self, fields: Fields, description: Description) -> None:
         if all([fields.get("mamba_norm_before_gate"), fields.get("mamba_rms_norm")]):
             raise computes_otherwise(fields, "mamba_norm_before_gate", "always applies the gate first")
-        # The rules make up for whatever they read.
-        list(_multiplying_rules(fields))
+        if {*_factors(fields).values(), *_mixer_factors(fields)} != {1}:
+            text = "Multiplied the weights by the config's multipliers, since llama.cpp has no keys for those."
+            description.remarks.append(note("layout-changed", text))
 
     def to_fields(self, keys: Keys, read_vector: ReadVector, config: dict[str, Any]) -> None:
         config["mamba_norm_before_gate"] = False
@@ -90,7 +102,7 @@ _ARCHITECTURE = Architecture(
     # The second norm of a layer has no ending in this architecture.
     names={"model.final_layernorm": "output_norm", "pre_ff_layernorm.weight": "ffn_norm", **_MIXER.names}
     | {f"feed_forward.{name}_proj": f"ffn_{name}" for name in ("gate", "up", "down")},
-    rules=lambda config, number: [*_MIXER.rules(config), *_multiplying_rules(config)],
+    rules=_rules,
 )
 
 FAMILIES = (

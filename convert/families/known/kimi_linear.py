@@ -104,6 +104,8 @@ class _Mixers:
             "full_attn_layers": [number for number, has_heads in layers if has_heads],
             "kda_layers": [number for number, has_heads in layers if not has_heads],
         }
+        # llama.cpp normalises the experts' weights whatever the file says.
+        config["norm_topk_prob"] = True
         config |= {alias: config[name] for alias, name in _PUBLISHED.items()}
         # llama.cpp has no use for these here, and its script takes them from fields that the model does not use.
         keys.get("rope.freq_base")

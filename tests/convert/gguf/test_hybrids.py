@@ -179,11 +179,25 @@ def test_nemotrons_speculative_head_is_left_out(convert):
 
 
 def test_falcons_multiplied_matrices_are_rounded_once_to_their_own_type(convert, output):
-    convert(FALCON | MULTIPLIERS, arrays := weights(FALCON, ml_dtypes.bfloat16))
+    report = convert(FALCON | MULTIPLIERS, arrays := weights(FALCON, ml_dtypes.bfloat16))
+    assert any("config's multipliers" in note for note in report.notes)
     factors = np.repeat(np.float32(0.5 * np.array(MULTIPLIERS["ssm_multipliers"])), [32, 32, 16, 16, 8])
     expected = arrays["model.layers.0.mamba.in_proj.weight"].astype(np.float32) * factors[:, None]
     assert np.array_equal(arrays_in(output)["blk.0.ssm_in.weight"], expected.astype(ml_dtypes.bfloat16))
     assert {types_in(output)[f"{name}.weight"] for name in ("token_embd", "output", "blk.0.ssm_in")} == {"BF16"}
+
+
+def resave(path, keys):
+    gguf_files.save(path, {name: gguf_files.plain(array) for name, array in arrays_in(path).items()}, keys)
+
+
+def test_kimi_linear_from_llama_cpps_script_still_normalises_its_experts_weights(convert, output, tmp_path):
+    convert(KIMI)
+    keys = gguf_files.keys_in(output) | {"kimi-linear.attention.value_length": ("u32", 72)}
+    del keys["kimi-linear.expert_weights_norm"]
+    resave(output, keys)
+    weightcast.convert(output, tmp_path / "back", strict=True)
+    assert json.loads((tmp_path / "back/config.json").read_text())["moe_renormalize"] is True
 
 
 def test_granite_4_from_llama_cpps_script_comes_back_as_the_earlier_granite(convert, output, tmp_path):
@@ -193,7 +207,7 @@ def test_granite_4_from_llama_cpps_script_comes_back_as_the_earlier_granite(conv
     spare = {"expert_count": 0, "expert_shared_feed_forward_length": 32, "ssm.inner_size": 128, "ssm.state_size": 8}
     keys |= {f"granite.{key}": ("u32", count) for key, count in spare.items()}
     keys["granite.rope.scaling.finetuned"] = ("bool", True)
-    gguf_files.save(output, {name: gguf_files.plain(array) for name, array in arrays_in(output).items()}, keys)
+    resave(output, keys)
     weightcast.convert(output, tmp_path / "back", strict=True)
     assert arrays_in(tmp_path / "back").keys() == weights(GRANITE).keys()
     weightcast.convert(output, tmp_path / "lent", files_from=tmp_path / "source", strict=True)
