@@ -268,6 +268,9 @@ class _Ending:
     def _advise_on_vectors(self) -> None:
         modules = self._modules
         self._advise_on_prompts()
+        if modules.pooling:
+            # An embedder never stops at an end token, so only the one that is added to each text matters.
+            self._context.remarks.withdraw("special-token-replaced")
         if modules.is_chat:
             text = "sentence-transformers puts each text into the chat template, and llama.cpp leaves that to you."
             self._context.warn("left-to-caller", text)

@@ -224,3 +224,27 @@ def test_the_frozen_embedders_still_come_back(tmp_path, name, config):
     for whole_name, array in weights(config).items():
         np.testing.assert_allclose(found[whole_name.partition(".")[2]], array, atol=np.abs(array).max() / 100)
     assert config_in(tmp_path / "back")["model_type"] == config["model_type"]
+
+
+PUBLISHED = {
+    "embeddinggemma": GEMMA
+    | {"_sliding_window_pattern": 2, "architectures": ["Gemma3TextModel"], "attention_bias": False}
+    | {"attn_logit_softcapping": None, "final_logit_softcapping": None, "hidden_activation": "gelu_pytorch_tanh"}
+    | {"layer_types": ["sliding_attention", "full_attention"], "rope_local_base_freq": 10000.0, "rope_scaling": None},
+    "qwen3-embedding": QWEN
+    | {"architectures": ["Qwen3ForCausalLM"], "tie_word_embeddings": False, "max_window_layers": 36}
+    | {"rope_scaling": None, "sliding_window": None, "use_sliding_window": False, "eos_token_id": 2},
+}
+
+
+@pytest.mark.parametrize("config", PUBLISHED.values(), ids=PUBLISHED)
+def test_a_decoder_is_taken_as_embedders_are_published(source, output, config):
+    """They lack the trunk's name, and Qwen's ends each text with another token than its eos_token."""
+    arrays = {name.removeprefix("model."): array for name, array in weights(config).items()}
+    saved(source, config, MEAN, ("Normalize", None), arrays=arrays)
+    settings = json.loads((source / "tokenizer_config.json").read_text())
+    write_json(source / "tokenizer_config.json", settings | {"eos_token": "<unk>", "sep_token": None})
+    write_json(source / "config_sentence_transformers.json", {"prompts": {"query": "find: ", "document": ""}})
+    succeed("convert", source, output, "--strict")
+    keys = metadata_in(output)
+    assert (keys["tokenizer.ggml.add_eos_token"], keys["tokenizer.ggml.eos_token_id"]) == (True, 2)
