@@ -62,6 +62,8 @@ def adapter_for_llama_cpp(model: Model, base: Place, context: PlanContext) -> Mo
         "adapter.type": "lora",
         "adapter.lora.alpha": F32(alpha),
     }
+    # The file has no tokenizer, so neither folder's has been taken.
+    context.remarks.withdraw("own-files-preferred")
     context.note(
         "layout-changed",
         f"Made an adapter for {counted(len(products), 'tensor')} of llama.cpp's {architecture}. Pass it to --lora, "

@@ -28,7 +28,7 @@ from weightcast.transforms.adapters.updates import weight_of
 from weightcast.transforms.adapters.weights import Weights
 from weightcast.transforms.base import PlanContext
 from weightcast.transforms.merge.unmerged import PEFT_SETTINGS, VERL_SETTINGS
-from weightcast.transforms.runtime import copies_side_files, takes_side_files
+from weightcast.transforms.runtime import copies_side_files, source_layout, takes_side_files
 from weightcast.transforms.side_files import SideFiles
 
 VERL_ADAPTER_FOLDER = "lora_adapter"
@@ -66,6 +66,9 @@ def open_adapter(path: str, context: PlanContext) -> Adapter:
     if place.is_folder() or place.split()[1] in (PEFT_SETTINGS, VERL_SETTINGS):
         place = _weights_in(place if place.is_folder() else place.split()[0])
     source = context.open(place.path)
+    if source_layout(source.models[0]):
+        cause = "it is laid out for llama.cpp, and only peft's own adapter can be merged"
+        raise UnsupportedError(cause, "Name the folder that it was made from.", path=place.path)
     prefix = "" if source.index.default_key is None else f"{source.index.default_key}."
     stored = source.models[0].tensors
     tensors = {key.removeprefix(prefix): each for key, each in stored.items() if key.startswith(prefix)}

@@ -292,6 +292,13 @@ def test_alpha_cannot_be_dropped(command):
     assert "adapter.lora.alpha" in refusal(*command(), "--drop-metadata", "*.alpha")
 
 
+def test_a_gguf_adapter_is_not_merged(command, output, tmp_path):
+    succeed(*command())
+    arguments = "convert", save_language_model(tmp_path / "base"), tmp_path / "merged", "--adapter"
+    assert "folder that it was made from" in refusal(*arguments, output)
+    succeed(*arguments, tmp_path / "lora")
+
+
 def test_a_gguf_adapter_does_not_become_a_folder(command, output, tmp_path):
     succeed(*command())
     assert "not a whole model" in refusal("convert", output, tmp_path / "back")
