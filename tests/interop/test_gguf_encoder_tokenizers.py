@@ -5,7 +5,6 @@ import json
 import re
 import shutil
 import unicodedata
-from pathlib import Path
 
 import pytest
 import sentencepiece
@@ -13,7 +12,7 @@ from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 
 from support.tokenizer_files import Remarks, keys_of, rebuild, write_json
-from support.tokenizing import TEXT, TRAINING, check_ids, ids_in_llama_cpp, library_ids
+from support.tokenizing import TEXT, TRAINING, check_ids, ids_in_llama_cpp, library_ids, published
 
 MINI_LM, ROBERTA = "sentence-transformers/all-MiniLM-L6-v2", "FacebookAI/roberta-base"
 XLM_ROBERTA = "FacebookAI/xlm-roberta-base"
@@ -38,8 +37,8 @@ def published_keys(source, folder=None, remarks=None):
     ],
     ids=["bert", "modernbert", "roberta", "xlm-roberta"],
 )
-def test_published_tokenizers(hub_folder, tmp_path, name, text, separates_twice):
-    source = Path(hub_folder(name))
+def test_published_tokenizers(tmp_path, name, text, separates_twice):
+    source = published(name)
     keys = published_keys(source)
     assert keys.get("tokenizer.ggml.add_sep_token", False) == separates_twice
     rebuilt = check_ids(tmp_path, keys, library_ids(source, text), text)
@@ -61,8 +60,8 @@ def test_published_tokenizers(hub_folder, tmp_path, name, text, separates_twice)
         (XLM_ROBERTA, ["sentencepiece.bpe.model"]),
     ],
 )
-def test_the_older_files_give_the_keys_of_tokenizer_json(hub_folder, tmp_path, name, files):
-    source = Path(hub_folder(name))
+def test_the_older_files_give_the_keys_of_tokenizer_json(tmp_path, name, files):
+    source = published(name)
     for file in (*files, "tokenizer_config.json"):
         shutil.copy(source / file, tmp_path)
     older, expected = published_keys(source, tmp_path), published_keys(source)
@@ -72,8 +71,8 @@ def test_the_older_files_give_the_keys_of_tokenizer_json(hub_folder, tmp_path, n
     assert older == expected
 
 
-def test_the_note_on_wordpiece_is_true(hub_folder, tmp_path):
-    source = Path(hub_folder(MINI_LM))
+def test_the_note_on_wordpiece_is_true(tmp_path):
+    source = published(MINI_LM)
     keys = published_keys(source, remarks=(remarks := Remarks()))
     assert ["Korean" in note for note in remarks.notes] == [True]
     for text in ("안녕", "दुनिया", "a" * 101):

@@ -16,7 +16,7 @@ from transformers import AutoTokenizer, GemmaTokenizer, LlamaTokenizer, Qwen2Tok
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.integrations.mistral.tokenizer import MistralConverter
 
-from support.tokenizer_files import Remarks, keys_of, rebuild, write_json, write_tokenizer
+from support.tokenizer_files import KIMI_PARTS, Remarks, keys_of, rebuild, write_json, write_tokenizer
 from support.tokenizing import (
     ODDITIES,
     TEXT,
@@ -27,7 +27,7 @@ from support.tokenizing import (
     library_ids,
     without_marks,
 )
-from weightcast.runtimes.llama_cpp.tokenizers.steps import KIMI_PARTS, SPLITTINGS
+from weightcast.runtimes.llama_cpp.tokenizers.steps import SPLITTINGS
 
 
 @pytest.fixture

@@ -4,13 +4,12 @@ import json
 from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
 import weightcast
 from support import ROOT
 from support.tokenizer_files import Remarks, keys_of, rebuild
-from support.tokenizing import TEXT, check_ids, ids_in_llama_cpp, library_ids
+from support.tokenizing import TEXT, check_ids, ids_in_llama_cpp, library_ids, published
 
 MODELS = ROOT / "build/bench/llama.cpp/models"
 SEPARATOR = "\n__ggml_vocab_test__\n"
@@ -47,6 +46,6 @@ def test_a_vocabulary_is_rebuilt_and_converted_again(tmp_path, name, model, pre)
 
 
 def test_a_cased_wordpiece_keeps_its_capitals_and_accents(tmp_path):
-    source = Path(snapshot_download("google-bert/bert-base-cased", allow_patterns=["*.json", "*.txt"]))
+    source = published("google-bert/bert-base-cased")
     config = json.loads((source / "config.json").read_text())
     check_ids(tmp_path, keys_of(source, config["vocab_size"], config), library_ids(source))

@@ -6,7 +6,7 @@ import struct
 from pathlib import Path
 
 from weightcast.places import place_at
-from weightcast.runtimes.llama_cpp.tokenizers.steps import KIMI_PARTS, SPLITTINGS
+from weightcast.runtimes.llama_cpp.tokenizers.steps import SPLITTINGS
 from weightcast.runtimes.llama_cpp.tokenizers.to_files import tokenizer_files
 from weightcast.runtimes.llama_cpp.tokenizers.to_keys import tokenizer_keys
 
@@ -14,6 +14,15 @@ SPECIAL = ["<unk>", "<s>", "</s>"]
 CHAT_TEMPLATE = "{% for message in messages %}<s>{{ message['content'] }}</s>{% endfor %}"
 # An underscore stands for the space.
 _MERGES = ["_ t", "h e", "_t he", "i n", "_ a", "e r", "o n", "r e", "a t", "in g", "n d", "_a nd", "l l", "he ll"]
+# The alternatives of Kimi's pattern, each of which has a line of its own in the model's code.
+KIMI_PARTS = r"""[\p{Han}]+
+[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?
+[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?
+\p{N}{1,3}
+ ?[^\s\p{L}\p{N}]+[\r\n]*
+\s*[\r\n]+
+\s+(?!\S)
+\s+""".splitlines()
 _LETTERS = "_abcdefghijklmnopqrstuvwxyz.,"
 
 

@@ -4,8 +4,10 @@ import json
 import random
 import re
 import unicodedata
+from pathlib import Path
 
 import gguf
+from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
@@ -30,6 +32,11 @@ TEXT = (
     + ODDITIES
     + "".join(random.Random(0).choices(_WORDS, k=3000))
 )
+
+
+def published(name):
+    """A model's folder in the Hub cache, which need not have its weights."""
+    return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.model"]))
 
 
 def write_gguf(path, keys):

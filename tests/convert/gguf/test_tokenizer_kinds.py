@@ -26,6 +26,12 @@ def precompiled(data):
     return {"type": "Precompiled", "precompiled_charsmap": base64.b64encode(data).decode()}
 
 
+def split_by(patterns):
+    splits = [{"type": "Split", "pattern": {"Regex": each}, "behavior": "Isolated"} for each in patterns]
+    members = [*splits, tiny.byte_level_step(use_regex=False)]
+    return tiny.byte_level_document() | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": members}}
+
+
 def write(folder, files):
     for name, content in files.items():
         (folder / name).write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
@@ -123,11 +129,14 @@ def test_damage_is_named(tmp_path, files, cause):
         short_keys(tmp_path, files)
 
 
-def test_a_word_list_from_windows_is_the_same(tmp_path):
+def test_a_word_list_from_another_editor_is_the_same(tmp_path):
     files = tiny.word_list_files()
     expected = short_keys(tmp_path, files)
     assert expected["tokens"][:9] == ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "▁a", "b", "▁the", "[PAD8]"]
-    assert short_keys(tmp_path, {"vocab.txt": b"\xef\xbb\xbf" + files["vocab.txt"].replace(b"\n", b"\r\n")}) == expected
+    assert (
+        short_keys(tmp_path, {"vocab.txt": b"\xef\xbb\xbf" + files["vocab.txt"].replace(b"\n", b" \r\n") + b"\r\n"})
+        == expected
+    )
 
 
 def test_a_word_in_added_tokens_json_is_matched_in_any_case_and_so_refused(tmp_path):
@@ -161,6 +170,20 @@ def test_deepseeks_disagreement_on_bos_is_a_note_since_its_template_adds_it(tmp_
     assert (remarks.warnings, ["disagree on add_bos_token" in note for note in remarks.notes]) == ([], [True])
 
 
+@pytest.mark.parametrize(("template", "warnings"), [("</s>", 0), ("{{ eos_token }}", 1)])
+def test_another_last_token_is_warned_of_where_the_chat_template_would_get_it(tmp_path, template, warnings):
+    document = tiny.byte_level_document() | {"post_processor": tiny.template("$A", "<unk>")}
+    files = {"tokenizer.json": document, "tokenizer_config.json": {"eos_token": "</s>", "chat_template": template}}
+    assert short_keys(tmp_path, files, remarks=(remarks := Remarks()))["eos_token_id"] == 0
+    assert len(remarks.warnings) == warnings
+
+
+def test_seeds_rule_as_it_is_published(tmp_path):
+    pattern = "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}{1}| ?[^\\s\\p{L}\\p{N}\r\n]+"
+    pattern += "|\\s*[\r\n]+|\\s+(?!\\S)|\\s+"
+    assert short_keys(tmp_path, {"tokenizer.json": split_by([pattern])})["pre"] == "seed-coder"
+
+
 @pytest.mark.parametrize(("further", "kind"), [({}, "gemma4"), ({".\n": 305}, "llama")])
 def test_gemma4s_kind_is_taken_unless_a_token_spans_a_line_feed(tmp_path, further, kind):
     document = tiny.byte_fallback_document() | {"post_processor": None}
@@ -172,12 +195,7 @@ def test_gemma4s_kind_is_taken_unless_a_token_spans_a_line_feed(tmp_path, furthe
 
 
 def test_falcon_h1s_rule_is_refused_where_merges_cross_punctuation(tmp_path):
-    splits = [
-        {"type": "Split", "pattern": {"Regex": each}, "behavior": "Isolated"}
-        for each in SPLITTINGS["falcon-h1"].patterns
-    ]
-    document = tiny.byte_level_document()
-    document["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [*splits, tiny.byte_level_step(use_regex=False)]}
+    document = split_by(SPLITTINGS["falcon-h1"].patterns)
     assert short_keys(tmp_path, {"tokenizer.json": document})["pre"] == "tekken"
     document["model"]["vocab"]["Ġ("] = 273
     document["model"]["merges"].append(["Ġ", "("])

@@ -289,7 +289,8 @@ def _frame(
                 f"in transformers 5, so that token is {'not ' * (index is None)}added to each text.",
             )
         if index is not None and role in settings.named and roles.get(role, index) != index:
-            context.warn(
+            # Qwen3-Embedding ends each text with another token than a turn, but its template names neither by role.
+            (context.warn if not template or f"{role}_token" in template else context.note)(
                 "special-token-replaced",
                 f"The tokenizer adds {quoted(vocabulary.tokens[index])} to each text, so in llama.cpp that token "
                 f"replaces {quoted(settings.named[role])} as the {role}_token, also in a chat template.",

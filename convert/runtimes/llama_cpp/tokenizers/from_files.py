@@ -111,8 +111,10 @@ def from_word_list(place: Place, settings: Settings, rows: int) -> Vocabulary:
     _known_class(settings, [_BERT], "vocab.txt", place)
     option = settings.tokenizer.get
     with located(path=place.path):
-        lines = read_text(place, limits.VOCABULARY_BYTES).removesuffix("\n").split("\n")
-        vocab, unknown = {text: index for index, text in enumerate(lines)}, (_BERT_TOKENS | settings.named)["unk"]
+        lines = read_text(place, limits.VOCABULARY_BYTES).split("\n")
+        # A blank line takes up an id, but no word can match it or a space at the end of a line.
+        vocab = {text: index for index, line in enumerate(lines) if (text := line.rstrip(" \t"))}
+        unknown = (_BERT_TOKENS | settings.named)["unk"]
         normalizer = option("do_lower_case", True), option("strip_accents"), option("tokenize_chinese_chars", True)
         return read_wordpiece(wordpiece_parts(vocab, unknown, *normalizer), vocab, rows)
 

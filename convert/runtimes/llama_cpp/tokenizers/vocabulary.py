@@ -129,7 +129,8 @@ def first_spanning(tokens: Iterable[str]) -> str | None:
 def with_word_start(piece: str) -> str:
     """A piece of WordPiece's as llama.cpp spells it. One that continues with the mark itself has no spelling there."""
     if not piece.startswith(CONTINUATION) or piece == CONTINUATION:
-        return SPACE_MARK + piece
+        # The mark alone would match the start of every word.
+        return piece and SPACE_MARK + piece
     return piece if piece.startswith(CONTINUATION + SPACE_MARK) else piece.removeprefix(CONTINUATION)
 
 
@@ -138,7 +139,7 @@ def with_continuation(text: str, kind: int) -> str:
     if kind != CONTROL and text.startswith(SPACE_MARK) and text != SPACE_MARK:
         return text[1:]
     is_kept = kind != NORMAL or text.startswith(CONTINUATION + SPACE_MARK) or (is_marker(text) and text[0] == "[")
-    return text if is_kept else CONTINUATION + text
+    return text if is_kept or not text else CONTINUATION + text
 
 
 def ensure_rows(count: int, rows: int) -> None:
