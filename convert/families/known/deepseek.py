@@ -1,7 +1,7 @@
 """DeepSeek V3, R1 and V3.2, and Kimi K2 and K2.5, which are V3 with other sizes."""
 
-from weightcast.families import latent_attention
 from weightcast.families.family import Fields, Spec
+from weightcast.families.known.common import latent_attention
 from weightcast.runtimes.llama_cpp.keys import NeedsNewerBuild
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from weightcast.families import parts
 from weightcast.families.family import Fields, Spec
-from weightcast.families.known import mamba2
+from weightcast.families.known.common import mamba2
 from weightcast.families.rules import Inverse, Multiply, On, Rule, Split
 from weightcast.families.settings import is_positive_real
 from weightcast.formats.common.remarks import note

@@ -5,11 +5,11 @@ from math import isqrt
 
 from weightcast.families import parts
 from weightcast.families.family import Fields, Spec
+from weightcast.families.known.common.siglip import SIGLIP, SIGLIP_LAYOUT, encoder_ends, patches_per_side
+from weightcast.families.known.common.wrappers import LLAVA_SPELLINGS, LLAVA_TOWER
 from weightcast.families.roles import Kind, Role
 from weightcast.families.rules import Add, Rule
 from weightcast.families.settings import Settings
-from weightcast.families.siglip import SIGLIP, SIGLIP_LAYOUT, encoder_ends, patches_per_side
-from weightcast.families.wrappers import LLAVA_SPELLINGS, LLAVA_TOWER
 from weightcast.formats.gguf.metadata import U32
 from weightcast.runtimes.llama_cpp.attention import QueryScale, SlidingLayers
 from weightcast.runtimes.llama_cpp.keys import USUAL_REALS, Architecture, Readout, computes_otherwise

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from weightcast.families import parts
 from weightcast.families.family import EXPERT, Family, Fields, Spec
-from weightcast.families.known import gemma, gemma4_towers
+from weightcast.families.known import gemma
+from weightcast.families.known.common import gemma4_towers
 from weightcast.families.roles import Kind, Role
 from weightcast.families.rules import Inverse, Rule, Split
 from weightcast.families.settings import Settings

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from weightcast.families import latent_attention, parts, routing
+from weightcast.families import parts
 from weightcast.families.family import Fields, Spec
+from weightcast.families.known.common import latent_attention, routing
 from weightcast.formats.common import limits
 from weightcast.formats.gguf.metadata import U32, Array
 from weightcast.runtimes.llama_cpp.attention import FULL_LENGTH_KEY, MODEL_TYPE_KEY

@@ -6,7 +6,7 @@ from typing import Any
 
 from weightcast.families import parts
 from weightcast.families.family import Fields, Spec
-from weightcast.families.known import mamba2
+from weightcast.families.known.common import mamba2
 from weightcast.families.roles import Kind, Role
 from weightcast.families.rules import Rule, Split
 from weightcast.runtimes.llama_cpp import recurrent

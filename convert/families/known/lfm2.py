@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from weightcast.families import parts, routing
+from weightcast.families import parts
 from weightcast.families.family import EXPERT, Fields, Spec
+from weightcast.families.known.common import routing
 from weightcast.families.roles import Kind, Role
 from weightcast.families.rules import Inverse, Multiply, Rule, Unflatten
 from weightcast.formats.common import limits

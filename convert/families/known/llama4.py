@@ -5,8 +5,8 @@ from typing import Any
 
 from weightcast.families import parts
 from weightcast.families.family import EXPERT, Fields, Spec
+from weightcast.families.known.common.routing import per_layer
 from weightcast.families.roles import Kind, Role
-from weightcast.families.routing import per_layer
 from weightcast.families.rules import Inverse, Rule, Split, Swap
 from weightcast.formats.common import limits
 from weightcast.formats.gguf.metadata import U32

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from weightcast.families import parts, routing
+from weightcast.families import parts
 from weightcast.families.family import Fields, Spec
+from weightcast.families.known.common import routing
 from weightcast.families.roles import Kind, Role
 from weightcast.runtimes.llama_cpp.keys import (
     EXPERT_COUNTS,

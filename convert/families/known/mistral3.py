@@ -7,9 +7,9 @@ from typing import Any
 from weightcast.families import parts
 from weightcast.families.family import Fields, Spec
 from weightcast.families.known import llama
+from weightcast.families.known.common.wrappers import LLAVA_SPELLINGS, LLAVA_TOWER, wrapper
 from weightcast.families.roles import Kind, Role
 from weightcast.families.settings import Settings
-from weightcast.families.wrappers import LLAVA_SPELLINGS, LLAVA_TOWER, wrapper
 from weightcast.formats.gguf.metadata import F32, U32
 from weightcast.runtimes.llama_cpp.attention import IgnoredWindow
 from weightcast.runtimes.llama_cpp.keys import Architecture, Description, Keys, computes_otherwise

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from weightcast.families import latent_attention, parts, routing
+from weightcast.families import parts
 from weightcast.families.family import Fields, Spec
+from weightcast.families.known.common import latent_attention, routing
 from weightcast.families.roles import Kind, Role
 from weightcast.families.rules import Inverse, Rule
 from weightcast.families.settings import Settings

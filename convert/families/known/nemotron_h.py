@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from weightcast.families import parts, routing
+from weightcast.families import parts
 from weightcast.families.family import EXPERT, SPECULATIVE, Fields, Spec
-from weightcast.families.known import mamba2
+from weightcast.families.known.common import mamba2, routing
 from weightcast.families.roles import Kind, Role
 from weightcast.families.rules import Rule
 from weightcast.formats.common.errors import UnsupportedError

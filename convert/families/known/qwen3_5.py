@@ -5,8 +5,8 @@ from typing import Any
 
 from weightcast.families import parts
 from weightcast.families.family import SPECULATIVE, Block, Family, Fields, Spec
-from weightcast.families.known.qwen_rope import SECTIONS_KEY, InterleavedRope
-from weightcast.families.known.qwen_towers import SPELLINGS, TOWER_3_5, TOWER_NAMES
+from weightcast.families.known.common.qwen_rope import SECTIONS_KEY, InterleavedRope
+from weightcast.families.known.common.qwen_towers import SPELLINGS, TOWER_3_5, TOWER_NAMES
 from weightcast.families.roles import Kind, Role
 from weightcast.families.rules import Add, From, Inverse, NegatedExponential, Regroup, Rule, Unflatten
 from weightcast.formats.common import limits

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from weightcast.families.family import Family, Fields
 from weightcast.families.known import qwen
-from weightcast.families.known.qwen_rope import InterleavedRope, SectionedRope
-from weightcast.families.known.qwen_towers import (
+from weightcast.families.known.common.qwen_rope import InterleavedRope, SectionedRope
+from weightcast.families.known.common.qwen_towers import (
     FEATURE_LAYERS,
     SPELLINGS,
     TOWER_2,

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from weightcast.families import parts
 from weightcast.families.family import Fields, Spec
 from weightcast.families.known import llama
+from weightcast.families.known.common.siglip import SIGLIP, SIGLIP_LAYOUT, encoder_ends, patches_per_side
+from weightcast.families.known.common.wrappers import wrapper
 from weightcast.families.settings import Settings
-from weightcast.families.siglip import SIGLIP, SIGLIP_LAYOUT, encoder_ends, patches_per_side
-from weightcast.families.wrappers import wrapper
 from weightcast.formats.gguf.metadata import U32
 from weightcast.runtimes.llama_cpp.keys import computes_otherwise
 from weightcast.runtimes.llama_cpp.towers import TEXT_WIDTH, TOWER_COUNTS, VISION, Tower

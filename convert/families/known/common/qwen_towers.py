@@ -7,7 +7,7 @@ from typing import Any
 
 from weightcast.families import parts
 from weightcast.families.family import COMPUTED, Fields, Spec
-from weightcast.families.known.qwen_rope import ensure_sections_suit_pictures
+from weightcast.families.known.common.qwen_rope import ensure_sections_suit_pictures
 from weightcast.families.roles import Kind, Role
 from weightcast.families.rules import Inverse, Rule, Split, Unflatten
 from weightcast.families.settings import Settings

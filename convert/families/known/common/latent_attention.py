@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from weightcast.families import parts, routing
+from weightcast.families import parts
 from weightcast.families.family import Fields, Spec
+from weightcast.families.known.common import routing
 from weightcast.families.roles import Kind, Role
 from weightcast.families.rules import From, Inverse, On, Regroup, Rule, Split, Swap, Unflatten
 from weightcast.families.settings import Settings
