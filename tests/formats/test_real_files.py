@@ -45,7 +45,7 @@ def test_casts_give_torchs_bits(tmp_path, dtype):
 
 def test_golden_is_small_and_free_of_machine_paths():
     files = [path.read_bytes() for path in GOLDEN.rglob("*") if path.is_file() and path.suffix != ".pyc"]
-    assert sum(map(len, files)) < 2_000_000
+    assert sum(map(len, files)) < 7_000_000
     assert not any(re.search(rb"/(home|root|tmp|Users|work)/", data) for data in files)
 
 

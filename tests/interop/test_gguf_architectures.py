@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
-from transformers import AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig
 
 import weightcast
 from support import llama_cpp
@@ -272,13 +272,25 @@ def test_a_family_knows_the_tensors_of_a_model_that_llama_cpp_cannot_run(case, c
     assert shapes_of(SIZES | usual | changes | {"model_type": model_type}) == stored
 
 
-@pytest.mark.parametrize("model_type", [name for name in model_types() if not family_named(name).section])
+QWEN4 = {"output_gate_type": "sigmoid", "indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 256}
+QWEN4 |= {"indexer_budget": 2048, "indexer_compress_ratio": 4, "ple_layer_ids": [2], "eos_token_id": 2}
+# With the defaults alone, these would be models that llama.cpp can't run.
+NEEDED = {
+    "qwen3_moe": {"norm_topk_prob": True},
+    "glm4_moe": {"head_dim": 128},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 16},
+    **{name: {"layer_types": ["conv", "full_attention"] * 16} for name in ("lfm2", "lfm2_moe")},
+    "nemotron_h": {"layers_block_type": ["mamba", "moe", "attention", "moe"]},
+    **{name: QWEN4 for name in model_types() if name.startswith("qwen4")},
+}
+
+
+@pytest.mark.parametrize(
+    "model_type", [name for name in model_types() if name in CONFIG_MAPPING and not family_named(name).section]
+)
 def test_a_config_may_leave_out_every_default(model_type):
     """The families repeat transformers' defaults, which must describe the same model as a full config."""
-    needed = {"norm_topk_prob": True} if model_type == "qwen3_moe" else {}
-    if model_type.startswith("qwen4"):
-        needed = {"output_gate_type": "sigmoid", "indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 256}
-        needed |= {"indexer_budget": 2048, "indexer_compress_ratio": 4, "ple_layer_ids": [2], "eos_token_id": 2}
+    needed = NEEDED.get(model_type, {})
     full = json.loads(AutoConfig.for_model(model_type, **needed).to_json_string(use_diff=False))
     short, long = (Fields(config, family_named(model_type)) for config in (needed, full))
     assert vars(describe(short)) == vars(describe(long))

@@ -61,13 +61,17 @@ def test_a_role_travels_through_the_algebra(tmp_path):
 def test_a_family_has_the_linear_layers_that_their_names_suggest(model_type):
     """Otherwise adding a family would change which layers of its models are quantised."""
     family = family_named(model_type)
-    config = Fields(SIZES | {"num_hidden_layers": 4} | ({family.section: SIZES} if family.section else {}), family)
+    sizes = SIZES | {"num_hidden_layers": 4, "num_kv_shared_layers": 0}
+    config = Fields(sizes | ({family.section: sizes} if family.section else {}), family)
     weights = [(block.prefix, spec) for block in config.blocks() for spec in block.specs if ".weight" in spec.name]
     assert weights
     for prefix, (name, shape, role) in weights:
         guess = guessed_role(prefix + name.replace(EXPERT, "0"), shape[EXPERT in name :])
-        if {role.kind, guess.kind} & {Kind.LINEAR, Kind.EXPERT, Kind.ROUTER}:
-            assert (name, role) == (name, guess)
+        if {role.kind, guess.kind} & {Kind.LINEAR, Kind.EXPERT} or guess.kind is Kind.ROUTER:
+            assert (name, role.kind) == (name, guess.kind)
+            # A name can't tell that a layer lacks the partner with which runtimes would fuse it.
+            partners = [each for _, each in weights if each.name.split(".")[-2] in guess.fused and each.name != name]
+            assert role.fused == guess.fused or not (role.fused or partners), name
 
 
 @pytest.mark.parametrize("model_type", model_types())
