@@ -24,7 +24,7 @@ from support.tiny_models import (
     tiny_model,
 )
 from weightcast.families.family import Fields, family_named, model_types
-from weightcast.runtimes.llama_cpp.description import describe
+from weightcast.runtimes.llama_cpp.settings.description import describe
 
 GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 8, "num_hidden_layers": 7}
 EXPERTS = {"num_local_experts": 11, "num_experts_per_tok": 3}

@@ -26,7 +26,7 @@ from support.tiny_models import (
     tiny_model,
 )
 from weightcast.families.family import Fields, family_named
-from weightcast.runtimes.llama_cpp.description import describe
+from weightcast.runtimes.llama_cpp.settings.description import describe
 
 DELTA = {"num_hidden_layers": 4, "head_dim": 32, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
 DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6}

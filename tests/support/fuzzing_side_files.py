@@ -13,8 +13,8 @@ from weightcast.models.model_card import card_entries
 from weightcast.models.tokenizers.vocabularies import VOCABULARY_FILES, conflicts, read_sound_tokens
 from weightcast.places.base import InMemory
 from weightcast.places.local import LocalPlace
-from weightcast.runtimes.llama_cpp.rerank_template import plain_template
-from weightcast.runtimes.llama_cpp.sentence_modules import module_files, read_modules
+from weightcast.runtimes.llama_cpp.embedders.rerank_template import plain_template
+from weightcast.runtimes.llama_cpp.embedders.sentence_modules import module_files, read_modules
 from weightcast.transforms.adapters.settings import parse_settings
 from weightcast.transforms.side_files.local_paths import without_local_paths
 

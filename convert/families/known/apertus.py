@@ -7,7 +7,7 @@ from weightcast.families import parts
 from weightcast.families.family import Fields, Spec
 from weightcast.families.roles import Kind, Role
 from weightcast.runtimes.llama_cpp.keys import Architecture, Keys
-from weightcast.runtimes.llama_cpp.rope import Rope
+from weightcast.runtimes.llama_cpp.settings.rope import Rope
 
 _NUMBERS = {"alpha_p": (1,), "alpha_n": (1,), "beta": (), "eps": ()}
 _USUAL_ROPE = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 8192}

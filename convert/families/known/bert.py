@@ -9,8 +9,8 @@ from weightcast.families.roles import Kind
 from weightcast.families.rules import Rule, beside_zeros
 from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.gguf.metadata import U32
-from weightcast.runtimes.llama_cpp.attention import MODEL_TYPE_KEY
 from weightcast.runtimes.llama_cpp.keys import Architecture, Description, Keys, Readout, ReadVector, Step
+from weightcast.runtimes.llama_cpp.settings.attention import MODEL_TYPE_KEY
 
 _QKV = ("query", "key", "value")
 # Google's own checkpoints have these, which transformers never reads.

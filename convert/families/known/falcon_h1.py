@@ -22,7 +22,7 @@ from weightcast.runtimes.llama_cpp.keys import (
     ReadVector,
     computes_otherwise,
 )
-from weightcast.runtimes.llama_cpp.rope import Rope
+from weightcast.runtimes.llama_cpp.settings.rope import Rope
 
 _MIXER = mamba2.Mamba2(
     lambda config: config.count("mamba_d_ssm"), outward_bias="projectors_bias", norm_switch="mamba_rms_norm"

@@ -11,9 +11,9 @@ from weightcast.families.roles import Kind, Role
 from weightcast.families.rules import Add, Rule
 from weightcast.families.settings import Settings
 from weightcast.formats.gguf.metadata import U32
-from weightcast.runtimes.llama_cpp.attention import QueryScale, SlidingLayers
 from weightcast.runtimes.llama_cpp.keys import USUAL_REALS, Architecture, Readout, computes_otherwise
-from weightcast.runtimes.llama_cpp.rope import Rope
+from weightcast.runtimes.llama_cpp.settings.attention import QueryScale, SlidingLayers
+from weightcast.runtimes.llama_cpp.settings.rope import Rope
 from weightcast.runtimes.llama_cpp.towers import TEXT_WIDTH, VISION, Tower
 
 

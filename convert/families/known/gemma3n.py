@@ -12,8 +12,6 @@ from weightcast.families.roles import Kind, Role
 from weightcast.families.rules import Inverse, Rule, Split, Unflatten
 from weightcast.formats.common import limits
 from weightcast.formats.gguf.metadata import F32, U32, Array
-from weightcast.runtimes.llama_cpp.attention import PERIOD_KEY, SLIDING, SlidingLayers, pattern
-from weightcast.runtimes.llama_cpp.description import are_close
 from weightcast.runtimes.llama_cpp.keys import (
     USUAL_COUNTS,
     Architecture,
@@ -23,7 +21,9 @@ from weightcast.runtimes.llama_cpp.keys import (
     computes_otherwise,
     not_in_transformers,
 )
-from weightcast.runtimes.llama_cpp.rope import Rope
+from weightcast.runtimes.llama_cpp.settings.attention import PERIOD_KEY, SLIDING, SlidingLayers, pattern
+from weightcast.runtimes.llama_cpp.settings.description import are_close
+from weightcast.runtimes.llama_cpp.settings.rope import Rope
 
 _STREAMS, _SPARSITY, _CUTOFFS_KEY = "altup_num_inputs", "activation_sparsity_pattern", "activation_sparsity_scale"
 # The matrices that make the further streams of hidden states from the first, and those that join them again.

@@ -16,7 +16,6 @@ from weightcast.formats.core.algebra import concatenate
 from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.gguf.metadata import F32, I32, U32, Array
 from weightcast.models.config import CONFIG_NAME
-from weightcast.runtimes.llama_cpp.attention import FULL, PERIOD_KEY, SLIDING, WINDOW_KEY
 from weightcast.runtimes.llama_cpp.keys import (
     NOT_IN_GGUF_REMEDY,
     USUAL_COUNTS,
@@ -27,7 +26,8 @@ from weightcast.runtimes.llama_cpp.keys import (
     computes_otherwise,
     not_in_transformers,
 )
-from weightcast.runtimes.llama_cpp.proportional_rope import ProportionalRope
+from weightcast.runtimes.llama_cpp.settings.attention import FULL, PERIOD_KEY, SLIDING, WINDOW_KEY
+from weightcast.runtimes.llama_cpp.settings.proportional_rope import ProportionalRope
 from weightcast.runtimes.llama_cpp.towers import AUDIO, VISION, Tower
 
 INPUT_SIZE, INPUT_SIZE_KEY = "hidden_size_per_layer_input", "embedding_length_per_layer_input"

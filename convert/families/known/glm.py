@@ -8,9 +8,9 @@ from weightcast.families.family import Fields, Spec
 from weightcast.families.known.common import latent_attention, routing
 from weightcast.formats.common import limits
 from weightcast.formats.gguf.metadata import U32, Array
-from weightcast.runtimes.llama_cpp.attention import FULL_LENGTH_KEY, MODEL_TYPE_KEY
 from weightcast.runtimes.llama_cpp.keys import USUAL_COUNTS, USUAL_REALS, Architecture, Description, Keys, ReadVector
-from weightcast.runtimes.llama_cpp.rope import PartialRope
+from weightcast.runtimes.llama_cpp.settings.attention import FULL_LENGTH_KEY, MODEL_TYPE_KEY
+from weightcast.runtimes.llama_cpp.settings.rope import PartialRope
 
 _INDEXERS_KEY = "attention.indexer.types"
 # From this length on, llama.cpp takes a file that doesn't list its indexers for GLM-5.2.

@@ -9,9 +9,9 @@ from weightcast.families.roles import Kind, Role
 from weightcast.families.rules import Inverse, Rule, Split, Swap, Unflatten
 from weightcast.families.settings import Settings
 from weightcast.formats.common.remarks import warning
-from weightcast.runtimes.llama_cpp.attention import SlidingLayers
 from weightcast.runtimes.llama_cpp.keys import EXPERT_COUNTS, USUAL_COUNTS, Architecture, Description, Keys
-from weightcast.runtimes.llama_cpp.rope import TRUNCATE_KEY, Rope, is_yarn
+from weightcast.runtimes.llama_cpp.settings.attention import SlidingLayers
+from weightcast.runtimes.llama_cpp.settings.rope import TRUNCATE_KEY, Rope, is_yarn
 
 _INWARD, _OUTWARD = "mlp.experts.gate_up_proj", "mlp.experts.down_proj"
 _YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False}

@@ -9,8 +9,6 @@ from weightcast.families.family import Fields, Spec
 from weightcast.families.known.common import mamba2
 from weightcast.families.roles import Kind, Role
 from weightcast.families.rules import Rule, Split
-from weightcast.runtimes.llama_cpp import recurrent
-from weightcast.runtimes.llama_cpp.attention import FULL, MODEL_TYPE_KEY
 from weightcast.runtimes.llama_cpp.keys import (
     EXPERT_COUNTS,
     SILU,
@@ -23,8 +21,10 @@ from weightcast.runtimes.llama_cpp.keys import (
     Step,
     not_in_transformers,
 )
-from weightcast.runtimes.llama_cpp.recurrent import KEY_HEADS_KEY, LINEAR
-from weightcast.runtimes.llama_cpp.rope import Rope
+from weightcast.runtimes.llama_cpp.settings import recurrent
+from weightcast.runtimes.llama_cpp.settings.attention import FULL, MODEL_TYPE_KEY
+from weightcast.runtimes.llama_cpp.settings.recurrent import KEY_HEADS_KEY, LINEAR
+from weightcast.runtimes.llama_cpp.settings.rope import Rope
 
 _MIXER = mamba2.Mamba2(mamba2.expanded_width)
 _MOE, _SHARED = "block_sparse_moe", "shared_mlp"

@@ -11,10 +11,10 @@ from weightcast.families.rules import NegatedExponential, Rule, Split, Unflatten
 from weightcast.families.settings import Settings
 from weightcast.formats.gguf.metadata import U32
 from weightcast.models.config import CONFIG_NAME
-from weightcast.runtimes.llama_cpp import recurrent
-from weightcast.runtimes.llama_cpp.attention import FULL
 from weightcast.runtimes.llama_cpp.keys import Description, Keys, ReadVector, computes_otherwise
-from weightcast.runtimes.llama_cpp.recurrent import KEY_HEADS_KEY, LINEAR
+from weightcast.runtimes.llama_cpp.settings import recurrent
+from weightcast.runtimes.llama_cpp.settings.attention import FULL
+from weightcast.runtimes.llama_cpp.settings.recurrent import KEY_HEADS_KEY, LINEAR
 
 _SECTION = "linear_attn_config"
 # Each size of the mixer in that section, with the field that transformers takes where the section lacks it.

@@ -10,8 +10,6 @@ from weightcast.families.roles import Kind, Role
 from weightcast.families.rules import Inverse, Multiply, Rule, Unflatten
 from weightcast.formats.common import limits
 from weightcast.formats.gguf.metadata import U32
-from weightcast.runtimes.llama_cpp import recurrent
-from weightcast.runtimes.llama_cpp.attention import FULL, HeadsFillWidth
 from weightcast.runtimes.llama_cpp.keys import (
     USUAL_COUNTS,
     Architecture,
@@ -19,8 +17,10 @@ from weightcast.runtimes.llama_cpp.keys import (
     Keys,
     ReadVector,
 )
-from weightcast.runtimes.llama_cpp.recurrent import KEY_HEADS_KEY
-from weightcast.runtimes.llama_cpp.rope import Rope
+from weightcast.runtimes.llama_cpp.settings import recurrent
+from weightcast.runtimes.llama_cpp.settings.attention import FULL, HeadsFillWidth
+from weightcast.runtimes.llama_cpp.settings.recurrent import KEY_HEADS_KEY
+from weightcast.runtimes.llama_cpp.settings.rope import Rope
 
 CONVOLUTION = "conv"
 NETWORK = "feed_forward", ("w1", "w3", "w2")

@@ -10,11 +10,11 @@ from weightcast.families.known.lfm2 import CONVOLUTION
 from weightcast.formats.common.errors import UnsupportedError
 from weightcast.formats.gguf.metadata import U32, Array
 from weightcast.models.config import CONFIG_NAME
-from weightcast.runtimes.llama_cpp import recurrent
-from weightcast.runtimes.llama_cpp.attention import FULL, PERIOD_KEY, SLIDING, WINDOW_KEY
 from weightcast.runtimes.llama_cpp.keys import Description, Keys, ReadVector, computes_otherwise, not_in_transformers
-from weightcast.runtimes.llama_cpp.proportional_rope import ProportionalRope
-from weightcast.runtimes.llama_cpp.recurrent import KEY_HEADS_KEY
+from weightcast.runtimes.llama_cpp.settings import recurrent
+from weightcast.runtimes.llama_cpp.settings.attention import FULL, PERIOD_KEY, SLIDING, WINDOW_KEY
+from weightcast.runtimes.llama_cpp.settings.proportional_rope import ProportionalRope
+from weightcast.runtimes.llama_cpp.settings.recurrent import KEY_HEADS_KEY
 
 _USUAL_ROPE = {
     SLIDING: {"rope_type": "default", "rope_theta": 1e4},

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from weightcast.families import parts
 from weightcast.families.family import Fields, Spec
-from weightcast.runtimes.llama_cpp.attention import IgnoredWindow
 from weightcast.runtimes.llama_cpp.keys import EXPERT_COUNTS, USUAL_COUNTS, Architecture
-from weightcast.runtimes.llama_cpp.rope import Rope
+from weightcast.runtimes.llama_cpp.settings.attention import IgnoredWindow
+from weightcast.runtimes.llama_cpp.settings.rope import Rope
 
 _MIXTRAL_EXPERTS = "block_sparse_moe", ("w1", "w3", "w2")
 

@@ -10,7 +10,6 @@ from weightcast.families.roles import Kind, Role
 from weightcast.families.rules import Inverse, Rule, Split, Swap
 from weightcast.formats.common import limits
 from weightcast.formats.gguf.metadata import U32
-from weightcast.runtimes.llama_cpp.attention import WINDOW_KEY, pattern
 from weightcast.runtimes.llama_cpp.keys import (
     EXPERT_COUNTS,
     SILU,
@@ -22,7 +21,8 @@ from weightcast.runtimes.llama_cpp.keys import (
     computes_otherwise,
     not_in_transformers,
 )
-from weightcast.runtimes.llama_cpp.rope import Rope
+from weightcast.runtimes.llama_cpp.settings.attention import WINDOW_KEY, pattern
+from weightcast.runtimes.llama_cpp.settings.rope import Rope
 
 _INWARD, _OUTWARD = "feed_forward.experts.gate_up_proj", "feed_forward.experts.down_proj"
 _STEP, _ROTATED_KEY = "interleave_moe_layer_step", "attention.rope_pattern"

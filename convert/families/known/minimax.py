@@ -17,7 +17,7 @@ from weightcast.runtimes.llama_cpp.keys import (
     ReadVector,
     computes_otherwise,
 )
-from weightcast.runtimes.llama_cpp.rope import PartialRope
+from weightcast.runtimes.llama_cpp.settings.rope import PartialRope
 
 _EXPERTS, _BIAS = ("block_sparse_moe", ("w1", "w3", "w2")), "block_sparse_moe.e_score_correction_bias"
 

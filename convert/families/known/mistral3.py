@@ -11,9 +11,9 @@ from weightcast.families.known.common.wrappers import LLAVA_SPELLINGS, LLAVA_TOW
 from weightcast.families.roles import Kind, Role
 from weightcast.families.settings import Settings
 from weightcast.formats.gguf.metadata import F32, U32
-from weightcast.runtimes.llama_cpp.attention import IgnoredWindow
 from weightcast.runtimes.llama_cpp.keys import Architecture, Description, Keys, computes_otherwise
-from weightcast.runtimes.llama_cpp.rope import ATTENTION_FACTOR, FACTOR, Rope, is_yarn, yarn_attention
+from weightcast.runtimes.llama_cpp.settings.attention import IgnoredWindow
+from weightcast.runtimes.llama_cpp.settings.rope import ATTENTION_FACTOR, FACTOR, Rope, is_yarn, yarn_attention
 from weightcast.runtimes.llama_cpp.towers import (
     CLIP_COLOURS,
     ENCODER,

@@ -11,7 +11,7 @@ from weightcast.families.rules import Inverse, Rule
 from weightcast.families.settings import Settings
 from weightcast.formats.gguf.metadata import F32, U32
 from weightcast.runtimes.llama_cpp.keys import SILU, Description, Keys, not_in_transformers
-from weightcast.runtimes.llama_cpp.rope import FACTOR
+from weightcast.runtimes.llama_cpp.settings.rope import FACTOR
 
 _INWARD, _OUTWARD = "mlp.experts.gate_up_proj", "mlp.experts.down_proj"
 _SCALE_KEY, _LENGTH_KEY = "attention.temperature_scale", "attention.temperature_length"

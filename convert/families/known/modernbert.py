@@ -8,7 +8,6 @@ from weightcast.families.family import COMPUTED, Family, Fields, Spec
 from weightcast.families.roles import Kind
 from weightcast.formats.common import limits
 from weightcast.formats.gguf.metadata import U32
-from weightcast.runtimes.llama_cpp.attention import FULL, WINDOW_KEY, HeadsFillWidth, pattern
 from weightcast.runtimes.llama_cpp.keys import (
     USUAL_COUNTS,
     Architecture,
@@ -19,7 +18,8 @@ from weightcast.runtimes.llama_cpp.keys import (
     computes_otherwise,
     not_in_transformers,
 )
-from weightcast.runtimes.llama_cpp.rope import Rope
+from weightcast.runtimes.llama_cpp.settings.attention import FULL, WINDOW_KEY, HeadsFillWidth, pattern
+from weightcast.runtimes.llama_cpp.settings.rope import Rope
 
 _PERIOD, _PERIOD_KEY = "global_attn_every_n_layers", "attention.sliding_window_pattern"
 _BASES = {"global_rope_theta": "rope_theta", "local_rope_theta": "rope_local_base_freq"}

@@ -11,8 +11,6 @@ from weightcast.families.rules import Rule
 from weightcast.formats.common.errors import UnsupportedError
 from weightcast.formats.gguf.metadata import F32, U32
 from weightcast.models.config import CONFIG_NAME
-from weightcast.runtimes.llama_cpp import recurrent
-from weightcast.runtimes.llama_cpp.attention import FULL
 from weightcast.runtimes.llama_cpp.keys import (
     NOT_IN_GGUF_REMEDY,
     USUAL_COUNTS,
@@ -21,7 +19,9 @@ from weightcast.runtimes.llama_cpp.keys import (
     Keys,
     ReadVector,
 )
-from weightcast.runtimes.llama_cpp.recurrent import KEY_HEADS_KEY, LINEAR
+from weightcast.runtimes.llama_cpp.settings import recurrent
+from weightcast.runtimes.llama_cpp.settings.attention import FULL
+from weightcast.runtimes.llama_cpp.settings.recurrent import KEY_HEADS_KEY, LINEAR
 
 _MIXER = mamba2.Mamba2(
     lambda config: config.count("mamba_num_heads") * config.count("mamba_head_dim"),

@@ -6,9 +6,9 @@ from typing import Any
 
 from weightcast.families import parts
 from weightcast.families.family import Fields, Spec
-from weightcast.runtimes.llama_cpp.attention import FULL, WINDOW_KEY, HeadsFillWidth, SlidingLayers
 from weightcast.runtimes.llama_cpp.keys import SILU, Architecture, Description, Keys, computes_otherwise
-from weightcast.runtimes.llama_cpp.rope import Rope
+from weightcast.runtimes.llama_cpp.settings.attention import FULL, WINDOW_KEY, HeadsFillWidth, SlidingLayers
+from weightcast.runtimes.llama_cpp.settings.rope import Rope
 
 _OLMO3_BASE = 5e5
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from weightcast.families import parts
 from weightcast.families.family import Fields, Spec
-from weightcast.runtimes.llama_cpp.attention import HeadsFillWidth, IgnoredWindow
 from weightcast.runtimes.llama_cpp.keys import Architecture
-from weightcast.runtimes.llama_cpp.rope import Rope
+from weightcast.runtimes.llama_cpp.settings.attention import HeadsFillWidth, IgnoredWindow
+from weightcast.runtimes.llama_cpp.settings.rope import Rope
 
 
 def _layer(config: Fields, number: int) -> Iterator[Spec]:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from weightcast.families import parts
 from weightcast.families.family import Fields, Spec
 from weightcast.families.roles import Kind
-from weightcast.runtimes.llama_cpp.attention import HeadsFillWidth, IgnoredChunks, IgnoredWindow
 from weightcast.runtimes.llama_cpp.keys import EXPERT_COUNTS, SILU, USUAL_COUNTS, Architecture, Readout
-from weightcast.runtimes.llama_cpp.rope import Rope
+from weightcast.runtimes.llama_cpp.settings.attention import HeadsFillWidth, IgnoredChunks, IgnoredWindow
+from weightcast.runtimes.llama_cpp.settings.rope import Rope
 
 
 def _qwen2_layer(config: Fields, number: int) -> list[Spec]:

@@ -13,7 +13,6 @@ from weightcast.formats.common import limits
 from weightcast.formats.common.errors import UnsupportedError
 from weightcast.formats.gguf.metadata import U32
 from weightcast.models.config import CONFIG_NAME
-from weightcast.runtimes.llama_cpp.attention import FULL, pattern, period_of
 from weightcast.runtimes.llama_cpp.keys import (
     NOT_IN_GGUF_REMEDY,
     SILU,
@@ -25,7 +24,8 @@ from weightcast.runtimes.llama_cpp.keys import (
     computes_otherwise,
     not_in_transformers,
 )
-from weightcast.runtimes.llama_cpp.recurrent import LINEAR, listed_kind
+from weightcast.runtimes.llama_cpp.settings.attention import FULL, pattern, period_of
+from weightcast.runtimes.llama_cpp.settings.recurrent import LINEAR, listed_kind
 from weightcast.runtimes.llama_cpp.towers import VISION
 
 _PERIOD = "full_attention_interval"

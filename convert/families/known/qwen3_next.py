@@ -9,7 +9,7 @@ from weightcast.families.known import qwen, qwen3_5
 from weightcast.families.rules import Inverse, NegatedExponential, Rule, Split, Unflatten
 from weightcast.runtimes.llama_cpp.keys import Keys
 from weightcast.runtimes.llama_cpp.layout import layout_of
-from weightcast.runtimes.llama_cpp.rope import Rope
+from weightcast.runtimes.llama_cpp.settings.rope import Rope
 
 _INPUTS = {"in_proj_qkvz": ("qkv", "z"), "in_proj_ba": ("b", "a")}
 

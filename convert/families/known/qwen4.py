@@ -19,7 +19,6 @@ from weightcast.families.settings import Settings
 from weightcast.formats.common import limits
 from weightcast.formats.gguf.metadata import I32, U32, Array
 from weightcast.models.config import CONFIG_NAME
-from weightcast.runtimes.llama_cpp.attention import FULL, INDEXED_KEY
 from weightcast.runtimes.llama_cpp.keys import (
     Description,
     Keys,
@@ -29,6 +28,7 @@ from weightcast.runtimes.llama_cpp.keys import (
     not_in_transformers,
 )
 from weightcast.runtimes.llama_cpp.layout import layout_of
+from weightcast.runtimes.llama_cpp.settings.attention import FULL, INDEXED_KEY
 
 _MIXERS = {"attn_hyper_connection": "hc_attn", "mlp_hyper_connection": "hc_ffn"}
 _LAST_MIXER = "model.hyper_connection_mixer"

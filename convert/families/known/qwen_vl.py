@@ -23,9 +23,9 @@ from weightcast.formats.core.roles import TIE_KEY
 from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.gguf.metadata import U32
 from weightcast.models.config import CONFIG_NAME, Config
-from weightcast.runtimes.llama_cpp.attention import HeadsFillWidth, IgnoredWindow
 from weightcast.runtimes.llama_cpp.keys import Description, Keys, ReadVector, Step, computes_otherwise
 from weightcast.runtimes.llama_cpp.layout import layout_of
+from weightcast.runtimes.llama_cpp.settings.attention import HeadsFillWidth, IgnoredWindow
 from weightcast.runtimes.llama_cpp.towers import VISION, Tower
 
 _TEXT, _FEATURES_KEY = "text_config", "n_deepstack_layers"

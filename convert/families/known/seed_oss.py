@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from weightcast.families import parts
 from weightcast.families.family import Fields, Spec
 from weightcast.runtimes.llama_cpp.keys import SILU, Architecture
-from weightcast.runtimes.llama_cpp.rope import Rope
+from weightcast.runtimes.llama_cpp.settings.rope import Rope
 
 
 def _layer(config: Fields, number: int) -> Iterator[Spec]:

@@ -6,9 +6,9 @@ from weightcast.families import parts
 from weightcast.families.family import Fields
 from weightcast.families.known.llama import llama_layer
 from weightcast.formats.common import limits
-from weightcast.runtimes.llama_cpp.attention import IgnoredWindow
 from weightcast.runtimes.llama_cpp.keys import SILU, Architecture, Description, Keys, ReadVector, computes_otherwise
-from weightcast.runtimes.llama_cpp.rope import Rope
+from weightcast.runtimes.llama_cpp.settings.attention import IgnoredWindow
+from weightcast.runtimes.llama_cpp.settings.rope import Rope
 
 # In spite of its name, the list has a one for each layer that has rope.
 _LISTED, _INTERVAL, _USUAL_INTERVAL = "no_rope_layers", "no_rope_layer_interval", 4

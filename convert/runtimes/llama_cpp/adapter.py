@@ -20,10 +20,10 @@ from weightcast.models.config import CONFIG_NAME, config_in
 from weightcast.models.file_names import MODULES_NAME
 from weightcast.models.model import Model, RuntimeLayout
 from weightcast.places.base import Place
-from weightcast.runtimes.llama_cpp.embedders import CLASSIFIER
+from weightcast.runtimes.llama_cpp.embedders.sentence_modules import read_modules
+from weightcast.runtimes.llama_cpp.embedders.to_gguf import CLASSIFIER
+from weightcast.runtimes.llama_cpp.language.to_gguf import family_for
 from weightcast.runtimes.llama_cpp.layout import EMBEDDING, HEAD, LLAMA_CPP, layout_of, placed_rules
-from weightcast.runtimes.llama_cpp.sentence_modules import read_modules
-from weightcast.runtimes.llama_cpp.to_gguf import family_for
 from weightcast.transforms.adapters.keys import is_factor, unprefixed
 from weightcast.transforms.adapters.unmerged_updates import merging_remedy, names_of, unmerged_updates
 from weightcast.transforms.adapters.weights import finite

@@ -17,7 +17,6 @@ from weightcast.models.config import CONFIG_NAME
 from weightcast.models.file_names import ADAPTER_STEM
 from weightcast.models.model import Model
 from weightcast.models.open import GIVEN_FORMAT
-from weightcast.runtimes.llama_cpp.attention import FULL_LENGTH_KEY, INDEXED_KEY, WINDOW_KEY
 from weightcast.runtimes.llama_cpp.keys import CAUSAL_KEY
 from weightcast.runtimes.llama_cpp.layout import (
     GGUF,
@@ -27,6 +26,7 @@ from weightcast.runtimes.llama_cpp.layout import (
     known_families,
     layout_of,
 )
+from weightcast.runtimes.llama_cpp.settings.attention import FULL_LENGTH_KEY, INDEXED_KEY, WINDOW_KEY
 from weightcast.runtimes.llama_cpp.tokenizers.wordpiece import ensure_newer_build_meant
 from weightcast.transforms.base import PlanContext
 from weightcast.transforms.metadata import EditMetadata

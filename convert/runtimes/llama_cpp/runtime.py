@@ -66,14 +66,14 @@ class LlamaCpp(Runtime):
         has_codes = any(name.endswith("_blocks") for name in model.tensors)
         if not (has_codes and model.config and self.files_read(model)):
             return model
-        from weightcast.runtimes.llama_cpp.mxfp4 import with_experts_in_blocks
+        from weightcast.runtimes.llama_cpp.language.mxfp4 import with_experts_in_blocks
 
         return with_experts_in_blocks(model, model.config, context)
 
     def joined(self, models: Sequence[Model]) -> Sequence[Model]:
         if not any(MODULES_NAME in model.files for model in models) or self.layout_in(models[0].index):
             return models
-        from weightcast.runtimes.llama_cpp.embedders import joined
+        from weightcast.runtimes.llama_cpp.embedders.to_gguf import joined
 
         return joined(models)
 
@@ -92,7 +92,7 @@ class LlamaCpp(Runtime):
 
                 parts = [adapter_for_llama_cpp(model, place_at(base), context)]
         elif model.config is not None and model.folder + CONFIG_NAME in model.files:
-            from weightcast.runtimes.llama_cpp.embedders import with_ending
+            from weightcast.runtimes.llama_cpp.embedders.to_gguf import with_ending
 
             parts = [with_needed_types(part) for part in with_ending(model, model.config, context, text_only)]
         # What llama.cpp needs of the side files is now in the metadata.
@@ -122,7 +122,7 @@ class LlamaCpp(Runtime):
 
     def review(self, outcome: Outcome) -> None:
         if not all(self.layout_in(model.index) for model in outcome.models):
-            from weightcast.runtimes.llama_cpp.to_gguf import refuse_broken_tie
+            from weightcast.runtimes.llama_cpp.language.to_gguf import refuse_broken_tie
 
             refuse_broken_tie(outcome)
             if any(model.stem == ADAPTER_STEM for model in outcome.models):
@@ -136,7 +136,7 @@ class LlamaCpp(Runtime):
         return None if architecture is None else RuntimeLayout(self.name, str(architecture))
 
     def model_type_in(self, index: Index, config: Config) -> str | None:
-        from weightcast.runtimes.llama_cpp.from_gguf import family_in_file
+        from weightcast.runtimes.llama_cpp.language.from_gguf import family_in_file
 
         with suppress(Error):
             return family_in_file(index.metadata.get(ARCHITECTURE_KEY, ""), index.metadata).model_type
@@ -162,7 +162,7 @@ class LlamaCpp(Runtime):
     def restore(self, model: Model, context: PlanContext) -> Sequence[Model]:
         if not self.layout_in(model.index):
             return [model]
-        from weightcast.runtimes.llama_cpp.embedders_back import restored
+        from weightcast.runtimes.llama_cpp.embedders.from_gguf import restored
 
         return restored(model, model.index.metadata[ARCHITECTURE_KEY], context)
 

@@ -18,9 +18,9 @@ from weightcast.models.config import CONFIG_NAME, Config, config_in
 from weightcast.models.model import Model, RuntimeLayout
 from weightcast.models.tokenizers.vocabularies import read_tokens
 from weightcast.places.base import Place
-from weightcast.runtimes.llama_cpp.description import describe
 from weightcast.runtimes.llama_cpp.keys import NOT_IN_GGUF_REMEDY, computes_otherwise
 from weightcast.runtimes.llama_cpp.layout import LLAMA_CPP, PROJECTOR, as_float, placed_rules
+from weightcast.runtimes.llama_cpp.settings.description import describe
 from weightcast.runtimes.llama_cpp.towers import AUDIO, TEXT_WIDTH, VISION, Tower
 from weightcast.transforms.base import PlanContext
 

@@ -9,7 +9,7 @@ from support.language_models import HIDDEN, arrays_in, save_language_model, type
 from weightcast.families import family, parts
 from weightcast.families.rules import Rule, Split
 from weightcast.runtimes.llama_cpp.keys import Architecture
-from weightcast.runtimes.llama_cpp.rope import Rope
+from weightcast.runtimes.llama_cpp.settings.rope import Rope
 
 
 def layer(config, number):

@@ -4,7 +4,7 @@ import pytest
 
 from weightcast import UnsupportedError
 from weightcast.families.family import Fields, family_named
-from weightcast.runtimes.llama_cpp.description import describe
+from weightcast.runtimes.llama_cpp.settings.description import describe
 
 PHI = {"auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}, "attention_bias": False}
 DEEPSEEK = {"auto_map": {"AutoModelForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM"}, "ep_size": 1}

@@ -11,8 +11,8 @@ from support.language_models import arrays_in, family_weights, metadata_in
 from support.routed_models import FLASH, GLM_5, LLAMA_4, MINIMAX, MISTRAL_4, ROUTED, YARN
 from weightcast import UnsupportedError
 from weightcast.families.family import Fields, family_named
-from weightcast.runtimes.llama_cpp.description import config_from, describe
 from weightcast.runtimes.llama_cpp.keys import Keys
+from weightcast.runtimes.llama_cpp.settings.description import config_from, describe
 
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "n_routed_experts": 4}
 CONFIGS = {

@@ -13,7 +13,6 @@ from weightcast.families.rules import From, Inverse, On, Regroup, Rule, Split, S
 from weightcast.families.settings import Settings
 from weightcast.formats.common.errors import UnsupportedError
 from weightcast.formats.gguf.metadata import F32, U32
-from weightcast.runtimes.llama_cpp.attention import INDEXED_KEY
 from weightcast.runtimes.llama_cpp.keys import (
     SINGLE_FILE_REMEDY,
     USUAL_COUNTS,
@@ -25,7 +24,8 @@ from weightcast.runtimes.llama_cpp.keys import (
     computes_otherwise,
     not_in_transformers,
 )
-from weightcast.runtimes.llama_cpp.rope import ATTENTION_FACTOR, FACTOR, Rope, is_yarn, yarn_attention
+from weightcast.runtimes.llama_cpp.settings.attention import INDEXED_KEY
+from weightcast.runtimes.llama_cpp.settings.rope import ATTENTION_FACTOR, FACTOR, Rope, is_yarn, yarn_attention
 
 _LATENT = "self_attn.kv_a_proj_with_mqa"
 _HEAD_SIZES = "num_attention_heads", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim", "kv_lora_rank"

@@ -11,7 +11,7 @@ from weightcast.families.rules import Inverse, NegatedExponential, Rule, Unflatt
 from weightcast.formats.common import limits
 from weightcast.formats.gguf.metadata import U32
 from weightcast.runtimes.llama_cpp.keys import Description, Keys, ReadVector, computes_otherwise, not_in_transformers
-from weightcast.runtimes.llama_cpp.recurrent import ensure_convolves
+from weightcast.runtimes.llama_cpp.settings.recurrent import ensure_convolves
 
 INNER_KEY = "ssm.inner_size"
 # transformers 5 writes infinity as an object.

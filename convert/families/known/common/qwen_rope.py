@@ -5,9 +5,9 @@ from typing import Any
 from weightcast.families.family import Fields
 from weightcast.families.settings import Settings
 from weightcast.formats.gguf.metadata import I32, Array
-from weightcast.runtimes.llama_cpp.description import describe
 from weightcast.runtimes.llama_cpp.keys import Description, Keys, computes_otherwise
-from weightcast.runtimes.llama_cpp.rope import Rope
+from weightcast.runtimes.llama_cpp.settings.description import describe
+from weightcast.runtimes.llama_cpp.settings.rope import Rope
 
 SECTIONS_KEY, _SECTIONS = "rope.dimension_sections", "mrope_section"
 # In radians for each token. Across a picture that is a hundred tokens wide, this is below the rounding of BF16.

@@ -15,7 +15,7 @@ from weightcast.models.tokenizers.inputs import ensure_unicode
 from weightcast.models.tokenizers.sentencepiece import CONTROL, NORMAL, UNKNOWN, USER_DEFINED
 from weightcast.models.tokenizers.settings import GENERATION_CONFIG, ROLE_KEYS, TEMPLATE_FILE, TOKENIZER_CONFIG
 from weightcast.models.tokenizers.sliced_json import encode_tokenizer
-from weightcast.runtimes.llama_cpp.attention import FULL_LENGTH_KEY
+from weightcast.runtimes.llama_cpp.settings.attention import FULL_LENGTH_KEY
 from weightcast.runtimes.llama_cpp.tokenizers import steps
 from weightcast.runtimes.llama_cpp.tokenizers.added_tokens import (
     CALL_END,

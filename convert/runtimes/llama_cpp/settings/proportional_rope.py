@@ -8,7 +8,6 @@ from weightcast.families.settings import Settings
 from weightcast.formats.common import limits
 from weightcast.formats.gguf.metadata import F32
 from weightcast.models.config import CONFIG_NAME
-from weightcast.runtimes.llama_cpp.attention import FULL, SLIDING
 from weightcast.runtimes.llama_cpp.keys import (
     Description,
     Keys,
@@ -17,7 +16,8 @@ from weightcast.runtimes.llama_cpp.keys import (
     not_in_transformers,
     shortest_decimal,
 )
-from weightcast.runtimes.llama_cpp.rope import DIVISORS, refuse_unread
+from weightcast.runtimes.llama_cpp.settings.attention import FULL, SLIDING
+from weightcast.runtimes.llama_cpp.settings.rope import DIVISORS, refuse_unread
 
 _BASE_KEYS = {SLIDING: "rope.freq_base_swa", FULL: "rope.freq_base"}
 # A frequency that is divided by this no longer rotates anything.

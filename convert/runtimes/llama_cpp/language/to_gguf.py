@@ -24,8 +24,7 @@ from weightcast.formats.ops.merging.checks import Disagreement, first_of
 from weightcast.formats.streaming.values import Constant
 from weightcast.models.config import CONFIG_NAME, Config
 from weightcast.models.model import Model, RuntimeLayout
-from weightcast.runtimes.llama_cpp.description import describe
-from weightcast.runtimes.llama_cpp.general import general_keys
+from weightcast.runtimes.llama_cpp.language.speculative import HEAD_COUNT_KEY, head_for_llama_cpp
 from weightcast.runtimes.llama_cpp.layout import (
     EMBEDDING,
     HEAD,
@@ -38,7 +37,8 @@ from weightcast.runtimes.llama_cpp.layout import (
     vector,
 )
 from weightcast.runtimes.llama_cpp.loadable import BARE_REMEDY
-from weightcast.runtimes.llama_cpp.speculative import HEAD_COUNT_KEY, head_for_llama_cpp
+from weightcast.runtimes.llama_cpp.settings.description import describe
+from weightcast.runtimes.llama_cpp.settings.general import general_keys
 from weightcast.runtimes.llama_cpp.tokenizers.to_keys import tokenizer_keys
 from weightcast.transforms.base import Outcome, PlanContext
 from weightcast.transforms.dequantize.parts import read_descriptor
@@ -79,7 +79,7 @@ def for_llama_cpp(model: Model, config: Config, context: PlanContext, text_only:
     tensors |= {name: _zeros(name, shape) for name, shape in layout_of(family).fillers(fields).items()}
     numbers: Mapping[str, Any] = {}
     if keys := layout_of(family).layer_numbers:
-        from weightcast.runtimes.llama_cpp.layer_numbers import into_keys
+        from weightcast.runtimes.llama_cpp.language.layer_numbers import into_keys
 
         numbers = into_keys(keys, description.keys["block_count"], tensors)
     files = model.readable_files()

@@ -12,7 +12,6 @@ from weightcast.formats.common.wording import listed, quoted
 from weightcast.formats.gguf.metadata import F32, U32
 from weightcast.models.config import CONFIG_NAME
 from weightcast.models.config_fields import COMPUTING, HARMLESS
-from weightcast.runtimes.llama_cpp.attention import LAYER_TYPES_KEY, WINDOW_KEY
 from weightcast.runtimes.llama_cpp.keys import (
     CAUSAL_KEY,
     Description,
@@ -22,6 +21,7 @@ from weightcast.runtimes.llama_cpp.keys import (
     not_in_transformers,
 )
 from weightcast.runtimes.llama_cpp.layout import layout_of
+from weightcast.runtimes.llama_cpp.settings.attention import LAYER_TYPES_KEY, WINDOW_KEY
 
 
 def describe(fields: Fields) -> Description:

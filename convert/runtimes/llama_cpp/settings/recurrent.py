@@ -8,8 +8,8 @@ from weightcast.formats.common import limits
 from weightcast.formats.common.errors import UnsupportedError
 from weightcast.formats.gguf.metadata import I32, Array
 from weightcast.models.config import CONFIG_NAME
-from weightcast.runtimes.llama_cpp.attention import FULL
 from weightcast.runtimes.llama_cpp.keys import NOT_IN_GGUF_REMEDY, Description, Keys, computes_otherwise
+from weightcast.runtimes.llama_cpp.settings.attention import FULL
 
 LINEAR = "linear_attention"
 KEY_HEADS_KEY = "attention.head_count_kv"

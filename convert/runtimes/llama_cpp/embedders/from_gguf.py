@@ -16,7 +16,15 @@ from weightcast.formats.core.tensor import Tensor, listed_as, origin_of, renamed
 from weightcast.models.config import CONFIG_NAME, parse_config
 from weightcast.models.file_names import has_checkpoint_suffix
 from weightcast.models.model import Model
-from weightcast.runtimes.llama_cpp.embedders import (
+from weightcast.runtimes.llama_cpp.embedders.sentence_modules import (
+    INPUT_SETTINGS,
+    MODEL_SETTINGS,
+    POOLINGS,
+    Dense,
+    Modules,
+    module_files,
+)
+from weightcast.runtimes.llama_cpp.embedders.to_gguf import (
     CLASSIFIER,
     DENSE_NAMES,
     DENSE_WEIGHT,
@@ -27,17 +35,9 @@ from weightcast.runtimes.llama_cpp.embedders import (
     SCORES,
     TYPE_COUNT_KEY,
 )
-from weightcast.runtimes.llama_cpp.from_gguf import for_transformers
 from weightcast.runtimes.llama_cpp.keys import POOLING_KEY, SINGLE_FILE_REMEDY, Keys, not_in_transformers
+from weightcast.runtimes.llama_cpp.language.from_gguf import for_transformers
 from weightcast.runtimes.llama_cpp.layout import HEAD, as_float, family_as_run, known_families, layout_of
-from weightcast.runtimes.llama_cpp.sentence_modules import (
-    INPUT_SETTINGS,
-    MODEL_SETTINGS,
-    POOLINGS,
-    Dense,
-    Modules,
-    module_files,
-)
 from weightcast.runtimes.llama_cpp.tokenizers.vocabulary import PREFIX
 from weightcast.transforms.base import PlanContext
 

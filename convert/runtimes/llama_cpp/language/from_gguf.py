@@ -19,11 +19,10 @@ from weightcast.formats.streaming.values import Constant
 from weightcast.models.config import CONFIG_NAME, Config, json_bytes, with_dtype
 from weightcast.models.model import Model
 from weightcast.models.tokenizers.settings import TOKENIZER_CONFIG
-from weightcast.runtimes.llama_cpp.attention import MODEL_TYPE_KEY
-from weightcast.runtimes.llama_cpp.description import config_from, describe, first_difference
-from weightcast.runtimes.llama_cpp.general import SAMPLING_KEYS, generation_files
 from weightcast.runtimes.llama_cpp.keys import SINGLE_FILE_REMEDY, Architecture, Keys
-from weightcast.runtimes.llama_cpp.layer_numbers import as_tensors
+from weightcast.runtimes.llama_cpp.language.layer_numbers import as_tensors
+from weightcast.runtimes.llama_cpp.language.mxfp4 import with_experts_as_published
+from weightcast.runtimes.llama_cpp.language.speculative import HEAD_COUNT_KEY, placed_head
 from weightcast.runtimes.llama_cpp.layout import (
     EMBEDDING,
     HEAD,
@@ -36,8 +35,9 @@ from weightcast.runtimes.llama_cpp.layout import (
     layout_of,
     placed_rules,
 )
-from weightcast.runtimes.llama_cpp.mxfp4 import with_experts_as_published
-from weightcast.runtimes.llama_cpp.speculative import HEAD_COUNT_KEY, placed_head
+from weightcast.runtimes.llama_cpp.settings.attention import MODEL_TYPE_KEY
+from weightcast.runtimes.llama_cpp.settings.description import config_from, describe, first_difference
+from weightcast.runtimes.llama_cpp.settings.general import SAMPLING_KEYS, generation_files
 from weightcast.runtimes.llama_cpp.tokenizers.to_files import settings_files, token_ids, tokenizer_files
 from weightcast.runtimes.llama_cpp.tokenizers.vocabulary import PREFIX
 from weightcast.transforms.base import PlanContext

@@ -1,7 +1,7 @@
 """Embedders and rerankers for llama.cpp: what follows the last layer, in place of a head over the vocabulary.
 
 That ending is taken off the Model, the trunk is laid out as any other, and the ending is added in llama.cpp's form.
-`embedders_back.py` does the reverse.
+`from_gguf.py` does the reverse.
 """
 
 import json
@@ -24,11 +24,11 @@ from weightcast.models.config import CONFIG_NAME, Config, config_or_empty
 from weightcast.models.file_names import MODULES_NAME
 from weightcast.models.model import Model
 from weightcast.models.tokenizers.settings import TOKENIZER_CONFIG
+from weightcast.runtimes.llama_cpp.embedders.rerank_template import is_for_pairs, plain_template
+from weightcast.runtimes.llama_cpp.embedders.sentence_modules import POOLINGS, Modules, module_list, read_modules
 from weightcast.runtimes.llama_cpp.keys import NOT_IN_GGUF_REMEDY, POOLING_KEY, computes_otherwise
+from weightcast.runtimes.llama_cpp.language.to_gguf import for_llama_cpp
 from weightcast.runtimes.llama_cpp.layout import EMBEDDING, HEAD, as_float, family_as_run, layout_of
-from weightcast.runtimes.llama_cpp.rerank_template import is_for_pairs, plain_template
-from weightcast.runtimes.llama_cpp.sentence_modules import POOLINGS, Modules, module_list, read_modules
-from weightcast.runtimes.llama_cpp.to_gguf import for_llama_cpp
 from weightcast.runtimes.llama_cpp.tokenizers.vocabulary import PREFIX, TEMPLATE_KEY, WORDPIECE
 from weightcast.runtimes.llama_cpp.tokenizers.wordpiece import LOWERCASE_KEY
 from weightcast.transforms.base import PlanContext

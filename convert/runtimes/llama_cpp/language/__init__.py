@@ -1,0 +1,1 @@
+"""Lays out a language model for llama.cpp, and back."""
