@@ -14,6 +14,7 @@ GOLDEN_ENVIRONMENTS := $(GOLDEN_LIBRARIES:%=.venv-only-%/installed)
 # The S3 server for tests: one on the PATH, or else conda-forge's.
 SEAWEEDFS := $(or $(shell command -v weed),.venv-seaweedfs/bin/weed)
 LLAMA_CPP := .venv-llama-cpp/bin/llama-quantize
+SITE := import site; print(site.getsitepackages()[0])
 OLLAMA := .venv-ollama/bin/ollama
 NEWER_LLAMA_CPP := build/llama.cpp-newer
 
@@ -25,7 +26,7 @@ demo: .venv/installed
 	$(DEV)/weightcast inspect build/demo/model.safetensors
 
 test: .venv/installed
-	$(DEV)/pytest
+	$(DEV)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 # The test tools come second, because they have no bounds, and uv keeps what is installed. Dask has only interop tests.
 test-lowest: $(SEAWEEDFS)
@@ -45,7 +46,8 @@ coverage: .venv/installed
 	$(DEV)/coverage html --quiet
 	$(DEV)/coverage report
 
-interop: .venv-references/installed $(GOLDEN_ENVIRONMENTS) $(SEAWEEDFS) $(LLAMA_CPP) $(OLLAMA)
+interop: .venv-references/installed $(GOLDEN_ENVIRONMENTS) $(SEAWEEDFS) $(LLAMA_CPP) $(OLLAMA) \
+		.venv-runtimes/installed
 	$(REFERENCES)/pytest tests/interop
 
 # The families that build 9222 can't run, in a later llama.cpp. Building that needs CMake and a C++ compiler.
@@ -63,7 +65,8 @@ fuzz: .venv/installed
 	$(DEV)/python tests/fuzz/run.py $(TARGETS)
 
 # With AGAINST=COMMIT it times that commit's weightcast beside this one, in place of the peers.
-bench: .venv-references/installed $(if $(AGAINST),,.venv-llmcompressor/installed $(LLAMA_CPP) build/bench/llama.cpp)
+bench: .venv-references/installed $(if $(AGAINST),,.venv-llmcompressor/installed $(LLAMA_CPP) build/bench/llama.cpp \
+		.venv-runtimes/installed)
 	$(if $(AGAINST),,$(REFERENCES)/python -m pip install --quiet --group bench)
 	$(REFERENCES)/python -m pip install --quiet --force-reinstall --no-deps --target build/bench/installed --upgrade .
 	$(REFERENCES)/python benchmarks/$(if $(AGAINST),against.py $(AGAINST),run.py) $(CASES)
@@ -111,6 +114,16 @@ clean:
 .venv-references/installed: $(PACKAGE_INPUTS) | .venv-references/bin/python
 	$(REFERENCES)/python -m pip install --quiet torch==2.13.0
 	$(REFERENCES)/python $(INSTALL) '.[remote,cluster]' --group test --group references
+	touch $@
+
+# vLLM and mlx-lm lie over the references, in an environment of their own: the torchvision that vLLM imports is built
+# for CUDA, and would break transformers. vLLM's own pins would bring in a GPU's libraries.
+.venv-runtimes/installed: | .venv-references/installed
+	$(PYTHON) -m venv $(@D)
+	$(REFERENCES)/python -c '$(SITE)' > "$$($(@D)/bin/python -c '$(SITE)')/references.pth"
+	$(@D)/bin/python -m pip install --quiet 'pip>=25.1'
+	$(@D)/bin/python -m pip install --quiet --group runtimes
+	$(@D)/bin/python -m pip install --quiet --no-deps vllm==0.36.0 torchvision==0.28.0 xgrammar
 	touch $@
 
 # It pins older releases of transformers and compressed-tensors. torch comes first, so that pip takes no other build.

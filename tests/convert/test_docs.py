@@ -10,6 +10,7 @@ import pytest
 
 import weightcast
 from support import ROOT, listing, run
+from support.families_table import with_table
 from support.manual import EXAMPLES, PAGES, make_inputs, run_examples
 from weightcast.formats.common import limits
 
@@ -150,3 +151,7 @@ def test_every_public_name_is_documented(module):
     if module == "weightcast":
         documented |= defined_words(sections("library.md")["Errors"]) & set(weightcast.__all__)
     assert documented == set(import_module(module).__all__)
+
+
+def test_the_table_of_families_is_current():
+    assert PAGES["models.md"] == with_table(PAGES["models.md"]), "Run `make families-table`."
