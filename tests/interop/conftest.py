@@ -1,6 +1,8 @@
 import pytest
 from huggingface_hub import snapshot_download
 
+from support.vllm_loader import vllm_loader
+
 
 @pytest.fixture(scope="session")
 def hub_folder():
@@ -22,3 +24,9 @@ def distilgpt2(tmp_path_factory, hub_folder):
     torch.save(AutoModelForCausalLM.from_pretrained(hub_folder("distilbert/distilgpt2")).state_dict(), path)
     yield path
     path.unlink()
+
+
+@pytest.fixture(scope="session")
+def vllm_faults():
+    with vllm_loader() as faults:
+        yield faults
