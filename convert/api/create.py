@@ -49,7 +49,7 @@ if TYPE_CHECKING:
 
 _TYPE_OPTIONS = ("dtype", "cast", "dequantize", "quantize")
 # With these, nothing can be written until there is a plan.
-_PLANNED_OPTIONS = (*_TYPE_OPTIONS, "files_from", "verify")
+_PLANNED_OPTIONS = (*_TYPE_OPTIONS, "runtime", "files_from", "verify")
 
 
 class CheckpointWriter:
@@ -255,6 +255,7 @@ def create(
     dequantize: bool = False,
     quantize: SchemeName | None = None,
     group_size: int | None = None,
+    runtime: str | None = None,
     to: FormatName | None = None,
     compress: CompressionName | None = None,
     level: int | None = None,

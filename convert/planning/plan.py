@@ -26,7 +26,7 @@ from weightcast.transforms.driver import Driver, configured
 from weightcast.transforms.merge import Merge
 from weightcast.transforms.order import TRANSFORMS
 from weightcast.transforms.quantization.quantize import Quantize
-from weightcast.transforms.runtime import ensure_one_component, takes_side_files
+from weightcast.transforms.runtime import RuntimeOption, ensure_one_component, takes_side_files
 from weightcast.transforms.side_files import SideFiles
 
 if TYPE_CHECKING:
@@ -47,6 +47,7 @@ class Options(NamedTuple):
     destination: Destination
     writing: OutputOptions
     tuning: Tuning
+    runtime: str | None = None
 
     def scratch_dir(self) -> str | None:
         return self.tuning.scratch_dir or self.destination.place.scratch_dir()
@@ -54,7 +55,7 @@ class Options(NamedTuple):
 
 def convert_options() -> dict[str, Option]:
     """Every option of `convert`, in the order in which they take effect."""
-    return declared((VariantOption, SumsOption, *TRANSFORMS, OutputOptions, Tuning))
+    return declared((VariantOption, SumsOption, RuntimeOption, *TRANSFORMS, OutputOptions, Tuning))
 
 
 def parse_options(
@@ -65,7 +66,7 @@ def parse_options(
 ) -> Options:
     """`keywords` are those of `convert`. An option that is missing from them has its default."""
     writing = from_keywords(OutputOptions, keywords)
-    return Options(
+    options = Options(
         source,
         from_keywords(VariantOption, keywords),
         from_keywords(SumsOption, keywords),
@@ -73,6 +74,9 @@ def parse_options(
         Destination(place_at(destination, writing=True), writing),
         writing,
         from_keywords(Tuning, keywords),
+    )
+    return options._replace(
+        runtime=from_keywords(RuntimeOption, keywords).for_format(options.destination.writer.format)
     )
 
 
@@ -121,6 +125,7 @@ def plan(options: Options) -> Iterator[Plan]:
             is_folder,
             max_shard_bytes if is_folder or options.destination.is_split else None,
             takes_projector=not options.destination.place.is_stream,
+            runtime=options.runtime,
         )
         ensure_apart(options.destination.place, source, is_folder)
         models = _transformed(options, driver, is_folder)

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 class Transformers(Runtime):
     name = "transformers"
+    formats = ("safetensors", "pytorch")
 
     def schemes(self) -> Mapping[str, "Scheme"]:
         from weightcast.transforms.quantization.quantizer import SCHEMES

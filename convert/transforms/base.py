@@ -38,6 +38,8 @@ class Output(NamedTuple):
     max_shard_bytes: int | None = None
     # Whether a vision part can go into a file of its own beside the model.
     takes_projector: bool = False
+    # The name that was given to --runtime.
+    runtime: str | None = None
 
 
 class Remarks:

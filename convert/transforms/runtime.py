@@ -12,10 +12,10 @@ from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from weightcast.common.options import flag
+from weightcast.common.options import TEXT, flag, option
 from weightcast.formats.common.errors import OptionError, UnsupportedError
 from weightcast.formats.common.remarks import Remark
-from weightcast.formats.common.wording import counted, listed
+from weightcast.formats.common.wording import counted, listed, quoted
 from weightcast.formats.core.reader import Index
 from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.core.writer import Writer
@@ -32,12 +32,18 @@ if TYPE_CHECKING:
     from weightcast.transforms.quantization.scheme import Scheme
 
 # The module that has each runtime as its `RUNTIME`.
-_MODULES = {"transformers": "libraries", "llama.cpp": "llama_cpp.runtime"}
+_MODULES = {
+    "transformers": "libraries",
+    "vllm": "vllm",
+    "llama.cpp": "llama_cpp.runtime",
+}
 _RUNTIME_BY_FORMAT = {"gguf": "llama.cpp"}
 
 
 class Runtime:
     name: str
+    # The formats that it loads, the usual one first.
+    formats: tuple[str, ...] = ("safetensors",)
     # Whether the config and the tokenizer go into the weights file.
     embeds_side_files = False
     holds_blocks = False
@@ -80,9 +86,6 @@ class Runtime:
                 "Leave it out, or end the destination with .gguf.",
             )
         return [model]
-
-    def ensure_suits(self, scheme: "Scheme") -> None:
-        """Refuse the scheme of another runtime, if there is better advice than that scheme's own."""
 
     def encode(self, model: Model, converter: DTypeConverter, context: PlanContext) -> Model:
         """Give each tensor its `final_type`, where a cast could not."""
@@ -168,7 +171,41 @@ def runtime_of(format: str | None) -> Runtime:
 
 
 def runtime_for(context: PlanContext) -> Runtime:
+    if context.output and context.output.runtime:
+        return runtime_named(context.output.runtime)
     return runtime_of(context.output and context.output.writer.format)
+
+
+def must_suit(name: str, context: PlanContext) -> bool:
+    """Whether this runtime has to load the result. Without --runtime, transformers and vLLM both have to."""
+    runtime = runtime_for(context).name
+    is_chosen = context.output and context.output.runtime
+    return name == runtime or (not is_chosen and (runtime, name) == ("transformers", "vllm"))
+
+
+def _parse_runtime(given: object, flag: str) -> str:
+    if (name := str(given).lower()) not in _MODULES:
+        raise OptionError(f"unknown runtime {quoted(given)}", f"For {flag}, choose from {', '.join(_MODULES)}.")
+    return name
+
+
+@dataclass(frozen=True, eq=False)
+class RuntimeOption:
+    runtime: str | None = option(
+        TEXT,
+        "NAME",
+        f"What will load the result: {', '.join(_MODULES)}. By default a folder suits both transformers and vLLM.",
+        _parse_runtime,
+    )
+
+    def for_format(self, format: str) -> str | None:
+        """The choice as `Output` holds it, unless it contradicts the format."""
+        if self.runtime and format not in (formats := runtime_named(self.runtime).formats):
+            raise OptionError(
+                f"--runtime {self.runtime} is for {' or '.join(formats)} files, and this is {format}",
+                f"Leave out --runtime, or write {formats[0]}, with that suffix or with --to {formats[0]}.",
+            )
+        return self.runtime
 
 
 def source_layout(model: Model) -> RuntimeLayout | None:

@@ -31,7 +31,7 @@ from weightcast.transforms.order import TRANSFORMS
 from weightcast.transforms.quantization.quantize import Quantize
 from weightcast.transforms.quantization.schemes import signs_in
 from weightcast.transforms.rename import Rename
-from weightcast.transforms.runtime import LayOut, RestoreLayout, Runtime, runtime_of
+from weightcast.transforms.runtime import LayOut, RestoreLayout, Runtime, RuntimeOption, runtime_of
 from weightcast.transforms.select import ListMetaTensors
 from weightcast.transforms.side_files import SideFiles
 from weightcast.transforms.ties import possible_ties, recorded_ties
@@ -43,7 +43,7 @@ _PERHAPS_TIED = {"restored": "perhaps"}
 
 def conversion_options() -> dict[str, Option]:
     """The options of `convert` that decide what values, config and tokenizer its result has."""
-    return declared([SideFiles, Dequantize, Merge, Cast, Quantize, EditMetadata])
+    return declared([RuntimeOption, SideFiles, Dequantize, Merge, Cast, Quantize, EditMetadata])
 
 
 class Conversion:
@@ -55,13 +55,14 @@ class Conversion:
         self.rename = from_keywords(Rename, keywords)
         cast, merge = from_keywords(Cast, keywords), from_keywords(Merge, keywords)
         scheme = from_keywords(Quantize, keywords).quantize
+        self.loader = from_keywords(RuntimeOption, keywords)
         self.dequantizes = from_keywords(Dequantize, keywords).dequantize
         is_mix = scheme is not None and scheme.makes_blocks
         self.makes_blocks = is_mix or any(isinstance(each, BlockType) for each in cast.cast.targets)
         self.makes_scales = scheme is not None and not is_mix
         is_changed = cast.dtype or cast.keep or cast.cast.globs or merge.average or merge.adapter or scheme
         # Whether an option says what B's values and types must be.
-        self.is_stated = bool(is_changed) or cast.on_overflow != "error"
+        self.is_stated = bool(is_changed or self.loader.runtime) or cast.on_overflow != "error"
         self.changes_files = any(keywords[name] for name in declared([SideFiles, EditMetadata]))
         self.is_proof = self.is_stated and all(keywords[name] is None for name in ("atol", "rtol", "tolerances"))
 
@@ -175,7 +176,8 @@ def _output_like(b: Source, conversion: Conversion) -> Output:
     # Scales are written only into a folder, but B may be named by its weights file.
     is_folder = b.is_model_folder or (conversion.makes_scales and not runtime.embeds_side_files)
     writer = formats.named(b.index.format if runtime.embeds_side_files else "safetensors").load_writer()
-    return Output(writer, is_folder, takes_projector=runtime.is_projector(b.index))
+    chosen = conversion.loader.for_format(b.index.format)
+    return Output(writer, is_folder, takes_projector=runtime.is_projector(b.index), runtime=chosen)
 
 
 def _dequantize_results(left: Side, right: Side, conversion: Conversion) -> None:

@@ -23,7 +23,6 @@ from weightcast.models.model import Model
 from weightcast.runtimes.llama_cpp.layout import (
     EMBEDDING,
     HEAD,
-    LLAMA_CPP,
     architecture_of,
     architectures,
     is_vector,
@@ -33,7 +32,7 @@ from weightcast.runtimes.llama_cpp.layout import (
 from weightcast.transforms.base import Outcome, PlanContext, is_kept
 from weightcast.transforms.quantization.quantize import Quantize
 from weightcast.transforms.quantization.scheme import Scheme, ensure_dense
-from weightcast.transforms.runtime import runtime_for, source_layout
+from weightcast.transforms.runtime import source_layout
 
 _IN_LAYER = re.compile(r"blk\.([0-9]{1,9})\.(?:indexer\.)?(\w+)\.weight")
 _VALUES = ("attn_v", "attn_qkv")
@@ -59,11 +58,6 @@ class Mix(Scheme):
     def apply(
         self, models: Sequence[Model], keep: Globs, converter: DTypeConverter, context: PlanContext
     ) -> Sequence[Model]:
-        if runtime_for(context).name != LLAMA_CPP:
-            raise UnsupportedError(
-                f"{self.name} is a scheme of llama.cpp, which only GGUF can hold",
-                "End the destination with .gguf, or pass --to gguf.",
-            )
         # A vision part is small, and loses much when it is quantised.
         return [model if model.is_projector else self._with_types_chosen(model, keep) for model in models]
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from weightcast.families.family import family_named
-from weightcast.formats.common.errors import Error, OptionError
+from weightcast.formats.common.errors import Error
 from weightcast.formats.core.reader import Index
 from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.core.writer import Writer
@@ -42,6 +42,7 @@ _MORE_TEMPLATES = "additional_chat_templates/"
 
 class LlamaCpp(Runtime):
     name = LLAMA_CPP
+    formats = (GGUF,)
     embeds_side_files = True
     holds_blocks = True
     puts_outputs_first = True
@@ -97,11 +98,6 @@ class LlamaCpp(Runtime):
             parts = [with_needed_types(part) for part in with_ending(model, model.config, context, text_only)]
         # What llama.cpp needs of the side files is now in the metadata.
         return parts if model.index.format == GGUF else [replace(part, files={}, config=None) for part in parts]
-
-    def ensure_suits(self, scheme: Scheme) -> None:
-        if scheme not in MIXES.values():
-            remedy = f"For GGUF, choose from {', '.join(MIXES)}."
-            raise OptionError(f"{scheme.name} is a scheme of transformers and vLLM, not of llama.cpp", remedy)
 
     def encode(self, model: Model, converter: DTypeConverter, context: PlanContext) -> Model:
         return with_blocks(model, converter, context)

@@ -5,6 +5,7 @@ Each runtime has its own schemes, whose code is imported only when the option is
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from weightcast.common.globs import shell_pattern
@@ -16,7 +17,7 @@ from weightcast.formats.core.tensor import origin_of
 from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.models.model import Model
 from weightcast.transforms.base import Keeping, Outcome, PlanContext
-from weightcast.transforms.runtime import runtime_for, runtimes
+from weightcast.transforms.runtime import RuntimeOption, runtime_for, runtime_named, runtimes
 from weightcast.transforms.ties import recorded_ties
 
 if TYPE_CHECKING:
@@ -24,18 +25,37 @@ if TYPE_CHECKING:
 
 
 def _scheme_names() -> Iterable[str]:
-    return [name for runtime in runtimes() for name in runtime.schemes()]
+    return dict.fromkeys(name for runtime in runtimes() for name in runtime.schemes())
 
 
-def _parse_scheme(given: object, flag: str) -> "Scheme":
+def _scheme_named(given: object, chosen: str | None) -> "Scheme":
+    """Runtimes may have different schemes of one name, so the chosen one is asked first."""
     name = str(given).lower().replace("-", "_")
-    for runtime in runtimes():
+    for runtime in chain([runtime_named(chosen)] if chosen else [], runtimes()):
         if scheme := runtime.schemes().get(name):
             return scheme
     if name in ("f32", "f16", "bf16"):
         # llama-quantize takes these as schemes.
-        raise OptionError(f"{quoted(given)} is a dtype, and not a scheme", f"Pass --dtype {name} in place of {flag}.")
-    raise OptionError(f"unknown scheme {quoted(given)}", f"For {flag}, choose from {', '.join(_scheme_names())}.")
+        raise OptionError(
+            f"{quoted(given)} is a dtype, and not a scheme", f"Pass --dtype {name} in place of --quantize."
+        )
+    names = runtime_named(chosen).schemes() if chosen else _scheme_names()
+    raise OptionError(f"unknown scheme {quoted(given)}", f"For --quantize, choose from {', '.join(names)}.")
+
+
+def _ensure_runtime_has(scheme: "Scheme", context: PlanContext) -> None:
+    name, runtime = scheme.name.lower(), runtime_for(context)
+    if name in runtime.schemes():
+        return
+    owners = [each for each in runtimes() if name in each.schemes()]
+    names, format = " and ".join(each.name for each in owners), owners[0].formats[0]
+    way = f"Pass --runtime {' or '.join(each.name for each in owners)}"
+    if context.output and context.output.writer.format not in owners[0].formats:
+        way += f", with --to {format}" + (f" or a destination that ends with .{format}" * owners[0].embeds_side_files)
+    raise OptionError(
+        f"{name} is a scheme of {names}, not of {runtime.name}",
+        f"{way}. For {runtime.name}, choose from {', '.join(runtime.schemes())}.",
+    )
 
 
 def _scheme_help() -> str:
@@ -43,15 +63,17 @@ def _scheme_help() -> str:
 
 
 @dataclass(frozen=True, eq=False)
-class Quantize(Keeping):
+class Quantize(Keeping, RuntimeOption):
     """This runs after casts and renaming, so it gives what quantising their output in a second run would."""
 
     needs_output = True
 
-    quantize: "Scheme | None" = option(TEXT, "SCHEME", _scheme_help, _parse_scheme)
+    quantize: "Scheme | None" = option(TEXT, "SCHEME", _scheme_help)
     group_size: int | None = option(NUMBER, "N", "Weights per scale in w8a16, w4a16 and w4a16_asym.  [default: 128]")
 
     def __post_init__(self) -> None:
+        if self.quantize is not None:
+            object.__setattr__(self, "quantize", _scheme_named(self.quantize, self.runtime))
         if self.group_size is not None:
             if self.quantize is None:
                 raise OptionError("--group-size means nothing without a scheme", "Add one, such as --quantize w4a16.")
@@ -60,7 +82,7 @@ class Quantize(Keeping):
     def apply_to_all(self, models: Sequence[Model], context: PlanContext) -> Sequence[Model]:
         if self.quantize is None:
             return models
-        runtime_for(context).ensure_suits(self.quantize)
+        _ensure_runtime_has(self.quantize, context)
         results = self.quantize.apply(models, self.keep, DTypeConverter(self.on_overflow), context)
         for model, result in zip(models, results, strict=True):
             _ensure_ties_stay_dense(model, result)

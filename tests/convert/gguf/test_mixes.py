@@ -115,7 +115,7 @@ def test_weights_that_no_block_can_hold_are_refused(value, words, flags, tmp_pat
 @pytest.mark.parametrize(
     ("name", "flags", "words"),
     [
-        ("out", ("--quantize", "q4_k_m"), "only GGUF can hold"),
+        ("out", ("--quantize", "q4_k_m"), "--runtime llama.cpp"),
         ("out", ("--cast", "*=q8_0"), "only GGUF can hold"),
         ("out.gguf", ("--quantize", "w4a16"), "choose from q8_0"),
         ("out.gguf", ("--quantize", "q2_k"), "unknown scheme"),
