@@ -31,7 +31,7 @@ def listing(report: InspectionReport, unfold: bool) -> Iterator[str]:
     )
     if report.family:
         yield from paragraph(
-            f"Its family is {fitted(report.family)}, which can be written for {' and '.join(report.runtimes)}."
+            f"Its family is {fitted(report.family)}, which can be written for {', '.join(report.runtimes)}."
         )
     sections = [
         _tensor_section(tensors, unfold),

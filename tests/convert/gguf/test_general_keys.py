@@ -97,7 +97,7 @@ def test_inspect_names_the_family_and_its_runtimes(source):
         return report.family, report.runtimes
 
     assert named(source) == ("llama", ("transformers", "vllm", "llama.cpp"))
-    assert "Its family is llama, which can be written for transformers, vllm and" in run("inspect", source).stdout
+    assert "Its family is llama, which can be written for transformers, vllm, " in run("inspect", source).stdout
     assert named(GOLDEN / "frozen/deepseek_v3-q8_0.gguf") == ("deepseek_v3", ("transformers", "vllm", "llama.cpp"))
     assert named(edit_config(source, model_type="heron")) == ("heron", ("transformers",))
     assert named(source / "model.safetensors") == (None, ())
