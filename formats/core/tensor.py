@@ -17,6 +17,7 @@ from weightcast.formats.io.strides import dense_strides
 from weightcast.formats.ops.cast import cast
 from weightcast.formats.ops.layout import indexing
 from weightcast.formats.ops.layout.indexing import Index, axis_number, listed_numbers
+from weightcast.formats.ops.quantization.importance import Importance
 from weightcast.formats.streaming.storage import Storage
 from weightcast.formats.streaming.values import Values
 from weightcast.formats.streaming.view import Whole
@@ -56,6 +57,8 @@ class Marks(NamedTuple):
     scheme: str | None = None
     # Whether it is a tie that is reported but not written.
     is_dropped: bool = False
+    # How much each of its columns matters, if its scales are to be searched for.
+    importance: Importance | None = None
 
 
 @quick_init
