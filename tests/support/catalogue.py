@@ -41,7 +41,7 @@ DELTA = dict(
     linear_num_key_heads=2,
     linear_num_value_heads=4,
 )
-INDEXED = dict(hc_lowrank=32, indexer_n_heads=2, indexer_head_dim=64)
+INDEXED = dict(output_gate_type="sigmoid", hc_lowrank=32, indexer_n_heads=2, indexer_head_dim=64)
 ROUTED = dict(n_routed_experts=4, num_experts_per_tok=2, moe_intermediate_size=256, n_group=1, topk_group=1)
 LATENT = dict(
     DENSE,
@@ -114,14 +114,25 @@ CATALOGUE = {
     "qwen3-moe": family(LM, "qwen3_moe", HEADS | QWEN_MOE, norm_topk_prob=True),
     "qwen3-vl": with_vision("qwen3_vl", HEADS | QWEN3_ROPE, dict(QWEN3_VIT, deepstack_visual_indexes=[0]), **PICTURES),
     "qwen3-vl-moe": with_vision(
-        "qwen3_vl_moe", HEADS | QWEN_MOE | QWEN3_ROPE, dict(QWEN3_VIT, deepstack_visual_indexes=[0]), **PICTURES
+        "qwen3_vl_moe",
+        dict(HEADS | QWEN_MOE | QWEN3_ROPE, norm_topk_prob=True),
+        dict(QWEN3_VIT, deepstack_visual_indexes=[0]),
+        **PICTURES,
     ),
     "qwen3-next": family(LM, "qwen3_next", DELTA | SHARED, intermediate_size=256),
     "qwen3.5": with_vision("qwen3_5", dict(DELTA | QWEN35_ROPE, intermediate_size=256), QWEN3_VIT, **PICTURES),
     "qwen3.5-text": family(LM, "qwen3_5_text", DELTA | QWEN35_ROPE, intermediate_size=256),
     "qwen3.5-moe": with_vision("qwen3_5_moe", DELTA | SHARED | QWEN35_ROPE, QWEN3_VIT, **PICTURES),
     "qwen4": with_vision("qwen4", dict(DELTA | INDEXED | QWEN35_ROPE, intermediate_size=256), QWEN3_VIT, **PICTURES),
-    "qwen4-moe": with_vision("qwen4_moe", DELTA | SHARED | INDEXED | QWEN35_ROPE, QWEN3_VIT, **PICTURES),
+    "qwen4-exp": with_vision(
+        "qwen4_exp",
+        DELTA | SHARED | INDEXED | dict(indexer_kv_heads=1, indexer_budget=256, indexer_compress_ratio=4) | QWEN35_ROPE,
+        dict(QWEN3_VIT, deepstack_visual_indexes=[]),
+        **PICTURES,
+    ),
+    "qwen4-moe": with_vision(
+        "qwen4_moe", DELTA | SHARED | INDEXED | QWEN35_ROPE, dict(QWEN3_VIT, deepstack_visual_indexes=[]), **PICTURES
+    ),
     "gemma3": with_vision(
         "gemma3",
         dict(GEMMA, query_pre_attn_scalar=64),
@@ -185,7 +196,15 @@ CATALOGUE = {
     "glm5": family(LM, "glm_moe_dsa", DSA),
     "glm5-next": with_vision(
         "glm5_next",
-        dict(DSA | FOUR, qk_rope_head_dim=0, linear_head_dim=32, linear_num_heads=4),
+        dict(
+            DSA | FOUR,
+            qk_rope_head_dim=0,
+            mhc=True,
+            mla_use_nope=True,
+            indexer_rope_interleave=True,
+            linear_head_dim=32,
+            linear_num_heads=4,
+        ),
         dict(QWEN_VIT, projection_intermediate_size=128),
         **PICTURES,
     ),
@@ -196,7 +215,7 @@ CATALOGUE = {
         "deepseek_v4",
         CORE | FOUR,
         num_key_value_heads=1,
-        head_dim=128,
+        head_dim=512,
         q_lora_rank=128,
         o_groups=2,
         o_lora_rank=128,
@@ -204,7 +223,7 @@ CATALOGUE = {
         num_experts_per_tok=2,
         moe_intermediate_size=256,
         index_n_heads=2,
-        index_head_dim=64,
+        index_head_dim=128,
         num_nextn_predict_layers=0,
     ),
     "kimi-k2.5": with_vision(
@@ -220,6 +239,7 @@ CATALOGUE = {
         "kimi_linear",
         LATENT | FOUR,
         q_lora_rank=None,
+        mla_use_nope=True,
         num_local_experts=4,
         num_experts_per_tok=2,
         moe_intermediate_size=256,
@@ -228,7 +248,14 @@ CATALOGUE = {
         layer_types=["linear_attention"] * 3 + ["full_attention"],
     ),
     "minimax-m2": family(
-        LM, "minimax_m2", HEADS, rotary_dim=64, scoring_func="sigmoid", num_local_experts=4, num_experts_per_tok=2
+        LM,
+        "minimax_m2",
+        HEADS,
+        rotary_dim=64,
+        use_routing_bias=True,
+        scoring_func="sigmoid",
+        num_local_experts=4,
+        num_experts_per_tok=2,
     ),
     "mistral": family(LM, "mistral", DENSE, sliding_window=None),
     "mistral-small3": with_vision(
@@ -285,7 +312,13 @@ CATALOGUE = {
     "olmo2": family(LM, "olmo2", DENSE),
     "olmo3": family(LM, "olmo3", DENSE | FOUR, sliding_window=16),
     "lfm2": family(
-        LM, "lfm2", DENSE, block_auto_adjust_ff_dim=False, conv_dim=128, layer_types=["conv", "full_attention"]
+        LM,
+        "lfm2",
+        DENSE,
+        block_auto_adjust_ff_dim=False,
+        block_dim=128,
+        conv_dim=128,
+        layer_types=["conv", "full_attention"],
     ),
     "lfm2-moe": family(LM, "lfm2_moe", DENSE | QWEN_MOE, num_dense_layers=1, layer_types=["conv", "full_attention"]),
     "lfm3": family(LM, "lfm3", HEADS, layer_types=["conv", "full_attention"]),

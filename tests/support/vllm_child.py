@@ -69,6 +69,17 @@ def replace_kernels():
     for name in ACTIVATIONS.split():
         setattr(torch.ops._C, name, kernel)
     type(current_platform).check_and_update_config = classmethod(lambda *_: None)
+    # Sparse attention has the same weights with any backend, and the CPU has none for it.
+    usual_backend = current_platform.get_attn_backend_cls
+
+    def any_backend(selected, attn_selector_config, **rest):
+        name = usual_backend(selected, attn_selector_config._replace(use_sparse=False), **rest)
+        pkgutil.resolve_name(name).get_impl_cls().is_sparse = attn_selector_config.use_sparse
+        return name
+
+    current_platform.get_attn_backend_cls = any_backend
+    torch.cuda.Event = torch.cuda.Stream = kernel
+    os.environ["VLLM_KIMI_K3_GEMM_AR"] = "0"
     registry._run_in_subprocess = lambda function: function()
 
 
