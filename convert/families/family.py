@@ -167,6 +167,16 @@ class Fields(Settings):
     def counts(self, *names: str) -> list[int]:
         return [self.count(name) for name in names]
 
+    def per_layer(self, name: str, *, is_lenient: bool = False) -> list[Any] | None:
+        """A list with an entry for each layer. A lenient one may have further entries, or be empty if it is unset."""
+        entries = self.get(name)
+        if entries is None or (is_lenient and not entries):
+            return None
+        layers = self.count(self.family.layers_field)
+        if not isinstance(entries, list) or len(entries) < layers or (len(entries) > layers and not is_lenient):
+            raise self.invalid(name, "a list with an entry for each layer")
+        return entries[:layers]
+
     @property
     def is_tied(self) -> bool:
         """Whether the embedding serves as the head too."""

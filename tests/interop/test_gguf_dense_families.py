@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import weightcast
-from support.language_models import edit_config
+from support.language_models import edit_config, metadata_in
 from support.tiny_models import check_both_ways, check_mixes, error, llama_cpp_logits, logits, saved, tiny_model
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
@@ -37,6 +37,17 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_both_ways_keep_the_logits(case, tmp_path):
     check_both_ways(tiny_model(*CASES[case]).float(), tmp_path)
+
+
+@pytest.mark.parametrize("switch", [False, True])
+@pytest.mark.parametrize("kinds", [THIRDS["layer_types"], ["sliding_attention"] * 6], ids=["some", "all"])
+def test_smollm3s_listed_windows_limit_the_context_and_come_back(kinds, switch, tmp_path):
+    model = tiny_model("smollm3", WINDOWS | THIRDS | {"layer_types": kinds, "use_sliding_window": switch})
+    weightcast.convert(saved(model, tmp_path / "source"), tmp_path / "model.gguf")
+    assert metadata_in(tmp_path / "model.gguf")["smollm3.context_length"] == WINDOWS["sliding_window"]
+    weightcast.convert(tmp_path / "model.gguf", tmp_path / "back", strict=True)
+    tokens = list(range(40))
+    assert error(logits(tmp_path / "back", tokens), logits(model, tokens)) < 2e-4
 
 
 def test_olmo_3s_older_spelling_scales_only_its_full_layers(tmp_path):

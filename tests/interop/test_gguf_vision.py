@@ -46,6 +46,8 @@ GEMMA = {"query_pre_attn_scalar": 16, "sliding_window": 32, "layer_types": ["sli
 TEMPERATURE = {"rope_theta": 1e5, "llama_4_scaling_beta": 0.3, "original_max_position_embeddings": 16}
 YARN = TEMPERATURE | {"rope_type": "yarn", "factor": 16.0}
 PUBLISHED_ROPE = YARN | {"type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 32.0, "beta_slow": 1.0}
+DEVSTRAL_ROPE = PUBLISHED_ROPE | {"beta_fast": 4.0, "mscale_all_dim": 0.0, "llama_4_scaling_beta": 0.0}
+DEVSTRAL_ROPE |= {"original_max_position_embeddings": 4096, "factor": 64.0}
 MINISTRAL = {"model_type": "ministral3", "rope_parameters": PUBLISHED_ROPE}
 # Each has its model type, and the fields of the whole config, of the language model and of the tower.
 CASES = {
@@ -125,8 +127,8 @@ def test_mistral_small_keeps_its_head_when_transformers_has_saved_it_again(tmp_p
 
 @pytest.mark.parametrize(
     "rope",
-    [YARN, YARN | {"mscale": 0.7, "mscale_all_dim": 1.3}, TEMPERATURE | {"rope_type": "default"}],
-    ids=["plain yarn", "other strengths", "no scaling"],
+    [YARN, YARN | {"mscale": 0.7, "mscale_all_dim": 1.3}, TEMPERATURE | {"rope_type": "default"}, DEVSTRAL_ROPE],
+    ids=["plain yarn", "other strengths", "no scaling", "Devstral 2"],
 )
 def test_ministral_with_other_rope(rope, tmp_path):
     check_both_ways(tiny_model("ministral3", {"head_dim": 24, "rope_parameters": rope}), tmp_path)

@@ -85,9 +85,7 @@ def embeddings_and_head(config: Fields) -> Iterator[Spec]:
 
 
 def _kind_of_layer(config: Fields, number: int) -> str:
-    kinds, layers = config.get("layer_types"), config.count("num_hidden_layers")
-    if kinds is not None and not (isinstance(kinds, list) and len(kinds) == layers):
-        raise config.invalid("layer_types", "a list with an entry for each layer")
+    kinds, layers = config.per_layer("layer_types"), config.count("num_hidden_layers")
     # transformers gives the last layer full attention, whatever the list says.
     if number == layers - 1:
         return FULL

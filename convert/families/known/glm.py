@@ -44,7 +44,7 @@ def _has_indexer(config: Fields, number: int) -> bool:
     """A layer without one attends to the tokens that the last indexer chose. A config can say so in three ways."""
     pattern, period = config.get("index_topk_pattern"), config.count_or_zero("index_topk_freq") or 1
     offset = config.count_or_zero("index_skip_topk_offset")
-    if kinds := routing.per_layer(config, "indexer_types"):
+    if kinds := config.per_layer("indexer_types", is_lenient=True):
         return bool(kinds[number] != "shared")
     if pattern:
         if not isinstance(pattern, str | list) or len(pattern) <= number:

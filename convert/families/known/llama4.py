@@ -5,7 +5,6 @@ from typing import Any
 
 from weightcast.families import parts
 from weightcast.families.family import EXPERT, Fields, Spec
-from weightcast.families.known.common.routing import per_layer
 from weightcast.families.roles import Kind, Role
 from weightcast.families.rules import Inverse, Rule, Split, Swap
 from weightcast.formats.common import limits
@@ -90,7 +89,7 @@ class _ChunkedLayers:
         layers, length, interval = fields.counts(
             "num_hidden_layers", "max_position_embeddings", "no_rope_layer_interval"
         )
-        listed = per_layer(fields, "no_rope_layers")
+        listed = fields.per_layer("no_rope_layers", is_lenient=True)
         rotated = [bool(each) for each in listed or ((number + 1) % interval for number in range(layers))]
         kinds = pattern(_PERIOD, layers, "chunked_attention")
         if rotated != [kind == "chunked_attention" for kind in kinds]:
@@ -102,7 +101,7 @@ class _ChunkedLayers:
         chunk, floor = fields.count("attention_chunk_size", length), fields.count("floor_scale")
         if min(chunk, length) != min(_CHUNK, length):
             raise computes_otherwise(fields, "attention_chunk_size", f"always takes {_CHUNK}")
-        if per_layer(fields, "layer_types") not in (None, kinds) and length > _CHUNK:
+        if fields.per_layer("layer_types", is_lenient=True) not in (None, kinds) and length > _CHUNK:
             raise computes_otherwise(fields, "layer_types", "has chunks in just the layers with rope")
         scaling = {"attn_temperature_tuning": True, "floor_scale": _CHUNK, "attn_scale": _TEMPERATURE}
         for name, usual in scaling.items():

@@ -39,7 +39,7 @@ class _MakersFields:
     def to_keys(self, fields: Fields, description: Description) -> None:
         # transformers prefers partial_rotary_factor.
         fields.get("rotary_dim")
-        if any(kind != 1 for kind in routing.per_layer(fields, "attn_type_list") or ()):
+        if any(kind != 1 for kind in fields.per_layer("attn_type_list", is_lenient=True) or ()):
             raise computes_otherwise(fields, "attn_type_list", "gives every layer full attention")
 
     def to_fields(self, keys: Keys, read_vector: ReadVector, config: dict[str, Any]) -> None:

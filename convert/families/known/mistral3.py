@@ -7,10 +7,11 @@ from typing import Any
 from weightcast.families import parts
 from weightcast.families.family import Fields, Spec
 from weightcast.families.known import llama
+from weightcast.families.known.common import temperature
 from weightcast.families.known.common.wrappers import LLAVA_SPELLINGS, LLAVA_TOWER, wrapper
 from weightcast.families.roles import Kind, Role
 from weightcast.families.settings import Settings
-from weightcast.formats.gguf.metadata import F32, U32
+from weightcast.formats.gguf.metadata import F32
 from weightcast.runtimes.llama_cpp.keys import Architecture, Description, Keys, computes_otherwise
 from weightcast.runtimes.llama_cpp.settings.attention import IgnoredWindow
 from weightcast.runtimes.llama_cpp.settings.rope import ATTENTION_FACTOR, FACTOR, Rope, is_yarn, yarn_attention
@@ -26,26 +27,20 @@ from weightcast.runtimes.llama_cpp.towers import (
     ensure_plain_rope,
 )
 
-_BETA, _TEMPERATURE_KEY = "llama_4_scaling_beta", "attention.temperature_scale"
-_ORIGINAL, _ORIGINAL_KEY = "original_max_position_embeddings", "rope.scaling.original_context_length"
+_ORIGINAL_KEY = "rope.scaling.original_context_length"
 _STRENGTH_KEY = "rope.scaling.yarn_log_multiplier"
-_USUAL_ROPE = {"type": "yarn", "rope_theta": 1e6, "factor": 16.0, _ORIGINAL: 16384}
-_USUAL_ROPE |= {"mscale": 1.0, "mscale_all_dim": 1.0, _BETA: 0.1}
+_USUAL_ROPE = {"type": "yarn", "rope_theta": 1e6, "factor": 16.0, temperature.LENGTH: 16384}
+_USUAL_ROPE |= {"mscale": 1.0, "mscale_all_dim": 1.0, temperature.SCALE: 0.1}
 # transformers fixes this for Pixtral's norms.
 _TOWER_EPSILON = 1e-5
 _TEXT_EPSILON = "text_config.rms_norm_eps"
 
 
 class _RopeWithTemperature(Rope):
-    """As in Llama 4, queries grow with the number of original contexts that lie before them."""
-
     def further_keys(self, rope: Settings, description: Description) -> None:
         super().further_keys(rope, description)
         keys = description.keys
-        # This only repeats the config's own.
-        rope.get("max_position_embeddings")
-        if rope.get(_BETA):
-            keys |= {_TEMPERATURE_KEY: F32(rope.real(_BETA)), _ORIGINAL_KEY: U32(rope.count(_ORIGINAL))}
+        temperature.describe(rope, description, _ORIGINAL_KEY)
         if is_yarn(keys) and rope.get("mscale") and rope.get("mscale_all_dim"):
             # This architecture has a key for the divisor of yarn's factor, which published files use.
             keys[_STRENGTH_KEY] = F32(rope.real("mscale_all_dim"))
@@ -56,8 +51,8 @@ class _RopeWithTemperature(Rope):
         """Only transformers 5 has this family, and it needs both fields of the temperature even where that is off."""
         super().further_fields(keys, config)
         rope = {"rope_type": "default", **(config.pop("rope_scaling") or {}), "rope_theta": config.pop("rope_theta")}
-        rope[_BETA] = keys.real(_TEMPERATURE_KEY) if keys.get(_TEMPERATURE_KEY) else 0.0
-        rope[_ORIGINAL] = keys.count(_ORIGINAL_KEY, config["max_position_embeddings"])
+        rope[temperature.SCALE] = temperature.scale_in(keys)
+        rope[temperature.LENGTH] = keys.count(_ORIGINAL_KEY, config["max_position_embeddings"])
         if keys.get(_STRENGTH_KEY) and rope["rope_type"] == "yarn":
             rope |= {"mscale": 1.0, "mscale_all_dim": keys.real(_STRENGTH_KEY)}
             if "attention_factor" in rope:
@@ -136,7 +131,7 @@ FAMILIES = (
         layouts=[
             Architecture(
                 "mistral3",
-                [_RopeWithTemperature(["linear", "yarn"]), IgnoredWindow()],
+                [_RopeWithTemperature(["linear", "yarn"], yarn_fields=["beta_fast", "beta_slow"]), IgnoredWindow()],
                 rules=lambda config, number: parts.paired_rows(config),
             )
         ],

@@ -5,18 +5,17 @@ from typing import Any
 
 from weightcast.families import parts
 from weightcast.families.family import Fields, Spec
-from weightcast.families.known.common import latent_attention, routing
+from weightcast.families.known.common import latent_attention, routing, temperature
 from weightcast.families.roles import Kind, Role
 from weightcast.families.rules import Inverse, Rule
 from weightcast.families.settings import Settings
-from weightcast.formats.gguf.metadata import F32, U32
 from weightcast.runtimes.llama_cpp.keys import SILU, Description, Keys, not_in_transformers
 from weightcast.runtimes.llama_cpp.settings.rope import FACTOR
 
 _INWARD, _OUTWARD = "mlp.experts.gate_up_proj", "mlp.experts.down_proj"
-_SCALE_KEY, _LENGTH_KEY = "attention.temperature_scale", "attention.temperature_length"
-_SCALE, _LENGTH = "llama_4_scaling_beta", "original_max_position_embeddings"
-_YARN = {"rope_type": "yarn", "factor": 128.0, _LENGTH: 8192, "mscale": 1.0, "mscale_all_dim": 1.0, _SCALE: 0.1}
+_LENGTH_KEY = "attention.temperature_length"
+_YARN = {"rope_type": "yarn", "factor": 128.0, temperature.LENGTH: 8192, "mscale": 1.0, "mscale_all_dim": 1.0}
+_YARN |= {temperature.SCALE: 0.1}
 
 
 def _layer(config: Fields, number: int) -> Iterator[Spec]:
@@ -38,25 +37,20 @@ def _single_experts(config: Fields) -> Iterator[Rule]:
 
 
 class _RopeWithTemperature(latent_attention.WholeHeadRope):
-    """Queries grow with their position, in steps as long as the original context."""
-
     def further_keys(self, rope: Settings, description: Description) -> None:
         super().further_keys(rope, description)
-        # transformers writes this field here too, and reads it only at the top of the config.
-        rope.get("max_position_embeddings")
-        if rope.get(_SCALE):
-            description.keys |= {_SCALE_KEY: F32(rope.real(_SCALE)), _LENGTH_KEY: U32(rope.count(_LENGTH))}
+        temperature.describe(rope, description, _LENGTH_KEY)
 
     def further_fields(self, keys: Keys, config: dict[str, Any]) -> None:
         super().further_fields(keys, config)
         # transformers can run this model only with yarn, and only its release 5 has it.
         if not (scaling := config.pop("rope_scaling")):
             raise not_in_transformers(keys, FACTOR)
-        if keys.count(_LENGTH_KEY, scaling[_LENGTH]) != scaling[_LENGTH]:
+        if keys.count(_LENGTH_KEY, scaling[temperature.LENGTH]) != scaling[temperature.LENGTH]:
             raise not_in_transformers(keys, _LENGTH_KEY)
-        scale = keys.real(_SCALE_KEY) if keys.get(_SCALE_KEY) else 0.0
-        config["rope_parameters"] = scaling | {"rope_theta": config.pop("rope_theta"), _SCALE: scale}
-        del config["head_dim"], config[_LENGTH]
+        scaling |= {"rope_theta": config.pop("rope_theta"), temperature.SCALE: temperature.scale_in(keys)}
+        config["rope_parameters"] = scaling
+        del config["head_dim"], config[temperature.LENGTH]
 
 
 def _whole_head(config: Fields) -> int:

@@ -12,6 +12,7 @@ from weightcast.runtimes.llama_cpp.settings.rope import Rope
 
 # In spite of its name, the list has a one for each layer that has rope.
 _LISTED, _INTERVAL, _USUAL_INTERVAL = "no_rope_layers", "no_rope_layer_interval", 4
+_WINDOW = IgnoredWindow("use_sliding_window", list_overrules_switch=True)
 
 
 def _with_rope(layers: int, interval: int = _USUAL_INTERVAL) -> list[int]:
@@ -42,7 +43,7 @@ FAMILIES = (
         layouts=[
             Architecture(
                 "smollm3",
-                [Rope(["linear", "dynamic", "yarn"]), _LayersWithoutRope(), IgnoredWindow("use_sliding_window")],
+                [Rope(["linear", "dynamic", "yarn"]), _LayersWithoutRope(), _WINDOW],
                 assumed={**SILU, "attention_bias": [False, None], "mlp_bias": [False, None]},
                 rules=lambda config, number: parts.paired_rows(config),
             )

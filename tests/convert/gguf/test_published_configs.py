@@ -16,6 +16,7 @@ QUIET = {
     "DeepSeek V3": ("deepseek_v3", DEEPSEEK),
     "Qwen3.5": ("qwen3_5", {"text_config": QWEN, "image_token_id": 248056, "vision_config": {"depth": 27}}),
     "Qwen3.5 with experts": ("qwen3_5_moe", {"text_config": QWEN | {"router_aux_loss_coef": 0.001}}),
+    "Nemotron 3 Ultra": ("nemotron_h", {"hybrid_override_pattern": "ME*E", "time_step_limit": [0.0, 1e308]}),
     "Phi-4-mini": ("phi3", PHI | {"full_attn_mod": 1, "interpolate_factor": 1, "lm_head_bias": False}),
     "a tuned Phi-3": ("phi3", {"auto_map": {"AutoModelForCausalLM": "org/name--modeling_phi3.Phi3ForCausalLM"}}),
     "Qwen3 with experts": ("qwen3_moe", {"norm_topk_prob": True, "use_qk_norm": True, "mlp_only_layers": []}),

@@ -1,6 +1,5 @@
 """The mixer of Mamba 2, which Granite 4, Nemotron-H and Falcon-H1 share. Each has its own names for its settings."""
 
-import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -14,8 +13,8 @@ from weightcast.runtimes.llama_cpp.keys import Description, Keys, ReadVector, co
 from weightcast.runtimes.llama_cpp.settings.recurrent import ensure_convolves
 
 INNER_KEY = "ssm.inner_size"
-# transformers 5 writes infinity as an object.
-_NO_LIMIT = (None, [0, math.inf], [0, {"__float__": "Infinity"}])
+# JSON has no infinity, so some configs have a number that no time step reaches.
+_UNREACHED = 1e20
 # Granite and Falcon-H1 have these defaults.
 DEFAULTS = {"mamba_n_heads": 128, "mamba_n_groups": 1, "mamba_d_state": 256, "mamba_d_conv": 4, "mamba_expand": 2}
 DEFAULTS |= {"mamba_conv_bias": True}
@@ -23,6 +22,15 @@ DEFAULTS |= {"mamba_conv_bias": True}
 
 def expanded_width(config: Fields) -> int:
     return config.count("mamba_expand") * config.count("hidden_size")
+
+
+def _limits_steps(bounds: object) -> bool:
+    match bounds:
+        case None | [0, {"__float__": "Infinity"}]:
+            return False
+        case [0, int(highest) | float(highest)]:
+            return highest < _UNREACHED
+    return True
 
 
 class Mamba2(NamedTuple):
@@ -93,7 +101,7 @@ class Mamba2(NamedTuple):
         if inner % state:
             raise computes_otherwise(fields, self.state, f"needs a divisor of the mixer's width of {inner}")
         ensure_convolves(fields, self.kernel)
-        if fields.get("time_step_limit") not in _NO_LIMIT:
+        if _limits_steps(fields.get("time_step_limit")):
             raise computes_otherwise(fields, "time_step_limit", "never limits the time steps")
         for name in (self.inward_bias, self.outward_bias):
             if fields.get(name):

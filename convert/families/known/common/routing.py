@@ -90,17 +90,7 @@ def with_speculative_head(architecture: Architecture, attention: Callable[[Field
 
 
 def _kinds(config: Fields) -> list[Any] | None:
-    return per_layer(config, _KINDS) if _KINDS in config.family.defaults else None
-
-
-def per_layer(config: Fields, name: str) -> list[Any] | None:
-    """A list with an entry for each layer. transformers passes over any further entries."""
-    entries, layers = config.get(name), config.count("num_hidden_layers")
-    if not entries:
-        return None
-    if not isinstance(entries, list) or len(entries) < layers:
-        raise config.invalid(name, "a list with an entry for each layer")
-    return entries[:layers]
+    return config.per_layer(_KINDS, is_lenient=True) if _KINDS in config.family.defaults else None
 
 
 class Scoring(NamedTuple):

@@ -38,17 +38,20 @@ class IgnoredWindow(NamedTuple):
     first_layer: str | None = None
     # Whether the file has the window as a key even where it makes no difference.
     is_recorded: bool = False
+    # Whether the layers that `layer_types` lists as sliding have the window even where the switch is off.
+    list_overrules_switch: bool = False
 
     def to_keys(self, fields: Fields, description: Description) -> None:
         kinds, length = self._kinds(fields), fields.count("max_position_embeddings")
-        is_on = fields.get(self.switch) if self.switch else True
+        is_listed = self.list_overrules_switch and kinds is not None
+        is_on = not self.switch or fields.get(self.switch) or is_listed
         window = fields.count("sliding_window") if fields.get("sliding_window") and is_on else 0
         if self.is_recorded:
             description.keys[WINDOW_KEY] = U32(window)
         if 0 < window < length and (kinds is None or SLIDING in kinds):
             description.recorded |= {"context_length": U32(window), WINDOW_KEY: U32(window)}
             description.recorded |= {FULL_LENGTH_KEY: U32(length), MODEL_TYPE_KEY: fields.family.language_type}
-            if kinds is not None and FULL in kinds:
+            if kinds is not None and (FULL in kinds or is_listed):
                 description.recorded[LAYER_TYPES_KEY] = Array(str, kinds)
 
     def to_fields(self, keys: Keys, read_vector: ReadVector, config: dict[str, Any]) -> None:
@@ -170,11 +173,7 @@ def period_of(fields: Fields, kinds: list[str], usual: int, other: str = SLIDING
 
 
 def _layer_types(fields: Fields) -> list[str] | None:
-    kinds = fields.get("layer_types")
-    if kinds is None:
-        return None
-    if not isinstance(kinds, list) or len(kinds) != fields.count("num_hidden_layers"):
-        raise fields.invalid("layer_types", "a list with an entry for each layer")
-    if any(kind not in (FULL, SLIDING) for kind in kinds):
+    kinds = fields.per_layer("layer_types")
+    if any(kind not in (FULL, SLIDING) for kind in kinds or ()):
         raise computes_otherwise(fields, "layer_types", "knows only full and sliding attention in this architecture")
     return kinds

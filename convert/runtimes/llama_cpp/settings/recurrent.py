@@ -18,10 +18,8 @@ _OTHER_SPELLINGS = {"mamba": LINEAR, "attention": FULL}
 
 def listed_kind(config: Fields, number: int, field: str = "layer_types") -> str | None:
     """The kind of this layer, as transformers 5 spells it. It is None if the config has no such list."""
-    if (kinds := config.get(field)) is None:
+    if (kinds := config.per_layer(field)) is None:
         return None
-    if not isinstance(kinds, list) or len(kinds) != config.count("num_hidden_layers"):
-        raise config.invalid(field, "a list with an entry for each layer")
     return _OTHER_SPELLINGS.get(kind := str(kinds[number]), kind)
 
 

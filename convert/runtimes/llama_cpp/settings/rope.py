@@ -36,7 +36,7 @@ _ORIGINAL_FIELD = "original_max_position_embeddings"
 _USUAL_BASE = 10_000.0
 _LARGEST_HEAD = 1 << 16
 _YARN_ASSUMED = {"beta_fast": 32, "beta_slow": 1, "extrapolation_factor": 1}
-# llama.cpp's script copies these fields of yarn to keys, which llama.cpp ignores in the architectures here.
+# llama.cpp's script copies these fields of yarn to keys, which llama.cpp ignores in most architectures.
 _YARN_KEYS = {
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
@@ -59,6 +59,8 @@ class Rope:
     has_local_base: bool = False
     # The field that has the size of a head, or of its part for rope where that lies apart.
     head_field: str = "head_dim"
+    # The further fields of yarn for which llama.cpp reads a key in this architecture.
+    yarn_fields: Sequence[str] = ()
 
     def to_keys(self, fields: Fields, description: Description) -> None:
         newer, older = fields.section("rope_parameters"), fields.section("rope_scaling")
@@ -82,6 +84,8 @@ class Rope:
             if kind not in self.types:
                 raise computes_otherwise(rope, name, f"scales this architecture only by {', '.join(self.types)}")
             _SCALINGS[kind](rope, original, description)
+        if kind == "yarn":
+            self._further_yarn_keys(rope, description)
         self.further_keys(rope, description)
         refuse_unread(rope)
 
@@ -104,11 +108,30 @@ class Rope:
                 raise not_in_transformers(keys, _DIMENSIONS)
             config["partial_rotary_factor"] = dimensions / config[self.head_field]
         scaling = _scaling_in(keys, read_vector, dimensions, config)
+        if scaling and scaling.get("rope_type") == "yarn":
+            scaling |= self._further_yarn_fields(keys)
         config["rope_scaling"] = scaling
         if self.may_be_partial or (scaling and "long_factor" in scaling):
             # transformers 4 heeds only the value at the top, and its Phi-3 refuses one among the scaling's fields.
             config[_ORIGINAL_FIELD] = keys.count(_ORIGINAL_CONTEXT, config["max_position_embeddings"])
         self.further_fields(keys, config)
+
+    def _further_yarn_keys(self, rope: Settings, description: Description) -> None:
+        for key, name in _YARN_KEYS.items():
+            if rope.get(name) not in (None, _YARN_ASSUMED[name]):
+                if name not in self.yarn_fields:
+                    raise computes_otherwise(rope, name, f"always takes {_YARN_ASSUMED[name]}")
+                description.keys[key] = F32(rope.real(name))
+
+    def _further_yarn_fields(self, keys: Keys) -> dict[str, Any]:
+        # Under this name, transformers ignores the factor just as llama.cpp does.
+        found = {"attn_factor": keys.real(_YARN_ATTENTION_KEY)} if keys.get(_YARN_ATTENTION_KEY) else {}
+        for key, name in _YARN_KEYS.items():
+            if keys.get(key) not in (None, _YARN_ASSUMED[name]):
+                if name not in self.yarn_fields:
+                    raise not_in_transformers(keys, key)
+                found[name] = keys.real(key)
+        return found
 
     def _dimensions(self, rope: Settings, fields: Fields) -> int:
         name = "partial_rotary_factor"
@@ -185,9 +208,6 @@ def _dynamic(rope: Settings, original: int, description: Description) -> None:
 
 
 def _yarn(rope: Settings, original: int, description: Description) -> None:
-    for name, assumed in _YARN_ASSUMED.items():
-        if rope.get(name) not in (None, assumed):
-            raise computes_otherwise(rope, name, f"always takes {str(assumed).lower()}")
     factor = rope.real("factor", description.keys["context_length"] / original)
     if factor < 1:
         raise rope.invalid("factor", "at least 1")
@@ -293,19 +313,11 @@ def _scaling_in(keys: Keys, read_vector: ReadVector, dimensions: int, config: di
         is_implied = math.isclose(attention, _longrope_attention(context / original, original), rel_tol=1e-6)
         return scaling if is_implied else scaling | {"attention_factor": attention}
     if is_scaled and kind == "yarn":
-        scaling = {"rope_type": kind, "factor": factor, _ORIGINAL_FIELD: original, **_further_yarn_fields(keys)}
+        scaling = {"rope_type": kind, "factor": factor, _ORIGINAL_FIELD: original}
         return scaling if attention == 1 else scaling | {"attention_factor": attention * yarn_attention(factor)}
     if attention != 1:
         raise not_in_transformers(keys, ATTENTION_FACTOR)
     return {"rope_type": "linear", "factor": factor} if is_scaled else None
-
-
-def _further_yarn_fields(keys: Keys) -> dict[str, Any]:
-    for key, name in _YARN_KEYS.items():
-        if keys.get(key) not in (None, _YARN_ASSUMED[name]):
-            raise not_in_transformers(keys, key)
-    # Under this name, transformers ignores the factor just as llama.cpp does.
-    return {"attn_factor": keys.real(_YARN_ATTENTION_KEY)} if keys.get(_YARN_ATTENTION_KEY) else {}
 
 
 def _as_llama3(divisors: Sequence[float], base: float) -> dict[str, Any] | None:
