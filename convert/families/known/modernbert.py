@@ -8,6 +8,7 @@ from weightcast.families.family import COMPUTED, Family, Fields, Spec
 from weightcast.families.roles import Kind
 from weightcast.formats.common import limits
 from weightcast.formats.gguf.metadata import U32
+from weightcast.models.config import Config
 from weightcast.runtimes.llama_cpp.keys import (
     USUAL_COUNTS,
     Architecture,
@@ -23,6 +24,11 @@ from weightcast.runtimes.llama_cpp.settings.rope import Rope
 
 _PERIOD, _PERIOD_KEY = "global_attn_every_n_layers", "attention.sliding_window_pattern"
 _BASES = {"global_rope_theta": "rope_theta", "local_rope_theta": "rope_local_base_freq"}
+
+
+def _without_usual_bases(config: Config) -> Config:
+    """transformers reads the bases only under this family's own names."""
+    return {name: value for name, value in config.items() if name not in _BASES.values()}
 
 
 def _with_bias(config: Fields, switch: str, *weights: Spec) -> list[Spec]:
@@ -72,10 +78,14 @@ class _LocalLayers:
             period = [*kinds[1:], FULL].index(FULL) + 1
         if kinds not in (None, _kinds(period, layers)):
             raise computes_otherwise(fields, "layer_types", "spaces full attention evenly, from the first layer on")
-        description.keys |= {WINDOW_KEY: U32(fields.count("local_attention")), _PERIOD_KEY: U32(period)}
+        window = U32(fields.count("local_attention"))
+        # llama.cpp aborts if a file has a window that no layer uses.
+        if min(period, layers) > 1:
+            description.keys |= {WINDOW_KEY: window, _PERIOD_KEY: U32(period)}
 
     def to_fields(self, keys: Keys, read_vector: ReadVector, config: dict[str, Any]) -> None:
-        config["local_attention"], config[_PERIOD] = keys.count(WINDOW_KEY), keys.count(_PERIOD_KEY, 3)
+        config[_PERIOD] = keys.count(_PERIOD_KEY, 3)
+        config |= {"local_attention": keys.count(WINDOW_KEY)} if keys.get(WINDOW_KEY) else {_PERIOD: 1}
         config |= {own: config.pop(usual) for own, usual in _BASES.items()}
         del config["head_dim"]
         if config.pop("rope_scaling"):
@@ -122,6 +132,7 @@ FAMILIES = (
             "rope_local_base_freq": lambda config: config.get("rope_theta"),
         },
         aliases=_BASES,
+        usual_config=_without_usual_bases,
         spellings={r"^(?=(embeddings|layers|final_norm)\.)": "model."},
         ignored={r"\.rotary_emb\.\w*inv_freq$": COMPUTED},
         tasks=parts.ENCODER_TASKS,
