@@ -207,6 +207,10 @@ def register(family: Family) -> None:
     _registered[family.model_type] = family
 
 
+def registered_types() -> list[str]:
+    return list(_registered)
+
+
 def model_types() -> list[str]:
     return sorted({*_registered, *(name for names in _MODULES.values() for name in names)})
 

@@ -6,10 +6,15 @@ from typing import Any
 from weightcast.families import parts
 from weightcast.families.family import Fields, Spec
 from weightcast.families.roles import Kind, Role
-from weightcast.runtimes.llama_cpp.keys import Architecture, Keys
+from weightcast.formats.dtypes.dtype import DType
+from weightcast.runtimes.llama_cpp.keys import XIELU_PREFIX, Architecture, InKey, Keys
 from weightcast.runtimes.llama_cpp.settings.rope import Rope
 
 _NUMBERS = {"alpha_p": (1,), "alpha_n": (1,), "beta": (), "eps": ()}
+_IN_KEYS = [
+    InKey(XIELU_PREFIX + name, f"mlp.act_fn.{name}", shape, DType.F32, is_in_layers=True)
+    for name, shape in _NUMBERS.items()
+]
 _USUAL_ROPE = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 8192}
 _USUAL_ROPE |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
@@ -47,9 +52,8 @@ FAMILIES = (
                 # The makers' configs have the last two, which transformers takes for granted.
                 assumed={"hidden_act": ["xielu"], "qk_norm": [True], "post_norm": [False, None]},
                 switches={"attention_bias": [f"attn_{name}.bias" for name in ("q", "k", "v", "output")]},
-                names={"attention_layernorm": "attn_norm", "feedforward_layernorm": "ffn_norm"}
-                | {f"mlp.act_fn.{name}": f"xielu.{name}" for name in _NUMBERS},
-                layer_numbers=[f"xielu.{name}" for name in _NUMBERS],
+                names={"attention_layernorm": "attn_norm", "feedforward_layernorm": "ffn_norm"},
+                in_keys=lambda config: _IN_KEYS,
                 needs_head=True,
             )
         ],

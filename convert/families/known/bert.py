@@ -9,8 +9,15 @@ from weightcast.families.roles import Kind
 from weightcast.families.rules import Rule, beside_zeros
 from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.gguf.metadata import U32
-from weightcast.runtimes.llama_cpp.keys import Architecture, Description, Keys, Readout, ReadVector, Step
-from weightcast.runtimes.llama_cpp.settings.attention import MODEL_TYPE_KEY
+from weightcast.runtimes.llama_cpp.keys import (
+    MODEL_TYPE_KEY,
+    Architecture,
+    Description,
+    Keys,
+    Readout,
+    ReadVector,
+    Step,
+)
 
 _QKV = ("query", "key", "value")
 # Google's own checkpoints have these, which transformers never reads.
@@ -48,7 +55,6 @@ class _Positions:
         description.recorded |= {MODEL_TYPE_KEY: fields.family.model_type, _PADDING_KEY: U32(skipped - 1)}
 
     def to_fields(self, keys: Keys, read_vector: ReadVector, config: dict[str, Any]) -> None:
-        keys.get(MODEL_TYPE_KEY)
         config["pad_token_id"] = keys.count_or_zero(_PADDING_KEY)
         config["max_position_embeddings"] += config["pad_token_id"] + 1
 

@@ -16,6 +16,7 @@ from weightcast.runtimes.llama_cpp.keys import (
     USUAL_COUNTS,
     Architecture,
     Description,
+    Fillers,
     Keys,
     ReadVector,
     computes_otherwise,
@@ -139,7 +140,7 @@ _ARCHITECTURE = Architecture(
     unused=["altup_coef_clip", "altup_lr_multiplier", "query_pre_attn_scalar", "hidden_act"],
     names=_NAMES | _STACKS,
     rules=_rules,
-    needs_unused=True,
+    fillers=Fillers(Fields.unused_blocks),
     unquantized=["per_layer_model_proj.weight", "altup", "laurel"],
 )
 _TEXT = gemma4.TEXT._replace(

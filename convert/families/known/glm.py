@@ -4,12 +4,22 @@ from collections.abc import Iterator
 from typing import Any
 
 from weightcast.families import parts
-from weightcast.families.family import Fields, Spec
+from weightcast.families.family import Block, Fields, Spec
 from weightcast.families.known.common import latent_attention, routing
 from weightcast.formats.common import limits
+from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.gguf.metadata import U32, Array
-from weightcast.runtimes.llama_cpp.keys import USUAL_COUNTS, USUAL_REALS, Architecture, Description, Keys, ReadVector
-from weightcast.runtimes.llama_cpp.settings.attention import FULL_LENGTH_KEY, MODEL_TYPE_KEY
+from weightcast.runtimes.llama_cpp.keys import (
+    MODEL_TYPE_KEY,
+    USUAL_COUNTS,
+    USUAL_REALS,
+    Architecture,
+    Description,
+    Fillers,
+    Keys,
+    ReadVector,
+)
+from weightcast.runtimes.llama_cpp.settings.attention import FULL_LENGTH_KEY
 from weightcast.runtimes.llama_cpp.settings.rope import PartialRope
 
 _INDEXERS_KEY = "attention.indexer.types"
@@ -53,14 +63,11 @@ def _has_indexer(config: Fields, number: int) -> bool:
     return not max(number - offset + 1, 0) % period
 
 
-def _idle_indexers(config: Fields) -> dict[str, tuple[int, ...]]:
+def _idle_indexers(config: Fields) -> Iterator[Block]:
     """Build 9222 of llama.cpp demands an indexer in every layer."""
-    layers = (each for each in range(config.count("num_hidden_layers")) if not _has_indexer(config, each))
-    shapes = {}
-    for spec in latent_attention.indexer(config):
-        module, _, leaf = spec.name.rpartition(".")
-        shapes[f"{latent_attention.INDEXER_NAMES[module]}.{leaf}"] = spec.shape
-    return {f"blk.{number}.{name}": shape for number in layers for name, shape in shapes.items()}
+    for number in range(config.count("num_hidden_layers")):
+        if not _has_indexer(config, number):
+            yield Block(number, "", list(latent_attention.indexer(config)))
 
 
 class _IgnoredIndexer:
@@ -96,7 +103,6 @@ class _RecordedType:
         description.recorded[MODEL_TYPE_KEY] = fields.family.language_type
 
     def to_fields(self, keys: Keys, read_vector: ReadVector, config: dict[str, Any]) -> None:
-        keys.get(MODEL_TYPE_KEY)
         # transformers heeds only this list here.
         dense, layers = config["first_k_dense_replace"], range(config["num_hidden_layers"])
         config["mlp_layer_types"] = ["dense" if number < dense else "sparse" for number in layers]
@@ -173,7 +179,7 @@ FAMILIES = (
             _INDEXED._replace(
                 steps=[*_INDEXED.steps, _IgnoredIndexer()],
                 unused=[*_INDEXED.unused, "index_share_for_mtp_iteration"],
-                fillers=_idle_indexers,
+                fillers=Fillers(_idle_indexers, DType.F16),
             )
         ],
     ),

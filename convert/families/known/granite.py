@@ -11,6 +11,7 @@ from weightcast.families.roles import Kind, Role
 from weightcast.families.rules import Rule, Split
 from weightcast.runtimes.llama_cpp.keys import (
     EXPERT_COUNTS,
+    MODEL_TYPE_KEY,
     SILU,
     USUAL_COUNTS,
     USUAL_REALS,
@@ -22,7 +23,7 @@ from weightcast.runtimes.llama_cpp.keys import (
     not_in_transformers,
 )
 from weightcast.runtimes.llama_cpp.settings import recurrent
-from weightcast.runtimes.llama_cpp.settings.attention import FULL, MODEL_TYPE_KEY
+from weightcast.runtimes.llama_cpp.settings.attention import FULL
 from weightcast.runtimes.llama_cpp.settings.recurrent import KEY_HEADS_KEY, LINEAR
 from weightcast.runtimes.llama_cpp.settings.rope import Rope
 
@@ -138,7 +139,6 @@ class _HybridLayers:
             description.recorded[MODEL_TYPE_KEY] = fields.family.language_type
 
     def to_fields(self, keys: Keys, read_vector: ReadVector, config: dict[str, Any]) -> None:
-        keys.get(MODEL_TYPE_KEY)
         # transformers 4 knows only these spellings.
         layers = recurrent.layers_having(keys, KEY_HEADS_KEY)
         config["layer_types"] = ["attention" if has_heads else "mamba" for has_heads in layers]

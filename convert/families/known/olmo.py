@@ -65,6 +65,6 @@ FAMILIES = (
         model_class="Olmo3ForCausalLM",
         defaults={**_OLMO2.defaults, "sliding_window": 4096}
         | dict.fromkeys(("rope_theta", "rope_local_base_freq"), _OLMO3_BASE),
-        layouts=[_ARCHITECTURE._replace(steps=_OLMO3_STEPS, telling_key=WINDOW_KEY)],
+        layouts=[_ARCHITECTURE._replace(steps=_OLMO3_STEPS, telling_keys=[WINDOW_KEY])],
     ),
 )

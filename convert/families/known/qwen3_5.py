@@ -21,6 +21,7 @@ from weightcast.runtimes.llama_cpp.keys import (
     Description,
     Keys,
     ReadVector,
+    SpeculativeHead,
     computes_otherwise,
     not_in_transformers,
 )
@@ -171,8 +172,7 @@ _ARCHITECTURE = Architecture(
     | {"mlp.shared_expert_gate": "ffn_gate_inp_shexp", "fc": "nextn.eh_proj"}
     | {name: f"nextn.{own}" for name, own in _HEAD_NORMS.items()},
     rules=_rules,
-    speculative_head=_speculative_head,
-    runs_speculative_head=True,
+    speculative=SpeculativeHead(_speculative_head, is_run=True),
 )
 _MOE_COUNTS = {key: name for key, name in _COUNTS.items() if name != "intermediate_size"}
 _MOE_COUNTS |= {"expert_count": "num_experts", "expert_used_count": "num_experts_per_tok"}

@@ -62,7 +62,7 @@ FAMILIES = (
                 counts={**_QWEN3_5.counts, "feed_forward_length": "intermediate_size"},
                 rules=_rules,
                 # Build 9222 can't load a file that has the head.
-                runs_speculative_head=False,
+                speculative=_QWEN3_5.speculative._replace(is_run=False),
             )
         ],
     ),

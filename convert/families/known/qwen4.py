@@ -17,13 +17,16 @@ from weightcast.families.roles import Kind, Role
 from weightcast.families.rules import Add, Inverse, Rule, Split, Unflatten
 from weightcast.families.settings import Settings
 from weightcast.formats.common import limits
+from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.gguf.metadata import I32, U32, Array
 from weightcast.models.config import CONFIG_NAME
 from weightcast.runtimes.llama_cpp.keys import (
     Description,
+    InKey,
     Keys,
     NeedsNewerBuild,
     ReadVector,
+    SpeculativeHead,
     computes_otherwise,
     not_in_transformers,
 )
@@ -150,14 +153,15 @@ def _rules(config: Fields, number: int | None) -> Iterator[Rule]:
         yield Rule(names, "per_layer_token_embd.weight", [Inverse(split)])
 
 
-def _integer_keys(config: Fields) -> dict[str, tuple[str, int]]:
+def _in_keys(config: Fields) -> Iterator[InKey]:
     if (prefix := _table_prefix(config)) is None:
-        return {}
-    return {
-        _MULTIPLIERS_KEY: (f"{prefix}layer_multipliers", config.count("ngram_size")),
-        _OFFSETS_KEY: (f"{prefix}ngram_heads_offsets", _hashes(config)),
-        _SIZES_KEY: (f"{prefix}ngram_heads_vocab_sizes", _hashes(config)),
-    }
+        return
+    for key, name, length in (
+        (_MULTIPLIERS_KEY, "layer_multipliers", config.count("ngram_size")),
+        (_OFFSETS_KEY, "ngram_heads_offsets", _hashes(config)),
+        (_SIZES_KEY, "ngram_heads_vocab_sizes", _hashes(config)),
+    ):
+        yield InKey(f"qwen4exp.{key}", prefix + name, (length,), DType.I64)
 
 
 class _Indexer:
@@ -239,9 +243,8 @@ _EXPERIMENTAL = qwen3_5.MOE._replace(
             names={**_QWEN3_5.names, **_NAMES},
             rules=_rules,
             unquantized=["indexer."],
-            integer_keys=_integer_keys,
-            speculative_head=lambda config: (),
-            runs_speculative_head=False,
+            in_keys=_in_keys,
+            speculative=SpeculativeHead(),
         )
     ],
 )

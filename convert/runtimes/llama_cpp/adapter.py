@@ -20,9 +20,9 @@ from weightcast.models.config import CONFIG_NAME, config_in
 from weightcast.models.file_names import MODULES_NAME
 from weightcast.models.model import Model, RuntimeLayout
 from weightcast.places.base import Place
+from weightcast.runtimes.llama_cpp.catalog import family_for
 from weightcast.runtimes.llama_cpp.embedders.sentence_modules import read_modules
 from weightcast.runtimes.llama_cpp.embedders.to_gguf import CLASSIFIER
-from weightcast.runtimes.llama_cpp.language.to_gguf import family_for
 from weightcast.runtimes.llama_cpp.layout import EMBEDDING, HEAD, LLAMA_CPP, layout_of, placed_rules
 from weightcast.transforms.adapters.keys import is_factor, unprefixed
 from weightcast.transforms.adapters.unmerged_updates import merging_remedy, names_of, unmerged_updates
@@ -86,7 +86,7 @@ def refuse_spoiled_factors(outcome: Outcome) -> None:
 def _without_unused_heads(model: Model, config: Fields, context: PlanContext) -> Model:
     """An embedder never runs BERT's pooler, although an adapter of all linear layers has an update for it."""
     architecture = layout_of(config.family)
-    if True in architecture.causal or CLASSIFIER in str(config.get("architectures")):
+    if not architecture.is_encoder or CLASSIFIER in str(config.get("architectures")):
         return model
     usual = {key: config.family.usual_name(unprefixed(key)) for key in model.tensors if is_factor(key)}
     if unused := [key for key, name in usual.items() if re.match(architecture.readout.spare, name)]:
@@ -124,7 +124,7 @@ def _laid_out(given: Mapping[str, Product], config: Fields, remedy: str) -> Iter
 
 def _why_not_applied(name: str, config: Fields) -> str | None:
     architecture, module = layout_of(config.family), re.sub(r"^blk\.\d+\.|\.weight$", "", name)
-    if config.is_tied and True in architecture.causal and name in (EMBEDDING, HEAD):
+    if config.is_tied and not architecture.is_encoder and name in (EMBEDDING, HEAD):
         return "it adapts one side of the tie of the embedding and the head, which are one tensor to llama.cpp"
     if not _ADAPTABLE.fullmatch(module) or module in architecture.ignores_adapters_on:
         return f"llama.cpp would load an update of {architecture.name}'s {quoted(name)}, and then fail to apply it"

@@ -9,8 +9,11 @@ from weightcast.families.rules import Rule
 from weightcast.families.settings import Settings
 from weightcast.formats.common.errors import UnsupportedError
 from weightcast.formats.common.remarks import Remark, note
+from weightcast.formats.dtypes.dtype import DType
+from weightcast.models.config import CONFIG_NAME
 
 NOT_IN_GGUF_REMEDY = "GGUF can't express this model. Write it as safetensors, for transformers or vLLM."
+BARE_REMEDY = f"To write the weights alone, under their own names, add --exclude-files '*{CONFIG_NAME}'."
 SINGLE_FILE_REMEDY = "To get the tensors under their GGUF names, name a single file as the destination."
 
 # The keys that nearly every architecture has, without its prefix, each with its field of the config.
@@ -28,6 +31,10 @@ USUAL_COUNTS = {
 EXPERT_COUNTS = {"expert_count": "num_local_experts", "expert_used_count": "num_experts_per_tok"}
 USUAL_REALS = {"attention.layer_norm_rms_epsilon": "rms_norm_eps"}
 CAUSAL_KEY, POOLING_KEY = "attention.causal", "pooling_type"
+# llama.cpp does not read this key. It names the family, where nothing else tells it from another of its architecture.
+MODEL_TYPE_KEY = "transformers.model_type"
+# The only settings whose keys lack the architecture's prefix.
+XIELU_PREFIX = "xielu."
 SILU = {"hidden_act": ["silu", "swish"]}
 
 # Gives the values of a tensor that stands for settings, which must have this length, or None if the file lacks it.
@@ -97,6 +104,38 @@ class Readout(NamedTuple):
     spare: str = "(?!)"
 
 
+class Fillers(NamedTuple):
+    """The tensors that llama.cpp demands but never reads. They are written as zeros."""
+
+    blocks: Callable[[Fields], Iterable[Block]] = lambda config: ()
+    # Without this, they have the embedding's type.
+    dtype: DType | None = None
+
+
+class InKey(NamedTuple):
+    """A small tensor whose values llama.cpp wants as a list in a key."""
+
+    # With its prefix.
+    key: str
+    name: str
+    shape: tuple[int, ...]
+    # F32 or I64.
+    dtype: DType
+    # Whether each layer has a tensor of this name. The list then has them all, in order.
+    is_in_layers: bool = False
+
+
+class SpeculativeHead(NamedTuple):
+    """A head for speculative decoding."""
+
+    # Its blocks have the number after the last layer's.
+    blocks: Callable[[Fields], Iterable[Block]] = lambda config: ()
+    # Whether llama.cpp can use it. Otherwise it is never written, and only comes back from others' files.
+    is_run: bool = False
+    # The field of the config that counts such heads.
+    field: str = "mtp_num_hidden_layers"
+
+
 class NeedsNewerBuild(Step):
     def __init__(self, architecture: str) -> None:
         self._text = f"This file needs a recent llama.cpp: build 9222 does not know the architecture {architecture!r}."
@@ -109,6 +148,9 @@ class Architecture(NamedTuple):
     """A family's layout for llama.cpp. It serves both directions."""
 
     name: str
+
+    # The settings.
+
     steps: Sequence[Step]
     # Keys without the architecture's prefix, each with its field of the config. Counts are u32, and reals f32.
     counts: Mapping[str, str] = USUAL_COUNTS
@@ -121,39 +163,38 @@ class Architecture(NamedTuple):
     unused: Sequence[str] = ()
     # The fields that have no key, since a layer shows them by having any of these tensors.
     switches: Mapping[str, Sequence[str]] = {}
+    # The values of `is_causal` that llama.cpp computes rightly. The first is the default.
+    causal: Sequence[bool] = (True,)
+
+    # The tensors.
+
     # GGUF's name for each module or tensor that `layout.USUAL_NAMES` lacks, or has otherwise.
     names: Mapping[str, str] = {}
     # For the tensors that need more than a new name: those of the layer with this number, or with None the rest.
     rules: Callable[[Fields, int | None], Iterable[Rule]] = lambda config, number: ()
-    # Whether llama.cpp insists on the family's `unused` tensors. It never reads them, so they are written as zeros.
-    needs_unused: bool = False
-    # The mixes leave a matrix in its own type if its name has one of these in it.
-    unquantized: Sequence[str] = ()
-    # The tensors of a head for speculative decoding, in blocks that have the number after the last layer's.
-    speculative_head: Callable[[Fields], Iterable[Block]] = lambda config: ()
-    # Whether llama.cpp can use that head. Otherwise it is never written, and only comes back from others' files.
-    runs_speculative_head: bool = False
-    # The field of the config that counts such heads.
-    speculative_field: str = "mtp_num_hidden_layers"
-    # The shapes of the tensors that llama.cpp demands but never reads, by their whole names. They are written as zeros.
-    fillers: Callable[[Fields], Mapping[str, tuple[int, ...]]] = lambda config: {}
-    # The modules, by GGUF's names, whose adapters llama.cpp applies elsewhere, but here ignores or aborts on.
-    ignores_adapters_on: Sequence[str] = ()
-    # Whether its makers publish the experts in MXFP4, which then stay in that type in both directions.
-    publishes_mxfp4: bool = False
+    fillers: Fillers = Fillers()
+    in_keys: Callable[[Fields], Iterable[InKey]] = lambda config: ()
+    speculative: SpeculativeHead = SpeculativeHead()
+    readout: Readout = Readout()
     # Whether llama.cpp knows no tie here, so that the embedding must be written again as the head.
     needs_head: bool = False
-    # The whole keys that list one number for each layer. Among `names`, each stands for a tensor with that number.
-    layer_numbers: Sequence[str] = ()
-    # A key that tells this family's files from those of another with the same architecture.
-    telling_key: str | None = None
-    # The values of `is_causal` that llama.cpp computes rightly. The first is the default.
-    causal: Sequence[bool] = (True,)
-    readout: Readout = Readout()
-    # The keys that hold the values of a vector of I64, each with the whole name and the length of that tensor.
-    integer_keys: Callable[[Fields], Mapping[str, tuple[str, int]]] = lambda config: {}
+    # Whether its makers publish the experts in MXFP4, which then stay in that type in both directions.
+    publishes_mxfp4: bool = False
+    # The mixes leave a matrix in its own type if its name has one of these in it.
+    unquantized: Sequence[str] = ()
+    # The modules, by GGUF's names, whose adapters llama.cpp applies elsewhere, but here ignores or aborts on.
+    ignores_adapters_on: Sequence[str] = ()
+
+    # The choice among several.
+
     # Where a family has several architectures, a config takes the first that suits it. This must raise no error.
     suits: Callable[[Fields], bool] = lambda config: True
+    # Where an architecture has several families, the keys that only this one's files have. Counts of experts always do.
+    telling_keys: Sequence[str] = ()
+
+    @property
+    def is_encoder(self) -> bool:
+        return True not in self.causal
 
 
 def computes_otherwise(settings: Settings, name: str, instead: str) -> UnsupportedError:

@@ -1,22 +1,21 @@
-"""Which tensors of a GGUF file a family's tensors become, and in which types llama.cpp needs them."""
+"""Which tensors of a GGUF file a family's tensors become."""
 
 import struct
 from collections.abc import Iterable, Iterator, Sequence
-from math import prod
 from typing import NamedTuple
 
-from weightcast.families.family import EXPERT, Block, Family, Fields, Spec, family_named, family_of, model_types
+from weightcast.families.family import EXPERT, Block, Family, Fields, Spec
+from weightcast.families.inventory import Inventory, blanks
 from weightcast.families.rules import Rule, Swap
 from weightcast.formats.common.errors import UnsupportedError
-from weightcast.formats.core.roles import Kind
-from weightcast.formats.core.tensor import Tensor, origin_of, readable_dtype
+from weightcast.formats.common.wording import counted, listed
+from weightcast.formats.core.tensor import Tensor, origin_of, readable_dtype, renamed
 from weightcast.formats.dtypes.blocks import MXFP4
-from weightcast.formats.dtypes.dtype import CASTABLE, WIDE_FLOATS, DType
+from weightcast.formats.dtypes.dtype import WIDE_FLOATS, DType
 from weightcast.formats.streaming.values import Constant
-from weightcast.models.config import Config
 from weightcast.models.model import Model
 from weightcast.runtimes.llama_cpp.keys import Architecture
-from weightcast.transforms.runtime import source_layout
+from weightcast.transforms.base import PlanContext
 
 LLAMA_CPP, GGUF = "llama.cpp", "gguf"
 # The architecture of every vision part.
@@ -40,11 +39,6 @@ USUAL_NAMES = {
     **{f"mlp.experts.{EXPERT}.{names[0]}": f"ffn_{name}_exps" for name, names in _EXPERT_NAMES.items()},
     **{f"block_sparse_moe.experts.{EXPERT}.{names[1]}": f"ffn_{name}_exps" for name, names in _EXPERT_NAMES.items()},
 }
-# llama.cpp needs these matrices in F32: the routers, GPT-2's positions, convolutions, and stacks of experts' biases.
-_SMALL_MATRICES: tuple[str, ...] = ("ffn_gate_inp.weight", "position_embd.weight", "ssm_conv1d.weight", "_exps.bias")
-# Mamba 2 has its vectors as columns, and a row of its norm for each group.
-_SMALL_MATRICES += (".ssm_a", ".ssm_d", "ssm_norm.weight", "shortconv.conv.weight", "token_types.weight")
-_SMALL_MATRICES += tuple(f"ssm_conv1d_{part}.weight" for part in "qkv")
 
 
 class Placed(NamedTuple):
@@ -55,36 +49,20 @@ class Placed(NamedTuple):
     specs: Sequence[Spec]
     names: Sequence[str]
 
+    def made_from(self, inventory: Inventory) -> dict[str, Tensor]:
+        made = self.rule.apply([as_float(inventory.take(self.block, spec)) for spec in self.specs])
+        return {name: renamed(tensor, name) for name, tensor in zip(self.names, made, strict=True)}
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Those of the tensors that it makes."""
+        return {name: each.shape for name, each in zip(self.names, self.rule.apply(blanks(self.specs)), strict=True)}
+
     def for_blocks(self) -> "Placed":
         """A stack in blocks has its outputs first in transformers too, so a transpose of the dense one is left out."""
         if list(self.rule.operations[:1]) != [Swap(1, 2)]:
             return self
         specs = [spec._replace(shape=(spec.shape[0], *spec.shape[:0:-1])) for spec in self.specs]
         return self._replace(rule=self.rule._replace(operations=self.rule.operations[1:]), specs=specs)
-
-
-def known_families(architecture: object = None) -> list[Family]:
-    """The families that llama.cpp runs, or those that it runs as this architecture."""
-    families = [each for each in map(family_named, model_types()) if each and each.layout(Architecture)]
-    if architecture is None:
-        return families
-    return [form for family in families for form in _forms(family) if layout_of(form).name == architecture]
-
-
-def _forms(family: Family) -> list[Family]:
-    """The family once for each of its architectures, with none of the others."""
-    others = [each for each in family.layouts if not isinstance(each, Architecture)]
-    return [family._replace(layouts=[each, *others]) for each in family.layouts if isinstance(each, Architecture)]
-
-
-def family_as_run(config: Config | None) -> Family | None:
-    """The config's family, with only the architecture that suits the config. It is None if llama.cpp has none."""
-    forms = _forms(family) if (family := family_of(config)) else []
-    return next((form for form in forms if layout_of(form).suits(Fields(config or {}, form))), None)
-
-
-def architectures() -> list[str]:
-    return sorted({layout_of(form).name for family in known_families() for form in _forms(family)})
 
 
 def architecture_of(model: Model) -> str | None:
@@ -100,11 +78,12 @@ def layout_of(family: Family) -> Architecture:
 
 
 def placed_rules(config: Fields, blocks: Iterable[Block] | None = None) -> Iterator[Placed]:
-    """One for each tensor of the family, in order. A tensor for which the family has no rule is only renamed."""
+    """One for each tensor of the family that stays a tensor, in order. One that has no rule is only renamed."""
     architecture = layout_of(config.family)
     names = USUAL_NAMES | dict(architecture.names)
+    in_keys = {each.name for each in architecture.in_keys(config)}
     for block in config.blocks() if blocks is None else blocks:
-        specs = {spec.name: spec for spec in block.specs}
+        specs = {spec.name: spec for spec in block.specs if spec.name not in in_keys}
         rules = {name: rule for rule in architecture.rules(config, block.number) for name in rule.inputs}
         prefix = "" if block.number is None else f"blk.{block.number}."
         for name in specs:
@@ -127,28 +106,8 @@ def vector(name: str, values: Sequence[float]) -> Tensor:
     return Tensor(name, DType.F32, (len(values),), (1,), Constant(struct.pack(f"<{len(values)}f", *values)))
 
 
-def is_vector(tensor: Tensor) -> bool:
-    """ggml doesn't count leading axes of length one."""
-    return prod(tensor.shape[:-1]) == 1
-
-
-def _needs_f32(tensor: Tensor) -> bool:
-    """A family's tensors have their roles. Those of a GGUF source have only llama.cpp's names."""
-    is_small = tensor.role is not None and tensor.role.kind in (Kind.ROUTER, Kind.POSITIONS)
-    return is_small or is_vector(tensor) or tensor.name.endswith(_SMALL_MATRICES)
-
-
-def with_needed_types(model: Model) -> Model:
-    floats = {name: tensor for name, tensor in model.tensors.items() if tensor.dtype in CASTABLE}
-    needed = [name for name, tensor in floats.items() if _needs_f32(tensor)]
-    if architecture_of(model) == PROJECTOR:
-        # llama.cpp can't convolve in BF16, and it transposes Gemma 3's projection while it runs.
-        needed += [name for name, each in floats.items() if each.ndim > 2 or name == "mm.input_projection.weight"]
-    if source_layout(model) is None:
-        return model.with_marks("final_type", dict.fromkeys(needed, DType.F32))
-    if any(tensor.dtype is not DType.F32 for tensor in model.index.tensors):
-        # Another architecture may need more tensors in F32. The tool that narrowed the rest knew which.
-        is_known = architecture_of(model) in architectures()
-        needed += [] if is_known else [name for name, each in floats.items() if origin_of(each).dtype is DType.F32]
-    # A copy changes nothing, so a vector that the source has in another type stays in that.
-    return model.with_marks("final_type", {name: floats[name].dtype or DType.F32 for name in needed})
+def note_left_out(names: Sequence[str], reason: str, context: PlanContext) -> None:
+    if names:
+        context.remarks.left_out += names
+        text = f"Left out {counted(len(names), 'tensor')} {reason}: {listed(names, 2)}."
+        context.note("tensors-left-out", text, tensors=names)

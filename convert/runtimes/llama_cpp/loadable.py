@@ -17,23 +17,14 @@ from weightcast.models.config import CONFIG_NAME
 from weightcast.models.file_names import ADAPTER_STEM
 from weightcast.models.model import Model
 from weightcast.models.open import GIVEN_FORMAT
-from weightcast.runtimes.llama_cpp.keys import CAUSAL_KEY
-from weightcast.runtimes.llama_cpp.layout import (
-    GGUF,
-    USUAL_NAMES,
-    architecture_of,
-    architectures,
-    known_families,
-    layout_of,
-)
+from weightcast.runtimes.llama_cpp.catalog import architectures, families_run_as
+from weightcast.runtimes.llama_cpp.keys import BARE_REMEDY, CAUSAL_KEY
+from weightcast.runtimes.llama_cpp.layout import GGUF, USUAL_NAMES, architecture_of, layout_of
 from weightcast.runtimes.llama_cpp.settings.attention import FULL_LENGTH_KEY, INDEXED_KEY, WINDOW_KEY
-from weightcast.runtimes.llama_cpp.tokenizers.wordpiece import ensure_newer_build_meant
 from weightcast.transforms.base import PlanContext
 from weightcast.transforms.metadata import EditMetadata
 from weightcast.transforms.runtime import source_layout
 from weightcast.transforms.side_files import SideFiles
-
-BARE_REMEDY = f"To write the weights alone, under their own names, add --exclude-files '*{CONFIG_NAME}'."
 
 _TOKENS, _END_TOKEN = "tokenizer.ggml.tokens", "tokenizer.ggml.eos_token_id"
 _TOKENIZER_KEYS = [f"tokenizer.ggml.{key}" for key in ("model", "tokens", "token_type", "merges", "scores")]
@@ -53,6 +44,8 @@ def ensure_loadable(model: Model, context: PlanContext) -> None:
         if source_layout(model) is not None:
             _judge_lost_tensors(model, context)
         else:
+            from weightcast.runtimes.llama_cpp.tokenizers.wordpiece import ensure_newer_build_meant
+
             _ensure_end_token(model.metadata)
             ensure_newer_build_meant(model.metadata, given)
         _ensure_layer_count(model, given)
@@ -61,7 +54,7 @@ def ensure_loadable(model: Model, context: PlanContext) -> None:
 
 def ensure_keys_kept(model: Model, metadata: Mapping[str, Any], context: PlanContext) -> None:
     """`metadata` will be written in place of the Model's."""
-    layouts = [layout_of(family) for family in known_families(architecture_of(model) or "")]
+    layouts = [layout_of(family) for family in families_run_as(architecture_of(model))]
     if not layouts or model.metadata.keys().isdisjoint((_TOKENS, *_ADAPTER_KEYS)) or asks_for_bare(model, context):
         return
     own = {key for each in layouts for key in (*each.counts, *each.reals, "rope.freq_base", CAUSAL_KEY)}
@@ -129,7 +122,7 @@ def _judge_lost_tensors(model: Model, context: PlanContext) -> None:
     ]
     known = {
         *USUAL_NAMES.values(),
-        *(name for each in known_families(architecture_of(model)) for name in layout_of(each).names.values()),
+        *(name for each in families_run_as(architecture_of(model)) for name in layout_of(each).names.values()),
     }
     needed = [name for name in lost if _IN_LAYER.sub("", name).rpartition(".")[0] in known or name.startswith("rope_")]
     if needed and _TOKENS in model.metadata:

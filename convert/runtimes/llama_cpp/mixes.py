@@ -20,15 +20,9 @@ from weightcast.formats.gguf.metadata import FILE_TYPE_KEY, FILE_TYPES, U32, fil
 from weightcast.formats.ops.cast import cast
 from weightcast.formats.ops.quantization.gguf_blocks import encoded
 from weightcast.models.model import Model
-from weightcast.runtimes.llama_cpp.layout import (
-    EMBEDDING,
-    HEAD,
-    architecture_of,
-    architectures,
-    is_vector,
-    known_families,
-    layout_of,
-)
+from weightcast.runtimes.llama_cpp.catalog import architectures, families_run_as
+from weightcast.runtimes.llama_cpp.layout import EMBEDDING, HEAD, architecture_of, layout_of
+from weightcast.runtimes.llama_cpp.precision import FLOATS, ensure_runnable, is_vector
 from weightcast.transforms.base import Outcome, PlanContext, is_kept
 from weightcast.transforms.quantization.quantize import Quantize
 from weightcast.transforms.quantization.scheme import Scheme, ensure_dense
@@ -39,8 +33,6 @@ _VALUES = ("attn_v", "attn_qkv")
 
 Kind = DType | BlockType
 
-# The float types that llama.cpp computes with.
-_FLOATS = (DType.F32, DType.F16, DType.BF16)
 # For rows that blocks of 256 don't divide. Each has blocks of 32, and about as small an error.
 _FALLBACKS = {Q4_K: Q5_0, Q5_K: Q5_1, Q6_K: Q8_0}
 
@@ -134,7 +126,7 @@ class _Sizes:
         self.has_eight_experts = key("expert_count") == 8
         # Where the embedding serves as the head, llama.cpp gives the layers' own embedding as many bits.
         self.heads = (HEAD,) if HEAD in model.tensors else (EMBEDDING, f"per_layer_{EMBEDDING}")
-        families = known_families(architecture_of(model) or "")
+        families = families_run_as(architecture_of(model))
         self.unquantized = {part for family in families for part in layout_of(family).unquantized}
         has_grouped_heads = key("attention.head_count_kv") not in (0, key("attention.head_count"))
         is_grouped_llama = architecture_of(model) == "llama" and has_grouped_heads and not self.has_eight_experts
@@ -170,7 +162,7 @@ def with_blocks(model: Model, converter: DTypeConverter, context: PlanContext) -
     model = replace(model, tensors=tensors).with_marks("scheme", quantized)
     is_changed = any(_kind_of(tensor) != _kind_of(origin_of(tensor)) for tensor in tensors.values())
     if architecture_of(model) and (is_changed or source_layout(model) is None):
-        _ensure_runnable(model, context)
+        ensure_runnable(model, context)
     elif not quantized:
         return model
     return replace(model, metadata={**model.metadata, **_keys_for(model, bool(quantized), mix)})
@@ -187,7 +179,7 @@ def _converted(tensor: Tensor, kind: Kind, converter: DTypeConverter) -> Tensor:
     dtype = readable_dtype(tensor)
     if not isinstance(kind, BlockType):
         return computed(tensor, cast(tensor.values, dtype, kind, converter), kind)
-    source = dtype if dtype in _FLOATS else DType.F32
+    source = dtype if dtype in FLOATS else DType.F32
     values = encoded(cast(tensor.values, dtype, source, converter), source, kind)
     # The blocks also report what was lost in rounding the weights to this type.
     return computed(tensor, values, kind, rounds_to=source)
@@ -211,21 +203,6 @@ def _describe_fallbacks(fallen: Mapping[Kind, list[str]], tensors: Mapping[str, 
         yield (
             f"Used {kind} for {counted(len(names), 'tensor')} whose rows are not a multiple of {length} long: "
             f"{listed([origin_of(tensors[name]).name for name in names], 1)}."
-        )
-
-
-def _ensure_runnable(model: Model, context: PlanContext) -> None:
-    for tensor in model.tensors.values():
-        if tensor.dtype in CASTABLE and tensor.dtype not in _FLOATS:
-            cause = f"it would be {tensor.dtype}, which llama.cpp can't compute with"
-            remedy = "Pass --dtype f32, or f16 or bf16. A --cast or --keep that matches it must not give another type."
-            raise UnsupportedError(cause, remedy, tensor=origin_of(tensor).name)
-    was_all_f32 = all(tensor.dtype is DType.F32 for tensor in model.index.tensors)
-    if was_all_f32 and not model.is_projector and architecture_of(model) not in architectures():
-        context.warn(
-            "unknown-architecture",
-            f"The architecture {quoted(architecture_of(model))} is not known, and may need more than its vectors in "
-            "F32. If it fails to run, protect those tensors with --keep.",
         )
 
 

@@ -1,4 +1,4 @@
-"""llama.cpp as a runtime, which loads GGUF. Each direction of its layout is imported only when it is taken."""
+"""llama.cpp as a runtime, which loads GGUF. `inspect` needs little of it, so most is imported late."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -20,19 +20,20 @@ from weightcast.models.model import Model, RuntimeLayout
 from weightcast.places import place_at
 from weightcast.places.base import Place
 from weightcast.runtimes.llama_cpp import loadable
-from weightcast.runtimes.llama_cpp.keys import POOLING_KEY, Architecture
-from weightcast.runtimes.llama_cpp.layout import EMBEDDING, GGUF, LLAMA_CPP, PROJECTOR, with_needed_types
+from weightcast.runtimes.llama_cpp.catalog import family_in_file
+from weightcast.runtimes.llama_cpp.keys import POOLING_KEY, XIELU_PREFIX, Architecture
+from weightcast.runtimes.llama_cpp.layout import EMBEDDING, GGUF, LLAMA_CPP, PROJECTOR
 from weightcast.runtimes.llama_cpp.metadata import into_gguf, out_of_gguf, typed_as_given
-from weightcast.runtimes.llama_cpp.mixes import MIXES, with_blocks
+from weightcast.runtimes.llama_cpp.precision import with_needed_types
 from weightcast.transforms.base import Outcome, PlanContext
 from weightcast.transforms.metadata import ensure_held
 from weightcast.transforms.quantization import comfyui
-from weightcast.transforms.quantization.scheme import Scheme
 from weightcast.transforms.runtime import Runtime
 from weightcast.transforms.side_files import SideFiles
 
 if TYPE_CHECKING:
     from weightcast.models.tokenizers.vocabularies import Tokens
+    from weightcast.transforms.quantization.scheme import Scheme
 
 _FILES_READ: tuple[str, ...] = (CONFIG_NAME, "generation_config.json", "chat_template.json", *TOKENIZER_FILES)
 _FILES_READ += ("preprocessor_config.json", "processor_config.json")
@@ -51,7 +52,9 @@ class LlamaCpp(Runtime):
     def takes(self, model_type: str) -> bool:
         return (family := family_named(model_type)) is not None and family.layout(Architecture) is not None
 
-    def schemes(self) -> Mapping[str, Scheme]:
+    def schemes(self) -> Mapping[str, "Scheme"]:
+        from weightcast.runtimes.llama_cpp.mixes import MIXES
+
         return MIXES
 
     def files_read(self, model: Model) -> Mapping[str, Place | bytes]:
@@ -100,6 +103,8 @@ class LlamaCpp(Runtime):
         return parts if model.index.format == GGUF else [replace(part, files={}, config=None) for part in parts]
 
     def encode(self, model: Model, converter: DTypeConverter, context: PlanContext) -> Model:
+        from weightcast.runtimes.llama_cpp.mixes import with_blocks
+
         return with_blocks(model, converter, context)
 
     def metadata_for(
@@ -132,8 +137,6 @@ class LlamaCpp(Runtime):
         return None if architecture is None else RuntimeLayout(self.name, str(architecture))
 
     def model_type_in(self, index: Index, config: Config) -> str | None:
-        from weightcast.runtimes.llama_cpp.language.from_gguf import family_in_file
-
         with suppress(Error):
             return family_in_file(index.metadata.get(ARCHITECTURE_KEY, ""), index.metadata).model_type
         return None
@@ -173,7 +176,7 @@ class LlamaCpp(Runtime):
     def embedded_settings(self, metadata: Mapping[str, Any]) -> Mapping[str, object]:
         """The other keys name the model, or follow from the types of its tensors."""
         own = f"{metadata.get(ARCHITECTURE_KEY)}."
-        wanted = (ARCHITECTURE_KEY, "general.sampling.", "adapter.", "comfy.", "tokenizer.", "xielu.", own)
+        wanted = (ARCHITECTURE_KEY, "general.sampling.", "adapter.", "comfy.", "tokenizer.", XIELU_PREFIX, own)
         # A value is compared as a file would hold it, since a setting is rounded to F32 only then.
         return {key: encode_value(typed(key, value)) for key, value in metadata.items() if str(key).startswith(wanted)}
 

@@ -56,8 +56,6 @@ class Tower(NamedTuple):
     keys: Callable[[Fields, Settings], Mapping[str, Any]] = lambda config, preprocessor: {}
     # Refuses the fields of a language model that llama.cpp would compute rightly for text alone.
     check_text: Callable[[Fields], None] = lambda config: None
-    # The endings of the matrices that llama.cpp needs in F32. Positions, vectors and convolutions always are.
-    in_f32: tuple[str, ...] = ()
     # The tensors that are rows of the language model's embedding, each with its token.
     token_rows: Mapping[str, str] = {}
     # A tower for sound that goes into the same file. It has `audio_config`, `a.blk.N.` and `clip.audio.` instead.

@@ -12,7 +12,6 @@ from weightcast.formats.common.errors import DamagedError, UnsupportedError
 from weightcast.formats.common.wording import listed, quoted
 from weightcast.formats.core.roles import Kind, is_in_a_layer
 from weightcast.formats.core.tensor import Tensor, origin_of, renamed
-from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.gguf.metadata import ARCHITECTURE_KEY, F32, U32, Array
 from weightcast.models.config import CONFIG_NAME, Config, config_in
 from weightcast.models.model import Model, RuntimeLayout
@@ -72,7 +71,7 @@ def vision_part(model: Model, config: Config, context: PlanContext) -> Model | N
             fields = _fields_of(tower.audio, text, AUDIO)
             metadata = _with_audio_keys(metadata, tower.audio, fields, model.readable_files(), context)
             tensors |= _laid_out(Inventory(own, model.unselected, fields), fields, "a.")
-    return _as_model(model, tensors, metadata, tower)
+    return _as_model(model, tensors, metadata)
 
 
 def _tensors_for(purpose: str, model: Model, family: Family) -> dict[str, Tensor] | None:
@@ -173,10 +172,9 @@ def _colour_keys(preprocessor: Settings) -> dict[str, Array]:
 
 def _laid_out(inventory: Inventory, fields: Fields, before_layers: str) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
-    for block, rule, specs, names in placed_rules(fields):
-        made = rule.apply([as_float(inventory.take(block, spec)) for spec in specs])
-        prefix = "" if block.number is None else before_layers
-        tensors |= {prefix + name: tensor for name, tensor in zip(names, made, strict=True)}
+    for placed in placed_rules(fields):
+        prefix = "" if placed.block.number is None else before_layers
+        tensors |= {prefix + name: tensor for name, tensor in placed.made_from(inventory).items()}
     if unknown := [origin_of(tensor).name for tensor in inventory.left.values()]:
         remedy = "If the tower runs rightly without that, leave it out with --exclude."
         raise UnsupportedError(f"{CONFIG_NAME} gives no place to {listed(unknown)}", remedy)
@@ -195,9 +193,7 @@ def _embedding_of(token: str, model: Model, text: Fields) -> Tensor:
     return embedding[number]
 
 
-def _as_model(model: Model, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any], tower: Tower) -> Model:
+def _as_model(model: Model, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> Model:
     tensors = {name: renamed(tensor, name) for name, tensor in tensors.items()}
-    in_f32 = [name for name in tensors if name.endswith(tower.in_f32 + (tower.audio.in_f32 if tower.audio else ()))]
     layout = RuntimeLayout(LLAMA_CPP, PROJECTOR)
-    part = replace(model, tensors=tensors, metadata=metadata, config=None, files={}, unselected={}, layout=layout)
-    return part.with_marks("final_type", dict.fromkeys(in_f32, DType.F32))
+    return replace(model, tensors=tensors, metadata=metadata, config=None, files={}, unselected={}, layout=layout)

@@ -182,7 +182,6 @@ _AUDIO = Tower(
     ["gemma4_audio"],
     preprocessor={},
     keys=_audio_keys,
-    in_f32=("conv_dw.weight",),
 )
 # llama.cpp insists on a size for pictures, though this model takes any.
 _VISION_DEFAULTS = {"image_size": 224, "patch_size": 16, "pooling_kernel_size": 3, "rms_norm_eps": 1e-6}

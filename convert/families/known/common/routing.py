@@ -19,6 +19,7 @@ from weightcast.runtimes.llama_cpp.keys import (
     Description,
     Keys,
     ReadVector,
+    SpeculativeHead,
     computes_otherwise,
 )
 
@@ -83,9 +84,7 @@ def with_speculative_head(architecture: Architecture, attention: Callable[[Field
     names = {name: "nextn." + name.replace(".", "_") for name in ("eh_proj", *_HEAD_NORMS)}
     return architecture._replace(
         names={**architecture.names, **names},
-        speculative_head=head,
-        runs_speculative_head=True,
-        speculative_field="num_nextn_predict_layers",
+        speculative=SpeculativeHead(head, is_run=True, field="num_nextn_predict_layers"),
     )
 
 

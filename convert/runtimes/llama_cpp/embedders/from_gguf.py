@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 from weightcast.families.family import Fields
-from weightcast.families.inventory import with_shape
 from weightcast.families.settings import Settings
 from weightcast.formats.common.errors import UnsupportedError
 from weightcast.formats.common.strict_json import parse_object
@@ -16,6 +15,7 @@ from weightcast.formats.core.tensor import Tensor, listed_as, origin_of, renamed
 from weightcast.models.config import CONFIG_NAME, parse_config
 from weightcast.models.file_names import has_checkpoint_suffix
 from weightcast.models.model import Model
+from weightcast.runtimes.llama_cpp.catalog import families_run_as, family_as_run
 from weightcast.runtimes.llama_cpp.embedders.sentence_modules import (
     INPUT_SETTINGS,
     MODEL_SETTINGS,
@@ -36,8 +36,8 @@ from weightcast.runtimes.llama_cpp.embedders.to_gguf import (
     TYPE_COUNT_KEY,
 )
 from weightcast.runtimes.llama_cpp.keys import POOLING_KEY, SINGLE_FILE_REMEDY, Keys, not_in_transformers
-from weightcast.runtimes.llama_cpp.language.from_gguf import for_transformers
-from weightcast.runtimes.llama_cpp.layout import HEAD, as_float, family_as_run, known_families, layout_of
+from weightcast.runtimes.llama_cpp.language.from_gguf import for_transformers, take_shaped
+from weightcast.runtimes.llama_cpp.layout import HEAD, as_float, layout_of
 from weightcast.runtimes.llama_cpp.tokenizers.vocabulary import PREFIX
 from weightcast.transforms.base import PlanContext
 
@@ -50,8 +50,8 @@ _HEAD_POOLING_KEY = "classifier.pooling_type"
 def restored(model: Model, architecture: str, context: PlanContext) -> Sequence[Model]:
     """As `for_transformers`, and after that Model comes one for each Dense module."""
     keys = Keys(model.metadata, str(architecture))
-    families = known_families(architecture)
-    is_encoder = any(True not in layout_of(family).causal for family in families)
+    families = families_run_as(architecture)
+    is_encoder = any(layout_of(family).is_encoder for family in families)
     if not (families and (is_encoder or keys.get(POOLING_KEY) is not None or SCORES in model.tensors)):
         return [for_transformers(model, architecture, context)]
     ending = {name: as_float(each) for name, each in model.tensors.items() if name.startswith(_ENDING_TENSORS)}
@@ -161,9 +161,7 @@ def _take(ending: dict[str, Tensor], name: str, shape: tuple[int, ...]) -> Tenso
         raise UnsupportedError(
             f"transformers' classifier needs {quoted(name)}, which the file lacks", SINGLE_FILE_REMEDY
         )
-    tensor = ending.pop(name)
-    # llama-quantize drops leading axes of length one.
-    return with_shape(tensor.reshape(shape) if (1, *tensor.shape) == shape else tensor, shape, "the file's metadata")
+    return take_shaped(name, shape, ending)
 
 
 def _component(trunk: Model, folder: str, weight: Tensor) -> Model:

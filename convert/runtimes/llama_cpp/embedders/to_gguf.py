@@ -15,7 +15,7 @@ from weightcast.families.family import Fields, Spec
 from weightcast.families.inventory import with_shape
 from weightcast.families.rules import beside_zeros
 from weightcast.formats.common.errors import DamagedError, UnsupportedError
-from weightcast.formats.common.wording import counted, listed, quoted
+from weightcast.formats.common.wording import listed, quoted
 from weightcast.formats.core.algebra import stack
 from weightcast.formats.core.roles import TIE_KEY, Kind, Role
 from weightcast.formats.core.tensor import Tensor, origin_of, renamed
@@ -24,11 +24,13 @@ from weightcast.models.config import CONFIG_NAME, Config, config_or_empty
 from weightcast.models.file_names import MODULES_NAME
 from weightcast.models.model import Model
 from weightcast.models.tokenizers.settings import TOKENIZER_CONFIG
+from weightcast.runtimes.llama_cpp.catalog import family_as_run
 from weightcast.runtimes.llama_cpp.embedders.rerank_template import is_for_pairs, plain_template
 from weightcast.runtimes.llama_cpp.embedders.sentence_modules import POOLINGS, Modules, module_list, read_modules
 from weightcast.runtimes.llama_cpp.keys import NOT_IN_GGUF_REMEDY, POOLING_KEY, computes_otherwise
 from weightcast.runtimes.llama_cpp.language.to_gguf import for_llama_cpp
-from weightcast.runtimes.llama_cpp.layout import EMBEDDING, HEAD, as_float, family_as_run, layout_of
+from weightcast.runtimes.llama_cpp.layout import EMBEDDING, HEAD, as_float, layout_of, note_left_out
+from weightcast.runtimes.llama_cpp.settings.description import ensure_assumed
 from weightcast.runtimes.llama_cpp.tokenizers.vocabulary import PREFIX, TEMPLATE_KEY, WORDPIECE
 from weightcast.runtimes.llama_cpp.tokenizers.wordpiece import LOWERCASE_KEY
 from weightcast.transforms.base import PlanContext
@@ -86,7 +88,6 @@ class _Ending:
     def __init__(self, model: Model, fields: Fields, context: PlanContext) -> None:
         self._model, self._fields, self._context = model, fields, context
         self._layout = layout_of(fields.family)
-        self._is_encoder = True not in self._layout.causal
         self._files = replace(model, folder="").readable_files()
         self._modules = read_modules(self._files) if MODULES_NAME in self._files else Modules()
         classes = fields.get("architectures")
@@ -102,7 +103,9 @@ class _Ending:
         is_trunk = re.search("(?<!Head)(?<!Heads)Model$", self._class)
         has_task = "For" in self._class and "CausalLM" not in self._class and bool(self._task_head())
         is_headless = is_trunk and self._spec_of(Kind.HEAD) not in self._names
-        return bool(self._is_encoder or self._modules.pooling or self._modules.answers or is_headless or has_task)
+        return bool(
+            self._layout.is_encoder or self._modules.pooling or self._modules.answers or is_headless or has_task
+        )
 
     def take_off(self) -> Model:
         """The trunk, with a config that passes for a generator's."""
@@ -120,7 +123,8 @@ class _Ending:
         # A file may have a tied embedding under the head's name alone.
         stand_in = head if self._fields.is_tied and embedding not in self._names else None
         spare = [name for usual, name in self._names.items() if re.match(readout.spare, usual) and usual != stand_in]
-        self._leave_out([name for name in spare if name in self._left])
+        left_out = [origin_of(self._left.pop(name)).name for name in spare if name in self._left]
+        note_left_out(left_out, "of unused heads", self._context)
         config = {
             name: each for name, each in self._fields.whole.items() if not name.startswith(("sbert_", "sentence_"))
         }
@@ -165,12 +169,6 @@ class _Ending:
             raise DamagedError(f"{subject} needs {quoted(spec.name)}", remedy)
         return with_shape(as_float(self._left.pop(name)), spec.shape, "its config")
 
-    def _leave_out(self, names: Sequence[str]) -> None:
-        if left_out := [origin_of(self._left.pop(name)).name for name in names]:
-            self._context.remarks.left_out += left_out
-            text = f"Left out {counted(len(names), 'tensor')} of unused heads: {listed(left_out, 2)}."
-            self._context.note("tensors-left-out", text, tensors=left_out)
-
     def _assume_pooling(self) -> None:
         self._keys[POOLING_KEY] = U32(POOLINGS["mean"])
         # A model that fills in masks was never trained for any way of pooling.
@@ -212,9 +210,7 @@ class _Ending:
         subject = f"the class {quoted(self._class)}" if self._class else "no class"
         self._ensure_ranks(subject, self._class.endswith(CLASSIFIER) and readout.classifier is not None)
         assert readout.classifier
-        for name, values in readout.assumed.items():
-            if fields.get(name, values[0]) not in values:
-                raise computes_otherwise(fields, name, f"always takes {json.dumps(values[0])}")
+        ensure_assumed(fields, readout.assumed)
         names = fields.section("id2label")
         count = len(names) or fields.count("num_labels", 2)
         self._tensors |= {name: self._take(spec, subject) for name, spec in readout.classifier(fields, count)}
@@ -253,7 +249,7 @@ class _Ending:
             names = Array(str, [*metadata.get(f"{TEMPLATE_KEY}s", ()), "rerank"])
             return {_PAIR_TEMPLATE: plain, f"{TEMPLATE_KEY}s": names}
         ends_in_padding = metadata.get(f"{PREFIX}eos_token_id") == self._fields.get("pad_token_id")
-        if not self._is_encoder and metadata.get(f"{PREFIX}add_eos_token") and ends_in_padding:
+        if not self._layout.is_encoder and metadata.get(f"{PREFIX}add_eos_token") and ends_in_padding:
             raise computes_otherwise(self._fields, "pad_token_id", "scores the last token, which here is that one")
         if metadata.get(f"{PREFIX}model") == WORDPIECE and metadata.get(PREFIX + TYPE_COUNT_KEY, 0) > 1:
             self._context.warn(

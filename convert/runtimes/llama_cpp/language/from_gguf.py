@@ -5,37 +5,34 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 from weightcast.families.family import SPECULATIVE, Family, Fields
-from weightcast.families.inventory import as_published, blanks, with_shape
+from weightcast.families.inventory import as_published, with_shape
 from weightcast.families.settings import is_positive_real
 from weightcast.formats.common.errors import DamagedError, Error, UnsupportedError
-from weightcast.formats.common.wording import counted, listed, quoted
+from weightcast.formats.common.wording import listed, quoted
 from weightcast.formats.core.tensor import Tensor, origin_of, readable_dtype
 from weightcast.formats.dtypes.blocks import MXFP4
 from weightcast.formats.dtypes.dtype import DType
-from weightcast.formats.streaming.values import Constant
 from weightcast.models.config import CONFIG_NAME, Config, json_bytes, with_dtype
 from weightcast.models.model import Model
 from weightcast.models.tokenizers.settings import TOKENIZER_CONFIG
-from weightcast.runtimes.llama_cpp.keys import SINGLE_FILE_REMEDY, Architecture, Keys
-from weightcast.runtimes.llama_cpp.language.layer_numbers import as_tensors
+from weightcast.runtimes.llama_cpp.catalog import family_as_run, family_in_file
+from weightcast.runtimes.llama_cpp.keys import SINGLE_FILE_REMEDY, Keys
+from weightcast.runtimes.llama_cpp.language.in_keys import tensors_from_keys
 from weightcast.runtimes.llama_cpp.language.mxfp4 import with_experts_as_published
 from weightcast.runtimes.llama_cpp.language.speculative import HEAD_COUNT_KEY, placed_head
 from weightcast.runtimes.llama_cpp.layout import (
     EMBEDDING,
     HEAD,
-    PROJECTOR,
     Placed,
-    architectures,
     as_float,
-    family_as_run,
-    known_families,
     layout_of,
+    note_left_out,
     placed_rules,
 )
-from weightcast.runtimes.llama_cpp.settings.attention import MODEL_TYPE_KEY
 from weightcast.runtimes.llama_cpp.settings.description import config_from, describe, first_difference
 from weightcast.runtimes.llama_cpp.settings.general import SAMPLING_KEYS, generation_files
 from weightcast.runtimes.llama_cpp.tokenizers.to_files import settings_files, token_ids, tokenizer_files
@@ -45,7 +42,6 @@ from weightcast.transforms.dequantize.parts import read_descriptor
 from weightcast.transforms.quantization.settings import as_dequantized
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "sentencepiece.bpe.model")
-_EXPERT_KEYS = ("expert_count", "expert_shared_feed_forward_length")
 # These describe the file, or have moved to the config and the tokenizer's files.
 _SPENT_KEYS = (
     *("tokenizer.", "quantize.", "split.", *SAMPLING_KEYS.values()),
@@ -55,53 +51,64 @@ _SPENT_KEYS = (
 
 def for_transformers(model: Model, architecture: object, context: PlanContext) -> Model:
     family = family_in_file(architecture, model.metadata)
-    left = dict(model.tensors)
-    experts = [tensor for name, tensor in left.items() if name.endswith("_exps.weight")]
-    keeps_blocks = layout_of(family).publishes_mxfp4 and {tensor.block_type for tensor in experts} == {MXFP4}
-    for tensor in left.values():
-        if not (keeps_blocks and tensor in experts):
-            readable_dtype(tensor)
+    left, keeps_blocks = dict(model.tensors), _keeps_blocks(model.tensors, family)
     # The side files may have been lent by a quantised copy of the model, and these weights are dense.
     model = as_dequantized(model, context)
     heads: dict[str, Tensor] = {}
-    config = _config_of(model, left, heads, family)
+    rebuilt = _config_of(model, left, heads, family)
     # A config that is kept decides the layout too, such as the order of DeepSeek's rotated rows.
-    kept = model.config if model.config is not None and _fits(model.config, config, family, context) else None
-    fields = Fields(kept or config, family_as_run(kept) or family)
-    left |= as_tensors(layout_of(family).layer_numbers, fields.count(family.layers_field), model.metadata)
+    kept = model.config if model.config is not None and _fits(model.config, rebuilt, family, context) else None
+    fields = Fields(kept or rebuilt, family_as_run(kept) or family)
+    tensors = _as_published(left, fields, keeps_blocks, context)
+    tensors |= {tensor.name: tensor for tensor in tensors_from_keys(model.metadata, fields)}
+    if head := _speculative_head(heads, fields, context):
+        tensors |= head
+        rebuilt[layout_of(family).speculative.field] = 1
+    dtype = _usual_dtype(tensors)
+    config = dict(with_dtype(kept, dtype)) if kept else _completed(rebuilt, model.metadata, dtype, context)
+    own_files = _missing_files(model, context) | generation_files(model.metadata, token_ids(model.metadata))
+    files = {model.folder + name: data for name, data in own_files.items()} | dict(model.files)
+    files[model.folder + CONFIG_NAME] = json_bytes(config)
+    context.note("layout-changed", f"Turned llama.cpp's {architecture} into transformers' {config['model_type']}.")
+    metadata = _remaining_metadata(model.metadata, fields, context)
+    model = replace(model, tensors=tensors, metadata=metadata, config=config, files=files)
+    return with_experts_as_published(model, context) if keeps_blocks else model
+
+
+def _keeps_blocks(tensors: Mapping[str, Tensor], family: Family) -> bool:
+    """Whether the experts stay in MXFP4. Any other blocks are refused."""
+    experts = {name: tensor.block_type for name, tensor in tensors.items() if name.endswith("_exps.weight")}
+    keeps_blocks = layout_of(family).publishes_mxfp4 and set(experts.values()) == {MXFP4}
+    for name, tensor in tensors.items():
+        if not (keeps_blocks and name in experts):
+            readable_dtype(tensor)
+    return keeps_blocks
+
+
+def _as_published(
+    left: dict[str, Tensor], fields: Fields, keeps_blocks: bool, context: PlanContext
+) -> dict[str, Tensor]:
+    """Takes all of `left`, and refuses a tensor that has no place."""
     placed = (each for each in placed_rules(fields) if not (fields.is_tied and each.names == [HEAD]))
     placed = (each.for_blocks() if keeps_blocks else each for each in placed)
     tensors = {tensor.name: tensor for each in placed for tensor in _undone(each, left)}
-    for each in placed_rules(fields, fields.unused_blocks()):
+    for each in placed_rules(fields, [*fields.unused_blocks(), *layout_of(fields.family).fillers.blocks(fields)]):
         context.remarks.left_out += [name for name in each.names if left.pop(name, None) is not None]
-    for name in layout_of(family).fillers(fields):
-        left.pop(name, None)
     if left:
-        cause = f"transformers has no place for {listed(list(left))} in a {quoted(family.model_type)} model"
+        cause = f"transformers has no place for {listed(list(left))} in a {quoted(fields.family.model_type)} model"
         raise UnsupportedError(cause, SINGLE_FILE_REMEDY)
-    if head := _speculative_head(heads, fields, context):
-        tensors |= head
-        config[layout_of(family).speculative_field] = 1
-    tensors |= {tensor.name: tensor for tensor in _integer_tensors(model.metadata, fields)}
-    dtype = _usual_dtype(tensors).numpy_name
-    config = {**token_ids(model.metadata), **config, "dtype": dtype, "torch_dtype": dtype}
-    rebuilt = _missing_files(model, context) | generation_files(model.metadata, token_ids(model.metadata))
-    files = {model.folder + name: data for name, data in rebuilt.items()} | dict(model.files)
-    if kept:
-        config = dict(with_dtype(kept, _usual_dtype(tensors)))
-    else:
-        config = dict(sorted(config.items()))
-        if "attn_factor" in (config.get("rope_scaling") or {}):
-            context.warn(
-                "rope-factor-ignored",
-                f"llama.cpp ignores the file's yarn_attn_factor, and transformers will ignore the 'attn_factor' in "
-                f"{CONFIG_NAME}. If the model's own config calls it 'attention_factor', give it that name.",
-            )
-    files[model.folder + CONFIG_NAME] = json_bytes(config)
-    context.note("layout-changed", f"Turned llama.cpp's {architecture} into transformers' {config['model_type']}.")
-    metadata = _remaining_metadata(model.metadata, layout_of(family), context)
-    model = replace(model, tensors=tensors, metadata=metadata, config=config, files=files)
-    return with_experts_as_published(model, context) if keeps_blocks else model
+    return tensors
+
+
+def _completed(config: Config, metadata: Mapping[str, Any], dtype: DType, context: PlanContext) -> dict[str, Any]:
+    if "attn_factor" in (config.get("rope_scaling") or {}):
+        context.warn(
+            "rope-factor-ignored",
+            f"llama.cpp ignores the file's yarn_attn_factor, and transformers will ignore the 'attn_factor' in "
+            f"{CONFIG_NAME}. If the model's own config calls it 'attention_factor', give it that name.",
+        )
+    whole = {**token_ids(metadata), **config, "dtype": dtype.numpy_name, "torch_dtype": dtype.numpy_name}
+    return dict(sorted(whole.items()))
 
 
 def _missing_files(model: Model, context: PlanContext) -> dict[str, bytes]:
@@ -119,35 +126,13 @@ def _missing_files(model: Model, context: PlanContext) -> dict[str, bytes]:
     return {}
 
 
-def _remaining_metadata(metadata: Mapping[str, Any], layout: Architecture, context: PlanContext) -> dict[str, str]:
-    spent = (*_SPENT_KEYS, f"{layout.name}.", *layout.layer_numbers)
+def _remaining_metadata(metadata: Mapping[str, Any], fields: Fields, context: PlanContext) -> dict[str, str]:
+    layout = layout_of(fields.family)
+    spent = (*_SPENT_KEYS, f"{layout.name}.", *(each.key for each in layout.in_keys(fields)))
     left = {key: value for key, value in metadata.items() if not key.startswith(spent)}
     if lost := [key for key, value in left.items() if type(value) is not str]:
         context.note("metadata-left-out", f"Left out metadata that is not text: {listed(lost, 6)}.", keys=lost)
     return {key: value for key, value in left.items() if type(value) is str}
-
-
-def family_in_file(architecture: object, metadata: Mapping[str, Any]) -> Family:
-    if architecture == PROJECTOR:
-        raise UnsupportedError(
-            "this is an mmproj file, which has only a model's vision tower, so it can't be turned into a model folder",
-            f"Convert the language model's own file, which gives its text model. {SINGLE_FILE_REMEDY}",
-        )
-    if not (fitting := [each for each in known_families(architecture) if each.model_class]):
-        raise UnsupportedError(
-            f"the architecture {quoted(architecture)} can't be turned into a model folder",
-            f"The known ones are {', '.join(architectures())}. {SINGLE_FILE_REMEDY}",
-        )
-    if (kind := metadata.get("general.type", "model")) != "model":
-        cause = f"the file's general.type is {quoted(kind)}, so it is not a whole model"
-        raise UnsupportedError(cause, SINGLE_FILE_REMEDY)
-    recorded = metadata.get(f"{architecture}.{MODEL_TYPE_KEY}")
-    told = [each for each in fitting if f"{architecture}.{layout_of(each).telling_key}" in metadata]
-    fitting.sort(key=lambda each: (each.model_type != recorded, each not in told))
-    # The families of one architecture differ in whether they have routed experts, and then in shared ones.
-    routed, shared = (bool(metadata.get(f"{architecture}.{key}")) for key in _EXPERT_KEYS)
-    wanted = dict(zip(_EXPERT_KEYS, (routed, routed and shared), strict=True))
-    return min(fitting, key=lambda each: [(key in layout_of(each).counts) != wanted[key] for key in _EXPERT_KEYS])
 
 
 def _config_of(model: Model, left: dict[str, Tensor], heads: dict[str, Tensor], family: Family) -> dict[str, Any]:
@@ -186,34 +171,22 @@ def _speculative_head(left: dict[str, Tensor], fields: Fields, context: PlanCont
     tensors, rest = {}, dict(left)
     with suppress(Error):
         tensors, left = {tensor.name: tensor for each in placed_head(fields) for tensor in _undone(each, rest)}, rest
-    if names := list(left):
-        context.remarks.left_out += names
-        text = f"Left out {counted(len(names), 'tensor')} for {SPECULATIVE}: {listed(names, 2)}."
-        context.note("tensors-left-out", text, tensors=names)
+    note_left_out(list(left), f"for {SPECULATIVE}", context)
     return tensors
 
 
-def _integer_tensors(metadata: Mapping[str, Any], fields: Fields) -> Iterator[Tensor]:
-    layout = layout_of(fields.family)
-    for key, (name, length) in layout.integer_keys(fields).items():
-        keys = Keys(metadata, layout.name)
-        try:
-            yield Tensor(name, DType.I64, (length,), (1,), Constant(struct.pack(f"<{length}q", *keys.get(key))))
-        except (struct.error, TypeError):
-            raise keys.invalid(key, f"a list of {length} whole numbers") from None
-
-
 def _undone(placed: Placed, left: dict[str, Tensor]) -> Iterator[Tensor]:
-    block, rule, specs, names = placed
-    stored = []
-    for name, like in zip(names, rule.apply(blanks(specs)), strict=True):
-        tensor = as_float(_take(name, left))
-        # llama-quantize drops leading axes of length one.
-        if tensor.size == like.size and (like.size == 1 or tensor.shape == like.shape[-tensor.ndim :]):
-            tensor = tensor.reshape(like.shape)
-        stored.append(with_shape(tensor, like.shape, "the file's metadata"))
-    for spec, tensor in zip(specs, rule.undo(stored), strict=True):
-        yield from as_published(block.prefix + spec.name, tensor)
+    stored = [take_shaped(name, shape, left) for name, shape in placed.shapes().items()]
+    for spec, tensor in zip(placed.specs, placed.rule.undo(stored), strict=True):
+        yield from as_published(placed.block.prefix + spec.name, tensor)
+
+
+def take_shaped(name: str, shape: tuple[int, ...], left: dict[str, Tensor]) -> Tensor:
+    tensor = as_float(_take(name, left))
+    # llama-quantize drops leading axes of length one.
+    if tensor.size == prod(shape) and (tensor.size == 1 or tensor.shape == shape[-tensor.ndim :]):
+        tensor = tensor.reshape(shape)
+    return with_shape(tensor, shape, "the file's metadata")
 
 
 def _take(name: str, left: dict[str, Tensor]) -> Tensor:

@@ -14,7 +14,8 @@ from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.ops.quantization import mxfp4
 from weightcast.models.config import Config
 from weightcast.models.model import Model
-from weightcast.runtimes.llama_cpp.layout import family_as_run, layout_of
+from weightcast.runtimes.llama_cpp.catalog import family_as_run
+from weightcast.runtimes.llama_cpp.layout import layout_of
 from weightcast.transforms.base import PlanContext
 from weightcast.transforms.dequantize.parts import EXPONENTS, checked
 from weightcast.transforms.quantization.settings import scheme_in, without_scheme

@@ -8,27 +8,26 @@ from collections.abc import Iterator
 from weightcast.families.family import SPECULATIVE, Fields
 from weightcast.families.inventory import Inventory
 from weightcast.formats.common.errors import Error
-from weightcast.formats.core.tensor import Tensor, renamed
-from weightcast.runtimes.llama_cpp.layout import Placed, as_float, layout_of, placed_rules
+from weightcast.formats.core.tensor import Tensor
+from weightcast.runtimes.llama_cpp.layout import Placed, layout_of, placed_rules
 
 HEAD_COUNT_KEY = "nextn_predict_layers"
 
 
 def placed_head(config: Fields) -> Iterator[Placed]:
-    return placed_rules(config, layout_of(config.family).speculative_head(config))
+    return placed_rules(config, layout_of(config.family).speculative.blocks(config))
 
 
 def head_for_llama_cpp(inventory: Inventory, config: Fields) -> dict[str, Tensor]:
     """Takes the head from among the ignored tensors, if llama.cpp can use it."""
-    if SPECULATIVE not in inventory.ignored or not layout_of(config.family).runs_speculative_head:
+    if SPECULATIVE not in inventory.ignored or not layout_of(config.family).speculative.is_run:
         return {}
     made: dict[str, Tensor] = {}
     offered = Inventory({}, (), config)
     offered.left = {tensor.name: tensor for tensor in inventory.ignored[SPECULATIVE]}
     try:
-        for block, rule, specs, names in placed_head(config):
-            taken = [as_float(offered.take(block, spec)) for spec in specs]
-            made |= {name: renamed(tensor, name) for name, tensor in zip(names, rule.apply(taken), strict=True)}
+        for placed in placed_head(config):
+            made |= placed.made_from(offered)
     except Error:
         return {}
     del inventory.ignored[SPECULATIVE]

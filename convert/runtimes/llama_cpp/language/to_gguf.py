@@ -1,47 +1,44 @@
 """Turns a model of transformers into the one that llama.cpp runs: its tensors, its settings and its tokenizer."""
 
 import re
-import struct
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from math import prod
 from typing import Any
 
 from weightcast.common.globs import flags_for
-from weightcast.families.family import COMPUTED, SPECULATIVE, UNUSED, Block, Family, Fields, Spec, family_named
+from weightcast.families.family import COMPUTED, SPECULATIVE, UNUSED, Family, Fields
 from weightcast.families.inventory import Inventory
-from weightcast.families.roles import Kind, Role, with_roles
-from weightcast.formats.common.errors import DamagedError, UnsupportedError
+from weightcast.families.roles import Kind, with_roles
+from weightcast.formats.common.errors import UnsupportedError
 from weightcast.formats.common.remarks import Remark, warning
 from weightcast.formats.common.wording import counted, listed, quoted
 from weightcast.formats.core.roles import GENERATING_CLASS
 from weightcast.formats.core.tensor import Tensor, computed, origin_of, origins_of, readable_dtype, renamed
 from weightcast.formats.dtypes.dtype import DType
-from weightcast.formats.gguf.metadata import ARCHITECTURE_KEY, U32, U64, Array
+from weightcast.formats.gguf.metadata import ARCHITECTURE_KEY, U32
 from weightcast.formats.io.strides import dense_strides
 from weightcast.formats.ops.layout.reindex import reindex
 from weightcast.formats.ops.merging.checks import Disagreement, first_of
 from weightcast.formats.streaming.values import Constant
 from weightcast.models.config import CONFIG_NAME, Config
 from weightcast.models.model import Model, RuntimeLayout
+from weightcast.runtimes.llama_cpp.catalog import family_for
 from weightcast.runtimes.llama_cpp.language.speculative import HEAD_COUNT_KEY, head_for_llama_cpp
 from weightcast.runtimes.llama_cpp.layout import (
     EMBEDDING,
     HEAD,
     LLAMA_CPP,
     as_float,
-    family_as_run,
-    known_families,
     layout_of,
+    note_left_out,
     placed_rules,
     vector,
 )
-from weightcast.runtimes.llama_cpp.loadable import BARE_REMEDY
 from weightcast.runtimes.llama_cpp.settings.description import describe
 from weightcast.runtimes.llama_cpp.settings.general import general_keys
 from weightcast.runtimes.llama_cpp.tokenizers.to_keys import tokenizer_keys
 from weightcast.transforms.base import Outcome, PlanContext
-from weightcast.transforms.dequantize.parts import read_descriptor
 from weightcast.transforms.quantization.settings import SIDE_FILE_KEYS, scheme_in
 from weightcast.transforms.ties import with_ties_restored
 
@@ -67,33 +64,17 @@ def for_llama_cpp(model: Model, config: Config, context: PlanContext, text_only:
     fields, architecture = Fields(config, family), layout_of(family).name
     description = describe(fields)
     inventory = Inventory(with_roles(model.tensors, model.config), model.unselected, fields)
-    description.keys |= _integer_keys(inventory, fields)
-    tensors = _laid_out(inventory, fields)
+    tensors, in_keys = _laid_out(inventory, fields), _in_keys(inventory, fields)
+    _ensure_all_placed(inventory, family)
+    if head := head_for_llama_cpp(inventory, fields):
+        description.keys |= {"block_count": U32(description.keys["block_count"] + 1), HEAD_COUNT_KEY: U32(1)}
+    tensors |= head | {name: vector(name, values) for name, values in description.vectors.items()}
+    tensors |= _fillers(fields, tensors[EMBEDDING])
     has_towers = family.section or not inventory.ignored.keys() <= _NOT_MISSED.keys()
     projectors = _projectors(model, config, context) if has_towers and not text_only else []
-    is_explained = text_only or any(each.code == "text-only" for each in context.remarks.records)
-    _describe_ignored(inventory.ignored, projectors, context, is_explained)
-    if any(".nextn." in name for name in tensors):
-        description.keys |= {"block_count": U32(description.keys["block_count"] + 1), HEAD_COUNT_KEY: U32(1)}
-    tensors |= {name: vector(name, values) for name, values in description.vectors.items()}
-    tensors |= {name: _zeros(name, shape) for name, shape in layout_of(family).fillers(fields).items()}
-    numbers: Mapping[str, Any] = {}
-    if keys := layout_of(family).layer_numbers:
-        from weightcast.runtimes.llama_cpp.language.layer_numbers import into_keys
-
-        numbers = into_keys(keys, description.keys["block_count"], tensors)
-    files = model.readable_files()
-    name = _name_for(family, tensors)
-    metadata: dict[str, Any] = {
-        ARCHITECTURE_KEY: architecture,
-        "general.type": "model",
-        "general.name": name,
-        **general_keys(files, context),
-        "general.quantization_version": U32(2),
-        **{f"{architecture}.{key}": value for key, value in (description.keys | description.recorded).items()},
-        **numbers,
-        **tokenizer_keys(files, fields.config, tensors[EMBEDDING].shape[0], context, name),
-    }
+    _describe_ignored(inventory.ignored, projectors, context, text_only or context.remarks.has("text-only"))
+    settings = {f"{architecture}.{key}": value for key, value in (description.keys | description.recorded).items()}
+    metadata = _metadata_for(model, fields, tensors, settings | in_keys, context)
     context.remark((*description.remarks, *_doubts_about_class(config)))
     context.note(
         "layout-changed",
@@ -107,27 +88,26 @@ def for_llama_cpp(model: Model, config: Config, context: PlanContext, text_only:
     return [replace(model, tensors=tensors, metadata=metadata | carried, layout=layout), *projectors]
 
 
+def _metadata_for(
+    model: Model, config: Fields, tensors: Mapping[str, Tensor], settings: Mapping[str, Any], context: PlanContext
+) -> dict[str, Any]:
+    files, name = model.readable_files(), _name_for(config.family, tensors)
+    return {
+        ARCHITECTURE_KEY: layout_of(config.family).name,
+        "general.type": "model",
+        "general.name": name,
+        **general_keys(files, context),
+        "general.quantization_version": U32(2),
+        **settings,
+        **tokenizer_keys(files, config.config, tensors[EMBEDDING].shape[0], context, name),
+    }
+
+
 def _projectors(model: Model, config: Config, context: PlanContext) -> list[Model]:
     from weightcast.runtimes.llama_cpp.vision import vision_part
 
     part = vision_part(model, config, context) if context.output and context.output.takes_projector else None
     return [replace(part, is_projector=True)] if part else []
-
-
-def family_for(config: Config) -> Family:
-    model_type, family = config.get("model_type"), family_as_run(config)
-    if model_type is None:
-        cause = f"{CONFIG_NAME} names no model_type, so llama.cpp's architecture for it can't be told"
-        raise UnsupportedError(cause, BARE_REMEDY)
-    if family is None:
-        inner = config.get("text_config")
-        is_wrapper = isinstance(inner, dict) and family_named(model_type)
-        around = f" around {quoted(inner.get('model_type'))}" if inner and is_wrapper else ""
-        raise UnsupportedError(
-            f"the model type {quoted(model_type)}{around} can't be written for llama.cpp",
-            f"The known types are {', '.join(each.model_type for each in known_families())}. {BARE_REMEDY}",
-        )
-    return family
 
 
 def _doubts_about_class(config: Config) -> Iterator[Remark]:
@@ -139,71 +119,66 @@ def _doubts_about_class(config: Config) -> Iterator[Remark]:
         )
 
 
-def _name_for(family: Family, tensors: dict[str, Tensor]) -> str:
+def _name_for(family: Family, tensors: Mapping[str, Tensor]) -> str:
     """A folder's name would make the bytes depend on where the source lies."""
     count = sum(tensor.size for tensor in tensors.values())
     unit, step = next(each for each in (("B", 1e9), ("M", 1e6), ("K", 1e3), ("", 1)) if count >= 0.9995 * each[1])
     return f"{family.model_type} {count / step:.3g}{unit}"
 
 
-def _zeros(name: str, shape: tuple[int, ...]) -> Tensor:
-    """One row is repeated, so that the tensor is never held whole."""
-    size = DType.F16.nbytes(1)
-    values = reindex(Constant(bytes(size * shape[-1])), size, (prod(shape[:-1]), shape[-1]), (0, 1))
-    return Tensor(name, DType.F16, (prod(shape),), (1,), values).reshape(shape)
-
-
-def _integer_keys(inventory: Inventory, config: Fields) -> Iterator[tuple[str, Array]]:
-    for key, (name, length) in layout_of(config.family).integer_keys(config).items():
-        spec = Spec(name, (length,), Role(Kind.OTHER))
-        stored = origin_of(inventory.take(Block(None, "", [spec]), spec))
-        values = struct.unpack(f"<{length}q", read_descriptor(stored)) if stored.dtype is DType.I64 else None
-        if values is None or min(values) < 0:
-            raise DamagedError(f"it must hold {length} I64 values that are not negative", tensor=stored.name)
-        yield key, Array(U64, values)
-
-
 def _laid_out(inventory: Inventory, config: Fields) -> dict[str, Tensor]:
-    """Make each tensor that the architecture needs from the source's, and refuse any that is missing or left over."""
+    """Make each tensor that the architecture needs from the source's, and refuse any that is missing."""
     tensors: dict[str, Tensor] = {}
-    speculative = head_for_llama_cpp(inventory, config)
     head = next((spec for spec in config.family.outer(config) if spec.role.kind is Kind.HEAD), None)
     # transformers 5 saves Mistral 3 as tied whatever its language model says, and then loads a stored head as it is.
     is_whole = all(spec.name in inventory.left for spec in config.family.outer(config))
     is_tied = config.is_tied and not (config.family.wrapped_type and is_whole)
     for placed in placed_rules(config):
-        first = inventory.left.get(placed.block.prefix + placed.specs[0].name)
-        block, rule, specs, names = placed.for_blocks() if first and first.block_type else placed
-        if is_tied and head and names == [EMBEDDING]:
+        if is_tied and head and placed.names == [EMBEDDING]:
             # GGUF shows a tie by having no head. A checkpoint may have either side of it, or both.
-            sides = [spec for spec in (*specs, head) if spec.name in inventory.left] or specs
-            taken = [_as_one(*(as_float(inventory.take(block, spec)) for spec in sides))]
-        elif is_tied and names == [HEAD]:
-            continue
-        else:
-            taken = [as_float(inventory.take(block, spec)) for spec in specs]
-        tensors |= {name: renamed(tensor, name) for name, tensor in zip(names, rule.apply(taken), strict=True)}
-    tensors |= _zeros_for_unused(config, tensors[EMBEDDING]) if layout_of(config.family).needs_unused else {}
+            sides = [spec for spec in (*placed.specs, head) if spec.name in inventory.left] or placed.specs
+            [embedding] = placed.rule.apply(
+                [_as_one(*(as_float(inventory.take(placed.block, each)) for each in sides))]
+            )
+            tensors[EMBEDDING] = renamed(embedding, EMBEDDING)
+        elif not (is_tied and placed.names == [HEAD]):
+            first = inventory.left.get(placed.block.prefix + placed.specs[0].name)
+            tensors |= (placed.for_blocks() if first and first.block_type else placed).made_from(inventory)
     if layout_of(config.family).needs_head:
         tensors.setdefault(HEAD, renamed(tensors[EMBEDDING], HEAD))
+    return tensors
+
+
+def _in_keys(inventory: Inventory, config: Fields) -> dict[str, Any]:
+    if not list(layout_of(config.family).in_keys(config)):
+        return {}
+    from weightcast.runtimes.llama_cpp.language.in_keys import keys_from_tensors
+
+    return keys_from_tensors(inventory, config)
+
+
+def _ensure_all_placed(inventory: Inventory, family: Family) -> None:
     if unknown := [origin_of(tensor).name for tensor in inventory.left.values()]:
         flags = flags_for("--exclude", unknown[:6])
         raise UnsupportedError(
-            f"a {quoted(config.family.model_type)} model of this config has no place for {listed(unknown)}",
+            f"a {quoted(family.model_type)} model of this config has no place for {listed(unknown)}",
             f"If the model runs rightly without {'it' if len(unknown) == 1 else 'them'}, add {flags}"
             + (" and so on." if len(unknown) > 6 else "."),
         )
-    return tensors | speculative
 
 
-def _zeros_for_unused(config: Fields, like: Tensor) -> dict[str, Tensor]:
-    dtype = like.rounds_to or readable_dtype(like)
-    shapes = {each.names[0]: each.specs[0].shape for each in placed_rules(config, config.unused_blocks())}
-    zeros = {shape: bytes(dtype.nbytes(prod(shape))) for shape in set(shapes.values())}
-    return {
-        name: Tensor(name, dtype, shape, dense_strides(shape), Constant(zeros[shape], name))
-        for name, shape in shapes.items()
-    }
+def _fillers(config: Fields, embedding: Tensor) -> dict[str, Tensor]:
+    fillers = layout_of(config.family).fillers
+    dtype = fillers.dtype or embedding.rounds_to or readable_dtype(embedding)
+    placed = placed_rules(config, fillers.blocks(config))
+    return {name: _zeros(name, dtype, shape) for each in placed for name, shape in each.shapes().items()}
+
+
+def _zeros(name: str, dtype: DType, shape: tuple[int, ...]) -> Tensor:
+    """One row is repeated, so that the tensor is never held whole."""
+    row = Constant(bytes(dtype.nbytes(shape[-1])), name)
+    values = reindex(row, dtype.itemsize, (prod(shape[:-1]), shape[-1]), (0, 1))
+    return Tensor(name, dtype, shape, dense_strides(shape), values)
 
 
 def _describe_ignored(
@@ -213,12 +188,12 @@ def _describe_ignored(
     for purpose, tensors in ignored.items():
         if not (names := [name for tensor in tensors if (name := origin_of(tensor).name) not in taken]):
             continue
-        context.remarks.left_out += names
-        amount = counted(len(names), "tensor")
         # A tower may have layers that its projector never uses.
         if reason := _NOT_MISSED.get(purpose, f"for {purpose}" if is_explained or len(names) < len(tensors) else None):
-            context.note("tensors-left-out", f"Left out {amount} {reason}: {listed(names, 2)}.", tensors=names)
+            note_left_out(names, reason, context)
         else:
+            context.remarks.left_out += names
+            amount = counted(len(names), "tensor")
             written = "and its vision part are" if projectors else "is"
             text = f"Only the language model {written} written. Left out {amount} for {purpose}: {listed(names, 2)}."
             context.warn("text-only", text, tensors=names)

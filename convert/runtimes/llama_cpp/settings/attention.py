@@ -9,6 +9,7 @@ from weightcast.formats.common.remarks import warning
 from weightcast.formats.gguf.metadata import U32, Array
 from weightcast.models.config import CONFIG_NAME
 from weightcast.runtimes.llama_cpp.keys import (
+    MODEL_TYPE_KEY,
     NOT_IN_GGUF_REMEDY,
     Description,
     Keys,
@@ -19,8 +20,8 @@ from weightcast.runtimes.llama_cpp.keys import (
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 WINDOW_KEY, PERIOD_KEY = "attention.sliding_window", "attention.sliding_window_pattern"
-# llama.cpp reads none of these. They stand beside a window that it ignores, and serve the way back.
-MODEL_TYPE_KEY, LAYER_TYPES_KEY = "transformers.model_type", "transformers.layer_types"
+# llama.cpp reads neither of these. They stand beside a window that it ignores, and serve the way back.
+LAYER_TYPES_KEY = "transformers.layer_types"
 FULL_LENGTH_KEY = "transformers.max_position_embeddings"
 # How many tokens an indexer chooses for each query.
 INDEXED_KEY = "attention.indexer.top_k"

@@ -1,7 +1,7 @@
 """Translates between a config and the keys of a GGUF file, and refuses what the other side would compute otherwise."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from weightcast.families.family import Family, Fields
@@ -14,6 +14,7 @@ from weightcast.models.config import CONFIG_NAME
 from weightcast.models.config_fields import COMPUTING, HARMLESS
 from weightcast.runtimes.llama_cpp.keys import (
     CAUSAL_KEY,
+    MODEL_TYPE_KEY,
     Description,
     Keys,
     ReadVector,
@@ -27,9 +28,7 @@ from weightcast.runtimes.llama_cpp.settings.attention import LAYER_TYPES_KEY, WI
 def describe(fields: Fields) -> Description:
     """Whatever has been read of the fields counts as understood, so nothing else may have read them."""
     layout, description = layout_of(fields.family), Description()
-    for name, values in {"is_causal": layout.causal, **layout.assumed}.items():
-        if fields.get(name, values[0]) not in values:
-            raise computes_otherwise(fields, name, f"always takes {shown(values[0])}")
+    ensure_assumed(fields, {"is_causal": layout.causal, **layout.assumed})
     if not fields.get("is_causal", layout.causal[0]):
         description.keys[CAUSAL_KEY] = False
     for key, name in layout.counts.items():
@@ -50,6 +49,12 @@ def describe(fields: Fields) -> Description:
     return description
 
 
+def ensure_assumed(fields: Fields, assumed: Mapping[str, Sequence[Any]]) -> None:
+    for name, values in assumed.items():
+        if fields.get(name, values[0]) not in values:
+            raise computes_otherwise(fields, name, f"always takes {shown(values[0])}")
+
+
 def config_from(keys: Keys, read_vector: ReadVector, family: Family) -> dict[str, Any]:
     """The fields that the keys decide. `keys` must have the size of the vocabulary, which files may leave out."""
     layout = layout_of(family)
@@ -67,6 +72,8 @@ def config_from(keys: Keys, read_vector: ReadVector, family: Family) -> dict[str
     for key, name in layout.reals.items():
         is_absent = name in layout.optional and not keys.get(key)
         config[name] = family.defaults.get(name) if is_absent else keys.real(key)
+    # This has chosen the family.
+    keys.get(MODEL_TYPE_KEY)
     # The steps are undone from the last, so that rope sees the length from before a window limited it.
     for step in reversed(layout.steps):
         step.to_fields(keys, read_vector, config)
@@ -109,7 +116,7 @@ def _says_nothing(key: str, value: object, keys: Keys) -> bool:
     """Other writers spell out some of what llama.cpp would take anyway."""
     if key == "attention.head_count_kv":
         return bool(value == keys.get("attention.head_count"))
-    return key in ("expert_count", "expert_used_count", "expert_shared_feed_forward_length") and not value
+    return key in ("expert_count", "expert_used_count", "expert_shared_feed_forward_length", WINDOW_KEY) and not value
 
 
 def _judge_unread(fields: Fields) -> Iterator[Remark]:
