@@ -107,11 +107,6 @@ EMBEDDERS = {
     "xlm-roberta": ("xlm-roberta", {"pad_token_id": 3, "num_hidden_layers": 3}, "mean"),
     "modernbert": ("modernbert", MODERN, "mean"),
     "modernbert, no window": ("modernbert", MODERN | {"global_attn_every_n_layers": 1}, "mean"),
-    "modernbert, bases that it ignores": (
-        "modernbert",
-        MODERN | {"global_rope_theta": 9000.0, "rope_theta": 300.0, "rope_local_base_freq": 50.0},
-        "mean",
-    ),
     "modernbert, other windows": (
         "modernbert",
         MODERN | {"global_attn_every_n_layers": 2, "local_attention": 11, "local_rope_theta": 500.0},

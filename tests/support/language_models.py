@@ -53,10 +53,30 @@ def shapes_of(config):
     return shapes
 
 
+def drawn(shapes, dtype=np.float32):
+    """Seeded values for each tensor. The frozen files were made from these."""
+    return {name: normal(*shape, dtype=dtype, seed=seed) for seed, (name, shape) in enumerate(shapes.items())}
+
+
 def family_weights(config):
-    """Seeded values in F32 for any family. The frozen files were made from these."""
-    shapes = shapes_of(CONFIG | config).items()
-    return {name: normal(*shape, dtype=np.float32, seed=seed) for seed, (name, shape) in enumerate(shapes)}
+    """For any family, with a head even where that is tied."""
+    return drawn(shapes_of(CONFIG | config))
+
+
+def stored_weights(config, dtype=np.float32):
+    """As transformers saves them, so without a head that is tied."""
+    shapes = shapes_of(config)
+    if Fields(config, family_of(config)).is_tied:
+        del shapes["lm_head.weight"]
+    return drawn(shapes, dtype)
+
+
+def assert_close(found, given, tolerance):
+    """The tolerance is a share of each tensor's largest value."""
+    assert found.keys() == given.keys()
+    for name, array in given.items():
+        limit = tolerance * np.abs(array).max()
+        np.testing.assert_allclose(found[name].astype(array.dtype), array, 0, limit, err_msg=name, strict=True)
 
 
 def save_language_model(folder, arrays=None, **changes):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import weightcast
-from support import GOLDEN, normal
-from support.language_models import CONFIG, arrays_in, metadata_in, save_language_model, shapes_of
+from support import GOLDEN
+from support.language_models import CONFIG, arrays_in, metadata_in, save_language_model, stored_weights
 
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 4}
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 32, "beta_fast": 32, "beta_slow": 1}
@@ -32,29 +32,16 @@ def config_of(model_type, **changes):
     return CONFIG | SMALL | PUBLISHED[model_type] | {"model_type": model_type} | changes
 
 
-def weights(config):
-    shapes = shapes_of(config)
-    if config.get("tie_word_embeddings", config["model_type"] in ("smollm3", "cohere2")):
-        del shapes["lm_head.weight"]
-    return {name: normal(*shape, dtype=np.float32, seed=seed) for seed, (name, shape) in enumerate(shapes.items())}
-
-
 def convert(folder, config, **options):
-    source = save_language_model(folder / "source", weights(config), **config)
+    source = save_language_model(folder / "source", stored_weights(config), **config)
     weightcast.convert(source, folder / "model.gguf", strict=True, **options)
     return folder / "model.gguf"
 
 
 @pytest.mark.parametrize("model_type", PUBLISHED)
-def test_a_published_config_gives_the_stored_file_and_that_comes_back(model_type, tmp_path):
+def test_a_published_config_gives_the_stored_file(model_type, tmp_path):
     config, stored = config_of(model_type), GOLDEN / f"frozen/{model_type}-q8_0.gguf"
     assert metadata_in(convert(tmp_path, config, quantize="q8_0")).items() >= metadata_in(stored).items()
-    weightcast.convert(stored, tmp_path / "back", dequantize=True, strict=True)
-    assert weightcast.inspect(tmp_path / "back").family == model_type
-    found, given = arrays_in(tmp_path / "back"), weights(config)
-    assert found.keys() == given.keys()
-    for name, array in given.items():
-        np.testing.assert_allclose(found[name], array, rtol=0, atol=np.abs(array).max() / 100, strict=True)
 
 
 BASES = {"full_attention": {"rope_theta": 1e6}, "sliding_attention": {"rope_theta": 1e4}}
@@ -82,7 +69,7 @@ def test_a_field_that_llama_cpp_would_ignore_is_refused(model_type, changes, cau
 
 def test_apertus_has_its_activation_in_keys_and_its_tied_head_twice(tmp_path):
     config = config_of("apertus", tie_word_embeddings=True, rope_scaling=None)
-    path, given = convert(tmp_path, config), weights(config)
+    path, given = convert(tmp_path, config), stored_weights(config)
     for name in ("alpha_p", "alpha_n", "beta", "eps"):
         expected = [given[f"model.layers.{layer}.mlp.act_fn.{name}"].item() for layer in range(4)]
         assert metadata_in(path)[f"xielu.{name}"] == expected

@@ -9,7 +9,7 @@ import weightcast
 from support import GOLDEN, normal
 from support.adapters import config_in, lora, save_adapter, save_model
 from support.embedders import PAIR_TEMPLATE, write_framing_tokenizer, write_modules
-from support.language_models import arrays_in, metadata_in, shapes_of
+from support.language_models import arrays_in, drawn, metadata_in, shapes_of
 from support.mock_hub import MockHub
 from support.plain_files import save_safetensors
 from support.remedies import follow, refusal, succeed, warning
@@ -30,7 +30,7 @@ MATRIX = normal(32, 32, dtype=np.float32, seed=99)
 
 def weights(config):
     shapes = {name: shape for name, shape in shapes_of(config).items() if "decoder" not in name and "lm_h" not in name}
-    return {name: normal(*shape, dtype=np.float32, seed=seed) for seed, (name, shape) in enumerate(shapes.items())}
+    return drawn(shapes)
 
 
 def saved(folder, config, *modules, arrays=None):

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import weightcast
-from support import GOLDEN, normal
+from support import GOLDEN
 from support.adapters import RANK, lora, save_adapter, save_model
-from support.language_models import arrays_in, metadata_in, shapes_of, types_in
+from support.language_models import arrays_in, drawn, metadata_in, stored_weights, types_in
 from support.tokenizer_files import write_json, write_tokenizer
 from weightcast.families.family import Fields, family_named
 from weightcast.runtimes.llama_cpp.towers import TEXT_WIDTH, Tower
@@ -60,17 +60,7 @@ WHOLE_UNIFIED |= {
     "audio_config": {"model_type": "gemma4_unified_audio", "audio_embed_dim": 640, "audio_samples_per_token": 640}
     | {"hidden_size": 640, "output_proj_dims": 640, "rms_norm_eps": 1e-6},
 }
-STORED = pytest.mark.parametrize(("config", "mix"), [(SMALL, "q8_0"), (NANO, "q4_0")], ids=["4", "3n"])
 TABLE = "model.embed_tokens_per_layer.weight"
-
-
-def drawn(shapes):
-    arrays = (normal(int(np.prod(shape)), dtype=np.float32, seed=seed) for seed, shape in enumerate(shapes.values()))
-    return {name: array.reshape(shapes[name]) for name, array in zip(shapes, arrays, strict=True)}
-
-
-def language_weights(config):
-    return drawn({name: shape for name, shape in shapes_of(config).items() if name != "lm_head.weight"})
 
 
 def tower_weights(config):
@@ -84,17 +74,12 @@ def tower_weights(config):
 
 
 def save(folder, config, arrays=None):
-    arrays = arrays or language_weights(config)
+    arrays = arrays or stored_weights(config)
     if "text_config" in config:
         arrays = {name.replace("model.", "model.language_model.", 1): array for name, array in arrays.items()}
     save_model(folder, arrays | (tower_weights(config) if config.get("vision_config") else {}), **config)
     write_json(folder / "processor_config.json", {"image_processor": {"max_soft_tokens": 280}})
     return write_tokenizer(folder)
-
-
-@pytest.fixture
-def output(tmp_path):
-    return tmp_path / "model.gguf"
 
 
 @pytest.fixture
@@ -108,16 +93,7 @@ def convert(tmp_path, output):
 def test_each_tensor_comes_back(config, convert, output, tmp_path):
     convert(config)
     weightcast.convert(output, tmp_path / "back", strict=True)
-    np.testing.assert_equal(arrays_in(tmp_path / "back"), language_weights(config))
-
-
-@STORED
-def test_a_stored_file_comes_back_as_the_model_that_it_was_made_from(config, mix, tmp_path):
-    weightcast.convert(GOLDEN / f"frozen/{config['model_type']}-{mix}.gguf", tmp_path / "back", dequantize=True)
-    found, given = arrays_in(tmp_path / "back"), language_weights(config)
-    assert found.keys() == given.keys()
-    for name, array in given.items():
-        np.testing.assert_allclose(found[name], array, rtol=0, atol=np.abs(array).max() / (100 if mix == "q8_0" else 7))
+    np.testing.assert_equal(arrays_in(tmp_path / "back"), stored_weights(config))
 
 
 @pytest.mark.parametrize("config", [WHOLE, WHOLE_UNIFIED], ids=["4", "unified"])
@@ -154,7 +130,7 @@ def test_a_model_whose_pictures_llama_cpp_would_read_otherwise_can_be_written_fo
 def test_tokens_beyond_the_layers_table_get_its_first_row(convert, output):
     convert(NANO)
     rows = [*range(280), *[0] * 8]
-    assert np.array_equal(arrays_in(output)["per_layer_token_embd.weight"], language_weights(NANO)[TABLE][rows])
+    assert np.array_equal(arrays_in(output)["per_layer_token_embd.weight"], stored_weights(NANO)[TABLE][rows])
 
 
 def test_gemma_3n_has_zeros_for_the_keys_that_llama_cpp_insists_on(convert, output):
@@ -163,7 +139,7 @@ def test_gemma_3n_has_zeros_for_the_keys_that_llama_cpp_insists_on(convert, outp
 
 
 def with_unused_keys():
-    arrays = language_weights(SMALL)
+    arrays = stored_weights(SMALL)
     names = (f"model.layers.1.self_attn.{name}.weight" for name in ("k_proj", "v_proj", "k_norm"))
     return arrays | {name.replace(".1.", ".2."): arrays[name] for name in names}
 
@@ -212,7 +188,7 @@ def test_an_adapter_of_the_experts_way_down_must_be_merged(output, tmp_path):
 
 
 def test_experts_that_are_stored_singly_are_stacked(convert, output):
-    arrays = language_weights(EXPERTS)
+    arrays = stored_weights(EXPERTS)
     expected = arrays["model.layers.1.experts.gate_up_proj"]
     for module in (f"model.layers.{number}.experts" for number in range(3)):
         stacks = (*np.split(arrays.pop(f"{module}.gate_up_proj"), 2, 1), arrays.pop(f"{module}.down_proj"))

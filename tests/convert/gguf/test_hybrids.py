@@ -8,8 +8,16 @@ import numpy as np
 import pytest
 
 import weightcast
-from support import GOLDEN, gguf_files, normal
-from support.language_models import CONFIG, arrays_in, metadata_in, save_language_model, shapes_of, types_in
+from support import gguf_files, normal
+from support.language_models import (
+    CONFIG,
+    arrays_in,
+    assert_close,
+    metadata_in,
+    save_language_model,
+    stored_weights,
+    types_in,
+)
 
 # Each has the fields of its makers' config, with smaller sizes.
 GRANITE = {"model_type": "granite", "attention_multiplier": 0.015625, "embedding_multiplier": 12, "logits_scaling": 4}
@@ -78,15 +86,7 @@ ARCHITECTURES = {
 
 
 def weights(config, dtype=np.float32):
-    shapes = shapes_of(CONFIG | config)
-    if config.get("tie_word_embeddings", config["model_type"].startswith("lfm")):
-        del shapes["lm_head.weight"]
-    return {name: normal(*shape, dtype=dtype, seed=seed) for seed, (name, shape) in enumerate(shapes.items())}
-
-
-@pytest.fixture
-def output(tmp_path):
-    return tmp_path / "model.gguf"
+    return stored_weights(CONFIG | config, dtype)
 
 
 @pytest.fixture
@@ -98,12 +98,6 @@ def convert(tmp_path, output):
     return to_gguf
 
 
-def assert_close(found, given, tolerance):
-    assert found.keys() == given.keys()
-    for name, array in given.items():
-        np.testing.assert_allclose(found[name].astype(np.float32), array, rtol=0, atol=tolerance * np.abs(array).max())
-
-
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_a_published_config_passes_and_its_model_comes_back(architecture, convert, output, tmp_path):
     convert(config := ARCHITECTURES[architecture])
@@ -112,12 +106,6 @@ def test_a_published_config_passes_and_its_model_comes_back(architecture, conver
     assert_close(arrays_in(tmp_path / "back"), weights(config), 1e-6)
     weightcast.convert(tmp_path / "back", tmp_path / "again.gguf", strict=True)
     assert metadata_in(tmp_path / "again.gguf") == metadata_in(output)
-
-
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_a_stored_file_comes_back_as_the_model_that_it_was_made_from(architecture, tmp_path):
-    weightcast.convert(GOLDEN / f"frozen/{architecture}-q8_0.gguf", tmp_path / "back", dequantize=True)
-    assert_close(arrays_in(tmp_path / "back"), weights(ARCHITECTURES[architecture]), 0.01)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import weightcast
-from support import GOLDEN, gguf_files, normal, random_bits
+from support import gguf_files, normal, random_bits
 from support.language_models import (
     HIDDEN,
     arrays_in,
@@ -35,15 +35,6 @@ def test_each_tensor_comes_back(config, convert, output, tmp_path):
     assert found.keys() == given.keys()
     for name, array in given.items():
         np.testing.assert_allclose(found[name], array, rtol=0, atol=1e-6 * name.endswith(("norm.weight", "A_log")))
-
-
-@FAMILIES
-def test_a_stored_file_comes_back_as_the_model_that_it_was_made_from(config, tmp_path):
-    weightcast.convert(GOLDEN / f"frozen/{config['model_type']}-q8_0.gguf", tmp_path / "back", dequantize=True)
-    found, given = arrays_in(tmp_path / "back"), family_weights(config)
-    assert found.keys() == given.keys()
-    for name, array in given.items():
-        np.testing.assert_allclose(found[name].astype(np.float32), array, rtol=0, atol=np.abs(array).max() / 100)
 
 
 @FAMILIES

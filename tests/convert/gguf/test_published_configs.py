@@ -39,6 +39,12 @@ def test_a_field_that_changes_nothing_passes_in_silence(case):
     assert warnings_of(*QUIET[case]) == []
 
 
+def test_modernbert_has_its_bases_only_under_its_own_names():
+    config = {"global_rope_theta": 9000.0, "rope_theta": 300.0, "rope_local_base_freq": 50.0}
+    keys = describe(Fields(config, family_named("modernbert"))).keys
+    assert (keys["rope.freq_base"], keys["rope.freq_base_swa"]) == (9000, 10000)
+
+
 def test_chunked_attention_for_long_texts_is_only_a_warning():
     [found] = warnings_of("qwen2", {"dual_chunk_attention_config": {"chunk_size": 262144, "local_size": 8192}})
     assert "'dual_chunk_attention_config'" in found

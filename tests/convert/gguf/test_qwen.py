@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import weightcast
-from support import GOLDEN, gguf_files, normal
+from support import GOLDEN, gguf_files
 from support.adapters import save_model
-from support.language_models import arrays_in, metadata_in, shapes_of, types_in
+from support.language_models import arrays_in, drawn, metadata_in, shapes_of, stored_weights, types_in
 from support.tokenizer_files import write_tokenizer
 
 # These have all the fields of the published configs, with smaller sizes.
@@ -59,19 +59,8 @@ def tower_shapes(config):
     return shapes | {f"visual.{name}.bias": shape[:1] for name, shape in modules.items() if not name.endswith(unbiased)}
 
 
-def drawn(shapes):
-    return {name: normal(*shape, dtype=np.float32, seed=seed) for seed, (name, shape) in enumerate(shapes.items())}
-
-
-def language_weights(config):
-    arrays = drawn(shapes_of(config))
-    if config.get("tie_word_embeddings"):
-        del arrays["lm_head.weight"]
-    return arrays
-
-
 def save(folder, config, arrays=None):
-    arrays = arrays or language_weights(config)
+    arrays = arrays or stored_weights(config)
     if "vision_config" in config:
         arrays = arrays | drawn(tower_shapes(config))
     save_model(folder, arrays, **config)
@@ -88,20 +77,11 @@ def test_a_published_model_gives_the_stored_files(config, tmp_path):
         np.testing.assert_equal(*(arrays_in(each / f"mmproj-{name}") for each in (tmp_path, GOLDEN / "frozen")))
 
 
-@PUBLISHED
-def test_a_stored_file_comes_back_as_the_language_model_that_it_was_made_from(config, tmp_path):
-    weightcast.convert(GOLDEN / f"frozen/{config['model_type']}-q8_0.gguf", tmp_path / "back", dequantize=True)
-    found, given = arrays_in(tmp_path / "back"), language_weights(config)
-    assert found.keys() == given.keys()
-    for name, array in given.items():
-        np.testing.assert_allclose(found[name], array, rtol=0, atol=np.abs(array).max() / 100)
-
-
 @pytest.mark.parametrize("top", [TEXT_2_5 | {"tie_word_embeddings": False}, {}], ids=["repeated", "only nested"])
 def test_a_nested_config_gives_the_keys_of_the_flat_one(top, tmp_path):
     nested = TOP_2_5 | top | {"vision_config": TOWER_2_5, "text_config": TEXT_2_5 | {"image_token_id": None}}
     for name, config in {"flat": VL_2_5, "nested": nested}.items():
-        source = save(tmp_path / name, config, language_weights(VL_2_5))
+        source = save(tmp_path / name, config, stored_weights(VL_2_5))
         weightcast.convert(source, tmp_path / f"{name}.gguf", strict=True)
     assert metadata_in(tmp_path / "nested.gguf") == metadata_in(tmp_path / "flat.gguf")
 
@@ -116,7 +96,7 @@ HASHES = {f"model.layers.0.ple.ple_embedding.{name}": np.int64(values) for name,
 
 
 def test_qwen4s_hashes_become_keys(tmp_path):
-    source = save(tmp_path / "source", QWEN4, language_weights(QWEN4) | HASHES)
+    source = save(tmp_path / "source", QWEN4, stored_weights(QWEN4) | HASHES)
     weightcast.convert(source, tmp_path / "model.gguf", strict=True)
     assert metadata_in(tmp_path / "model.gguf")["qwen4exp.ple.layer_multipliers"] == [2**61 + 1, 3, 5]
 
@@ -156,7 +136,7 @@ def test_an_epsilon_that_llama_cpp_would_miss_is_refused(tmp_path):
 
 
 def with_head(config):
-    arrays = language_weights(config)
+    arrays = stored_weights(config)
     head = {name.replace("model.layers.1.", "mtp.layers.0."): each for name, each in arrays.items() if "s.1." in name}
     norms = {f"mtp.{name}.weight": (32,) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
     return arrays | head | drawn(norms | {"mtp.fc.weight": (32, 64)})

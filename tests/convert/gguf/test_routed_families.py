@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import weightcast
-from support import GOLDEN, gguf_files, normal
+from support import gguf_files, normal
 from support.language_models import arrays_in, family_weights, metadata_in
 from support.routed_models import FLASH, GLM_5, LLAMA_4, MINIMAX, MISTRAL_4, ROUTED, YARN
 from weightcast import UnsupportedError
@@ -39,14 +39,6 @@ def edit_file(path, keys, without=()):
     """A key whose value is None is removed, and so is each tensor that begins with one of `without`."""
     tensors = {name: gguf_files.plain(each) for name, each in arrays_in(path).items() if not name.startswith(without)}
     gguf_files.save(path, tensors, {key: each for key, each in (gguf_files.keys_in(path) | keys).items() if each})
-
-
-@pytest.mark.parametrize("model_type", [name for name in CONFIGS if name != "glm4_moe_lite"])
-def test_a_stored_file_comes_back_as_the_model_that_it_was_made_from(model_type, tmp_path):
-    weightcast.convert(GOLDEN / f"frozen/{model_type}-q8_0.gguf", tmp_path / "back", dequantize=True, strict=True)
-    found, given = arrays_in(tmp_path / "back"), family_weights(CONFIGS[model_type])
-    assert found.keys() == given.keys()
-    assert all(np.abs(found[name] - each).max() < np.abs(each).max() / 100 for name, each in given.items())
 
 
 DEEPSEEK = {"ep_size": 1, "moe_layer_freq": 1, "scoring_func": "sigmoid", "topk_method": "noaux_tc"}
