@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from weightcast.families import parts
-from weightcast.families.family import Fields, Spec
+from weightcast.families.family import EXPERT, Fields, Spec
 from weightcast.families.known.common import mamba2
 from weightcast.families.roles import Kind, Role
-from weightcast.families.rules import Rule, Split
+from weightcast.families.rules import Inverse, Rule, Split
 from weightcast.runtimes.llama_cpp.keys import (
     EXPERT_COUNTS,
     MODEL_TYPE_KEY,
@@ -38,6 +38,13 @@ def _attention(config: Fields) -> Iterator[Spec]:
     frame, inputs = parts.frame(config), parts.queries_keys_values(config)
     yield from (*frame, *inputs)
     yield from map(parts.bias, [*inputs, frame[1]] if config.get("attention_bias") else ())
+
+
+def _single_experts(config: Fields) -> Iterator[Rule]:
+    """To be quantised, the experts are made into ordinary linear layers, which vLLM loads."""
+    gate, up, down = (f"{_MOE}.experts.{EXPERT}.{name}_proj.weight" for name in ("gate", "up", "down"))
+    yield Rule([gate, up], f"{_MOE}.input_linear.weight", [Inverse(Split(1, [config.count("intermediate_size")] * 2))])
+    yield Rule(down, f"{_MOE}.output_linear.weight")
 
 
 def _experts(config: Fields) -> Iterator[Spec]:
@@ -207,6 +214,7 @@ _WITH_EXPERTS = _DENSE._replace(
     model_class="GraniteMoeForCausalLM",
     layer=lambda config, number: [*_attention(config), *_experts(config)],
     defaults={**_DENSE.defaults, "num_local_experts": 8, "num_experts_per_tok": 2},
+    in_memory=_single_experts,
     # transformers 5 has these names in memory.
     spellings={
         **parts.DECODER.spellings,
