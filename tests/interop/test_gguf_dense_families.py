@@ -1,4 +1,4 @@
-"""SmolLM3, OLMo 2 and 3, Cohere 2, Seed-OSS and Apertus, in llama.cpp and back."""
+"""The plain dense families, such as SmolLM3, OLMo, Cohere 2 and Apertus, in llama.cpp and back."""
 
 import pytest
 import torch
@@ -15,6 +15,7 @@ OWN_BASE = {"rope_type": "default", "rope_theta": 300.0}
 CASES = {
     "smollm3": ("smollm3", {"num_hidden_layers": 9}),
     "smollm3-yarn": ("smollm3", {"num_hidden_layers": 4, "rope_scaling": YARN, "tie_word_embeddings": False}),
+    "mistral-uneven-width": ("mistral", {"num_attention_heads": 6, "head_dim": 16, "sliding_window": None}),
     "olmo2": ("olmo2", {}),
     "olmo2-tied-yarn": ("olmo2", {"tie_word_embeddings": True, "num_key_value_heads": 4, "rope_scaling": YARN}),
     "olmo3": ("olmo3", WINDOWS),

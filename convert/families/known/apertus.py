@@ -16,7 +16,7 @@ _IN_KEYS = [
     for name, shape in _NUMBERS.items()
 ]
 _USUAL_ROPE = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 8192}
-_USUAL_ROPE |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_USUAL_ROPE |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 12e6}
 
 
 def _layer(config: Fields, number: int) -> Iterator[Spec]:

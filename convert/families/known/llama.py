@@ -1,10 +1,19 @@
 """Llama, Mistral and Mixtral, which are one architecture to llama.cpp."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from weightcast.families import parts
 from weightcast.families.family import Fields, Spec
-from weightcast.runtimes.llama_cpp.keys import EXPERT_COUNTS, USUAL_COUNTS, Architecture
+from weightcast.runtimes.llama_cpp.keys import (
+    EXPERT_COUNTS,
+    MODEL_TYPE_KEY,
+    USUAL_COUNTS,
+    Architecture,
+    Description,
+    Keys,
+    ReadVector,
+)
 from weightcast.runtimes.llama_cpp.settings.attention import IgnoredWindow
 from weightcast.runtimes.llama_cpp.settings.rope import Rope
 
@@ -21,6 +30,17 @@ def llama_layer(config: Fields, number: int) -> Iterator[Spec]:
 def _mixtral_layer(config: Fields, number: int) -> Iterator[Spec]:
     yield from (*parts.frame(config), *parts.queries_keys_values(config))
     yield from parts.experts(config, config.count("intermediate_size"), *_MIXTRAL_EXPERTS)
+
+
+class _UnevenWidth:
+    """transformers refuses a Llama whose width is no multiple of its heads, so such a model must stay a Mistral."""
+
+    def to_keys(self, fields: Fields, description: Description) -> None:
+        if fields.count("hidden_size") % fields.count("num_attention_heads"):
+            description.recorded[MODEL_TYPE_KEY] = fields.family.language_type
+
+    def to_fields(self, keys: Keys, read_vector: ReadVector, config: dict[str, Any]) -> None:
+        config.setdefault("sliding_window", None)
 
 
 _ARCHITECTURE = Architecture(
@@ -53,7 +73,7 @@ FAMILIES = (
         model_type="mistral",
         model_class="MistralForCausalLM",
         defaults=_MISTRAL_DEFAULTS | {"sliding_window": 4096},
-        layouts=[_ARCHITECTURE],
+        layouts=[_ARCHITECTURE._replace(steps=[_UnevenWidth(), *_ARCHITECTURE.steps])],
     ),
     parts.DECODER._replace(
         model_type="mixtral",

@@ -45,6 +45,10 @@ def test_modernbert_has_its_bases_only_under_its_own_names():
     assert (keys["rope.freq_base"], keys["rope.freq_base_swa"]) == (9000, 10000)
 
 
+def test_apertus_without_a_section_for_rope_has_the_base_of_the_usual_section():
+    assert describe(Fields({"rope_theta": 300.0}, family_named("apertus"))).keys["rope.freq_base"] == 12e6
+
+
 def test_chunked_attention_for_long_texts_is_only_a_warning():
     [found] = warnings_of("qwen2", {"dual_chunk_attention_config": {"chunk_size": 262144, "local_size": 8192}})
     assert "'dual_chunk_attention_config'" in found

@@ -58,7 +58,7 @@ class IgnoredWindow(NamedTuple):
     def to_fields(self, keys: Keys, read_vector: ReadVector, config: dict[str, Any]) -> None:
         if self.is_recorded:
             config["sliding_window"] = keys.count(WINDOW_KEY) if keys.get(WINDOW_KEY) else None
-        if keys.get(MODEL_TYPE_KEY) is None:
+        if keys.get(FULL_LENGTH_KEY) is None:
             return
         config["sliding_window"] = keys.count(WINDOW_KEY)
         config["max_position_embeddings"] = max(keys.count(FULL_LENGTH_KEY), config["max_position_embeddings"])
