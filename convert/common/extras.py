@@ -16,6 +16,7 @@ EXTRAS = {
     "remote": Extra("s3://, gs://, az:// and hf:// paths", {"obstore": "0.12.1", "huggingface_hub": "0.20"}),
     "aws": Extra("AWS profiles and SSO", {"boto3": "1.34"}),
     "cluster": Extra("tasks on a Dask cluster", {"distributed": "2024.1"}),
+    "tune": Extra("searches for scales", {"numba": "0.61"}),
 }
 
 

@@ -32,7 +32,9 @@ IQ4_XS = BlockType("IQ4_XS", 256, 136)
 MXFP4 = BlockType("MXFP4", 32, 17)
 
 ENCODABLE = (Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K)
-DECODABLE = (*ENCODABLE, Q2_K, Q3_K, IQ4_NL, IQ4_XS, MXFP4)
+# Only the search for scales writes these.
+SEARCHED = (Q2_K, Q3_K, IQ4_NL, IQ4_XS, MXFP4)
+DECODABLE = (*ENCODABLE, *SEARCHED)
 
 # The numbers that are missing here are retired, or belong to types that ggml only computes with.
 TYPES: Mapping[int, DType | BlockType] = {

@@ -1,7 +1,7 @@
 """The numpy authority for encoding GGUF's blocks.
 
 As in the C kernels, where each run of 32 values has a lane of a vector, an array of values has one run or group in each
-column. An encoder returns its blocks, one in each row, and the values that they stand for.
+column. An encoder returns the fields of its blocks, and the values that they stand for.
 
 The scales of Q4_K, Q5_K and Q6_K are searched for. Each try rounds a group's values to an even grid, and then fits the
 grid to those codes by least squares, with ggml's weights. The tries work on 16-bit whole numbers: a vector holds twice
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from weightcast.formats.dtypes.blocks import Q4_0, Q4_1, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, BlockType
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.ops.quantization.findings import Distortion
+from weightcast.formats.ops.quantization.gguf_layouts import Fields, laid_out
 
 _Array = NDArray[Any]
 
@@ -176,7 +177,7 @@ def _encode_spans(weights: _Array, block_type: BlockType) -> tuple[_Array, Disto
     squares = _sum_squares(values)
     is_unfit, is_finite = ~(squares < _UNFIT_SQUARES), np.isfinite(values).all(axis=0)
     values[:, is_unfit] = squares[is_unfit] = 0
-    blocks, restored = _encode_runs(values, squares, block_type)
+    fields, restored = _encode_runs(values, squares, block_type)
 
     def of_spans(sums: _Array) -> _Array:
         total: _Array = reduce(np.add, sums.reshape(-1, _SPAN // len(values)).T)
@@ -189,7 +190,8 @@ def _encode_spans(weights: _Array, block_type: BlockType) -> tuple[_Array, Disto
     # A scale that overflows F16 makes the error infinite or NaN.
     fits = np.isfinite(errors)
     faults = Distortion(0, 0, not is_finite.all(), bool((is_unfit & is_finite).any() or not fits.all()))
-    return blocks, Distortion.of_sums(errors[fits].tolist(), squares[fits].tolist()).plus(faults)
+    distortion = Distortion.of_sums(errors[fits].tolist(), squares[fits].tolist()).plus(faults)
+    return laid_out(fields, block_type), distortion
 
 
 def _sum_squares(values: _Array) -> _Array:
@@ -199,7 +201,7 @@ def _sum_squares(values: _Array) -> _Array:
     return total
 
 
-def _encode_runs(values: _Array, squares: _Array, block_type: BlockType) -> tuple[_Array, _Array]:
+def _encode_runs(values: _Array, squares: _Array, block_type: BlockType) -> tuple[Fields, _Array]:
     if block_type == Q8_0:
         return _q8_0(values)
     if block_type == Q6_K:
@@ -210,18 +212,12 @@ def _encode_runs(values: _Array, squares: _Array, block_type: BlockType) -> tupl
     return _centred(values, top) if block_type in (Q4_0, Q5_0) else _from_least(values, top)
 
 
-def _stored(scales: _Array) -> tuple[_Array, _Array]:
-    """The bytes of these scales as F16, and the values of those."""
-    halves = scales.astype(np.float16)
-    return halves[:, None].view(np.uint8), halves.astype(np.float32)
+def _as_stored(scales: _Array) -> _Array:
+    return scales.astype(np.float16).astype(np.float32)
 
 
-def _packed(fields: _Array, bits: int, run: int) -> _Array:
-    """Each `run` fields of a row go to as many bytes, and the next ones to the higher bits of the same bytes."""
-    shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
-    placed = (fields.reshape(len(fields), -1, len(shifts), run) & (1 << bits) - 1) << shifts
-    packed: _Array = np.bitwise_or.reduce(placed, axis=2).reshape(len(fields), -1)
-    return packed
+def _in_order(codes: _Array) -> _Array:
+    return codes.T.astype(np.uint8).ravel()
 
 
 def _truncated(unrounded: _Array, steps: _Array) -> _Array:
@@ -229,61 +225,40 @@ def _truncated(unrounded: _Array, steps: _Array) -> _Array:
     return np.where(np.isinf(inverse(steps)), np.float32(0), np.trunc(unrounded))
 
 
-def _q8_0(values: _Array) -> tuple[_Array, _Array]:
+def _q8_0(values: _Array) -> tuple[Fields, _Array]:
     steps = np.abs(values).max(axis=0) / 127
     scaled = values * inverse(steps)
     codes = _truncated(scaled + np.copysign(_JUST_UNDER_HALF, scaled), steps)
-    step_bytes, steps = _stored(steps)
-    return np.hstack([step_bytes, codes.T.astype(np.int8).view(np.uint8)]), steps * codes
+    return Fields(_in_order(codes + 127), steps), _as_stored(steps) * codes
 
 
-def _small_codes(codes: _Array, top: int) -> list[_Array]:
-    rows = codes.T.astype(np.uint8)
-    return [_packed(rows, 4, 16)] if top == 15 else [_packed(rows >> 4, 1, 1), _packed(rows, 4, 16)]
-
-
-def _centred(values: _Array, top: int) -> tuple[_Array, _Array]:
+def _centred(values: _Array, top: int) -> tuple[Fields, _Array]:
     """Q4_0 and Q5_0."""
     middle = (top + 1) // 2
     peaks = np.take_along_axis(values, np.abs(values).argmax(axis=0)[None], axis=0)[0]
     # Adding 0 turns -0 into 0.
     steps = (peaks + 0) / -middle
     codes = np.minimum(_truncated(values * inverse(steps) + (middle + 0.5), steps), top)
-    step_bytes, steps = _stored(steps)
-    return np.hstack([step_bytes, *_small_codes(codes, top)]), steps * (codes - middle)
+    return Fields(_in_order(codes), steps), _as_stored(steps) * (codes - middle)
 
 
-def _from_least(values: _Array, top: int) -> tuple[_Array, _Array]:
+def _from_least(values: _Array, top: int) -> tuple[Fields, _Array]:
     """Q4_1 and Q5_1. Of 0 and -0, the first counts as both the least and the greatest."""
     least, most = np.take_along_axis(values, np.stack([values.argmin(axis=0), values.argmax(axis=0)]), axis=0)
     steps = (most - least) / top
     codes = np.minimum(_truncated((values - least) * inverse(steps) + 0.5, steps), top)
-    (step_bytes, steps), (least_bytes, least) = _stored(steps), _stored(least)
-    return np.hstack([step_bytes, least_bytes, *_small_codes(codes, top)]), steps * codes + least
+    return Fields(_in_order(codes), steps, least), _as_stored(steps) * codes + _as_stored(least)
 
 
-def _q4_k_or_q5_k(values: _Array, squares: _Array, top: int) -> tuple[_Array, _Array]:
+def _q4_k_or_q5_k(values: _Array, squares: _Array, top: int) -> tuple[Fields, _Array]:
     step_units, scales, drop_units, drop_scales = steps_and_drops(values, squares, top)
     steps, drops = step_units.repeat(8) * scales, drop_units.repeat(8) * drop_scales
     codes = np.rint(clamped((values + drops) * inverse(steps), 0, top))
-    first, second = (each.astype(np.uint8).reshape(-1, 8) for each in (scales, drop_scales))
-    rows = codes.T.astype(np.uint8).reshape(-1, _SPAN)
-    fields = [
-        _stored(step_units)[0],
-        _stored(drop_units)[0],
-        first[:, :4] | first[:, 4:] >> 4 << 6,
-        second[:, :4] | second[:, 4:] >> 4 << 6,
-        first[:, 4:] & 15 | second[:, 4:] << 4,
-        *([_packed(rows >> 4, 1, 32)] if top == 31 else []),
-        _packed(rows, 4, 32),
-    ]
-    return np.hstack(fields), steps * codes - drops
+    return Fields(_in_order(codes), scales, drop_scales, step_units, drop_units), steps * codes - drops
 
 
-def _q6_k(values: _Array) -> tuple[_Array, _Array]:
+def _q6_k(values: _Array) -> tuple[Fields, _Array]:
     units, scales = signed_steps(values.T.reshape(-1, 16).T.copy())
     steps = (units.repeat(16) * scales).reshape(-1, 2).T.repeat(16, axis=0)
     levels = np.rint(clamped(values * inverse(steps), -32, 31))
-    rows = (levels + 32).T.astype(np.uint8).reshape(-1, _SPAN)
-    scale_bytes = scales.astype(np.int8).view(np.uint8).reshape(-1, 16)
-    return np.hstack([_packed(rows, 4, 64), _packed(rows >> 4, 2, 32), scale_bytes, _stored(units)[0]]), steps * levels
+    return Fields(_in_order(levels + 32), scales, scale_units=units), steps * levels

@@ -1,0 +1,324 @@
+"""The search itself, which numba compiles once for all recipes.
+
+Sixteen groups are searched together, one in each lane. A tile holds their values: first each group's first, and so on.
+For each group, the search
+1. rounds the weights to the grid of each try, fits that grid to those levels by weighted least squares, and keeps the
+   best fit;
+2. rounds that scale and offset to numbers that can be stored, and judges those and their neighbours by the true error;
+3. chooses the levels for what will be stored.
+"""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import numba
+
+from weightcast.formats.ops.quantization.search.lanes import (
+    COUNT,
+    Lanes,
+    exponent,
+    filled,
+    greater,
+    lesser,
+    load,
+    partner,
+    power_of_two,
+    square_root,
+    store,
+    store_bytes,
+    transpose,
+    where,
+)
+from weightcast.formats.ops.quantization.search.recipes import (
+    DROP,
+    F16,
+    FREE_OFFSET,
+    IQ4_LEVELS,
+    NO_OFFSET,
+    ZERO_POINT,
+    Form,
+    Numbers,
+)
+
+_Array = Any
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Nothing here allocates, so counting references would only cost time.
+OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+# For each tile, `search` gives a vector of each of these. The two sums of squares are in units of the peak's square.
+SCALE, OFFSET, SCALE_UNIT, OFFSET_UNIT, PEAK, SQUARED_ERROR, SQUARED_WEIGHTS = range(7)
+FIELDS = 7
+
+_INFINITY = float("inf")
+_TINY = 2.0**-120
+# Adding this many gaps to a smaller number, and taking them away again, rounds it to a whole number of gaps.
+_ROUNDER = 1.5 * 2.0**23
+# No column counts for less than this part of the most important in its group, so an unseen one still gets a fair level.
+_LEAST_IMPORTANCE = 2.0**-22
+_IQ4_MIDDLES = tuple((low + high) / 2 for low, high in pairwise(IQ4_LEVELS))
+
+
+def _inlined(function: _Function) -> _Function:
+    compiled: _Function = numba.njit(function, forceinline=True, no_cpython_wrapper=True, **OPTIONS)
+    return compiled
+
+
+@_inlined
+def _inverse(values: Lanes) -> Lanes:
+    return where(abs(values) > _TINY, 1.0 / values, 0.0)
+
+
+@_inlined
+def _gap(values: Lanes, numbers: Numbers) -> Lanes:
+    return greater(power_of_two(values) * numbers.precision, numbers.finest)
+
+
+@_inlined
+def _nearest(values: Lanes, numbers: Numbers) -> Lanes:
+    if numbers.is_iq4:
+        level = filled(numbers.low)
+        for number in range(15):
+            level = where(values > _IQ4_MIDDLES[number], IQ4_LEVELS[number + 1], level)
+        return level
+    values = lesser(greater(values, numbers.low), numbers.high)
+    if numbers.precision == 0:
+        return values + _ROUNDER - _ROUNDER
+    rounder = _gap(values, numbers) * _ROUNDER
+    return values + rounder - rounder
+
+
+@_inlined
+def _neighbour(values: Lanes, numbers: Numbers, turn: int, above: int) -> Lanes:
+    """Turn 0 gives the nearest number, the next turns those `above` it, and later ones those below."""
+    nearest = _nearest(values, numbers)
+    if turn <= above:
+        return _nearest(nearest + _gap(nearest, numbers) * turn, numbers)
+    # The gaps below a power of two are smaller.
+    return _nearest(nearest - _gap(nearest * 0.999, numbers) * (turn - above), numbers)
+
+
+@_inlined
+def _code(level: Lanes, levels: Numbers) -> Lanes:
+    """A float's own bits, or else the level's place among all levels."""
+    if levels.is_iq4:
+        code = filled(0.0)
+        for number in range(15):
+            code = where(level > _IQ4_MIDDLES[number], number + 1, code)
+        return code
+    if levels.precision == 0:
+        return level - levels.low
+    gap = _gap(level, levels)
+    doublings = exponent(gap) - exponent(filled(levels.finest))
+    return abs(level) / gap + doublings / levels.precision + where(level < 0.0, 8 if levels.high < 8 else 128, 0.0)
+
+
+@_inlined
+def _fit(x: _Array, weights: _Array, total: Lanes, scale: Lanes, offset: Lanes, form: Form) -> tuple[Lanes, ...]:
+    """Round to this grid. Return the scale and offset that best suit those levels, their RMS error and the mean level.
+
+    The sums are over what rounding left, since a difference of sums over the weights would drown a fine grid's error.
+    """
+    inverse = _inverse(scale)
+    sum_q = sum_r = sum_qq = sum_qr = sum_rr = filled(0.0)
+    has_offset = form.offset_kind != NO_OFFSET
+    for at in range(0, form.width * COUNT, COUNT):
+        place = (load(x, at) - offset if has_offset else load(x, at)) * inverse
+        level = _nearest(place, form.levels)
+        rest = place - level
+        weighted_level, weighted_rest = load(weights, at) * level, load(weights, at) * rest
+        sum_qq += weighted_level * level
+        sum_qr += weighted_level * rest
+        sum_rr += weighted_rest * rest
+        if has_offset:
+            sum_q += weighted_level
+            sum_r += weighted_rest
+    # The fit is `rest = stretch * level + shift`.
+    zero = -offset * inverse
+    if form.offset_kind == ZERO_POINT:
+        stretch = (sum_qr - zero * sum_r) * _inverse(sum_qq - zero * (sum_q + sum_q - zero * total))
+        shift = -stretch * zero
+    else:
+        shift = filled(0.0)
+        if has_offset:
+            spread = total * sum_qq - sum_q * sum_q
+            shift = where(spread > total * sum_qq * 2.0**-18, (sum_qq * sum_r - sum_q * sum_qr) / spread, sum_r / total)
+        if form.offset_kind == DROP:
+            shift = lesser(shift, zero)
+        stretch = (sum_qr - shift * sum_q) * _inverse(sum_qq)
+    error = (
+        sum_rr + stretch * (stretch * sum_qq + 2.0 * (shift * sum_q - sum_qr)) + shift * (shift * total - 2.0 * sum_r)
+    )
+    rms = square_root(greater(error, sum_rr * 2.0**-20)) * abs(scale)
+    return scale + scale * stretch, offset + scale * shift, rms, sum_q / total
+
+
+@_inlined
+def _best_fit(x: _Array, weights: _Array, weighed: tuple[Lanes, ...], form: Form, tries: _Array) -> tuple[Lanes, ...]:
+    total, least, most = weighed
+    if form.offset_kind == NO_OFFSET:
+        peak = where(-least > most, least, most)
+        least, most = filled(0.0), peak if form.scales.low < 0 else abs(peak)
+    elif form.offset_kind != FREE_OFFSET:
+        least = lesser(least, 0.0)
+        most = greater(most, 0.0) if form.offset_kind == ZERO_POINT else most
+    best_scale, best_offset, best_mean, best_error = filled(0.0), least, filled(0.0), filled(_INFINITY)
+    for turn in range(len(tries) + form.refinements):
+        scale, offset = best_scale, best_offset
+        if turn < len(tries):
+            scale = (most - least) / (tries[turn, 1] - tries[turn, 0])
+            offset = least - scale * tries[turn, 0]
+            if form.offset_kind == ZERO_POINT:
+                offset = -scale * _nearest(-offset * _inverse(scale), form.offsets)
+            elif form.offset_kind == DROP:
+                offset = lesser(offset, 0.0)
+        scale, offset, error, mean = _fit(x, weights, total, scale, offset, form)
+        is_better = error < best_error
+        best_scale, best_offset = where(is_better, scale, best_scale), where(is_better, offset, best_offset)
+        best_mean, best_error = where(is_better, mean, best_mean), lesser(error, best_error)
+    return best_scale, best_offset, best_mean
+
+
+@_inlined
+def _shared_unit(values: Lanes, numbers: Numbers, sharing: int) -> Lanes:
+    """The F16 in which the value of greatest magnitude among these groups is the number of greatest magnitude."""
+    least, most, distance = values, values, 1
+    while distance < sharing:
+        least, most = lesser(least, partner(least, distance)), greater(most, partner(most, distance))
+        distance *= 2
+    unit = where(-least > most, least, most) / numbers.low if numbers.low < 0 else greater(most, 0.0) / numbers.high
+    # Small units are subnormal, and rounding those towards zero would clip the largest weights.
+    rounded = _nearest(abs(unit), F16)
+    rounded = where(rounded < abs(unit) * 0.998, rounded + F16.finest, rounded)
+    return where(unit < 0.0, -rounded, rounded)
+
+
+@_inlined
+def _true_error(x: _Array, weights: _Array, scale: Lanes, offset: Lanes, form: Form) -> Lanes:
+    inverse, error = _inverse(scale), filled(0.0)
+    for at in range(0, form.width * COUNT, COUNT):
+        value = load(x, at) - offset
+        rest = value - _nearest(value * inverse, form.levels) * scale
+        error += load(weights, at) * rest * rest
+    return error
+
+
+@_inlined
+def _best_stored(x: _Array, weights: _Array, fit: tuple[Lanes, ...], form: Form, unit: float) -> tuple[Lanes, ...]:
+    """The stored scale and offset, and their units."""
+    scale, offset, mean_level = fit
+    scale_unit = _shared_unit(scale, form.scales, form.sharing) if form.sharing > 1 else filled(unit)
+    offset_unit = -_shared_unit(-offset, form.offsets, form.sharing) if form.offset_kind == DROP else filled(1.0)
+    wanted = scale * _inverse(scale_unit)
+    best_scale, best_offset, best_error = _nearest(wanted, form.scales), filled(0.0), filled(_INFINITY)
+    is_judged = form.below + form.above + form.offset_reach > 0
+    for turn in range(1 + form.above + form.below):
+        stored_scale = _neighbour(wanted, form.scales, turn, form.above)
+        step = stored_scale * scale_unit
+        if form.offset_kind == ZERO_POINT:
+            offset_unit = -step
+        # The offset makes up for the change of scale at the mean level.
+        wanted_offset = (offset + (scale - step) * mean_level) * _inverse(offset_unit)
+        for offset_turn in range(1 + 2 * form.offset_reach):
+            stored_offset = _neighbour(wanted_offset, form.offsets, offset_turn, form.offset_reach)
+            error = _true_error(x, weights, step, stored_offset * offset_unit, form) if is_judged else filled(0.0)
+            # A huge error is infinite, and the first candidate must be taken even so.
+            is_better = error < best_error if turn + offset_turn else filled(0.0) < 1.0
+            best_scale, best_offset = (
+                where(is_better, stored_scale, best_scale),
+                where(is_better, stored_offset, best_offset),
+            )
+            best_error = lesser(error, best_error)
+    return best_scale, best_offset, scale_unit, offset_unit
+
+
+@_inlined
+def _weigh(x: _Array, weights: _Array, width: int, is_guess: bool) -> tuple[Lanes, ...]:
+    """Turn importance into weights. Return their sum, and the least and greatest values."""
+    least = most = load(x, 0)
+    heaviest = squares = total = filled(0.0)
+    for at in range(0, width * COUNT, COUNT):
+        least, most = lesser(load(x, at), least), greater(load(x, at), most)
+        heaviest = greater(load(weights, at), heaviest)
+    zoom, lightener = _inverse(greater(-least, most)), _inverse(heaviest)
+    for at in range(0, width * COUNT * is_guess, COUNT):
+        value = load(x, at) * zoom
+        squares += value * value
+    mean_square = squares / width
+    for at in range(0, width * COUNT, COUNT):
+        weight = load(weights, at) * lightener
+        if is_guess:
+            value = load(x, at) * zoom
+            weight = weight * square_root(mean_square + value * value)
+        weight = greater(weight, _LEAST_IMPORTANCE)
+        store(weights, at, weight)
+        total += weight
+    return total, least, most
+
+
+@_inlined
+def _round(x: _Array, restored: _Array, step: Lanes, start: Lanes, form: Form) -> tuple[Lanes, ...]:
+    """Replace the values by their codes. Return the peak, and the two sums of squares."""
+    peak = errors = squares = filled(0.0)
+    for at in range(0, form.width * COUNT, COUNT):
+        peak = greater(abs(load(x, at)), peak)
+    inverse, zoom = _inverse(step), 1.0 / greater(peak, _TINY)
+    for at in range(0, form.width * COUNT, COUNT):
+        value = load(x, at)
+        level = _nearest((value - start) * inverse, form.levels)
+        store(restored, at, level * step + start)
+        store(x, at, _code(level, form.levels))
+        rest, value = (value - load(restored, at)) * zoom, value * zoom
+        errors += rest * rest
+        squares += value * value
+    return greater(peak, _TINY), errors, squares
+
+
+def search(
+    values: _Array,
+    importance: _Array,
+    importance_starts: _Array,
+    is_guess: bool,
+    form: Form,
+    tries: _Array,
+    unit: float,
+    scratch: _Array,
+    codes: _Array,
+    found: _Array,
+    restored: _Array,
+) -> None:
+    """Search whole tiles of groups. `scratch` holds two tiles, and `restored` is filled unless it is empty.
+
+    Without any tries, `found` has the scales and offsets already, and the values are only rounded.
+    """
+    width, size = form.width, form.width * COUNT
+    x, weights = scratch[:size], scratch[size:]
+    for tile in range(len(values) // size):
+        for column in range(0, width, COUNT):
+            for lane in range(COUNT):
+                at, group = (column + lane) * COUNT, tile * COUNT + lane
+                store(x, at, load(values, group * width + column))
+                store(weights, at, load(importance, importance_starts[group] + column))
+        for at in range(0, 2 * size, COUNT * COUNT):
+            transpose(scratch, at)
+
+        first = tile * FIELDS * COUNT
+        if len(tries):
+            fit = _best_fit(x, weights, _weigh(x, weights, width, is_guess), form, tries)
+            scale, offset, scale_unit, offset_unit = _best_stored(x, weights, fit, form, unit)
+        else:
+            scale, offset = load(found, first + SCALE * COUNT), load(found, first + OFFSET * COUNT)
+            scale_unit, offset_unit = filled(unit), filled(1.0)
+        step = scale * scale_unit
+        sums = _round(x, weights, step, offset * (-step if form.offset_kind == ZERO_POINT else offset_unit), form)
+        for field, result in enumerate((scale, offset, scale_unit, offset_unit, sums[0], sums[1], sums[2])):
+            store(found, first + field * COUNT, result)
+
+        for at in range(0, 2 * size if len(restored) else size, COUNT * COUNT):
+            transpose(scratch, at)
+        for column in range(0, width, COUNT):
+            for lane in range(COUNT):
+                at, to = (column + lane) * COUNT, tile * size + lane * width + column
+                store_bytes(codes, to, load(x, at))
+                if len(restored):
+                    store(restored, to, load(weights, at))
