@@ -26,6 +26,7 @@ _MOST_DESCRIPTORS = 256
 _READ_FLAGS = os.O_RDONLY | os.O_NONBLOCK
 
 _Result = TypeVar("_Result")
+_WRITE_SCRATCH = "write scratch data (--scratch-dir picks the folder)"
 
 # The descriptors that all sources of this process hold.
 _held: set[int] = set()
@@ -196,9 +197,21 @@ class ScratchFile(DescriptorSource):
             super().__init__(os.dup(file.fileno()), folder, 0)
 
     def write(self, data: bytes | memoryview) -> None:
-        with accessing("write scratch data (--scratch-dir picks the folder)", self.path):
+        with accessing(_WRITE_SCRATCH, self.path):
             write_all(self._descriptor, data)
         self.size += len(data)
+
+    def reserve(self, size: int) -> int:
+        """Leave room at the end for `write_at`, and say where it begins."""
+        self.size += size
+        return os.lseek(self._descriptor, size, os.SEEK_CUR) - size
+
+    def write_at(self, data: memoryview, offset: int) -> None:
+        """Threads may call this at once, and while another one appends."""
+        with accessing(_WRITE_SCRATCH, self.path):
+            while data:
+                count = os.pwrite(self._descriptor, data, offset)
+                data, offset = data[count:], offset + count
 
 
 def write_all(descriptor: int, data: bytes | bytearray | memoryview) -> None:

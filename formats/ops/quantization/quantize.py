@@ -64,22 +64,26 @@ class _Quantize(Kernel):
     def apply(self, out: memoryview, blocks: Blocks) -> Distortion | None:
         if not out:
             return None
-        grid, data = self.grid, blocks.inputs[0]
-        bands = -(-len(out) // grid.nbytes(self.part, grid.band_rows))
-        sums = blocks.work.borrow(_SUMS.size * bands if self.reports else 0)
         global_scale = bytes(blocks.tables[0].read_all(blocks.work)) if blocks.tables else b""
-        if native.enabled():
-            job = CASTABLE.index(grid.dtype), grid.method, self.part, grid.columns, grid.height, grid.width
-            largest = native.kernels.quantize_rows(out, sums, data, *job, global_scale, native.vectorized())
-        else:
-            from weightcast.formats.ops.quantization import portable_quantize
+        found = quantize_into(out, blocks.inputs[0], self.grid, self.part, blocks.work, global_scale)
+        return found if self.reports else None
 
-            largest = portable_quantize.quantize_rows(out, sums, data, grid, self.part, global_scale)
-        if not self.reports:
-            return None
-        pairs = sums.cast("d")
-        unfit = Distortion(0, 0, not math.isfinite(largest), not largest < TOO_LARGE[grid.dtype])
-        return Distortion.of_sums(pairs[::2], pairs[1::2]).plus(unfit)
+
+def quantize_into(
+    out: memoryview, data: memoryview, grid: Grid, part: QuantizedPart, work: Work, global_scale: bytes = b""
+) -> Distortion:
+    """Write one part for whole bands of rows. Only for the codes does the result have the sums of squares."""
+    bands = -(-len(out) // grid.nbytes(part, grid.band_rows))
+    sums = work.borrow(_SUMS.size * bands if part is QuantizedPart.CODES else 0)
+    if native.enabled():
+        job = CASTABLE.index(grid.dtype), grid.method, part, grid.columns, grid.height, grid.width
+        largest = native.kernels.quantize_rows(out, sums, data, *job, global_scale, native.vectorized())
+    else:
+        from weightcast.formats.ops.quantization import portable_quantize
+
+        largest = portable_quantize.quantize_rows(out, sums, data, grid, part, global_scale)
+    unfit = Distortion(0, 0, not math.isfinite(largest), not largest < TOO_LARGE[grid.dtype])
+    return Distortion.of_sums(sums.cast("d")[::2], sums.cast("d")[1::2]).plus(unfit) if sums else unfit
 
 
 @dataclass(frozen=True, slots=True)
