@@ -21,7 +21,7 @@ from weightcast.models import file_names
 from weightcast.models.config import CONFIG_NAME, Config, config_in, with_dtype
 from weightcast.models.model import Model
 from weightcast.transforms.base import Keeping, Outcome, PlanContext, is_kept
-from weightcast.transforms.runtime import runtime_for
+from weightcast.transforms.runtime import runtime_for, source_layout
 
 _BLOCK_NAME = r"(?i)i?q\d_"
 
@@ -177,10 +177,13 @@ class Cast(Keeping):
         from weightcast.families.model_types import KeptInF32
 
         kept = KeptInF32(config)
+        # The patterns are for transformers' names, and would match others by chance.
+        has_usual_names, had_usual_names = model.layout is None, source_layout(model) is None
         needed = [
             each
             for each in narrowed
-            if any(kept.holds_for(name, targets[each.name]) for name in {each.name, origin_of(each).name})
+            if (has_usual_names and kept.holds_for(each.name, targets[each.name]))
+            or (had_usual_names and kept.holds_for(origin_of(each).name, targets[each.name]))
             if not is_kept(each, self.keep) and not self._by_rule(each)
         ]
         if names := [each.name for each in needed]:

@@ -20,6 +20,8 @@ _SMALL_MATRICES: tuple[str, ...] = ("ffn_gate_inp.weight", "position_embd.weight
 # Mamba 2 has its vectors as columns, and a row of its norm for each group.
 _SMALL_MATRICES += (".ssm_a", ".ssm_d", "ssm_norm.weight", "shortconv.conv.weight", "token_types.weight")
 _SMALL_MATRICES += tuple(f"ssm_conv1d_{part}.weight" for part in "qkv")
+# Gemma 3n mixes its streams by these.
+_SMALL_MATRICES += ("altup_router.weight", "altup_predict_coef.weight", "altup_correct_coef.weight")
 # In a projector, it transposes Gemma 3's projection while it runs, and convolves sound by a matrix.
 _SMALL_IN_PROJECTOR = ("mm.input_projection.weight", "conv_dw.weight")
 
