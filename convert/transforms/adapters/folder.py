@@ -3,7 +3,6 @@
 Each such file is applied, carried or refused.
 """
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -11,15 +10,16 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from weightcast.common.globs import flags_for, shell_pattern
-from weightcast.formats.common.errors import DamagedError, Error, UnsupportedError, is_circumstantial, located
+from weightcast.formats.common.errors import Error, UnsupportedError, is_circumstantial, located
 from weightcast.formats.common.wording import listed, quoted
 from weightcast.formats.core.tensor import Tensor, listed_as, renamed
 from weightcast.models import file_names
 from weightcast.models.config import CONFIG_NAME, Config, config_in
+from weightcast.models.file_names import MODULES_NAME
 from weightcast.models.model import Model
+from weightcast.models.module_list import module_list
 from weightcast.models.open import Source
 from weightcast.models.side_file_rules import LeftOut, reason_to_leave_out
-from weightcast.models.tokenizers.inputs import read_text
 from weightcast.places import place_at
 from weightcast.places.base import Place
 from weightcast.transforms.adapters.keys import VALUE_HEAD, Contents, Whole, is_factor, sort_keys, whole_of
@@ -40,8 +40,7 @@ _OTHER_LAYOUTS = {
 }
 # The folders that verl and the Trainer's FSDP put the weights in. The rest of the run lies in the folder above.
 _INNER_FOLDER = rf"{VERL_ADAPTER_FOLDER}|pytorch_model_fsdp(_\d+)?"
-_MODULES = "modules.json"
-_EMBEDDER_SETTINGS = (_MODULES, "config_sentence_transformers.json", "sentence_bert_config.json")
+_EMBEDDER_SETTINGS = (MODULES_NAME, "config_sentence_transformers.json", "sentence_bert_config.json")
 # LLaMA-Factory looks for a reward model's head under this name.
 _VALUE_HEAD_FILE = r"value_head\.\w+"
 # verl saves the position of its data loader so.
@@ -187,7 +186,11 @@ def with_carried(model: Model, paths: Sequence[str], adapter: Adapter, context: 
 def with_modules(models: Sequence[Model], owner: str, adapter: Adapter, context: PlanContext) -> list[Model]:
     """sentence-transformers trains and saves the modules after the transformer whole, so they replace the base's."""
     patterns = context.earlier(SideFiles)
-    if _MODULES not in adapter.files or patterns.excludes(_MODULES) or adapter.folder.holds(context.source.folder):
+    if (
+        MODULES_NAME not in adapter.files
+        or patterns.excludes(MODULES_NAME)
+        or adapter.folder.holds(context.source.folder)
+    ):
         return list(models)
     folders = tuple(_module_folders(adapter))
     paths = [
@@ -213,13 +216,9 @@ def with_modules(models: Sequence[Model], owner: str, adapter: Adapter, context:
 
 
 def _module_folders(adapter: Adapter) -> list[str]:
-    if _MODULES not in adapter.files:
+    if MODULES_NAME not in adapter.files:
         return []
-    place = adapter.folder.child(_MODULES)
-    try:
-        return [module["path"].rstrip("/") + "/" for module in json.loads(read_text(place)) if module["path"]]
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        raise DamagedError("it is not a list of modules with paths", "Save the model again.", path=place.path) from None
+    return [folder for _, folder in module_list(adapter.folder.child(MODULES_NAME)) if folder]
 
 
 def _component(path: str, adapter: Adapter, context: PlanContext) -> Model:

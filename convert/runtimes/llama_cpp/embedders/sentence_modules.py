@@ -3,7 +3,6 @@
 Only the chains that llama.cpp can compute are read, and any other is refused.
 """
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from weightcast.formats.common.errors import DamagedError, UnsupportedError
 from weightcast.formats.common.wording import quoted
 from weightcast.models.config import CONFIG_NAME, config_in, json_bytes
 from weightcast.models.file_names import MODULES_NAME
-from weightcast.models.tokenizers.inputs import read_text
+from weightcast.models.module_list import module_list
 from weightcast.places.base import Place
 from weightcast.runtimes.llama_cpp.keys import NOT_IN_GGUF_REMEDY, computes_otherwise
 
@@ -146,16 +145,6 @@ def _encoded(files: dict[str, object], listed: Sequence[tuple[str, str]], module
     return {
         name: json_bytes(each) for name, each in (files | {MODULES_NAME: entries, MODEL_SETTINGS: settings}).items()
     }
-
-
-def module_list(place: Place) -> list[tuple[str, str]]:
-    """The class of each module, and its folder with a slash."""
-    try:
-        entries = [(each["type"].strip(), each["path"].strip("./")) for each in json.loads(read_text(place))]
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        cause = "it is not a list of modules, each with a type and a path"
-        raise DamagedError(cause, "Save the model again.", path=place.path) from None
-    return [(name, path + "/" if path else "") for name, path in entries]
 
 
 def _chain(place: Place) -> Iterator[tuple[str, str]]:

@@ -23,10 +23,11 @@ from weightcast.formats.gguf.metadata import U32, Array
 from weightcast.models.config import CONFIG_NAME, Config, config_or_empty
 from weightcast.models.file_names import MODULES_NAME
 from weightcast.models.model import Model
+from weightcast.models.module_list import module_list
 from weightcast.models.tokenizers.settings import TOKENIZER_CONFIG
 from weightcast.runtimes.llama_cpp.catalog import family_as_run
 from weightcast.runtimes.llama_cpp.embedders.rerank_template import is_for_pairs, plain_template
-from weightcast.runtimes.llama_cpp.embedders.sentence_modules import POOLINGS, Modules, module_list, read_modules
+from weightcast.runtimes.llama_cpp.embedders.sentence_modules import POOLINGS, Modules, read_modules
 from weightcast.runtimes.llama_cpp.keys import NOT_IN_GGUF_REMEDY, POOLING_KEY, computes_otherwise
 from weightcast.runtimes.llama_cpp.language.to_gguf import for_llama_cpp
 from weightcast.runtimes.llama_cpp.layout import EMBEDDING, HEAD, as_float, layout_of, note_left_out
