@@ -17,14 +17,15 @@ def fuzz_here(name, arguments):
     with atheris.instrument_imports(include=["weightcast"]):
         import pkgutil
 
+        import weightcast.families
         import weightcast.formats
-        import weightcast.runtimes.llama_cpp.tokenizers.to_files
-        import weightcast.runtimes.llama_cpp.tokenizers.to_keys
+        import weightcast.runtimes
         import weightcast.sums.lists
 
-        # Readers are imported lazily, and would miss their instrumentation.
-        for module in pkgutil.walk_packages(weightcast.formats.__path__, "weightcast.formats."):
-            __import__(module.name)
+        # Readers, families and runtimes are imported lazily, and would miss their instrumentation.
+        for package in (weightcast.formats, weightcast.families, weightcast.runtimes):
+            for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+                __import__(module.name)
     from support.fuzzing import TARGETS, exercise
 
     as_file = TARGETS[name][1]

@@ -20,7 +20,15 @@ import xxhash
 import zstandard
 
 import weightcast
-from support import GOLDEN, fuzzing_folders, fuzzing_side_files, fuzzing_sums, fuzzing_tokenizers, normal
+from support import (
+    GOLDEN,
+    fuzzing_folders,
+    fuzzing_gguf_keys,
+    fuzzing_side_files,
+    fuzzing_sums,
+    fuzzing_tokenizers,
+    normal,
+)
 from support import gguf_files as gg
 from support import other_files as other
 from support import torch_files as pt
@@ -246,6 +254,7 @@ TARGETS = {
     "ztensor-1": (older_seeds, bytes),
     "ztensor-2": (generation_2_seeds, generation_2_file),
     **fuzzing_folders.TARGETS,
+    **fuzzing_gguf_keys.TARGETS,
     **fuzzing_side_files.TARGETS,
     **fuzzing_sums.TARGETS,
     **fuzzing_tokenizers.TARGETS,

@@ -18,7 +18,7 @@ from weightcast.models.file_names import ADAPTER_STEM
 from weightcast.models.model import Model
 from weightcast.models.open import GIVEN_FORMAT
 from weightcast.runtimes.llama_cpp.catalog import architectures, families_run_as
-from weightcast.runtimes.llama_cpp.keys import BARE_REMEDY, CAUSAL_KEY
+from weightcast.runtimes.llama_cpp.keys import BARE_REMEDY, CAUSAL_KEY, XIELU_PREFIX
 from weightcast.runtimes.llama_cpp.layout import GGUF, USUAL_NAMES, architecture_of, layout_of
 from weightcast.runtimes.llama_cpp.settings.attention import FULL_LENGTH_KEY, INDEXED_KEY, WINDOW_KEY
 from weightcast.transforms.base import PlanContext
@@ -59,6 +59,7 @@ def ensure_keys_kept(model: Model, metadata: Mapping[str, Any], context: PlanCon
         return
     own = {key for each in layouts for key in (*each.counts, *each.reals, "rope.freq_base", CAUSAL_KEY)}
     needed = {ARCHITECTURE_KEY, *_TOKENIZER_KEYS, *(f"{architecture_of(model)}.{key}" for key in own - {"vocab_size"})}
+    needed |= {key for key in model.metadata if str(key).startswith(XIELU_PREFIX)}
     if _TOKENS not in model.metadata:
         needed |= {"general.type", *_ADAPTER_KEYS}
     if model.metadata.get("tokenizer.ggml.model") == "gpt2":
@@ -124,7 +125,8 @@ def _judge_lost_tensors(model: Model, context: PlanContext) -> None:
         *USUAL_NAMES.values(),
         *(name for each in families_run_as(architecture_of(model)) for name in layout_of(each).names.values()),
     }
-    needed = [name for name in lost if _IN_LAYER.sub("", name).rpartition(".")[0] in known or name.startswith("rope_")]
+    # A name is known by its module, or whole if it has no ending.
+    needed = [name for name in lost if _IN_LAYER.sub("", name).rsplit(".", 1)[0] in known or name.startswith("rope_")]
     if needed and _TOKENS in model.metadata:
         raise UnsupportedError(
             f"the result lacks {listed(needed)}, so llama.cpp would either refuse it or compute a different model",

@@ -248,3 +248,9 @@ def test_a_decoder_is_taken_as_embedders_are_published(source, output, config):
     succeed("convert", source, output, "--strict")
     keys = metadata_in(output)
     assert (keys["tokenizer.ggml.add_eos_token"], keys["tokenizer.ggml.eos_token_id"]) == (True, 2)
+
+
+def test_a_pattern_on_the_way_back_sees_a_dense_module_under_its_name_in_the_file(source, output, tmp_path):
+    weightcast.convert(saved(source, GEMMA, MEAN, ("Dense", LINEAR)), output)
+    weightcast.convert(output, tmp_path / "back", dtype="f16", keep=["dense_2.*"], strict=True)
+    assert np.array_equal(arrays_in(tmp_path / "back/2_Dense/model.safetensors")["linear.weight"], MATRIX)

@@ -10,7 +10,7 @@ from weightcast.families.family import Fields, Spec
 from weightcast.families.known.common import routing
 from weightcast.families.roles import Kind, Role
 from weightcast.families.rules import From, Inverse, On, Regroup, Rule, Split, Swap, Unflatten
-from weightcast.families.settings import Settings
+from weightcast.families.settings import Settings, is_positive_real
 from weightcast.formats.common.errors import UnsupportedError
 from weightcast.formats.gguf.metadata import F32, U32
 from weightcast.runtimes.llama_cpp.keys import (
@@ -153,8 +153,10 @@ class WholeHeadRope(Rope):
         if not (scaling := config["rope_scaling"]):
             return
         multiplier, factor = keys.get(_MULTIPLIER_KEY) or 0.0, scaling.get("factor", 1)
-        if scaling.get("rope_type") != "yarn" or factor < 1 or not isinstance(multiplier, float):
+        if scaling.get("rope_type") != "yarn" or factor < 1:
             raise not_in_transformers(keys, FACTOR)
+        if multiplier and not is_positive_real(multiplier):
+            raise keys.invalid(_MULTIPLIER_KEY, "zero or a positive number")
         rotated = keys.real(ATTENTION_FACTOR, 1.0) * (1 if multiplier else yarn_attention(factor))
         whole = rotated * (1 + multiplier * math.log(factor))
         strength = round((whole - 1) / (yarn_attention(factor) - 1), 5) or 0

@@ -165,7 +165,7 @@ def _take(ending: dict[str, Tensor], name: str, shape: tuple[int, ...]) -> Tenso
 
 
 def _component(trunk: Model, folder: str, weight: Tensor) -> Model:
-    """A component's tensors are told from those of the others by the folder in their origin's name."""
+    """A component's tensors are told from those of the others by the folder in their first origin's name."""
     origin = listed_as(origin_of(weight), folder + DENSE_WEIGHT)
-    tensor = replace(renamed(weight, DENSE_WEIGHT), origins=(origin,))
+    tensor = replace(renamed(weight, DENSE_WEIGHT), origins=(origin, origin_of(weight)))
     return replace(trunk, tensors={DENSE_WEIGHT: tensor}, folder=folder, files={}, unselected={})

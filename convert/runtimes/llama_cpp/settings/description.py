@@ -98,7 +98,8 @@ def first_difference(one: Description, other: Description) -> str | None:
 def are_close(one: Any, other: Any) -> bool:
     if isinstance(one, list) and isinstance(other, list):
         return len(one) == len(other) and all(map(are_close, one, other))
-    return math.isclose(one, other, rel_tol=1e-5) if isinstance(one, float) and other is not None else one == other
+    are_numbers = isinstance(one, float) and isinstance(other, int | float)
+    return math.isclose(one, other, rel_tol=1e-5) if are_numbers else one == other
 
 
 def _ensure_consistent(fields: Fields, keys: Mapping[str, int]) -> None:

@@ -82,13 +82,11 @@ def _card_keys(card: Place, context: PlanContext) -> dict[str, Any]:
 
 def generation_files(metadata: Mapping[str, Any], token_ids: Mapping[str, Any]) -> dict[str, bytes]:
     """The way back. Where this file is present, transformers takes the ids of tokens from it alone."""
-    found = {
-        field: value for field, key in SAMPLING_KEYS.items() if isinstance(value := metadata.get(key), int | float)
-    }
-    settings: dict[str, Any] = {
-        field: shortest_decimal(value) if isinstance(value, float) else max(int(value), 0)
-        for field, value in found.items()
-    }
+    settings: dict[str, Any] = {}
+    for field, key in SAMPLING_KEYS.items():
+        # To llama.cpp, a negative value is as zero.
+        if isinstance(value := metadata.get(key), int | float) and _SAMPLING[field][1](value := max(value, 0)):
+            settings[field] = shortest_decimal(value) if isinstance(value, float) else int(value)
     if settings.get("temperature") == 0:
         # transformers refuses to save settings for sampling beside this one.
         settings = {"do_sample": False} | {field: settings[field] for field in settings.keys() & {"repetition_penalty"}}
