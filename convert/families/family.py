@@ -109,6 +109,11 @@ class Family(NamedTuple):
     usual_tensors: Callable[[dict[str, Tensor], "Fields"], dict[str, Tensor]] = lambda tensors, config: tensors
     # Whether its makers publish the layout of `in_memory` too, so that a folder keeps it.
     publishes_stacks: bool = False
+    # Where vLLM can't load what transformers saves, these turn the tensors, and then their names, into the published.
+    published_tensors: Callable[[dict[str, Tensor], "Fields"], dict[str, Tensor]] = lambda tensors, config: tensors
+    published_spellings: Mapping[str, str] = {}
+    # Whether its makers publish the stacks of experts in MXFP4, as `X_blocks` and `X_scales`.
+    publishes_mxfp4: bool = False
     # The endings of further classes that have its layers under the same names, such as ForMaskedLM.
     tasks: Sequence[str] = ()
     # A class in `auto_map` that computes what transformers' own does.

@@ -19,7 +19,7 @@ from weightcast.models.file_names import (
 from weightcast.models.model import Model
 from weightcast.transforms.base import PlanContext
 from weightcast.transforms.quantization.settings import MISTRAL_SETTINGS
-from weightcast.transforms.runtime import Runtime
+from weightcast.transforms.runtime import Runtime, copies_side_files, must_suit
 
 if TYPE_CHECKING:
     from weightcast.transforms.quantization.scheme import Scheme
@@ -41,6 +41,12 @@ class Transformers(Runtime):
         if model.stem == DIFFUSERS_STEM and model.files_from and _is_for_transformers(model):
             return format.folder_stem, format.folder_suffix
         return super().weights_name(model, format, variant)
+
+    def ensure_loadable(self, model: Model, context: PlanContext) -> None:
+        if model.config and copies_side_files(context) and must_suit("vllm", context):
+            from weightcast.transforms.fitting.for_vllm import ensure_head_is_used
+
+            ensure_head_is_used(model, context)
 
 
 class Library(Runtime):

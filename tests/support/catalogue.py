@@ -18,6 +18,7 @@ import torch
 import transformers
 
 from support import ROOT, sha256
+from support.language_models import edit_config
 
 IDS = dict(vocab_size=384, pad_token_id=256, bos_token_id=257, eos_token_id=258)
 CORE = dict(
@@ -231,6 +232,7 @@ CATALOGUE = {
         dict(MLA, model_type="deepseek_v3", first_k_dense_replace=1, num_mtp_layers=0),
         dict(VIT, pos_emb_height=4, pos_emb_width=4),
         projection_hidden_size=128,
+        architectures=["KimiK25ForConditionalGeneration"],
         tie_word_embeddings=False,
         **PICTURES,
     ),
@@ -240,6 +242,10 @@ CATALOGUE = {
         LATENT | FOUR,
         q_lora_rank=None,
         mla_use_nope=True,
+        first_k_dense_replace=1,
+        linear_attn_config=dict(
+            kda_layers=[1, 2, 3], full_attn_layers=[4], head_dim=32, num_heads=4, short_conv_kernel_size=4
+        ),
         num_local_experts=4,
         num_experts_per_tok=2,
         moe_intermediate_size=256,
@@ -372,6 +378,9 @@ def tiny_folder(name):
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             _random_model(CATALOGUE[name]).save_pretrained(staged := Path(scratch, "model"))
+            # transformers saves the name of its own class, which is not always the published one.
+            if classes := CATALOGUE[name].fields.get("architectures"):
+                edit_config(staged, architectures=classes)
             _byte_tokenizer().save_pretrained(staged)
             if not folder.exists():
                 staged.rename(folder)

@@ -137,18 +137,22 @@ def prepare(left: Side, right: Side, conversion: Conversion) -> None:
 
 def _fit_names(left: Side, right: Side, conversion: Conversion) -> None:
     """Even a conversion with no options makes a folder's names fit its config. A gets those names if B has them."""
-    theirs = right.tensors().keys()
-    if not (left.source.is_model_folder and right.source.is_model_folder) or theirs <= left.tensors().keys():
+    theirs, ours = _shapes(right), _shapes(left)
+    if not (left.source.is_model_folder and right.source.is_model_folder) or theirs <= ours:
         return
     trial = Side(left.source)
     trial.models, trial.remarks.key = left.models, left.remarks.key
     with suppress(Error):
         trial.convert([SideFiles, FitToConfig], conversion.keywords, _output_like(right.source, conversion))
-        if len(theirs & trial.tensors().keys()) > len(theirs & left.tensors().keys()):
+        if len(theirs & _shapes(trial)) > len(theirs & ours):
             left.models = [
                 replace(each, tensors=new.tensors) for each, new in zip(left.models, trial.models, strict=True)
             ]
             left.context.remark(trial.remarks.records)
+
+
+def _shapes(side: Side) -> set[tuple[str, tuple[int, ...]]]:
+    return {(name, tensor.shape) for name, tensor in side.tensors().items()}
 
 
 def _step_between(a: Source, b: Source, keywords: Mapping[str, Any]) -> type[Transform] | None:

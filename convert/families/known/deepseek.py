@@ -44,6 +44,11 @@ FAMILIES = (
         # transformers 5 saves the layers of the language model under the name that the tower's have.
         spellings={r"^language_model\.": "", r"^model\.language_model\.": "model.", **_V3.spellings}
         | {r"^model\.blocks\.": "model.layers."},
+        published_spellings={
+            r"(?<=^language_model\.model\.)blocks\.": "layers.",
+            r"^model\.(?=mm_projector\.pre_norm\.)": "",
+            r"(?<=^vision_tower\.)encoder\.(?=patch_embed\.)": "",
+        },
         ignored={**_V3.ignored, r"^(model\.)?(vision_tower|mm_projector)\.": "vision"},
     ),
 )

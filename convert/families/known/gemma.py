@@ -128,6 +128,7 @@ FAMILIES = (
         model_class=None,
         section="text_config",
         spellings={**LLAVA_SPELLINGS, **_TEXT.spellings},
+        published_spellings={r"(?<=vision_tower\.)(?=embeddings|encoder|post_layernorm|head)": "vision_model."},
         ignored={**_TEXT.ignored, LLAVA_TOWER: VISION},
         layouts=[_GEMMA3, _TOWER],
     ),

@@ -32,6 +32,12 @@ _MOE, _SHARED = "block_sparse_moe", "shared_mlp"
 _SHARED_SIZE, _SHARED_KEY = "shared_intermediate_size", "expert_shared_feed_forward_length"
 # llama.cpp takes this key as Granite's switch for rope. It is on unless the file says otherwise.
 _HAS_ROPE_KEY = "rope.scaling.finetuned"
+# transformers 5 has these names in memory.
+_IN_MEMORY = {
+    r"(?<=_moe\.)experts\.gate_up_proj$": "input_linear.weight",
+    r"(?<=_moe\.)experts\.down_proj$": "output_linear.weight",
+    r"(?<=_moe\.)router\.weight$": "router.layer.weight",
+}
 
 
 def _attention(config: Fields) -> Iterator[Spec]:
@@ -215,13 +221,8 @@ _WITH_EXPERTS = _DENSE._replace(
     layer=lambda config, number: [*_attention(config), *_experts(config)],
     defaults={**_DENSE.defaults, "num_local_experts": 8, "num_experts_per_tok": 2},
     in_memory=_single_experts,
-    # transformers 5 has these names in memory.
-    spellings={
-        **parts.DECODER.spellings,
-        r"(?<=_moe\.)experts\.gate_up_proj$": "input_linear.weight",
-        r"(?<=_moe\.)experts\.down_proj$": "output_linear.weight",
-        r"(?<=_moe\.)router\.weight$": "router.layer.weight",
-    },
+    spellings={**parts.DECODER.spellings, **_IN_MEMORY},
+    published_spellings=_IN_MEMORY,
     layouts=[
         _ARCHITECTURE._replace(name="granitemoe", counts=USUAL_COUNTS | EXPERT_COUNTS),
     ],

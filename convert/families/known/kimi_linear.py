@@ -28,6 +28,11 @@ _PUBLISHED = {"num_experts": "n_routed_experts", "num_experts_per_token": "num_e
 _PUBLISHED |= {"num_shared_experts": "n_shared_experts", "num_expert_group": "n_group"}
 _PUBLISHED |= {"moe_renormalize": "norm_topk_prob", "moe_router_activation_func": "scoring_func"}
 _PUBLISHED |= {"model_max_length": "max_position_embeddings"}
+_SPELLINGS = {
+    r"\.forget_gate\.": ".",
+    r"\.mlp\.(?=gate\.|shared_experts\.|experts\.\d)": f".{_MOE}.",
+    rf"\.{_MOE}\.(?=(gate|up|down)_proj\.|experts\.\w+_proj$)": ".mlp.",
+}
 
 
 def _mixer_sizes(config: Fields) -> list[int]:
@@ -142,12 +147,8 @@ FAMILIES = (
         | dict(zip(_SIZES.values(), (32, 128, 4), strict=True)),
         aliases={**latent_attention.DECODER.aliases, **_PUBLISHED},
         # transformers 5 has other names in memory, and saves a dense layer's network under the name of the experts.
-        spellings={
-            **parts.DECODER.spellings,
-            r"\.forget_gate\.": ".",
-            r"\.mlp\.(?=gate\.|shared_experts\.|experts\.\d)": f".{_MOE}.",
-            rf"\.{_MOE}\.(?=(gate|up|down)_proj\.|experts\.\w+_proj$)": ".mlp.",
-        },
+        spellings={**parts.DECODER.spellings, **_SPELLINGS},
+        published_spellings=_SPELLINGS,
         in_memory=_in_memory,
         adopted_code="modeling_kimi.KimiLinearForCausalLM",
         layouts=[_ARCHITECTURE],

@@ -21,6 +21,8 @@ _USUAL_ROPE = {
     FULL: {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.5},
 }
 _LATER_NORMS = {"post_operator_norm": "post_attention_norm", "post_ffn_norm": "post_ffw_norm"}
+# transformers 5 has this name in memory.
+_IN_MEMORY = {r"\.self_attn\.g_proj\.": ".self_attn.gate_proj."}
 
 
 def _kind_of_layer(config: Fields, number: int) -> str:
@@ -96,7 +98,8 @@ FAMILIES = (
         | {"norm_eps": 1e-5, "conv_L_cache": 7, "sliding_window": 256, "tie_word_embeddings": True}
         | {"use_sandwich_norm": True, "use_attention_gate": True},
         aliases={"rms_norm_eps": "norm_eps"},
-        spellings={**lfm2.DENSE.spellings, r"\.self_attn\.g_proj\.": ".self_attn.gate_proj."},
+        spellings={**lfm2.DENSE.spellings, **_IN_MEMORY},
+        published_spellings=_IN_MEMORY,
         adopted_code=None,
         layouts=[_ARCHITECTURE],
     ),

@@ -57,6 +57,12 @@ def _with_outputs_first(tensors: dict[str, Tensor], config: Fields) -> dict[str,
     return tensors | {name: tensors[name].swapaxes(1, 2) for name in stacks if is_transposed}
 
 
+def _with_inputs_first(tensors: dict[str, Tensor], config: Fields) -> dict[str, Tensor]:
+    stacks = {name: each for name, each in tensors.items() if each.ndim == 3 and ".mlp.experts." in name}
+    usual = _with_outputs_first(stacks, config)
+    return tensors | {name: each.swapaxes(1, 2) for name, each in stacks.items() if usual[name] is each}
+
+
 class _ComesBackAs(NamedTuple):
     model_type: str
 
@@ -130,5 +136,5 @@ FAMILIES = (
         | {"num_local_experts": 60, "num_experts_per_tok": 4, "moe_intermediate_size": 1408},
         "qwen3vlmoe",
         *_STEPS,
-    )._replace(usual_tensors=_with_outputs_first, publishes_stacks=True),
+    )._replace(usual_tensors=_with_outputs_first, published_tensors=_with_inputs_first, publishes_stacks=True),
 )

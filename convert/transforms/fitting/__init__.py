@@ -10,7 +10,7 @@ from weightcast.models.config import CONFIG_NAME
 from weightcast.models.file_names import ADAPTER_STEM
 from weightcast.models.model import Model
 from weightcast.transforms.base import PlanContext
-from weightcast.transforms.runtime import copies_side_files, runtime_of, source_layout, takes_side_files
+from weightcast.transforms.runtime import copies_side_files, must_suit, runtime_of, source_layout, takes_side_files
 from weightcast.transforms.select import Scope
 from weightcast.transforms.whole_model import AllowsPartial
 
@@ -23,11 +23,12 @@ class FitToConfig(Scope):
     def apply(self, model: Model, context: PlanContext) -> Model:
         if not (takes_side_files(context) and _carries_config(model)):
             return model
-        from weightcast.transforms.fitting import mends
+        from weightcast.transforms.fitting import for_vllm, mends
 
         model = model if self.all else mends.unwrapped(model, context)
         # The rules of a runtime with a layout of its own take the experts in either form.
         model = mends.as_published(model, context) if copies_side_files(context) else model
+        model = for_vllm.as_vllm_loads(model, context) if must_suit("vllm", context) else model
         return mends.with_vocabulary_size(model, context)
 
 

@@ -1,0 +1,52 @@
+"""vLLM loads some models only as their makers publish them, and in some types it has no place for a head."""
+
+import re
+from dataclasses import replace
+
+from weightcast.families.check import described_by
+from weightcast.families.model_types import is_tied, types_in
+from weightcast.formats.common.errors import UnsupportedError
+from weightcast.formats.common.wording import listed, quoted
+from weightcast.models.model import Model
+from weightcast.transforms.base import PlanContext
+from weightcast.transforms.rename import with_names
+from weightcast.transforms.runtime import runtime_for
+
+# vLLM 0.36 takes the embedding of these types for their head, whatever the config says. Some have no family here.
+_ALWAYS_TIED = {"bloom", "cohere", "cohere2", "cohere2_moe", "gemma2", "gemma3n_text", "lfm2", "lfm2_moe"}
+
+
+def as_vllm_loads(model: Model, context: PlanContext) -> Model:
+    """transformers loads the result too. Quantised layers stay, since the config lists them by name."""
+    fields = described_by(model.config or {}, model.tensors)
+    if fields is None or model.has_pinned:
+        return model
+    names = {name: name for name in model.tensors}
+    for pattern, replacement in fields.family.published_spellings.items():
+        names = {old: re.sub(pattern, replacement, new) for old, new in names.items()}
+    turned = fields.family.published_tensors(dict(model.tensors), fields)
+    changed = [name for name, tensor in model.tensors.items() if names[name] != name or turned[name] is not tensor]
+    # transformers tells which way round a matrix lies by its shape, and would misread a square one.
+    is_ambiguous = any(turned[name].shape == model.tensors[name].shape for name in changed if names[name] == name)
+    if is_ambiguous and runtime_for(context).name != "vllm":
+        text = "vLLM needs these experts transposed, which transformers would misread. For vLLM, add --runtime vllm."
+        context.warn("not-for-vllm", text)
+    elif changed:
+        text = f"Turned what transformers saves into the published layout, which vLLM needs: {listed(changed, 2)}."
+        context.note("layout-changed", text, tensors=changed)
+        return with_names(replace(model, tensors=turned), names, context)
+    return model
+
+
+def ensure_head_is_used(model: Model, context: PlanContext) -> None:
+    """A source that is untied already may be copied and cast, since that makes it no worse."""
+    types = sorted(_ALWAYS_TIED.intersection(types_in(model.config)))
+    is_untied = types and is_tied(model.config or {}) is False
+    if not (is_untied and any(name.endswith("lm_head.weight") for name in model.tensors)):
+        return
+    cause = f"the model has a head of its own, but vLLM always takes the embedding of a {quoted(types[0])} model"
+    is_quantized = any(tensor.marks.scheme for tensor in model.tensors.values())
+    if is_quantized or context.remarks.has("untied") or runtime_for(context).name == "vllm":
+        remedy = "Pass --runtime transformers. For vLLM, train the model with its head and embedding tied."
+        raise UnsupportedError(f"{cause} for that", remedy)
+    context.warn("not-for-vllm", f"As in the source, {cause} for that. Only transformers runs it rightly.")
