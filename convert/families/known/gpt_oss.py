@@ -68,6 +68,7 @@ FAMILIES = (
         | {"num_local_experts": 128, "num_experts_per_tok": 4, "vocab_size": 201088, "rms_norm_eps": 1e-5}
         | {"max_position_embeddings": 131072, "sliding_window": 128, "rope_theta": 150000.0},
         fallbacks={**parts.DECODER.fallbacks, "rope_parameters": lambda config: _YARN},
+        publishes_mxfp4=True,
         layouts=[
             Architecture(
                 "gpt-oss",
@@ -80,7 +81,6 @@ FAMILIES = (
                 names={"post_attention_layernorm": "post_attention_norm", "mlp.router": "ffn_gate_inp"}
                 | {"self_attn.sinks": "attn_sinks.weight"},
                 rules=_rules,
-                publishes_mxfp4=True,
             )
         ],
     ),

@@ -178,8 +178,6 @@ class Architecture(NamedTuple):
     readout: Readout = Readout()
     # Whether llama.cpp knows no tie here, so that the embedding must be written again as the head.
     needs_head: bool = False
-    # Whether its makers publish the experts in MXFP4, which then stay in that type in both directions.
-    publishes_mxfp4: bool = False
     # The mixes leave a matrix in its own type if its name has one of these in it.
     unquantized: Sequence[str] = ()
     # The modules, by GGUF's names, whose adapters llama.cpp applies elsewhere, but here ignores or aborts on.

@@ -66,10 +66,10 @@ def find_gpt_oss(survey: Survey) -> None:
         for name in survey.with_ending(f"{joint}blocks"):
             blocks, scales = f"{name}{joint}blocks", f"{name}{joint}scales"
             if survey.tensors[blocks].dtype is DType.U8:
-                survey.claim(name, blocks, [scales], partial(_decode_gpt_oss, survey, blocks, scales, transposes))
+                survey.claim(name, blocks, [scales], partial(decode_gpt_oss, survey, blocks, scales, transposes))
 
 
-def _decode_gpt_oss(survey: Survey, blocks_name: str, scales_name: str, transposes: bool) -> Tensor:
+def decode_gpt_oss(survey: Survey, blocks_name: str, scales_name: str, transposes: bool) -> Tensor:
     blocks, scales = survey.tensors[blocks_name], survey.tensors[scales_name]
     checked(blocks, (DType.U8,), (*(None,) * max(2, blocks.ndim - 1), _BLOCK_BYTES))
     *experts, outputs, groups, _ = blocks.shape

@@ -29,11 +29,27 @@ class Merge(Arithmetic):
 
             models = averaged(models, self.average, DTypeConverter(self.on_overflow), context)
         if self.adapter:
-            from weightcast.transforms.adapters.apply import with_adapters
-
-            models = with_adapters(models, self.adapter, DTypeConverter(self.on_overflow), context)
+            models = self._with_adapters(models, context)
         judge_adapters_beside(models, context)
         return models
+
+    def _with_adapters(self, models: Sequence[Model], context: PlanContext) -> Sequence[Model]:
+        """Experts that their makers publish in MXFP4 are decoded for the merge, and then go back to that layout."""
+        from weightcast.transforms.adapters.apply import with_adapters
+
+        converter = DTypeConverter(self.on_overflow)
+        if not any(model.has_pinned for model in models):
+            return with_adapters(models, self.adapter, converter, context)
+        from weightcast.transforms.quantization import mxfp4_stacks as stacks
+
+        packed = {model.folder: model for model in models if stacks.stays_packed(model, context)}
+        models = [
+            stacks.unpacked_for_merging(each, converter, context) if each.folder in packed else each for each in models
+        ]
+        return [
+            stacks.repacked(each, packed[each.folder], converter, context) if each.folder in packed else each
+            for each in with_adapters(models, self.adapter, converter, context)
+        ]
 
     def review(self, outcome: Outcome) -> Iterable[Remark]:
         if self.average or self.adapter:
@@ -42,6 +58,10 @@ class Merge(Arithmetic):
             from weightcast.transforms.adapters.apply import judge_updates
 
             yield from judge_updates(outcome, self.adapter)
+            if any(tensor.marks.scheme for model in outcome.models for tensor in model.tensors.values()):
+                from weightcast.transforms.quantization.mxfp4_stacks import warnings_of_erased_updates
+
+                yield from warnings_of_erased_updates(outcome)
         if self.average:
             from weightcast.transforms.merge.average import warnings_of_differences
 

@@ -15,6 +15,7 @@ from weightcast.models.config import CONFIG_NAME, config_dtype
 from weightcast.models.model import Model
 from weightcast.transforms.base import PlanContext, is_kept
 from weightcast.transforms.cast import rounded
+from weightcast.transforms.quantization import mxfp4_stacks
 from weightcast.transforms.quantization.choice import (
     WEIGHT,
     Choice,
@@ -58,6 +59,9 @@ class Quantizer(Scheme):
                 f"{self.name} weights mean nothing without a {CONFIG_NAME}, which one file can't hold",
                 "Name a folder as the destination.",
             )
+        if self.preset == mxfp4_stacks.PRESET and all(map(mxfp4_stacks.packed_stacks, models)):
+            context.note("blocks-kept", "The experts are in MXFP4 already, and the model's own layout has no more.")
+            return models
         for model in models:
             ensure_dense(model)
         if all(model.config is None for model in models):
@@ -74,6 +78,8 @@ class Quantizer(Scheme):
         return results
 
     def kept_along(self, model: Model, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        if mxfp4_stacks.packed_stacks(model) and tensors:
+            return [each for name, each in model.tensors.items() if name.endswith(mxfp4_stacks.CODES)]
         # The codes of `X.weight` are called that, or `X.weight_packed`.
         codes = {name.removesuffix("_packed"): each for name, each in model.tensors.items() if each.marks.scheme}
         sets = inseparable_sets({name: each for name, each in codes.items() if name.endswith(WEIGHT)})
@@ -84,6 +90,10 @@ class Quantizer(Scheme):
         self, model: Model, keep: Globs, converter: DTypeConverter, context: PlanContext, is_alone: bool
     ) -> Model:
         model = _with_kept_tensors_rounded(model, keep, converter)
+        if self.preset == mxfp4_stacks.PRESET and (
+            own := mxfp4_stacks.quantized_stacks(model, keep, converter, context)
+        ):
+            return own
         config = model.config or {}
         choice = Choice({}, {})
         if types_in(config):

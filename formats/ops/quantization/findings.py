@@ -36,6 +36,10 @@ class Distortion(NamedTuple):
         )
 
     @property
+    def total_squared_error(self) -> float:
+        return self.squared_error / _STEPS
+
+    @property
     def relative_rms(self) -> float:
         """The RMS of the error over the RMS of the weights. A tensor of zeros has no error."""
         return float((self.squared_error / self.squared_weights) ** 0.5) if self.squared_weights else 0.0

@@ -27,17 +27,24 @@ _NVFP4_RANGE = 448 * 6
 
 
 def quantized(
-    weights: Values, grid: Grid, part: QuantizedPart, layer: str, global_scale: Values | None = None
+    weights: Values,
+    grid: Grid,
+    part: QuantizedPart,
+    layer: str,
+    global_scale: Values | None = None,
+    earlier: tuple[Values, Values] | None = None,
 ) -> Values:
     """One part of a matrix that is not empty. The codes report its `Distortion`, and the findings of `weights`.
 
     Equal nodes are tied, and a loader needs every part under each layer's own name. So each node holds that name.
+    `earlier` has the weights of an earlier quantisation, and this part of it. A group that is unchanged keeps that.
     """
     row_bytes = grid.dtype.nbytes(grid.columns)
+    band_bytes, part_bytes = grid.band_rows * row_bytes, grid.nbytes(part, grid.band_rows)
     values = Blockwise(
-        (weights,),
-        (grid.band_rows * row_bytes,),
-        grid.nbytes(part, grid.band_rows),
+        (weights, *(earlier or ())),
+        (band_bytes, band_bytes, part_bytes) if earlier else (band_bytes,),
+        part_bytes,
         _Quantize(grid, part, layer),
         () if global_scale is None else (global_scale,),
         ragged_size=grid.nbytes(part, weights.size // row_bytes),
@@ -66,6 +73,8 @@ class _Quantize(Kernel):
             return None
         global_scale = bytes(blocks.tables[0].read_all(blocks.work)) if blocks.tables else b""
         found = quantize_into(out, blocks.inputs[0], self.grid, self.part, blocks.work, global_scale)
+        if len(blocks.inputs) > 1:
+            _keep_unchanged_groups(out, self.grid, *blocks.inputs)
         return found if self.reports else None
 
 
@@ -84,6 +93,19 @@ def quantize_into(
         largest = portable_quantize.quantize_rows(out, sums, data, grid, part, global_scale)
     unfit = Distortion(0, 0, not math.isfinite(largest), not largest < TOO_LARGE[grid.dtype])
     return Distortion.of_sums(sums.cast("d")[::2], sums.cast("d")[1::2]).plus(unfit) if sums else unfit
+
+
+def _keep_unchanged_groups(
+    out: memoryview, grid: Grid, weights: memoryview, before: memoryview, part: memoryview
+) -> None:
+    """Several scales may give a group the same values, so rounding it again would not always give the same bits."""
+    import numpy as np
+
+    new, old = (np.frombuffer(each, f"u{grid.dtype.itemsize}").reshape(-1, grid.width) for each in (weights, before))
+    # Adding nothing to -0 may give 0. The shift drops the sign.
+    is_same = ((new == old) | ((new | old) << 1 == 0)).all(axis=1, keepdims=True)
+    made, kept = (np.frombuffer(each, np.uint8).reshape(len(is_same), -1) for each in (out, part))
+    np.copyto(made, kept, where=is_same)
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,42 +4,18 @@ import numpy as np
 import pytest
 
 import weightcast
-from support import GOLDEN, normal, random_bits
+from support import GOLDEN
 from support.adapters import config_in, lora, save_adapter
+from support.gpt_oss import EXPERTS, GPT_OSS, decoded, published
 from support.language_models import (
-    CONFIG,
     HIDDEN,
     arrays_in,
     decoded_arrays_in,
     metadata_in,
     save_language_model,
-    shapes_of,
     types_in,
 )
 from support.remedies import follow, refusal
-
-# With these sizes, the last matrix of an expert is square, and only its values show which way round it is.
-GPT_OSS = {"model_type": "gpt_oss", "num_local_experts": 3, "num_experts_per_tok": 2, "intermediate_size": HIDDEN}
-GPT_OSS |= {"quantization_config": {"quant_method": "mxfp4"}}
-LEVELS = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
-EXPERTS = "model.layers.1.mlp.experts"
-
-
-def published():
-    arrays = {}
-    for seed, (name, shape) in enumerate(shapes_of(CONFIG | GPT_OSS).items()):
-        if len(shape) == 3:
-            codes = arrays[f"{name}_blocks"] = random_bits((shape[0], shape[2], shape[1] // 32, 16), np.uint8, seed)
-            arrays[f"{name}_scales"] = 120 + random_bits(codes.shape[:-1], np.uint8, seed) % 8
-        else:
-            arrays[name] = normal(*shape, dtype=np.float32, seed=seed)
-    return arrays
-
-
-def dense(name):
-    codes, scales = (published()[f"{name}_{part}"] for part in ("blocks", "scales"))
-    values = LEVELS[np.stack([codes & 15, codes >> 4], -1)] * 2.0 ** (scales[..., None, None] - 127.0)
-    return values.reshape(*scales.shape[:2], -1)
 
 
 @pytest.fixture
@@ -61,9 +37,9 @@ def test_the_experts_keep_their_values_whatever_the_rest_becomes(options, attent
     types, found = types_in(output), decoded_arrays_in(output)
     assert (types["blk.1.ffn_up_exps.weight"], types["blk.1.attn_q.weight"]) == ("MXFP4", attention)
     assert metadata_in(output)["general.file_type"] == file_type
-    assert np.array_equal(found["blk.1.ffn_gate_exps.weight"], dense(f"{EXPERTS}.gate_up_proj")[:, ::2])
-    assert np.array_equal(found["blk.1.ffn_up_exps.weight"], dense(f"{EXPERTS}.gate_up_proj")[:, 1::2])
-    assert np.array_equal(found["blk.1.ffn_down_exps.weight"], dense(f"{EXPERTS}.down_proj"))
+    assert np.array_equal(found["blk.1.ffn_gate_exps.weight"], decoded(published(), f"{EXPERTS}.gate_up_proj")[:, ::2])
+    assert np.array_equal(found["blk.1.ffn_up_exps.weight"], decoded(published(), f"{EXPERTS}.gate_up_proj")[:, 1::2])
+    assert np.array_equal(found["blk.1.ffn_down_exps.weight"], decoded(published(), f"{EXPERTS}.down_proj"))
     assert weightcast.diff(source, output, **options).equal
 
 
@@ -84,7 +60,8 @@ def test_the_way_back_restores_the_published_tensors(source, output, tmp_path):
 def test_a_stored_file_comes_back_with_its_experts(tmp_path):
     weightcast.convert(GOLDEN / "frozen/gpt_oss-mxfp4.gguf", tmp_path / "back", dequantize=True)
     assert np.array_equal(
-        arrays_in(tmp_path / "back")[f"{EXPERTS}.down_proj"].swapaxes(1, 2), dense(f"{EXPERTS}.down_proj")
+        arrays_in(tmp_path / "back")[f"{EXPERTS}.down_proj"].swapaxes(1, 2),
+        decoded(published(), f"{EXPERTS}.down_proj"),
     )
 
 

@@ -78,7 +78,7 @@ def for_transformers(model: Model, architecture: object, context: PlanContext) -
 def _keeps_blocks(tensors: Mapping[str, Tensor], family: Family) -> bool:
     """Whether the experts stay in MXFP4. Any other blocks are refused."""
     experts = {name: tensor.block_type for name, tensor in tensors.items() if name.endswith("_exps.weight")}
-    keeps_blocks = layout_of(family).publishes_mxfp4 and set(experts.values()) == {MXFP4}
+    keeps_blocks = family.publishes_mxfp4 and set(experts.values()) == {MXFP4}
     for name, tensor in tensors.items():
         if not (keeps_blocks and name in experts):
             readable_dtype(tensor)
