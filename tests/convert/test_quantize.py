@@ -60,7 +60,7 @@ def test_each_scheme_writes_the_references_tensors(tmp_path, output, scheme, dty
 @pytest.mark.parametrize("scheme", [scheme for scheme in SCHEMES if scheme != "fp8_deepseek"])
 def test_the_samples_come_out_as_llmcompressor_wrote_them(output, scheme):
     sample = SAMPLES / "quantised" / f"ct-{scheme.replace('_', '-')}"
-    weightcast.convert(SAMPLES / "quantised" / "source", output, quantize=scheme)
+    weightcast.convert(SAMPLES / "quantised" / "source", output, quantize=scheme, runtime="transformers")
     assert tensors_in(output) == tensors_in(sample)
     [ours], [theirs] = (scheme_in(folder)["config_groups"].values() for folder in (output, sample))
     for key in ("weights", "input_activations"):
@@ -72,7 +72,10 @@ def test_the_samples_come_out_as_llmcompressor_wrote_them(output, scheme):
 def test_the_frozen_folders_are_still_written_and_still_open(tmp_path, output, scheme):
     expected = expected_hashes(FROZEN)
     assert hashes(FROZEN / scheme) == expected[FROZEN / scheme]
-    weightcast.convert(FROZEN / "source", output, quantize=scheme)
+    # Its few rows fill no block, so vLLM could not fuse them.
+    weightcast.convert(
+        FROZEN / "source", output, quantize=scheme, runtime="transformers" if "block" in scheme else None
+    )
     assert hashes(output) == expected[FROZEN / scheme]
     weightcast.convert(FROZEN / scheme, tmp_path / "dense", dequantize=True)
     assert hashes(tmp_path / "dense") == expected[FROZEN / f"{scheme} dequantised"]
@@ -90,14 +93,22 @@ def test_a_group_size_that_vllm_lacks_is_a_warning(model, output):
     assert "only 32, 64 or 128" in warning("convert", model, output, "--quantize", "w4a16", "--group-size", 16)
 
 
-def test_fp8_block_writes_partial_blocks_and_warns_where_vllm_cannot_fuse_them(tmp_path, output):
-    arrays = llama(key_rows=160)
-    model = save_model(tmp_path / "model", arrays)
-    message = warning("convert", model, output, "--quantize", "fp8_block")
-    assert "can't fuse 'model.layers.0.self_attn.k_proj.weight' with" in " ".join(message.split())
+def test_fp8_block_leaves_a_set_dense_whose_blocks_vllm_could_not_fuse(tmp_path, output):
+    model = save_model(tmp_path / "model", arrays := llama(key_rows=160))
+    report = weightcast.convert(model, output, quantize="fp8_block", strict=True)
+    assert tensors_in(output) == described(expected_tensors("fp8_block", arrays, ["q_proj", "k_proj", "v_proj"]))
+    assert "1 ragged layer ('model.layers.0.self_attn.k_proj'), 2 partner layers" in " ".join(report.notes)
+    weightcast.convert(model, output, quantize="fp8_block", runtime="transformers", overwrite=True)
     assert tensors_in(output) == described(expected_tensors("fp8_block", arrays))
-    succeed("convert", model, output, "--overwrite", *flags_in(message, "--quantize"))
-    assert tensors_in(output) == described(expected_tensors("fp8_dynamic", arrays))
+
+
+def test_the_frozen_folder_for_vllm_is_still_written_and_still_opens(tmp_path, output):
+    arrays = llama(hidden=16, inner=16, key_rows=16, experts=2)
+    weightcast.convert(save_model(tmp_path / "model", arrays), output, quantize="nvfp4a16", runtime="vllm")
+    frozen = GOLDEN / "frozen" / "experts-nvfp4a16"
+    assert tensors_in(output) == tensors_in(frozen) == described(expected_tensors("nvfp4a16", arrays))
+    weightcast.convert(frozen, tmp_path / "dense", dequantize=True)
+    assert tensors_in(tmp_path / "dense").keys() == arrays.keys()
 
 
 def test_fp8_deepseek_leaves_a_fused_set_dense_if_one_of_its_layers_has_a_partial_block(tmp_path, output):

@@ -52,10 +52,10 @@ def test_mistrals_own_names_are_refused_although_a_config_lies_beside_them(comma
     assert "Mistral's own names" in refusal(*command(arrays, "fp8", model_type="mistral"))
 
 
-def test_a_speculative_heads_experts_can_be_left_out_to_keep_the_scheme(command, output):
+def test_a_speculative_heads_experts_stay_as_they_are(command, output):
     head = {"mtp.layers.0.mlp.experts.0.down_proj.weight": weights(8, 128, seed=99)}
-    follow("--exclude", *command(llama(experts=2) | head, "w4a16"))
-    assert tensors_in(output) == described(expected_tensors("w4a16", llama(experts=2)))
+    succeed(*command(llama(experts=2) | head, "w4a16"))
+    assert tensors_in(output) == described(expected_tensors("w4a16", llama(experts=2)) | head)
 
 
 def test_a_group_size_needs_a_scheme(command, output):
@@ -199,7 +199,7 @@ def test_keeping_everything_is_refused(command):
 
 def test_fp8_deepseek_with_only_ragged_layers_is_refused(command, output):
     follow("--quantize", *command(arrays := {"layers.0.o_proj.weight": weights(130, 128)}, "fp8_deepseek"))
-    assert tensors_in(output) == described(expected_tensors("fp8_block", arrays))
+    assert tensors_in(output) == described(expected_tensors("fp8_dynamic", arrays))
 
 
 @pytest.mark.parametrize("first", ["fp8_dynamic", "w4a16"])

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import islice
 
 from weightcast.families.check import described_by, has_own_code, vocabulary_size, vocabulary_tensors
+from weightcast.families.experts import with_experts_stacked
 from weightcast.families.family import Fields
 from weightcast.families.inventory import in_published_layout
 from weightcast.families.model_types import Spellings, is_tied
@@ -134,7 +135,7 @@ def as_published(model: Model, context: PlanContext) -> Model:
         model = with_ties_restored(model)
         text = f"Wrote {listed(recorded)}, which the source records only in its metadata, since the config has no tie."
         context.note("ties-restored", text, tensors=recorded)
-    tensors = in_published_layout(model.tensors, fields) if fields else model.tensors
+    tensors = with_experts_stacked(in_published_layout(model.tensors, fields), fields) if fields else model.tensors
     # The table tells what save_pretrained writes, but some makers publish the other layout. So a folder keeps its own.
     if _is_state_dict(context) and not (fields and fields.family.publishes_stacks):
         tensors = _as_transformers_saves(replace(model, tensors=tensors))

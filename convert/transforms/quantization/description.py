@@ -1,17 +1,20 @@
 """The `quantization_config` that tells a loader the scheme, and which layers stayed dense.
 
 A loader quantises every linear layer that is not listed as dense, and it compares the list with the names of its own
-modules. Those may differ from the names in the file, mostly by a prefix. So each dense layer is listed by name, and
-also by a pattern for the shortest ending of that name which no quantised layer shares.
+modules. So each dense layer is listed under its name in the file, and under those that vLLM gives it by renaming and
+fusing. Loaders also change prefixes, so each name comes with a pattern for its shortest ending that no quantised layer
+has under any of its names.
 """
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
+from weightcast.families.model_types import Spellings
 from weightcast.formats.core.roles import TOKEN_HEADS, TOWER, Kind
 from weightcast.formats.ops.quantization.grid import Method
-from weightcast.transforms.quantization.choice import WEIGHT, Choice, Dense
+from weightcast.transforms.quantization.choice import Choice, Dense
+from weightcast.transforms.quantization.loaders import WEIGHT, Loaders
 from weightcast.transforms.quantization.presets import PACKED_INTEGERS, Preset
 
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
@@ -20,13 +23,20 @@ _FLOATS = (Method.FP8, Method.NVFP4, Method.MXFP4)
 _SCALE_TYPES = {Method.NVFP4: "torch.float8_e4m3fn", Method.MXFP4: "torch.uint8"}
 
 
-def quantization_config(preset: Preset, choice: Choice) -> dict[str, Any]:
-    quantized, dense = choice
-    modules = [name.removesuffix(WEIGHT) for name in quantized]
+def quantization_config(loaders: Loaders, choice: Choice) -> dict[str, Any]:
+    layers = {found[0] for name in (*choice.quantized, *choice.dense) if (found := _NUMBER.search(name))}
+    preset, spellings = loaders.preset, Spellings(loaders.config)
+
+    def names_of(name: str) -> Iterator[str]:
+        # For many types vLLM runs transformers' own class, and has its names.
+        for spelling in {name, spellings.in_memory(name)}:
+            yield from loaders.facts.names_of(spelling.removesuffix(WEIGHT), len(layers))
+
+    modules = {each for name in choice.quantized for each in names_of(name)}
+    dense = {each: why for name, why in choice.dense.items() for each in names_of(name) if each not in modules}
     quantized_experts = _expert_modules(modules)
     dense_experts = _expert_modules(dense) - quantized_experts
-    dense_layers = (name.removesuffix(WEIGHT) for name, why in dense.items() if why is not Kind.NORM)
-    names = sorted({"lm_head", *dense_layers, *dense_experts})
+    names = sorted({"lm_head", *(name for name, why in dense.items() if why is not Kind.NORM), *dense_experts})
     # transformers asks about the module of the experts, and vLLM about single ones within it, even if they are stacked.
     of_experts = (rf"(.*\.)?{ending}(\..*)?$" for ending in _own_endings(dense_experts, quantized_experts))
     patterns = sorted({*_patterns(dense, modules), *of_experts})
@@ -87,8 +97,7 @@ def _patterns(dense: Mapping[str, Kind | Dense], quantized: Collection[str]) -> 
     # A head that is tied to the embedding is a linear layer too, but no file has its weight.
     heads, others = list(map(re.escape, TOKEN_HEADS)), []
     yield rf"(.*\.)?({'|'.join(heads)})$"
-    for name, why in dense.items():
-        module = name.removesuffix(WEIGHT)
+    for module, why in dense.items():
         if why is Kind.TOWER:
             # Loaders also rename towers, and the layers within them.
             yield rf"(.*\.)?({TOWER})(\..*)?$"

@@ -39,6 +39,16 @@ class Preset(NamedTuple):
         """Whether the codes are called `weight_packed`, and there is no `weight`."""
         return self.format == PACKED_INTEGERS or self.method.bits == 4
 
+    @property
+    def extras(self) -> set[str]:
+        """What follows `weight` in the names of a layer's tensors, besides those of its codes and scales."""
+        has = {
+            "_shape": self.format == PACKED_INTEGERS,
+            "_zero_point": self.method is Method.UINT4_ASYMMETRIC,
+            "_global_scale": self.method is Method.NVFP4,
+        }
+        return {ending for ending, is_made in has.items() if is_made}
+
     def fits(self, widths: Iterable[int]) -> bool:
         return not any(columns % (self.width or 1) for columns in widths)
 

@@ -17,19 +17,25 @@ from weightcast.transforms.base import PlanContext, is_kept
 from weightcast.transforms.cast import rounded
 from weightcast.transforms.quantization import mxfp4_stacks
 from weightcast.transforms.quantization.choice import (
-    WEIGHT,
     Choice,
     Dense,
     choose,
+    further_layers,
     fused_sets,
     inseparable_sets,
     prepared,
 )
 from weightcast.transforms.quantization.description import quantization_config
+from weightcast.transforms.quantization.loaders import WEIGHT, Loaders
 from weightcast.transforms.quantization.presets import GROUP_SIZES, PACKED_INTEGERS, PRESETS, Preset, quantized_tensors
 from weightcast.transforms.quantization.scheme import Scheme, ensure_dense
 
 _VLLM_GROUP_SIZES = GROUP_SIZES[:3]
+_EXPLANATIONS = {
+    Dense.RAGGED: "A ragged layer ends in a partial block, which a loader would misread. fp8_dynamic has no blocks.",
+    Dense.REORDERED: "vLLM reorders the rows of those layers, which this scheme can't follow. fp8_dynamic can.",
+    Dense.FUSED: "A partner layer stays dense because vLLM fuses it with a layer that does.",
+}
 
 
 @dataclass(frozen=True)
@@ -95,10 +101,10 @@ class Quantizer(Scheme):
         ):
             return own
         config = model.config or {}
-        choice = Choice({}, {})
+        choice, loaders = Choice({}, {}), Loaders.of(model, self.preset, context)
         if types_in(config):
-            model = prepared(model, keep, self.preset, context)
-            choice = choose(model, keep, self.preset)
+            model = prepared(model, keep, loaders, context)
+            choice = choose(model, keep, loaders)
         if not choice.quantized:
             if is_alone:
                 raise _nothing_to_quantize(self.name, choice)
@@ -108,12 +114,15 @@ class Quantizer(Scheme):
                 folder=model.folder,
             )
             return model
-        for note in _describe(self.preset, model, choice):
+        for note in _describe(loaders, model, choice):
             context.note("quantized", note)
-        for warning in _doubts_about_vllm(self.preset, choice):
-            context.warn("not-for-vllm", warning)
+        if loaders.vllm and self.preset.format == PACKED_INTEGERS and self.preset.width not in _VLLM_GROUP_SIZES:
+            text = (
+                f"transformers loads groups of {self.preset.width}, but vLLM's usual kernels take only 32, 64 or 128."
+            )
+            context.warn("not-for-vllm", text)
         model = self._with_layers_quantized(model, choice, converter)
-        return model.with_config({**config, "quantization_config": quantization_config(self.preset, choice)})
+        return model.with_config({**config, "quantization_config": quantization_config(loaders, choice)})
 
     def _with_layers_quantized(self, model: Model, choice: Choice, converter: DTypeConverter) -> Model:
         loaded_as = config_dtype(model.config)
@@ -142,7 +151,7 @@ def _nothing_to_quantize(scheme: str, choice: Choice) -> UnsupportedError:
     found = f"it has only {_kinds(choice.dense)}" if choice.dense else "it has no weights of linear layers"
     remedy = "Keep fewer layers." if Dense.KEPT in choice.dense.values() else "Leave out --quantize."
     if Dense.RAGGED in choice.dense.values():
-        remedy = "Pass --quantize fp8_block, which allows partial blocks."
+        remedy = "Pass --quantize fp8_dynamic, which has no blocks."
     return UnsupportedError(f"{scheme} would quantise nothing: {found}", remedy)
 
 
@@ -177,7 +186,8 @@ def _kinds(dense: Mapping[str, Kind | Dense]) -> str:
     return ", ".join(kinds)
 
 
-def _describe(preset: Preset, model: Model, choice: Choice) -> Iterator[str]:
+def _describe(loaders: Loaders, model: Model, choice: Choice) -> Iterator[str]:
+    preset = loaders.preset
     share = sum(each.size for each in choice.quantized.values()) / sum(t.size for t in model.tensors.values())
     groups = f" in groups of {preset.width}" if preset.format == PACKED_INTEGERS else ""
     where = f" of {quoted(model.folder)}" if model.folder else ""
@@ -185,24 +195,8 @@ def _describe(preset: Preset, model: Model, choice: Choice) -> Iterator[str]:
     yield f"Quantised {amount}{where} to {preset.name}{groups}. They hold {share:.0%} of the parameters."
     if choice.dense:
         yield f"Left dense: {_kinds(choice.dense)}."
+    yield from (text for why, text in _EXPLANATIONS.items() if why in choice.dense.values())
+    if loaders.transformers and (further := list(further_layers(choice.dense, loaders))):
+        yield f"--runtime vllm would also quantise {listed([name.removesuffix(WEIGHT) for name in further], 2)}."
     if preset.method.bits == 4:
         yield "Four bits without calibration cost quality, so evaluate the model before you serve it."
-
-
-def _place_when_fused(weight: Tensor) -> int:
-    leaf = weight.name.removesuffix(WEIGHT).rpartition(".")[2]
-    return [*(weight.role.fused if weight.role else ()), leaf].index(leaf)
-
-
-def _doubts_about_vllm(preset: Preset, choice: Choice) -> Iterator[str]:
-    if preset.format == PACKED_INTEGERS and preset.width not in _VLLM_GROUP_SIZES:
-        yield f"transformers loads groups of {preset.width}, but vLLM's usual kernels take only 32, 64 or 128."
-    if preset.height > 1:
-        # The blocks of a fused matrix must not straddle two of its parts.
-        sets = ([choice.quantized[name] for name in names] for names in fused_sets(choice.quantized))
-        earlier = (weight for weights in sets for weight in sorted(weights, key=_place_when_fused)[:-1])
-        if ragged := [weight.name for weight in earlier if weight.shape[0] % preset.height]:
-            yield (
-                f"vLLM can't fuse {listed(ragged)} with the next layer, since the rows don't fill whole blocks. "
-                "transformers loads the model, and --quantize fp8_dynamic suits both."
-            )
