@@ -5,7 +5,7 @@ Many of these types have no family. The names are those of modules, as the model
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from weightcast.families.model_types import types_in
 from weightcast.models.config import Config
@@ -51,7 +51,8 @@ class VllmFacts(NamedTuple):
             yield from (name.removesuffix(leaf) + each for each in (leaf, *_FUSED_INTO.get(leaf, ())))
 
 
-_GATED_DELTA = {f"linear_attn.{name}": ("in_proj_qkv", "in_proj_z") for name in ("in_proj_qkv", "in_proj_z")}
+_QKV_AND_Z: tuple[str, ...] = ("in_proj_qkv", "in_proj_z")
+_GATED_DELTA = {f"linear_attn.{name}": _QKV_AND_Z for name in _QKV_AND_Z}
 _GATED_DELTA |= {"linear_attn.in_proj_qkvz": (), "linear_attn.out_proj": ()}
 _GRANITE = {r"\.mamba\.": ".mixer.", r"(?<=block_sparse_moe\.)(?=(in|out)put_linear$)": "experts."}
 _FACTS = {
@@ -78,4 +79,5 @@ def vllm_facts(config: Config | None) -> VllmFacts:
     usual = VllmFacts()
     found = [_FACTS_BY_TYPE[name] for name in types_in(config) if name in _FACTS_BY_TYPE]
     changes = (zip(usual._fields, facts, usual, strict=True) for facts in found)
-    return usual._replace(**{field: value for each in changes for field, value, default in each if value != default})
+    fields: dict[str, Any] = {field: value for each in changes for field, value, default in each if value != default}
+    return usual._replace(**fields)
