@@ -29,7 +29,8 @@ def entry_in(header: str, name: str) -> str:
 def card_entries(card: Place, names: Iterable[str]) -> tuple[dict[str, list[str]], list[str]]:
     """The values of these entries, and the names of those that can't be read. A fault in another spoils none."""
     with closing(card.open()) as file:
-        header = header_of(file.read(0, min(file.size, _LONGEST_HEADER)).decode(errors="replace"))
+        text = file.read(0, min(file.size, _LONGEST_HEADER)).decode(errors="replace")
+    header = header_of(re.sub(r"\r\n?", "\n", text))
     parsed = {name: _values(entry, name) for name in names if (entry := entry_in(header, name))}
     entries = {name: values for name, values in parsed.items() if values is not None}
     return entries, [name for name in parsed if name not in entries]

@@ -46,6 +46,7 @@ _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt",
 _SPENT_KEYS = (
     *("tokenizer.", "quantize.", "split.", *SAMPLING_KEYS.values()),
     *(f"general.{key}" for key in ("architecture", "type", "file_type", "quantization_version", "alignment")),
+    "general.base_model.count",
 )
 
 
