@@ -43,6 +43,7 @@ _WELL_KNOWN: tuple[tuple[str, type, bool], ...] = (
     (r"general\.(architecture|name|type|version)|tokenizer\.(chat_template(\..+)?|ggml\.(model|pre))", str, False),
     (r"tokenizer\.ggml\.(\w+_token_id|token_type_count)", U32, False),
     (r"tokenizer\.ggml\.(add_(bos|eos|sep)_token|add_space_prefix|remove_extra_whitespaces)", bool, False),
+    (r"tokenizer\.ggml\.eos_token_ids", I32, True),
     (r"tokenizer\.ggml\.scores", F32, True),
     (rf"tokenizer\.ggml\.token_type|comfy\.gguf\.orig_shape\..+|{_ARCHITECTURE}rope\.dimension_sections", I32, True),
     (f"{_ARCHITECTURE}({_COUNTS})", U32, False),

@@ -245,7 +245,7 @@ def test_gpt_oss_stops_after_an_answer_or_a_call_but_not_after_its_thoughts(fold
     keys = keys_of(folder, 1536)
     assert ends_in_llama_cpp(tmp_path, keys) == set(ends)
     stops = json.loads((rebuild(keys, tmp_path / "back") / "generation_config.json").read_text())["eos_token_id"]
-    assert list(map(tokenizer.id_to_token, stops)) == ["<|return|>", "<|call|>"]
+    assert set(map(tokenizer.id_to_token, stops)) == set(ends)
 
 
 def test_named_chat_templates_reach_transformers(folder, tmp_path):

@@ -174,11 +174,12 @@ class LlamaCpp(Runtime):
         return tokens_in_gguf(model.index.metadata)
 
     def embedded_settings(self, metadata: Mapping[str, Any]) -> Mapping[str, object]:
-        """The other keys name the model, or follow from the types of its tensors."""
+        """The other keys name the model, follow from its types, or repeat the end tokens for Ollama."""
         own = f"{metadata.get(ARCHITECTURE_KEY)}."
         wanted = (ARCHITECTURE_KEY, "general.sampling.", "adapter.", "comfy.", "tokenizer.", XIELU_PREFIX, own)
+        keys = [key for key in metadata if str(key).startswith(wanted) and key != "tokenizer.ggml.eos_token_ids"]
         # A value is compared as a file would hold it, since a setting is rounded to F32 only then.
-        return {key: encode_value(typed(key, value)) for key, value in metadata.items() if str(key).startswith(wanted)}
+        return {key: encode_value(typed(key, metadata[key])) for key in keys}
 
 
 RUNTIME = LlamaCpp()

@@ -61,7 +61,7 @@ def test_a_setting_that_means_nothing_is_left_out(source, value):
         general(source, strict=True)
 
 
-@pytest.mark.parametrize(("start", "line_end"), [("", "\n"), ("\ufeff", "\r\n")])
+@pytest.mark.parametrize(("start", "line_end"), [("", "\n"), ("\ufeff", "\r\n"), ("", "\r")])
 def test_the_card_gives_the_licence_and_only_the_public_base_models(source, start, line_end):
     (source / "README.md").write_text(start + CARD, newline=line_end)
     licence = {"": "other", ".name": "own-licence", ".link": "https://example.org/licence"}
@@ -75,6 +75,24 @@ def test_the_card_gives_the_licence_and_only_the_public_base_models(source, star
     )
     assert bases["1.repo_url"].endswith("/makers/second")
     assert b"someone" not in (source.parent / "model.gguf").read_bytes()
+
+
+def test_the_base_models_give_no_remark_on_the_way_back(source, tmp_path):
+    (source / "README.md").write_text(CARD)
+    weightcast.convert(source, tmp_path / "model.gguf")
+    assert "base_model" not in str(weightcast.convert(tmp_path / "model.gguf", tmp_path / "back").notes)
+
+
+def test_all_end_tokens_are_listed_for_ollama_and_come_back(source, tmp_path):
+    (source / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, 1, 0]}))
+    model, key = tmp_path / "model.gguf", "tokenizer.ggml.eos_token_ids"
+    weightcast.convert(source, model)
+    assert list(metadata_in(model)[key]) == [2, 1, 0]
+    weightcast.convert(model, tmp_path / "back")
+    assert json.loads((tmp_path / "back/generation_config.json").read_text())["eos_token_id"] == [2, 1, 0]
+    # Files that earlier releases wrote lack the key.
+    weightcast.convert(model, tmp_path / "older.gguf", drop_metadata=key)
+    assert weightcast.diff(source, tmp_path / "older.gguf", files=True).equal
 
 
 def test_the_users_own_licence_wins_and_a_card_can_be_left_out(source):

@@ -27,7 +27,7 @@ def document(keys, name="tokenizer.json"):
 @pytest.mark.parametrize("pre", ["gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "qwen35", "deepseek-v3"])
 def test_byte_level_keys_survive_the_way_back_and_forth(keys_with, tmp_path, pre):
     keys = keys_with(pre=pre, add_bos_token=True, eot_token_id=0)
-    assert keys_of(rebuild(keys, tmp_path / "back")) == keys
+    assert keys_of(rebuild(keys, tmp_path / "back")) == keys | {"tokenizer.ggml.eos_token_ids": [2, 0]}
 
 
 def test_sentencepiece_keys_survive_but_for_the_size_of_their_scores(keys_with, tmp_path):

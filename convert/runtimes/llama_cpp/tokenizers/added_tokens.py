@@ -9,7 +9,7 @@ from typing import Any
 
 from weightcast.formats.common.errors import DamagedError, UnsupportedError
 from weightcast.formats.common.wording import counted, listed, quoted
-from weightcast.formats.gguf.metadata import U32
+from weightcast.formats.gguf.metadata import I32, U32, Array
 from weightcast.models.tokenizers.sentencepiece import BYTE, CONTROL, NORMAL, SPACE_MARK, UNKNOWN, USER_DEFINED
 from weightcast.models.tokenizers.settings import ROLE_KEYS, AddedToken, Settings
 from weightcast.runtimes.llama_cpp.tokenizers.unigram import SHORTENS_KEY
@@ -49,6 +49,8 @@ _KNOWN_ENDS = (*TURN_ENDS, _MESSAGE_END, "<|endoftext|>", "<|end_of_text|>")
 _LESS_KNOWN_ENDS = (*HARMONY_ENDS, CALL_END, "<eos>", "</s>", "[EOS]", "[EOT]", "<end_of_utterance>")
 # Beside eos, it stops at the tokens in these two keys.
 STOP_KEYS = ("eot_token_id", "eom_token_id")
+# Ollama's own engine reads neither of those keys, and knows no end token by its text. It takes them all from this one.
+ALL_ENDS_KEY = "eos_token_ids"
 
 
 def swallows_spaces(text: str, model_name: str) -> bool:
@@ -222,6 +224,8 @@ def special_keys(vocabulary: Vocabulary, settings: Settings, template: str, cont
         if vocabulary.kind == GEMMA4 and text in GEMMA4_SHOWN:
             vocabulary.types[index] = USER_DEFINED
     keys: dict[str, Any] = {key: U32(index) for key, index in ids.items()}
+    if "eos" in roles and len(ends := list(dict.fromkeys([roles["eos"], *stops]))) > 1:
+        keys[ALL_ENDS_KEY] = Array(I32, ends)
     keys |= {"add_bos_token": "bos" in frame, "add_eos_token": "eos" in frame}
     return keys | ({"add_sep_token": separates} if separates or vocabulary.kind == WORDPIECE else {})
 

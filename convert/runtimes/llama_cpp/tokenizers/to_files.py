@@ -18,6 +18,7 @@ from weightcast.models.tokenizers.sliced_json import encode_tokenizer
 from weightcast.runtimes.llama_cpp.settings.attention import FULL_LENGTH_KEY
 from weightcast.runtimes.llama_cpp.tokenizers import steps
 from weightcast.runtimes.llama_cpp.tokenizers.added_tokens import (
+    ALL_ENDS_KEY,
     CALL_END,
     HARMONY_ENDS,
     STOP_KEYS,
@@ -134,6 +135,8 @@ def _settings_files(metadata: Mapping[str, Any], context: PlanContext) -> dict[s
     settings |= {"model_max_length": int(length)} if isinstance(length, int) else {}
     files = {TOKENIZER_CONFIG: json_bytes(settings)}
     stops = [roles.get("eos"), *(_token_id(metadata, key) for key in STOP_KEYS)]
+    if isinstance(all_ends := metadata.get(PREFIX + ALL_ENDS_KEY), list):
+        stops += [int(index) for index in all_ends if isinstance(index, int) and 0 <= index < len(tokens)]
     ends = HARMONY_ENDS if all(text in tokens for text in HARMONY_ENDS) else (*TURN_ENDS, CALL_END)
     stops += [index for text in ends if text in tokens and types[index := tokens.index(text)] != NORMAL]
     if len(stops := [each for each in dict.fromkeys(stops) if each is not None]) > 1:
