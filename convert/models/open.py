@@ -29,7 +29,7 @@ from weightcast.models.config import CONFIG_NAME
 from weightcast.models.discovery import Component, find_components, training_component
 from weightcast.models.folder_files import FolderFiles
 from weightcast.models.model import Model
-from weightcast.places.base import Nowhere, Place
+from weightcast.places.base import PROJECTOR_PREFIX, Nowhere, Place
 
 # The layout of what stands in for two tensors that have one name.
 AMBIGUOUS = "ambiguous"
@@ -108,6 +108,8 @@ class Source:
         subjects = sorted(self.weight_files())
         if self._parts:
             subjects.append(splits.set_of(self._parts[0])[0])
+        # A vision part has its sum in the list of its model.
+        subjects += [name.removeprefix(PROJECTOR_PREFIX) for name in subjects if name.endswith(".gguf")]
         names = [file_names.SUMS_NAME, *(name + file_names.SUMS_SUFFIX for name in dict.fromkeys(subjects))]
         return self.folder.existing_files(names)
 
