@@ -61,9 +61,9 @@ class _UsualNames(Names):
 class _Recorder(Weights):
     """Keeps each update, where a merge would add it."""
 
-    def __init__(self, model: Model, config: Fields, remedy: str) -> None:
+    def __init__(self, model: Model, config: Fields, adapted: Collection[str], remedy: str) -> None:
         self.products: dict[str, Product] = {}
-        self._family, self._remedy = config.family, remedy
+        self._family, self._remedy, self._adapted = config.family, remedy, adapted
         super().__init__(model, model.config or {}, lambda name: True, DTypeConverter(), 0)
 
     def current_names(self) -> Names:
@@ -74,16 +74,24 @@ class _Recorder(Weights):
         return tensor.values
 
     def not_found(self, name: str, key: Tensor) -> Error:
-        if not (is_in_a_tower(name) or self._family.why_ignored(name)):
+        if not self._is_outside(name):
             cause = f"the base's config gives no single tensor that {quoted(name)} could mean"
             return UnsupportedError(cause, "Name the model that it was trained on in --files-from.", tensor=key.name)
-        parts = name.split(".")
-        tower = next((part for part in parts if is_in_a_tower(part)), parts[0])
+        towers = sorted({_tower_of(each) for each in self._adapted if self._is_outside(each)} | {_tower_of(name)})
+        options = " ".join(f"--exclude {shell_word(f'*.{tower}.*')}" for tower in towers)
         return UnsupportedError(
             "it adapts a layer outside the language model, and only that can take an adapter",
-            f"{self._remedy} If the model is only given text, add --exclude {shell_word(f'*.{tower}.*')}.",
+            f"{self._remedy} If the model is only given text, add {options}.",
             tensor=key.name,
         )
+
+    def _is_outside(self, name: str) -> bool:
+        return bool(is_in_a_tower(name) or self._family.why_ignored(name))
+
+
+def _tower_of(name: str) -> str:
+    parts = name.removeprefix("model.").split(".")
+    return next((part for part in parts if is_in_a_tower(part)), parts[0])
 
 
 def unmerged_updates(model: Model, base: Place, config: Fields, context: PlanContext) -> Mapping[str, Product]:
@@ -91,9 +99,8 @@ def unmerged_updates(model: Model, base: Place, config: Fields, context: PlanCon
     adapter, remedy = adapter_of(context.source, model.tensors, context), merging_remedy(base, context)
     settings, (layers, wholes, tokens) = adapter.settings, adapter.contents
     adapted = {config.family.usual_name(f"{layer.module}.weight") for layer in layers}
-    weights = _Recorder(
-        replace(model, tensors=_blank_base(config, adapted), unselected={}, metadata={}), config, remedy
-    )
+    blank = replace(model, tensors=_blank_base(config, adapted), unselected={}, metadata={})
+    weights = _Recorder(blank, config, [f"{layer.module}.weight" for layer in layers], remedy)
     further, carried = further_weights(adapter, weights, context)
     beyond = {
         "DoRA's magnitudes": settings.use_dora,
