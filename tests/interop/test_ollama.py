@@ -9,11 +9,14 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
+import torch
 from sentence_transformers import SentenceTransformer
+from transformers import AutoTokenizer
 
 import weightcast
 from support import ROOT
 from support.servers import free_ports, running, wait_until
+from support.tiny_models import saved, tiny_model
 
 PROGRAM = ROOT / ".venv-ollama/bin/ollama"
 OPTIONS = {"temperature": 0, "num_thread": 1, "num_ctx": 256, "num_predict": 200}
@@ -25,9 +28,9 @@ class Ollama:
         self.environment = {"PATH": os.environ["PATH"], "HOME": str(home), "OLLAMA_HOST": self.address}
         self.environment |= {"OLLAMA_NO_CLOUD": "1"}
 
-    def ask(self, path, **request):
+    def ask(self, path, options=OPTIONS, **request):
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        data = json.dumps(request | {"options": OPTIONS, "keep_alive": 0}).encode() if request else None
+        data = json.dumps(request | {"options": options, "keep_alive": 0}).encode() if request else None
         with opener.open(f"http://{self.address}/api/{path}", data, timeout=300) as reply:
             return json.load(reply)
 
@@ -35,8 +38,8 @@ class Ollama:
         with suppress(OSError):
             return self.ask("version")
 
-    def create(self, name, source):
-        weightcast.convert(source, self.home / f"{name}.gguf", quantize="q8_0", strict=True)
+    def create(self, name, source, quantize="q8_0"):
+        weightcast.convert(source, self.home / f"{name}.gguf", quantize=quantize, strict=True)
         (self.home / "Modelfile").write_text(f"FROM ./{name}.gguf\n")
         done = subprocess.run([PROGRAM, "create", name], cwd=self.home, env=self.environment, capture_output=True)
         assert not done.returncode, done.stderr[-2000:]
@@ -68,3 +71,18 @@ def test_ollama_embeds_with_minilm_as_sentence_transformers_does(ollama, hub_fol
     ollama.create("embed", source)
     found = np.array(ollama.ask("embed", model="embed", input=texts)["embeddings"])
     assert (found * SentenceTransformer(source, device="cpu").encode(texts)).sum(axis=1).min() > 0.999
+
+
+def test_ollamas_own_engine_gives_ministral_the_rope_of_transformers(ollama, tmp_path):
+    rope = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, "original_max_position_embeddings": 16}
+    rope |= {"mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 2.0, "llama_4_scaling_beta": 0.5}
+    model, prompt = tiny_model("ministral3", {"head_dim": 32, "rope_parameters": rope}), "qzjxkvwy" * 5
+    source = saved(model, tmp_path / "source")
+    ollama.create("tiny", source, quantize=None)
+    # The format makes the one token valid text. The probabilities are those from before it is enforced.
+    request = {"raw": True, "stream": False, "format": "json", "logprobs": True, "top_logprobs": 5}
+    reply = ollama.ask("generate", OPTIONS | {"num_predict": 1}, model="tiny", prompt=prompt, **request)
+    tokens = AutoTokenizer.from_pretrained(source)(prompt, return_tensors="pt").input_ids
+    with torch.no_grad():
+        expected = model(tokens).logits[0, -1].log_softmax(-1).topk(5).values
+    np.testing.assert_allclose([each["logprob"] for each in reply["logprobs"][0]["top_logprobs"]], expected, atol=0.01)

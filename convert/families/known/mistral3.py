@@ -12,8 +12,9 @@ from weightcast.families.known.common.wrappers import LLAVA_SPELLINGS, LLAVA_TOW
 from weightcast.families.roles import Kind, Role
 from weightcast.families.settings import Settings
 from weightcast.formats.gguf.metadata import F32
-from weightcast.runtimes.llama_cpp.keys import Architecture, Description, Keys, computes_otherwise
+from weightcast.runtimes.llama_cpp.keys import Architecture, Description, Keys, computes_otherwise, not_in_transformers
 from weightcast.runtimes.llama_cpp.settings.attention import IgnoredWindow
+from weightcast.runtimes.llama_cpp.settings.description import are_close
 from weightcast.runtimes.llama_cpp.settings.rope import ATTENTION_FACTOR, FACTOR, Rope, is_yarn, yarn_attention
 from weightcast.runtimes.llama_cpp.towers import (
     CLIP_COLOURS,
@@ -29,6 +30,9 @@ from weightcast.runtimes.llama_cpp.towers import (
 
 _ORIGINAL_KEY = "rope.scaling.original_context_length"
 _STRENGTH_KEY = "rope.scaling.yarn_log_multiplier"
+# Ollama's own engine has other names for these settings. Unless it finds both scales, it multiplies by yarn's factor.
+_OLLAMA_BETA, _OLLAMA_SCALES = "rope.scaling_beta", ("rope.scaling.mscale", "rope.scaling.mscale_all_dim")
+_OLLAMA_KEYS = {f"rope.scaling.yarn_{name}": f"rope.scaling.{name}" for name in ("beta_fast", "beta_slow")}
 _USUAL_ROPE = {"type": "yarn", "rope_theta": 1e6, "factor": 16.0, temperature.LENGTH: 16384}
 _USUAL_ROPE |= {"mscale": 1.0, "mscale_all_dim": 1.0, temperature.SCALE: 0.1}
 # transformers fixes this for Pixtral's norms.
@@ -46,6 +50,12 @@ class _RopeWithTemperature(Rope):
             keys[_STRENGTH_KEY] = F32(rope.real("mscale_all_dim"))
             rest = keys.pop(ATTENTION_FACTOR, 1) * yarn_attention(keys[FACTOR], keys[_STRENGTH_KEY])
             keys |= {} if math.isclose(rest, 1, rel_tol=1e-6) else {ATTENTION_FACTOR: F32(rest)}
+        if _ORIGINAL_KEY in keys:
+            # Ollama takes a temperature of 0.1 unless it is told another.
+            description.recorded[_OLLAMA_BETA] = F32(rope.get(temperature.SCALE) or 0)
+            description.recorded |= {theirs: keys[ours] for ours, theirs in _OLLAMA_KEYS.items() if ours in keys}
+        if keys.get(_STRENGTH_KEY) == 1:
+            description.recorded |= dict.fromkeys(_OLLAMA_SCALES, F32(1))
 
     def further_fields(self, keys: Keys, config: dict[str, Any]) -> None:
         """Only transformers 5 has this family, and it needs both fields of the temperature even where that is off."""
@@ -58,6 +68,12 @@ class _RopeWithTemperature(Rope):
             if "attention_factor" in rope:
                 rope["attention_factor"] /= yarn_attention(rope["factor"], rope["mscale_all_dim"])
         config["rope_parameters"] = rope
+        # Ollama's keys must only repeat llama.cpp's.
+        repeats = {theirs: keys.get(ours) for ours, theirs in _OLLAMA_KEYS.items()}
+        repeats |= {_OLLAMA_BETA: rope[temperature.SCALE], **dict.fromkeys(_OLLAMA_SCALES, keys.get(_STRENGTH_KEY))}
+        for key, value in repeats.items():
+            if keys.get(key) is not None and not are_close(keys.get(key), value):
+                raise not_in_transformers(keys, key)
 
 
 def _tower_layer(config: Fields, number: int) -> Iterator[Spec]:

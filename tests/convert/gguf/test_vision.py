@@ -73,6 +73,33 @@ def test_an_adapter_reaches_the_tower(source, output, tmp_path):
     np.testing.assert_allclose(arrays_in(mmproj_of(output))["v.blk.0.attn_v.weight"], expected, atol=1e-6)
 
 
+def test_one_remedy_leaves_every_part_of_a_tower_out_of_a_gguf_adapter(source, output, tmp_path):
+    factors = lora(f"model.{LAYER}attention.v_proj", WIDTH, WIDTH)[0]
+    factors |= lora("model.multi_modal_projector.linear_2", HIDDEN, HIDDEN)[0]
+    factors |= lora("model.language_model.layers.0.mlp.down_proj", HIDDEN, TEXT["intermediate_size"])[0]
+    follow("--exclude", "convert", save_adapter(tmp_path / "adapter", factors), output, "--files-from", source)
+    assert arrays_in(output).keys() == {"blk.0.ffn_down.weight.lora_a", "blk.0.ffn_down.weight.lora_b"}
+
+
+def test_an_mmproj_is_checked_against_the_sums_of_its_model(source, output):
+    weightcast.convert(source, output, checksums=True)
+    data = bytearray(mmproj_of(output).read_bytes())
+    data[-100] ^= 1
+    mmproj_of(output).write_bytes(data)
+    assert "SHA-256" in refusal("verify", mmproj_of(output))
+
+
+@pytest.mark.parametrize("beta", [0.0, 0.25])
+def test_ministral_has_its_rope_under_ollamas_names_too(beta, source, output, tmp_path):
+    rope = ROPE | {"llama_4_scaling_beta": beta, "beta_fast": 16.0}
+    weightcast.convert(edit_config(source, text_config=TEXT | {"rope_parameters": rope}), output)
+    names = ("scaling_beta", "scaling.beta_fast", "scaling.mscale", "scaling.mscale_all_dim")
+    assert [metadata_in(output)[f"mistral3.rope.{name}"] for name in names] == [beta, 16, 1, 1]
+    weightcast.convert(output, tmp_path / "back")
+    weightcast.convert(output, tmp_path / "edited.gguf", metadata={"mistral3.rope.scaling_beta": 0.5})
+    assert "scaling_beta" in refusal("convert", tmp_path / "edited.gguf", tmp_path / "other")
+
+
 def test_only_the_matrices_of_a_tower_are_cast_and_none_is_quantised(source, output):
     weightcast.convert(source, output, dtype="bf16", quantize="q8_0")
     types = types_in(mmproj_of(output))
