@@ -24,6 +24,7 @@ from weightcast.formats.ops.quantization.search.lanes import (
     load,
     partner,
     power_of_two,
+    rounded,
     square_root,
     store,
     store_bytes,
@@ -75,27 +76,33 @@ def _gap(values: Lanes, numbers: Numbers) -> Lanes:
 
 
 @_inlined
+def _among_four(values: Lanes, first: int) -> Lanes:
+    level = filled(IQ4_LEVELS[first])
+    for number in range(first, first + 3):
+        level = where(values > _IQ4_MIDDLES[number], IQ4_LEVELS[number + 1], level)
+    return level
+
+
+@_inlined
 def _nearest(values: Lanes, numbers: Numbers) -> Lanes:
     if numbers.is_iq4:
-        level = filled(numbers.low)
-        for number in range(15):
-            level = where(values > _IQ4_MIDDLES[number], IQ4_LEVELS[number + 1], level)
-        return level
+        lower = where(values > _IQ4_MIDDLES[3], _among_four(values, 4), _among_four(values, 0))
+        upper = where(values > _IQ4_MIDDLES[11], _among_four(values, 12), _among_four(values, 8))
+        return where(values > _IQ4_MIDDLES[7], upper, lower)
     values = lesser(greater(values, numbers.low), numbers.high)
     if numbers.precision == 0:
-        return values + _ROUNDER - _ROUNDER
+        return rounded(values)
     rounder = _gap(values, numbers) * _ROUNDER
     return values + rounder - rounder
 
 
 @_inlined
 def _neighbour(values: Lanes, numbers: Numbers, turn: int, above: int) -> Lanes:
-    """Turn 0 gives the nearest number, the next turns those `above` it, and later ones those below."""
+    """Turn 0 gives the nearest number, the next turns the `above` larger ones, and later turns the smaller ones."""
     nearest = _nearest(values, numbers)
-    if turn <= above:
-        return _nearest(nearest + _gap(nearest, numbers) * turn, numbers)
     # The gaps below a power of two are smaller.
-    return _nearest(nearest - _gap(nearest * 0.999, numbers) * (turn - above), numbers)
+    change = _gap(nearest, numbers) * turn if turn <= above else _gap(nearest * 0.999, numbers) * (above - turn)
+    return _nearest(nearest + where(values < 0.0, -change, change), numbers)
 
 
 @_inlined
@@ -114,12 +121,11 @@ def _code(level: Lanes, levels: Numbers) -> Lanes:
 
 
 @_inlined
-def _fit(x: _Array, weights: _Array, total: Lanes, scale: Lanes, offset: Lanes, form: Form) -> tuple[Lanes, ...]:
-    """Round to this grid. Return the scale and offset that best suit those levels, their RMS error and the mean level.
+def _sums(x: _Array, weights: _Array, inverse: Lanes, offset: Lanes, form: Form) -> tuple[Lanes, ...]:
+    """Round to a grid. Return weighted sums of products of the levels, q, and of the steps that rounding left, r.
 
-    The sums are over what rounding left, since a difference of sums over the weights would drown a fine grid's error.
+    Sums over the values themselves would serve too, but their difference would drown a fine grid's error.
     """
-    inverse = _inverse(scale)
     sum_q = sum_r = sum_qq = sum_qr = sum_rr = filled(0.0)
     has_offset = form.offset_kind != NO_OFFSET
     for at in range(0, form.width * COUNT, COUNT):
@@ -133,6 +139,14 @@ def _fit(x: _Array, weights: _Array, total: Lanes, scale: Lanes, offset: Lanes, 
         if has_offset:
             sum_q += weighted_level
             sum_r += weighted_rest
+    return sum_q, sum_r, sum_qq, sum_qr, sum_rr
+
+
+@_inlined
+def _fit(x: _Array, weights: _Array, total: Lanes, scale: Lanes, offset: Lanes, form: Form) -> tuple[Lanes, ...]:
+    """The scale and offset that best suit the levels on this grid, their RMS error, and the mean level."""
+    inverse = _inverse(scale)
+    sum_q, sum_r, sum_qq, sum_qr, sum_rr = _sums(x, weights, inverse, offset, form)
     # The fit is `rest = stretch * level + shift`.
     zero = -offset * inverse
     if form.offset_kind == ZERO_POINT:
@@ -140,7 +154,7 @@ def _fit(x: _Array, weights: _Array, total: Lanes, scale: Lanes, offset: Lanes, 
         shift = -stretch * zero
     else:
         shift = filled(0.0)
-        if has_offset:
+        if form.offset_kind != NO_OFFSET:
             spread = total * sum_qq - sum_q * sum_q
             shift = where(spread > total * sum_qq * 2.0**-18, (sum_qq * sum_r - sum_q * sum_qr) / spread, sum_r / total)
         if form.offset_kind == DROP:
@@ -155,7 +169,7 @@ def _fit(x: _Array, weights: _Array, total: Lanes, scale: Lanes, offset: Lanes, 
 
 @_inlined
 def _best_fit(x: _Array, weights: _Array, weighed: tuple[Lanes, ...], form: Form, tries: _Array) -> tuple[Lanes, ...]:
-    total, least, most = weighed
+    total, least, most, _ = weighed
     if form.offset_kind == NO_OFFSET:
         peak = where(-least > most, least, most)
         least, most = filled(0.0), peak if form.scales.low < 0 else abs(peak)
@@ -188,30 +202,32 @@ def _shared_unit(values: Lanes, numbers: Numbers, sharing: int) -> Lanes:
         distance *= 2
     unit = where(-least > most, least, most) / numbers.low if numbers.low < 0 else greater(most, 0.0) / numbers.high
     # Small units are subnormal, and rounding those towards zero would clip the largest weights.
-    rounded = _nearest(abs(unit), F16)
-    rounded = where(rounded < abs(unit) * 0.998, rounded + F16.finest, rounded)
-    return where(unit < 0.0, -rounded, rounded)
+    stored = _nearest(abs(unit), F16)
+    stored = where(stored < abs(unit) * 0.998, stored + F16.finest, stored)
+    return where(unit < 0.0, -stored, stored)
 
 
 @_inlined
 def _true_error(x: _Array, weights: _Array, scale: Lanes, offset: Lanes, form: Form) -> Lanes:
+    """The root of the weighted sum of squares. A scale of zero is judged as one that is finer than any F16."""
+    scale = where(abs(scale) > 0.0, scale, 2.0**-30)
     inverse, error = _inverse(scale), filled(0.0)
     for at in range(0, form.width * COUNT, COUNT):
-        value = load(x, at) - offset
-        rest = value - _nearest(value * inverse, form.levels) * scale
+        place = (load(x, at) - offset if form.offset_kind != NO_OFFSET else load(x, at)) * inverse
+        rest = place - _nearest(place, form.levels)
         error += load(weights, at) * rest * rest
-    return error
+    return square_root(error) * abs(scale)
 
 
 @_inlined
 def _best_stored(x: _Array, weights: _Array, fit: tuple[Lanes, ...], form: Form, unit: float) -> tuple[Lanes, ...]:
-    """The stored scale and offset, and their units."""
+    """The stored scale and offset, their units, and their RMS error."""
     scale, offset, mean_level = fit
     scale_unit = _shared_unit(scale, form.scales, form.sharing) if form.sharing > 1 else filled(unit)
     offset_unit = -_shared_unit(-offset, form.offsets, form.sharing) if form.offset_kind == DROP else filled(1.0)
     wanted = scale * _inverse(scale_unit)
     best_scale, best_offset, best_error = _nearest(wanted, form.scales), filled(0.0), filled(_INFINITY)
-    is_judged = form.below + form.above + form.offset_reach > 0
+    is_judged = form.below + form.above + form.offset_reach > 0 or form.sharing > 1
     for turn in range(1 + form.above + form.below):
         stored_scale = _neighbour(wanted, form.scales, turn, form.above)
         step = stored_scale * scale_unit
@@ -229,12 +245,47 @@ def _best_stored(x: _Array, weights: _Array, fit: tuple[Lanes, ...], form: Form,
                 where(is_better, stored_offset, best_offset),
             )
             best_error = lesser(error, best_error)
-    return best_scale, best_offset, scale_unit, offset_unit
+    return best_scale, best_offset, scale_unit, offset_unit, best_error
+
+
+@_inlined
+def _block_sum(values: Lanes, sharing: int) -> Lanes:
+    distance = 1
+    while distance < sharing:
+        values, distance = values + partner(values, distance), 2 * distance
+    return values
+
+
+@_inlined
+def _best_units(
+    x: _Array, weights: _Array, weighed: tuple[Lanes, ...], stored: tuple[Lanes, ...], form: Form
+) -> tuple[Lanes, ...]:
+    """Fit a block's units to all else. So a column that outweighs the others comes back almost exactly."""
+    scale, offset, scale_unit, offset_unit, error = stored
+    total, sharing = weighed[0], form.sharing
+    share = greater(weighed[3] * _inverse(_block_sum(weighed[3] / COUNT, sharing)), _LEAST_IMPORTANCE)
+    sum_q, sum_r, sum_qq, sum_qr, _ = _sums(x, weights, _inverse(scale * scale_unit), offset * offset_unit, form)
+    # The fit is `scale * rest = stretch * scale * level + shift * offset`.
+    by_scale, by_both = share * scale * scale, share * scale * offset
+    levels, offsets = _block_sum(by_scale * sum_qq, sharing), _block_sum(share * offset * offset * total, sharing)
+    level_rests, offset_rests = _block_sum(by_scale * sum_qr, sharing), _block_sum(by_both * sum_r, sharing)
+    both = _block_sum(by_both * sum_q, sharing)
+    spread = levels * offsets - both * both
+    shift = where(spread > levels * offsets * 2.0**-18, (levels * offset_rests - both * level_rests) / spread, 0.0)
+    new_offset_unit = _nearest(offset_unit + scale_unit * shift, F16)
+    shift = (new_offset_unit - offset_unit) * _inverse(scale_unit)
+    new_scale_unit = _nearest(scale_unit + scale_unit * (level_rests - shift * both) * _inverse(levels), F16)
+    new_error = _true_error(x, weights, scale * new_scale_unit, offset * new_offset_unit, form)
+    is_better = _block_sum(share * (new_error - error) * (new_error + error), sharing) < 0.0
+    return where(is_better, new_scale_unit, scale_unit), where(is_better, new_offset_unit, offset_unit)
 
 
 @_inlined
 def _weigh(x: _Array, weights: _Array, width: int, is_guess: bool) -> tuple[Lanes, ...]:
-    """Turn importance into weights. Return their sum, and the least and greatest values."""
+    """Turn importance into weights of about 1 at most.
+
+    Return their sum, the least and greatest values, and what the weights count in.
+    """
     least = most = load(x, 0)
     heaviest = squares = total = filled(0.0)
     for at in range(0, width * COUNT, COUNT):
@@ -253,7 +304,7 @@ def _weigh(x: _Array, weights: _Array, width: int, is_guess: bool) -> tuple[Lane
         weight = greater(weight, _LEAST_IMPORTANCE)
         store(weights, at, weight)
         total += weight
-    return total, least, most
+    return total, least, most, heaviest * greater(-least, most) if is_guess else heaviest
 
 
 @_inlined
@@ -304,8 +355,11 @@ def search(
 
         first = tile * FIELDS * COUNT
         if len(tries):
-            fit = _best_fit(x, weights, _weigh(x, weights, width, is_guess), form, tries)
-            scale, offset, scale_unit, offset_unit = _best_stored(x, weights, fit, form, unit)
+            weighed = _weigh(x, weights, width, is_guess)
+            stored = _best_stored(x, weights, _best_fit(x, weights, weighed, form, tries), form, unit)
+            scale, offset, scale_unit, offset_unit, _ = stored
+            if form.sharing > 1:
+                scale_unit, offset_unit = _best_units(x, weights, weighed, stored, form)
         else:
             scale, offset = load(found, first + SCALE * COUNT), load(found, first + OFFSET * COUNT)
             scale_unit, offset_unit = filled(unit), filled(1.0)

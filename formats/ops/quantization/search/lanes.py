@@ -83,6 +83,12 @@ def _masked(builder: _Builder, lanes: Any, bits: int) -> Any:
     return builder.bitcast(builder.and_(builder.bitcast(lanes, _INTEGERS), _INTEGERS([bits] * COUNT)), _FLOATS)
 
 
+def _call(builder: _Builder, intrinsic: str, lanes: Any) -> Any:
+    name, module = f"llvm.{intrinsic}.v{COUNT}f32", builder.module
+    function = module.globals.get(name) or ir.Function(module, ir.FunctionType(_FLOATS, [_FLOATS]), name)
+    return builder.call(function, [lanes])
+
+
 def _address(builder: _Builder, array: Any, at: Any, vector: Any = _FLOATS) -> Any:
     return builder.bitcast(builder.gep(array, [at]), vector.as_pointer())
 
@@ -127,11 +133,13 @@ def greater(builder: _Builder, first: Lanes, second: Lanes) -> Lanes:
 
 @_primitive(_LANES, _Vector)
 def square_root(builder: _Builder, lanes: Lanes) -> Lanes:
-    name = f"llvm.sqrt.v{COUNT}f32"
-    function = builder.module.globals.get(name) or ir.Function(
-        builder.module, ir.FunctionType(_FLOATS, [_FLOATS]), name
-    )
-    return builder.call(function, [lanes])
+    return _call(builder, "sqrt", lanes)
+
+
+@_primitive(_LANES, _Vector)
+def rounded(builder: _Builder, lanes: Lanes) -> Lanes:
+    """The nearest whole number, and of two such the even one."""
+    return _call(builder, "rint", lanes)
 
 
 @_primitive(_LANES, _Vector)
