@@ -45,13 +45,13 @@ def _parse_dtype(given: str, flag: str) -> DType:
 
 
 def _type_named(name: str) -> DType | BlockType:
-    from weightcast.formats.dtypes.blocks import ENCODABLE, TYPES
+    from weightcast.formats.dtypes.blocks import DECODABLE, TYPES
 
     kind = next((each for each in TYPES.values() if str(each) == str(name).upper()), None)
-    if kind in ENCODABLE:
+    if kind in DECODABLE:
         return kind
     if (isinstance(kind, BlockType) and kind.values > 1) or re.match(_BLOCK_NAME, str(name)):
-        choices = ", ".join(each.name.lower() for each in ENCODABLE)
+        choices = ", ".join(each.name.lower() for each in DECODABLE)
         raise OptionError(f"--cast can't make {quoted(name)} blocks", f"The block types to choose from are {choices}.")
     return castable(name)
 

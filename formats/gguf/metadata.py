@@ -83,12 +83,18 @@ FILE_TYPES: Mapping[str, int] = {
     "Q8_0": 7,
     "Q5_0": 8,
     "Q5_1": 9,
+    "Q2_K": 10,
+    "Q3_K_S": 11,
+    "Q3_K_M": 12,
+    "Q3_K_L": 13,
     "Q4_K_S": 14,
     "Q4_K_M": 15,
     "Q5_K_S": 16,
     "Q5_K_M": 17,
     "Q6_K": 18,
-    "MXFP4": 38,
+    "IQ4_NL": 25,
+    "IQ4_XS": 30,
+    "MXFP4_MOE": 38,
 }
 
 
@@ -98,7 +104,7 @@ def file_type_of(tensors: Iterable[Tensor]) -> U32 | None:
     for tensor in tensors:
         sizes[str(tensor.block_type or tensor.dtype)] += tensor.size
     # That number stands for experts in MXFP4, whatever the rest is.
-    most = "MXFP4" if "MXFP4" in sizes else max(sizes, key=sizes.__getitem__, default="")
+    most = "MXFP4_MOE" if "MXFP4" in sizes else max(sizes, key=sizes.__getitem__, default="")
     number = FILE_TYPES.get(most, FILE_TYPES.get(most + "_S"))
     return None if number is None else U32(number)
 

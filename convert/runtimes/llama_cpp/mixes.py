@@ -8,17 +8,35 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from weightcast.common.extras import require
 from weightcast.common.globs import Globs
 from weightcast.formats.common.errors import UnsupportedError
 from weightcast.formats.common.remarks import Remark
 from weightcast.formats.common.wording import counted, listed, quoted
 from weightcast.formats.core.tensor import Tensor, computed, origin_of, readable_dtype
-from weightcast.formats.dtypes.blocks import Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, BlockType
+from weightcast.formats.dtypes.blocks import (
+    IQ4_NL,
+    IQ4_XS,
+    MXFP4,
+    Q2_K,
+    Q3_K,
+    Q4_0,
+    Q4_1,
+    Q4_K,
+    Q5_0,
+    Q5_1,
+    Q5_K,
+    Q6_K,
+    Q8_0,
+    SEARCHED,
+    BlockType,
+)
 from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.formats.dtypes.dtype import CASTABLE, DType
 from weightcast.formats.gguf.metadata import FILE_TYPE_KEY, FILE_TYPES, U32, file_type_of
 from weightcast.formats.ops.cast import cast
 from weightcast.formats.ops.quantization.gguf_blocks import encoded
+from weightcast.formats.ops.quantization.importance import UNKNOWN
 from weightcast.models.model import Model
 from weightcast.runtimes.llama_cpp.catalog import architectures, families_run_as
 from weightcast.runtimes.llama_cpp.layout import EMBEDDING, HEAD, architecture_of, layout_of
@@ -33,8 +51,10 @@ _VALUES = ("attn_v", "attn_qkv")
 
 Kind = DType | BlockType
 
-# For rows that blocks of 256 don't divide. Each has blocks of 32, and about as small an error.
-_FALLBACKS = {Q4_K: Q5_0, Q5_K: Q5_1, Q6_K: Q8_0}
+# For rows that blocks of 256 don't divide. Each has blocks of 32, and an error that is about as small or smaller.
+_FALLBACKS = {Q2_K: Q4_0, Q3_K: Q4_0, IQ4_XS: IQ4_NL, Q4_K: Q5_0, Q5_K: Q5_1, Q6_K: Q8_0}
+# The mixes that give more bits to attention's output, and to the last matrix of a feed-forward network, in every layer.
+_WIDER_OUTPUTS = {"Q2_K": Q3_K, "Q3_K_M": Q4_K, "Q3_K_L": Q5_K}
 
 
 @dataclass(frozen=True)
@@ -81,8 +101,8 @@ class Mix(Scheme):
         return replace(model, metadata=metadata).with_marks("final_type", chosen)
 
     def _type_of(self, name: str, sizes: "_Sizes") -> BlockType:
-        if self.base is Q8_0:
-            return Q8_0
+        if self.base in (Q8_0, MXFP4):
+            return self.base if "_exps." in name else Q8_0
         if name in sizes.heads:
             return Q6_K
         found = _IN_LAYER.fullmatch(name)
@@ -91,25 +111,43 @@ class Mix(Scheme):
         layer, role = int(found[1]), found[2]
         if sizes.has_eight_experts and role in ("attn_k", *_VALUES):
             return Q8_0
-        if sizes.has_eight_experts and role == "attn_output" and self.base is Q4_K:
-            return Q5_K
-        if role in _VALUES or "ffn_down" in role:
-            return self._sensitive_type(layer, role in _VALUES, sizes)
-        return self.base
-
-    def _sensitive_type(self, layer: int, is_values: bool, sizes: "_Sizes") -> BlockType:
-        """The values of attention and the last matrix of a feed-forward network get more bits in some layers."""
-        layers = sizes.layers
-        if is_values:
+        if role in _VALUES:
             # Only the layers that have attention are counted.
-            layer, layers = sizes.layers_with_values.index(layer), len(sizes.layers_with_values)
-        eighth = layers // 8
-        is_favoured = layer < eighth or layer >= 7 * layers // 8 or (layer - eighth) % 3 == 2
-        if self.title.endswith("_K_M") and is_favoured:
+            kind = self._type_of_values(sizes.layers_with_values.index(layer), sizes)
+            return Q5_K if sizes.is_70b and kind in (Q3_K, Q4_K) else kind
+        if "ffn_down" in role:
+            return self._type_of_down(layer, sizes)
+        if role == "attn_output" and sizes.has_eight_experts:
+            is_widened = self.base in (Q2_K, Q3_K, Q4_K, IQ4_NL, IQ4_XS) and self.title != "Q3_K_L"
+            return Q5_K if is_widened else self.base
+        return _WIDER_OUTPUTS.get(self.title, self.base) if role == "attn_output" else self.base
+
+    def _type_of_values(self, layer: int, sizes: "_Sizes") -> BlockType:
+        if self.title in ("Q4_K_M", "Q5_K_M") and _is_favoured(layer, len(sizes.layers_with_values)):
             return Q6_K
-        if self.title == "Q4_K_S" and layer < (4 if is_values else eighth):
+        if layer < {"Q4_K_S": 4, "Q3_K_M": 2}.get(self.title, 0):
             return Q5_K
-        return Q5_K if is_values and sizes.is_70b and self.base is Q4_K else self.base
+        if sizes.shares_values_widely and self.base in (Q2_K, IQ4_NL, IQ4_XS):
+            return Q4_K if self.base is Q2_K else Q5_K
+        return _WIDER_OUTPUTS.get(self.title, self.base)
+
+    def _type_of_down(self, layer: int, sizes: "_Sizes") -> BlockType:
+        """For the last matrix of a feed-forward network."""
+        if self.title in ("Q4_K_M", "Q5_K_M") and _is_favoured(layer, sizes.layers):
+            return Q6_K
+        if self.title == "Q3_K_M" and layer < sizes.layers // 16:
+            return Q5_K
+        if layer < sizes.layers // 8:
+            if self.title == "Q4_K_S" or (self.base in (IQ4_NL, IQ4_XS) and not sizes.has_importance_matrix):
+                return Q5_K
+            if self.base in (Q4_0, Q5_0) and sizes.has_importance_matrix:
+                return Q4_1 if self.base is Q4_0 else Q5_1
+        return _WIDER_OUTPUTS.get(self.title, self.base)
+
+
+def _is_favoured(layer: int, layers: int) -> bool:
+    """The first and the last eighth of the layers, and every third between them."""
+    return layer < layers // 8 or layer >= 7 * layers // 8 or (layer - layers // 8) % 3 == 2
 
 
 class _Sizes:
@@ -120,7 +158,14 @@ class _Sizes:
             value = model.metadata.get(f"{architecture_of(model)}.{name}")
             return value if isinstance(value, int) else 0
 
+        def heads_in_first_layer(name: str) -> int:
+            counts = model.metadata.get(f"{architecture_of(model)}.attention.{name}")
+            return key(f"attention.{name}") or (int(counts[0]) if isinstance(counts, Sequence) and counts else 0)
+
         self.layers = key("block_count")
+        self.shares_values_widely = 0 < 4 * heads_in_first_layer("head_count_kv") <= heads_in_first_layer("head_count")
+        known = (tensor.marks.importance for tensor in model.tensors.values())
+        self.has_importance_matrix = any(each and each.columns and not each.is_guess for each in known)
         in_layers = filter(None, map(_IN_LAYER.fullmatch, {*model.tensors, *model.unselected}))
         self.layers_with_values = sorted(int(found[1]) for found in in_layers if found[2] in _VALUES)
         self.has_eight_experts = key("expert_count") == 8
@@ -136,6 +181,8 @@ class _Sizes:
 
 _BASES = {kind.name: kind for kind in (Q8_0, Q4_0, Q4_1, Q5_0, Q5_1)}
 _BASES |= {"Q4_K_S": Q4_K, "Q4_K_M": Q4_K, "Q5_K_S": Q5_K, "Q5_K_M": Q5_K, "Q6_K": Q6_K}
+_BASES |= {"Q2_K": Q2_K, "Q3_K_S": Q3_K, "Q3_K_M": Q3_K, "Q3_K_L": Q3_K}
+_BASES |= {"IQ4_NL": IQ4_NL, "IQ4_XS": IQ4_XS, "MXFP4_MOE": MXFP4}
 MIXES: Mapping[str, Mix] = {name.lower(): Mix(name, base) for name, base in _BASES.items()}
 
 
@@ -154,6 +201,8 @@ def with_blocks(model: Model, converter: DTypeConverter, context: PlanContext) -
             tensors[name] = _converted(tensor, kind, converter)
         if isinstance(kind, BlockType):
             quantized[name] = kind.name
+    if any(tensors[name].marks.importance or tensors[name].block_type in SEARCHED for name in quantized):
+        require("tune", "numba")
     if quantized:
         context.note("quantized", _describe_types(tensors, quantized, mix))
     for remark in _describe_fallbacks(fallen, tensors):
@@ -180,7 +229,13 @@ def _converted(tensor: Tensor, kind: Kind, converter: DTypeConverter) -> Tensor:
     if not isinstance(kind, BlockType):
         return computed(tensor, cast(tensor.values, dtype, kind, converter), kind)
     source = dtype if dtype in FLOATS else DType.F32
-    values = encoded(cast(tensor.values, dtype, source, converter), source, kind)
+    values = cast(tensor.values, dtype, source, converter)
+    if tensor.marks.importance or kind in SEARCHED:
+        from weightcast.formats.ops.quantization.search.nodes import Weights, searched_blocks
+
+        values = searched_blocks(Weights(values, source, tensor.shape, tensor.marks.importance or UNKNOWN), kind)
+    else:
+        values = encoded(values, source, kind)
     # The blocks also report what was lost in rounding the weights to this type.
     return computed(tensor, values, kind, rounds_to=source)
 

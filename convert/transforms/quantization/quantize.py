@@ -59,7 +59,7 @@ def _ensure_runtime_has(scheme: "Scheme", context: PlanContext) -> None:
 
 
 def _scheme_help() -> str:
-    return f"Quantise the linear layers: {', '.join(_scheme_names())}. The q* names are for GGUF."
+    return f"Quantise the linear layers: {', '.join(_scheme_names())}. The q*, iq* and *_moe names are for GGUF."
 
 
 @dataclass(frozen=True, eq=False)
