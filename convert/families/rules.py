@@ -79,6 +79,17 @@ class Unflatten(NamedTuple):
         return [_reshaped(tensor, self.axis, 2, (-1,)) for tensor in tensors]
 
 
+class Reshape(NamedTuple):
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+
+    def apply(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        return [tensor.reshape(self.after) for tensor in tensors]
+
+    def undo(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        return [tensor.reshape(self.before) for tensor in tensors]
+
+
 class Regroup(NamedTuple):
     """Takes an axis as matrices of `outer` by `inner` runs of `run` items, and transposes each of those matrices."""
 

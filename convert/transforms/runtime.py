@@ -36,6 +36,7 @@ _MODULES = {
     "transformers": "libraries",
     "vllm": "vllm",
     "llama.cpp": "llama_cpp.runtime",
+    "mlx": "mlx.runtime",
 }
 _RUNTIME_BY_FORMAT = {"gguf": "llama.cpp"}
 
@@ -82,7 +83,7 @@ class Runtime:
         """
         if text_only and any((model.config or {}).get(name) for name in ("vision_config", "audio_config")):
             raise OptionError(
-                f"--text-only is for GGUF. {self.name} needs every part that {CONFIG_NAME} describes",
+                f"--text-only is for GGUF and MLX. {self.name} needs every part that {CONFIG_NAME} describes",
                 "Leave it out, or end the destination with .gguf.",
             )
         return [model]
@@ -170,6 +171,12 @@ def runtime_of(format: str | None) -> Runtime:
     return runtime_named(_RUNTIME_BY_FORMAT.get(format or "", "transformers"))
 
 
+def runtime_of_model(model: Model) -> Runtime:
+    """As `runtime_of`, but it also tells MLX's safetensors from others, by the mark that mlx-lm gives them."""
+    is_marked = model.index.format == "safetensors" and model.index.metadata.get("format") == "mlx"
+    return runtime_named("mlx") if is_marked else runtime_of(model.index.format)
+
+
 def runtime_for(context: PlanContext) -> Runtime:
     if context.output and context.output.runtime:
         return runtime_named(context.output.runtime)
@@ -244,7 +251,10 @@ class RestoreLayout(Transform):
         return [part for model in models for part in self._restored(model, context)]
 
     def _restored(self, model: Model, context: PlanContext) -> Sequence[Model]:
-        runtime = runtime_of(model.index.format)
+        runtime = runtime_of_model(model)
+        if not runtime.embeds_side_files:
+            # Even on the way to the same runtime, the steps that follow need transformers' names.
+            return runtime.restore(model, context) if takes_side_files(context) else [model]
         is_leaving = context.output and context.output.is_folder and runtime is not runtime_for(context)
         return runtime.restore(model, context) if is_leaving else [model]
 
@@ -256,7 +266,7 @@ class LayOut(Transform):
     needs_output = True
     remarks_on_files = True
 
-    text_only: bool = flag("For GGUF: write no vision or audio part.")
+    text_only: bool = flag("For GGUF and MLX: write no vision or audio part.")
 
     def apply_to_all(self, models: Sequence[Model], context: PlanContext) -> Sequence[Model]:
         runtime = runtime_for(context)

@@ -6,9 +6,12 @@ from typing import Any
 from weightcast.families import parts
 from weightcast.families.family import Fields, Spec
 from weightcast.families.roles import Kind, Role
+from weightcast.families.rules import Reshape, Rule
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.runtimes.llama_cpp.keys import XIELU_PREFIX, Architecture, InKey, Keys
 from weightcast.runtimes.llama_cpp.settings.rope import Rope
+from weightcast.runtimes.mlx.record import NO_BIAS, MlxLayout
+from weightcast.runtimes.mlx.steps import MlxRope, heads_fill_width
 
 _NUMBERS = {"alpha_p": (1,), "alpha_n": (1,), "beta": (), "eps": ()}
 _IN_KEYS = [
@@ -36,6 +39,11 @@ class _ScaledByDefault(Rope):
         config["rope_scaling"] = config["rope_scaling"] or {"rope_type": "default"}
 
 
+_MLX = MlxLayout(
+    [MlxRope(), heads_fill_width],
+    assumed={**NO_BIAS, "mlp_bias": [False, None]},
+    rules=lambda config, number: [Rule(f"mlp.act_fn.alpha_{side}", operations=[Reshape((1,), ())]) for side in "pn"],
+)
 FAMILIES = (
     parts.DECODER._replace(
         model_type="apertus",
@@ -55,7 +63,8 @@ FAMILIES = (
                 names={"attention_layernorm": "attn_norm", "feedforward_layernorm": "ffn_norm"},
                 in_keys=lambda config: _IN_KEYS,
                 needs_head=True,
-            )
+            ),
+            _MLX,
         ],
     ),
 )

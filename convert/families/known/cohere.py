@@ -7,6 +7,8 @@ from weightcast.families.family import Fields, Spec
 from weightcast.runtimes.llama_cpp.keys import SILU, Architecture
 from weightcast.runtimes.llama_cpp.settings.attention import HeadsFillWidth, SlidingLayers
 from weightcast.runtimes.llama_cpp.settings.rope import Rope
+from weightcast.runtimes.mlx.record import MlxLayout
+from weightcast.runtimes.mlx.steps import MlxLayers, MlxRope, heads_fill_width
 
 
 def _layer(config: Fields, number: int) -> Iterator[Spec]:
@@ -28,6 +30,7 @@ _ARCHITECTURE = Architecture(
     unused=["layer_switch", "use_embedding_sharing", "use_parallel_embedding"],
 )
 
+_MLX_STEPS = (MlxRope(types=()), MlxLayers(4, period_field="sliding_window_pattern"), heads_fill_width)
 FAMILIES = (
     parts.DECODER._replace(
         model_type="cohere2",
@@ -36,6 +39,6 @@ FAMILIES = (
         defaults={"vocab_size": 256000, "hidden_size": 8192, "intermediate_size": 22528, "num_hidden_layers": 40}
         | {"num_attention_heads": 64, "max_position_embeddings": 8192, "sliding_window": 4096, "rope_theta": 1e4}
         | {"layer_norm_eps": 1e-5, "logit_scale": 0.0625, "tie_word_embeddings": True},
-        layouts=[_ARCHITECTURE],
+        layouts=[_ARCHITECTURE, MlxLayout(_MLX_STEPS, reads={"attention_bias": False})],
     ),
 )

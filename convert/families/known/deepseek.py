@@ -3,12 +3,22 @@
 from weightcast.families.family import Fields, Spec
 from weightcast.families.known.common import latent_attention
 from weightcast.runtimes.llama_cpp.keys import NeedsNewerBuild
+from weightcast.runtimes.mlx.record import Draft, mlx_differs
 
 
 def _indexed_layer(config: Fields, number: int) -> list[Spec]:
     return [*latent_attention.layer(config, number), *latent_attention.indexer(config)]
 
 
+def _depth_for_mlx(fields: Fields, draft: Draft) -> None:
+    if fields.count("num_hidden_layers") > _PUBLISHED_LAYERS:
+        raise mlx_differs(fields, "num_hidden_layers", f"drops layer {_PUBLISHED_LAYERS} as a speculative head")
+
+
+_PUBLISHED_LAYERS = 61
+_MLX = latent_attention.MLX._replace(
+    steps=[*latent_attention.MLX.steps, _depth_for_mlx], wrappers={"kimi_k25": "deepseek_v3"}
+)
 _INDEXED = latent_attention.indexed_architecture("deepseek32", [0.1], interleaves=False)
 _V3 = latent_attention.DECODER._replace(
     model_type="deepseek_v3",
@@ -19,7 +29,7 @@ _V3 = latent_attention.DECODER._replace(
     | {"n_routed_experts": 256, "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4}
     | {"moe_intermediate_size": 2048, "first_k_dense_replace": 3, "routed_scaling_factor": 2.5},
     adopted_code="modeling_deepseek.DeepseekV3ForCausalLM",
-    layouts=[latent_attention.ARCHITECTURE],
+    layouts=[latent_attention.ARCHITECTURE, _MLX],
 )
 
 FAMILIES = (
@@ -32,7 +42,7 @@ FAMILIES = (
         | {"index_topk": 2048, "index_head_dim": 128, "index_n_heads": 64},
         aliases={**_V3.aliases, "num_experts": "n_routed_experts"},
         adopted_code=None,
-        layouts=[_INDEXED._replace(steps=[*_INDEXED.steps, NeedsNewerBuild("deepseek32")])],
+        layouts=[_INDEXED._replace(steps=[*_INDEXED.steps, NeedsNewerBuild("deepseek32")]), latent_attention.MLX],
     ),
     # From GGUF, both come back as V3.
     _V3._replace(model_type="kimi_k2"),

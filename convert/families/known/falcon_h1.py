@@ -23,6 +23,8 @@ from weightcast.runtimes.llama_cpp.keys import (
     computes_otherwise,
 )
 from weightcast.runtimes.llama_cpp.settings.rope import Rope
+from weightcast.runtimes.mlx.record import Draft, MlxLayout, mlx_differs
+from weightcast.runtimes.mlx.steps import MlxRope
 
 _MIXER = mamba2.Mamba2(
     lambda config: config.count("mamba_d_ssm"), outward_bias="projectors_bias", norm_switch="mamba_rms_norm"
@@ -69,7 +71,10 @@ def _mixer_factors(config: Fields) -> list[float]:
 
 
 def _rules(config: Fields, number: int | None) -> Iterator[Rule]:
-    yield from _MIXER.rules(config)
+    yield from (*_MIXER.rules(config), *_multiplied(config))
+
+
+def _multiplied(config: Fields) -> Iterator[Rule]:
     yield from (Rule(name, operations=[Multiply(factor)]) for name, factor in _factors(config).items())
     pieces = Split(0, _MIXER.inward_rows(config))
     scaled = (On(position, Multiply(factor)) for position, factor in enumerate(_mixer_factors(config)))
@@ -88,6 +93,23 @@ class _NormAndMultipliers:
         config["mamba_norm_before_gate"] = False
 
 
+def _mixer_for_mlx(fields: Fields, draft: Draft) -> None:
+    if fields.get("mamba_rms_norm") and fields.count(_MIXER.groups) > 1:
+        raise mlx_differs(fields, _MIXER.groups, "normalises all of the mixer's groups as one")
+    if mamba2.limits_steps(fields.get("time_step_limit")):
+        raise mlx_differs(fields, "time_step_limit", "never limits the time steps")
+    draft.config["mlp_multipliers"] = _multipliers(fields, "mlp_multipliers", 2)
+    draft.config["ssm_multipliers"] = _multipliers(fields, "ssm_multipliers", 5)
+
+
+_SCALED = ("embedding", "lm_head", "attention_in", "key", "attention_out", "ssm_in", "ssm_out")
+_MLX = MlxLayout(
+    [MlxRope(), _MIXER.for_mlx, _mixer_for_mlx],
+    reads={f"{name}_multiplier": 1.0 for name in _SCALED},
+    assumed={_MIXER.inward_bias: [False, None], _MIXER.outward_bias: [False, None]},
+    # mlx-lm wants the multipliers in the weights too, but it scales the logits of a tied head itself.
+    rules=lambda config, number: [rule for rule in _multiplied(config) if "final_layernorm" not in rule.inputs[0]],
+)
 _ARCHITECTURE = Architecture(
     "falcon-h1",
     [Rope(["linear", "dynamic", "yarn"]), _MIXER, _NormAndMultipliers()],
@@ -116,6 +138,6 @@ FAMILIES = (
         | {"mamba_d_ssm": 1024, "mamba_norm_before_gate": True},
         fallbacks={**parts.DECODER.fallbacks, "mamba_d_ssm": mamba2.expanded_width},
         spellings={r"^(?=(embed_tokens|layers|final_layernorm)\.)": "model."},
-        layouts=[_ARCHITECTURE],
+        layouts=[_ARCHITECTURE, _MLX],
     ),
 )

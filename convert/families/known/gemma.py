@@ -15,6 +15,8 @@ from weightcast.runtimes.llama_cpp.keys import USUAL_REALS, Architecture, Readou
 from weightcast.runtimes.llama_cpp.settings.attention import QueryScale, SlidingLayers
 from weightcast.runtimes.llama_cpp.settings.rope import Rope
 from weightcast.runtimes.llama_cpp.towers import TEXT_WIDTH, VISION, Tower
+from weightcast.runtimes.mlx.record import NO_BIAS, Draft, MlxLayout, mlx_differs
+from weightcast.runtimes.mlx.steps import MlxLayers, MlxRope, MlxWindow
 
 
 def _layer(config: Fields, number: int) -> Iterator[Spec]:
@@ -66,6 +68,14 @@ _TOWER = Tower(
     shared={"mm_tokens_per_image": 256},
     keys=_tower_keys,
 )
+
+
+def _caps_for_mlx(fields: Fields, draft: Draft) -> None:
+    for name in _CAPS:
+        if fields.get(name) is None:
+            raise mlx_differs(fields, name, "always caps these logits")
+
+
 _CAPS = "final_logit_softcapping", "attn_logit_softcapping"
 GELU = {"hidden_activation": ["gelu_pytorch_tanh", "gelu_new"]}
 NORM_NAMES = {
@@ -102,6 +112,12 @@ _GEMMA2 = _GEMMA3._replace(
     reals=USUAL_REALS | {cap: cap for cap in _CAPS},
     assumed={**GELU, "tie_word_embeddings": [True]},
 )
+_MLX_GEMMA2 = MlxLayout([MlxRope(types=()), MlxWindow(), _caps_for_mlx], assumed=NO_BIAS)
+_MLX_GEMMA3 = MlxLayout(
+    [MlxRope(has_local_base=True), MlxLayers(6, period_field="sliding_window_pattern")],
+    assumed={**NO_BIAS, _CAPS[0]: [None]},
+    wrappers={"gemma3": "gemma3_text"},
+)
 DEFAULTS = {**parts.DECODER.defaults, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26}
 DEFAULTS |= {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256}
 DEFAULTS |= {"hidden_activation": "gelu_pytorch_tanh", "sliding_window": 4096, "tie_word_embeddings": True}
@@ -111,7 +127,7 @@ _TEXT = parts.DECODER._replace(
     layer=_layer,
     defaults=DEFAULTS
     | {"max_position_embeddings": 131072, "vocab_size": 262208, "rope_theta": 1e6, "rope_local_base_freq": 1e4},
-    layouts=[_GEMMA3._replace(suits=lambda config: not config.get(_BOTH_WAYS)), _EMBEDDER],
+    layouts=[_GEMMA3._replace(suits=lambda config: not config.get(_BOTH_WAYS)), _EMBEDDER, _MLX_GEMMA3],
 )
 
 FAMILIES = (
@@ -120,7 +136,7 @@ FAMILIES = (
         model_class="Gemma2ForCausalLM",
         layer=_layer,
         defaults=DEFAULTS | {"max_position_embeddings": 8192, "vocab_size": 256000, _CAPS[0]: 30.0, _CAPS[1]: 50.0},
-        layouts=[_GEMMA2],
+        layouts=[_GEMMA2, _MLX_GEMMA2],
     ),
     _TEXT,
     _TEXT._replace(
@@ -130,6 +146,6 @@ FAMILIES = (
         spellings={**LLAVA_SPELLINGS, **_TEXT.spellings},
         published_spellings={r"(?<=vision_tower\.)(?=embeddings|encoder|post_layernorm|head)": "vision_model."},
         ignored={**_TEXT.ignored, LLAVA_TOWER: VISION},
-        layouts=[_GEMMA3, _TOWER],
+        layouts=[_GEMMA3, _TOWER, _MLX_GEMMA3],
     ),
 )

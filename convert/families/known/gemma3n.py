@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from weightcast.families import parts
+from weightcast.families.attention import SLIDING, pattern
 from weightcast.families.family import Fields, Spec
 from weightcast.families.known import gemma, gemma4
 from weightcast.families.known.gemma4 import CAP, INPUT_SIZE, SHARED, WIDTH_KEY
@@ -22,9 +23,11 @@ from weightcast.runtimes.llama_cpp.keys import (
     computes_otherwise,
     not_in_transformers,
 )
-from weightcast.runtimes.llama_cpp.settings.attention import PERIOD_KEY, SLIDING, SlidingLayers, pattern
+from weightcast.runtimes.llama_cpp.settings.attention import PERIOD_KEY, SlidingLayers
 from weightcast.runtimes.llama_cpp.settings.description import are_close
 from weightcast.runtimes.llama_cpp.settings.rope import Rope
+from weightcast.runtimes.mlx.record import Draft, MlxLayout
+from weightcast.runtimes.mlx.steps import MlxLayers, MlxRope, ensure_has_layers
 
 _STREAMS, _SPARSITY, _CUTOFFS_KEY = "altup_num_inputs", "activation_sparsity_pattern", "activation_sparsity_scale"
 # The matrices that make the further streams of hidden states from the first, and those that join them again.
@@ -121,6 +124,25 @@ class _BuiltIn:
             keys.replace(PERIOD_KEY, _PERIOD)
 
 
+def _layers_for_mlx(fields: Fields, draft: Draft) -> None:
+    layers = fields.count("num_hidden_layers")
+    ensure_has_layers(draft.config["layer_types"][: gemma4.first_shared_layer(fields)], "full_attention", SLIDING)
+    usual = _sparse_first(layers, _SHARE_CUT if layers > _SPARSE_LAYERS else 0.0, 0.0)
+    draft.config[_SPARSITY] = fields.get(_SPARSITY) or usual
+    # transformers clips these only in training.
+    draft.config["altup_coef_clip"] = fields.get("altup_coef_clip", 120.0)
+
+
+_MLX = MlxLayout(
+    [MlxRope(types=(), has_local_base=True), MlxLayers(_PERIOD), _layers_for_mlx],
+    reads=_BUILT_IN,
+    assumed={"tie_word_embeddings": [True]},
+    names={r"^model\.": ""},
+    needs_unused=True,
+    wrappers={"gemma3n": "gemma3n_text"},
+    needs_wrapper=True,
+    prefix="model.language_model.",
+)
 _NAMES = gemma4.NAMES | {
     "altup.correct_output_scale": "altup_correct_scale.weight",
     "altup.correction_coefs": "altup_correct_coef",
@@ -153,7 +175,7 @@ _TEXT = gemma4.TEXT._replace(
     | {"intermediate_size": 16384, "num_hidden_layers": 35, "num_key_value_heads": 2}
     | {"max_position_embeddings": 32768, "rope_theta": 1e6, "rope_local_base_freq": 1e4},
     fallbacks={},
-    layouts=[_ARCHITECTURE],
+    layouts=[_ARCHITECTURE, _MLX],
 )
 
 FAMILIES = (_TEXT, _TEXT._replace(model_type="gemma3n", model_class=None, section="text_config"))

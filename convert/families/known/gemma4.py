@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from weightcast.families import parts
+from weightcast.families.attention import FULL, SLIDING
 from weightcast.families.family import EXPERT, Family, Fields, Spec
 from weightcast.families.known import gemma
 from weightcast.families.known.common import gemma4_towers
@@ -26,9 +27,11 @@ from weightcast.runtimes.llama_cpp.keys import (
     computes_otherwise,
     not_in_transformers,
 )
-from weightcast.runtimes.llama_cpp.settings.attention import FULL, PERIOD_KEY, SLIDING, WINDOW_KEY
+from weightcast.runtimes.llama_cpp.settings.attention import PERIOD_KEY, WINDOW_KEY
 from weightcast.runtimes.llama_cpp.settings.proportional_rope import ProportionalRope
 from weightcast.runtimes.llama_cpp.towers import AUDIO, VISION, Tower
+from weightcast.runtimes.mlx.record import Draft, MlxLayout, mlx_differs, parted
+from weightcast.runtimes.mlx.steps import MlxLayers
 
 INPUT_SIZE, INPUT_SIZE_KEY = "hidden_size_per_layer_input", "embedding_length_per_layer_input"
 SHARED, SHARED_KEY = "num_kv_shared_layers", "attention.shared_kv_layers"
@@ -260,6 +263,42 @@ class _ExpertsAndCap:
             config[name] = keys.count(key) if has_experts else None
 
 
+def _heads_for_mlx(fields: Fields, draft: Draft) -> None:
+    """mlx-lm reads the sizes of the two kinds of layer, where later releases of transformers save them by layer."""
+    kinds = draft.config["layer_types"]
+    sizes = [_heads_of_layer(fields, number) for number in range(len(kinds))]
+    (heads, head), (full_heads, full_head) = (sizes[kinds.index(kind)] for kind in (SLIDING, FULL))
+    if len(set(zip(kinds, sizes, strict=True))) > 2 or (full_heads != heads and not fields.get("attention_k_eq_v")):
+        raise mlx_differs(fields, _OVERRIDES, "has no such sizes for single layers")
+    draft.config.update({_KEY_HEADS: heads, "head_dim": head, CAP: fields.get(CAP)})
+    draft.config.update(num_global_key_value_heads=full_heads, global_head_dim=full_head)
+
+
+def _rope_for_mlx(fields: Fields, draft: Draft) -> None:
+    both = Settings(fields.section("rope_parameters") or _USUAL_ROPE, CONFIG_NAME, "rope_parameters.")
+    for kind in (SLIDING, FULL):
+        rope = both.within(kind)
+        rope.real("rope_theta")
+        if (name := rope.get("rope_type", "default")) not in ("default", "linear", "proportional"):
+            raise mlx_differs(rope, "rope_type", "is known to scale this family only by linear and proportional")
+        if name != "proportional" and rope.real("partial_rotary_factor", 1.0) != 1:
+            raise mlx_differs(rope, "partial_rotary_factor", "rotates the whole of each head")
+    draft.config["rope_parameters"] = {kind: both.section(kind) for kind in (SLIDING, FULL)}
+
+
+def _mlx_rules(config: Fields, number: int | None) -> Iterator[Rule]:
+    if config.get("enable_moe_block"):
+        parting = Split(1, [config.count("moe_intermediate_size")] * 2)
+        yield from parted("experts.gate_up_proj", "experts.down_proj", "experts.switch_glu", [parting])
+
+
+_MLX = MlxLayout(
+    [MlxLayers(_kind_of_layer), _heads_for_mlx, _rope_for_mlx],
+    reads={SHARED: 0, "use_double_wide_mlp": False, "enable_moe_block": False},
+    rules=_mlx_rules,
+    wrappers={"gemma4": "gemma4_text", "gemma4_unified": "gemma4_unified_text"},
+    wide=("router.proj",),
+)
 _EXPERT_NORMS = {"pre_feedforward_layernorm_2": "pre_ffw_norm_2"}
 _EXPERT_NORMS |= {f"post_feedforward_layernorm_{number}": f"post_ffw_norm_{number}" for number in (1, 2)}
 NAMES = gemma.NORM_NAMES | {
@@ -302,11 +341,12 @@ TEXT = parts.DECODER._replace(
     spellings={r"^(model\.)?language_model\.(model\.)?(?!lm_head)": "model.", r"^language_model\.": ""}
     | {r"^(?=(embed_tokens|layers|norm|per_layer_|altup_))": "model.", r"\.moe\.experts\.": ".experts."},
     ignored={**parts.DECODER.ignored, gemma4_towers.VISION_MODULES: VISION, gemma4_towers.AUDIO_MODULES: AUDIO},
-    layouts=[_ARCHITECTURE],
+    layouts=[_ARCHITECTURE, _MLX],
 )
 _UNIFIED = TEXT._replace(
     model_type="gemma4_unified_text",
     model_class="Gemma4UnifiedForCausalLM",
+    layouts=[_ARCHITECTURE, _MLX._replace(needs_wrapper=True)],
     defaults={**TEXT.defaults, "max_position_embeddings": 262144, "sliding_window": 1024, INPUT_SIZE: 0}
     | {"use_bidirectional_attention": "vision"},
 )

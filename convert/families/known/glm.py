@@ -21,6 +21,8 @@ from weightcast.runtimes.llama_cpp.keys import (
 )
 from weightcast.runtimes.llama_cpp.settings.attention import FULL_LENGTH_KEY
 from weightcast.runtimes.llama_cpp.settings.rope import PartialRope
+from weightcast.runtimes.mlx.record import Draft, MlxLayout, mlx_differs
+from weightcast.runtimes.mlx.steps import MlxRope
 
 _INDEXERS_KEY = "attention.indexer.types"
 # From this length on, llama.cpp takes a file that doesn't list its indexers for GLM-5.2.
@@ -108,6 +110,16 @@ class _RecordedType:
         config["mlp_layer_types"] = ["dense" if number < dense else "sparse" for number in layers]
 
 
+def _indexers_for_mlx(fields: Fields, draft: Draft) -> None:
+    if not all(_has_indexer(fields, number) for number in range(fields.count("num_hidden_layers"))):
+        name = next(each for each in ("indexer_types", "index_topk_pattern", "index_topk_freq") if fields.get(each))
+        raise mlx_differs(fields, name, "needs an indexer in every layer")
+
+
+_MLX_ROPE, _MLX_LATENT = MlxRope(types=(), may_be_partial=True), latent_attention.MLX
+_MLX_ROUTED = routing.MLX._replace(
+    steps=[_MLX_ROPE, *routing.MLX.steps], reads={"attention_bias": False, "use_qk_norm": False}
+)
 _ROPE = PartialRope(["linear", "dynamic", "yarn"])
 _BIASES = {"attention_bias": [f"attn_{name}.bias" for name in "qkv"]}
 # llama.cpp raises the precision of these products, and aborts where an adapter's update has been added to one.
@@ -143,7 +155,8 @@ FAMILIES = (
                 ignores_adapters_on=_SUMMED_IN_F32,
                 names={"post_self_attn_layernorm": "post_attention_norm", "post_mlp_layernorm": "post_ffw_norm"}
                 | {"mlp.gate_up_proj": "ffn_up"},
-            )
+            ),
+            MlxLayout([_MLX_ROPE], needs_head=True),
         ],
     ),
     routing.DECODER._replace(
@@ -154,7 +167,7 @@ FAMILIES = (
         | {"num_attention_heads": 96, "num_key_value_heads": 8, "rms_norm_eps": 1e-5}
         | {"n_routed_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 1408}
         | {"first_k_dense_replace": 1, "routed_scaling_factor": 1.0},
-        layouts=[routing.with_speculative_head(_ROUTED, _normed_attention)],
+        layouts=[routing.with_speculative_head(_ROUTED, _normed_attention), _MLX_ROUTED],
     ),
     latent_attention.DECODER._replace(
         model_type="glm4_moe_lite",
@@ -163,7 +176,10 @@ FAMILIES = (
         | {"hidden_size": 2048, "intermediate_size": 10240, "num_hidden_layers": 47, "num_attention_heads": 20}
         | {"n_routed_experts": 64, "num_experts_per_tok": 4, "moe_intermediate_size": 1536, "q_lora_rank": 768}
         | {"first_k_dense_replace": 1, "routed_scaling_factor": 1.8},
-        layouts=[_FLASH._replace(steps=[_RecordedType(), *_FLASH.steps])],
+        layouts=[
+            _FLASH._replace(steps=[_RecordedType(), *_FLASH.steps]),
+            _MLX_LATENT._replace(steps=[*_MLX_LATENT.steps, latent_attention.small_epsilon_for_mlx]),
+        ],
     ),
     latent_attention.DECODER._replace(
         model_type="glm_moe_dsa",
@@ -180,7 +196,8 @@ FAMILIES = (
                 steps=[*_INDEXED.steps, _IgnoredIndexer()],
                 unused=[*_INDEXED.unused, "index_share_for_mtp_iteration"],
                 fillers=Fillers(_idle_indexers, DType.F16),
-            )
+            ),
+            _MLX_LATENT._replace(steps=[*_MLX_LATENT.steps, _indexers_for_mlx], reads={"attention_bias": False}),
         ],
     ),
 )

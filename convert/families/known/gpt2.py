@@ -7,6 +7,7 @@ from weightcast.families.family import COMPUTED, Family, Fields, Spec
 from weightcast.families.roles import Kind, Role
 from weightcast.families.rules import Rule, Swap
 from weightcast.runtimes.llama_cpp.keys import Architecture
+from weightcast.runtimes.mlx.record import Draft, MlxLayout, mlx_differs
 
 _MATRICES = {"attn.c_attn": "attn_qkv", "attn.c_proj": "attn_output", "mlp.c_fc": "ffn_up", "mlp.c_proj": "ffn_down"}
 
@@ -28,6 +29,11 @@ def _outer(config: Fields) -> Iterator[Spec]:
     yield parts.linear("lm_head", tokens, hidden, Kind.HEAD)
 
 
+def _width_for_mlx(fields: Fields, draft: Draft) -> None:
+    if fields.count("n_inner") != 4 * fields.count("n_embd"):
+        raise mlx_differs(fields, "n_inner", "takes four times n_embd")
+
+
 _ARCHITECTURE = Architecture(
     "gpt2",
     steps=[],
@@ -42,6 +48,13 @@ _ARCHITECTURE = Architecture(
     rules=lambda config, number: [Rule(f"{name}.weight", operations=[Swap(0, 1)]) for name in _MATRICES],
 )
 
+_MLX = MlxLayout(
+    [_width_for_mlx],
+    assumed={"tie_word_embeddings": [True]},
+    spellings={"n_ctx": "n_positions"},
+    rules=_ARCHITECTURE.rules,
+    names={r"^transformer\.": "model."},
+)
 FAMILIES = (
     Family(
         "gpt2",
@@ -58,6 +71,6 @@ FAMILIES = (
         layers_field="n_layer",
         spellings={r"^(?=(wte|wpe|h|ln_f)\.)": "transformer."},
         ignored={r"\.attn\.(bias|masked_bias)$": COMPUTED},
-        layouts=[_ARCHITECTURE],
+        layouts=[_ARCHITECTURE, _MLX],
     ),
 )

@@ -12,6 +12,8 @@ from weightcast.formats.common.remarks import warning
 from weightcast.runtimes.llama_cpp.keys import EXPERT_COUNTS, USUAL_COUNTS, Architecture, Description, Keys
 from weightcast.runtimes.llama_cpp.settings.attention import SlidingLayers
 from weightcast.runtimes.llama_cpp.settings.rope import TRUNCATE_KEY, Rope, is_yarn
+from weightcast.runtimes.mlx.record import MlxLayout
+from weightcast.runtimes.mlx.steps import MlxLayers, MlxRope
 
 _INWARD, _OUTWARD = "mlp.experts.gate_up_proj", "mlp.experts.down_proj"
 _YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False}
@@ -58,6 +60,20 @@ class _UnroundedRope(Rope):
         scaling |= {"truncate": truncates} if scaling["rope_type"] == "yarn" else {}
 
 
+def _mlx_rules(config: Fields, number: int | None) -> Iterator[Rule]:
+    """mlx-lm has the stacks that llama.cpp has."""
+    for rule in _rules(config, number):
+        names = [name.replace("ffn_", "mlp.experts.").replace("_exps", "_proj") for name in rule.outputs]
+        yield rule._replace(targets=names)
+
+
+_MLX = MlxLayout(
+    [MlxRope(["linear", "yarn"]), MlxLayers(2)],
+    reads={"tie_word_embeddings": False},
+    rules=_mlx_rules,
+    needs_head=True,
+    wide=("router",),
+)
 FAMILIES = (
     parts.DECODER._replace(
         model_type="gpt_oss",
@@ -81,7 +97,8 @@ FAMILIES = (
                 names={"post_attention_layernorm": "post_attention_norm", "mlp.router": "ffn_gate_inp"}
                 | {"self_attn.sinks": "attn_sinks.weight"},
                 rules=_rules,
-            )
+            ),
+            _MLX,
         ],
     ),
 )

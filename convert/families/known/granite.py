@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from weightcast.families import parts
+from weightcast.families.attention import FULL, LINEAR, listed_kind
 from weightcast.families.family import EXPERT, Fields, Spec
 from weightcast.families.known.common import mamba2
 from weightcast.families.roles import Kind, Role
@@ -23,9 +24,10 @@ from weightcast.runtimes.llama_cpp.keys import (
     not_in_transformers,
 )
 from weightcast.runtimes.llama_cpp.settings import recurrent
-from weightcast.runtimes.llama_cpp.settings.attention import FULL
-from weightcast.runtimes.llama_cpp.settings.recurrent import KEY_HEADS_KEY, LINEAR
+from weightcast.runtimes.llama_cpp.settings.recurrent import KEY_HEADS_KEY
 from weightcast.runtimes.llama_cpp.settings.rope import Rope
+from weightcast.runtimes.mlx.record import BIASES, Draft, MlxLayout, mlx_differs, parted
+from weightcast.runtimes.mlx.steps import MlxRope, heads_fill_width
 
 _MIXER = mamba2.Mamba2(mamba2.expanded_width)
 _MOE, _SHARED = "block_sparse_moe", "shared_mlp"
@@ -67,7 +69,7 @@ def _dense_layer(config: Fields, number: int) -> list[Spec]:
 
 
 def _kind_of_layer(config: Fields, number: int) -> str:
-    return recurrent.listed_kind(config, number) or LINEAR
+    return listed_kind(config, number) or LINEAR
 
 
 def _hybrid_layer(config: Fields, number: int) -> Iterator[Spec]:
@@ -161,6 +163,39 @@ class _HybridLayers:
         config.setdefault(_MIXER.heads, math.gcd(mamba2.DEFAULTS[_MIXER.heads], 2 * config["hidden_size"]))
 
 
+def _mlx_rules(config: Fields, number: int | None) -> Iterator[Rule]:
+    if _has_experts(config):
+        module, target, parting = _MOE, f"{_MOE}.switch_mlp", Split(1, [config.count("intermediate_size")] * 2)
+    else:
+        module, target, parting = _SHARED, "mlp", Split(0, [config.count(_SHARED_SIZE)] * 2)
+    return parted(f"{module}.input_linear.weight", f"{module}.output_linear.weight", target, [parting])
+
+
+def _hybrid_for_mlx(fields: Fields, draft: Draft) -> None:
+    kinds = [_kind_of_layer(fields, number) for number in range(fields.count("num_hidden_layers"))]
+    if not set(kinds) <= {LINEAR, FULL}:
+        raise mlx_differs(fields, "layer_types", "knows only mamba and attention in this family")
+    draft.config["layer_types"] = ["mamba" if kind == LINEAR else "attention" for kind in kinds]
+    if LINEAR in kinds and fields.count(_MIXER.groups) > 1:
+        raise mlx_differs(fields, _MIXER.groups, "normalises all of the mixer's groups as one")
+    if not _has_experts(fields):
+        draft.config["intermediate_size"] = fields.count(_SHARED_SIZE)
+    if fields.get("position_embedding_type") == "rope":
+        MlxRope(types=())(fields, draft)
+    else:
+        draft.config["position_embedding_type"] = "nope"
+        for name in ("rope_scaling", "rope_parameters"):
+            fields.get(name)
+
+
+_MLX = MlxLayout([MlxRope(), heads_fill_width], reads=BIASES, wide=("self_attn.o_proj", "mlp.down_proj", "lm_head"))
+_MLX_HYBRID = MlxLayout(
+    [_hybrid_for_mlx, _MIXER.for_mlx, heads_fill_width],
+    reads={"attention_bias": False, _MIXER.inward_bias: False, "mamba_expand": 2},
+    assumed={"mlp_bias": [False, None]},
+    rules=_mlx_rules,
+    wide=("router.layer",),
+)
 _MULTIPLIERS = {"embedding_scale": "embedding_multiplier", "residual_scale": "residual_multiplier"}
 _MULTIPLIERS |= {"logit_scale": "logits_scaling", "attention.scale": "attention_multiplier"}
 _SCALINGS = ["linear", "dynamic", "yarn"]
@@ -212,7 +247,8 @@ _DENSE = parts.DECODER._replace(
     layouts=[
         _ARCHITECTURE._replace(
             switches=_ATTENTION_BIAS | {"mlp_bias": [f"ffn_{name}.bias" for name in ("gate", "up", "down")]}
-        )
+        ),
+        _MLX,
     ],
 )
 _WITH_EXPERTS = _DENSE._replace(
@@ -225,6 +261,7 @@ _WITH_EXPERTS = _DENSE._replace(
     published_spellings=_IN_MEMORY,
     layouts=[
         _ARCHITECTURE._replace(name="granitemoe", counts=USUAL_COUNTS | EXPERT_COUNTS),
+        _MLX._replace(rules=_mlx_rules, wide=(*_MLX.wide, "router.layer")),
     ],
 )
 _HYBRID = _WITH_EXPERTS._replace(
@@ -233,7 +270,10 @@ _HYBRID = _WITH_EXPERTS._replace(
     layer=_hybrid_layer,
     defaults={**_WITH_EXPERTS.defaults, **mamba2.DEFAULTS, _SHARED_SIZE: 1024},
     aliases={"layers_block_type": "layer_types"},
-    layouts=[_hybrid_layout(has_mixers=one, has_experts=other) for one in (True, False) for other in (True, False)],
+    layouts=[
+        *(_hybrid_layout(has_mixers=one, has_experts=other) for one in (True, False) for other in (True, False)),
+        _MLX_HYBRID,
+    ],
 )
 
 FAMILIES = (_DENSE, _WITH_EXPERTS, _HYBRID)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from weightcast.families import parts
+from weightcast.families.attention import FULL, LINEAR, listed_kind
 from weightcast.families.family import Fields, Spec
 from weightcast.families.known.common import latent_attention, routing
 from weightcast.families.roles import Kind, Role
@@ -13,8 +14,9 @@ from weightcast.formats.gguf.metadata import U32
 from weightcast.models.config import CONFIG_NAME
 from weightcast.runtimes.llama_cpp.keys import Description, Keys, ReadVector, computes_otherwise
 from weightcast.runtimes.llama_cpp.settings import recurrent
-from weightcast.runtimes.llama_cpp.settings.attention import FULL
-from weightcast.runtimes.llama_cpp.settings.recurrent import KEY_HEADS_KEY, LINEAR
+from weightcast.runtimes.llama_cpp.settings.recurrent import KEY_HEADS_KEY
+from weightcast.runtimes.mlx.record import Draft, MlxLayout
+from weightcast.runtimes.mlx.steps import MlxLayers
 
 _SECTION = "linear_attn_config"
 # Each size of the mixer in that section, with the field that transformers takes where the section lacks it.
@@ -41,7 +43,7 @@ def _mixer_sizes(config: Fields) -> list[int]:
 
 
 def _kind_of_layer(config: Fields, number: int) -> str:
-    if kind := recurrent.listed_kind(config, number):
+    if kind := listed_kind(config, number):
         return kind
     section = config.section(_SECTION)
     if isinstance(numbers := section.get("kda_layers"), list) and "full_attn_layers" in section:
@@ -118,6 +120,22 @@ class _Mixers:
         keys.replace("attention.value_length", config["kv_lora_rank"])
 
 
+def _mixers_for_mlx(fields: Fields, draft: Draft) -> None:
+    kinds = list(enumerate(draft.config["layer_types"], 1))
+    lists = {"kda_layers": LINEAR, "full_attn_layers": FULL}
+    section = {name: [number for number, kind in kinds if kind == wanted] for name, wanted in lists.items()}
+    draft.config[_SECTION] = dict(zip(_SIZES, _mixer_sizes(fields), strict=True)) | section
+
+
+_MLX_STEPS = (latent_attention.heads_for_mlx, latent_attention.small_epsilon_for_mlx, routing.routing_for_mlx)
+_MLX = MlxLayout(
+    [*_MLX_STEPS, MlxLayers(_kind_of_layer, LINEAR), _mixers_for_mlx],
+    spellings=_PUBLISHED,
+    rules=latent_attention.mlx_rules,
+    names={rf"\.{_MOE}(\.gate(?=\.e_score))?\.": ".mlp.", r"_conv1d\.": "_conv.conv."},
+    wide=("mlp.gate",),
+    uncast=("e_score_correction_bias", "A_log", "dt_bias"),
+)
 _DEEPSEEK = latent_attention.ARCHITECTURE
 _ARCHITECTURE = _DEEPSEEK._replace(
     name="kimi-linear",
@@ -151,6 +169,6 @@ FAMILIES = (
         published_spellings=_SPELLINGS,
         in_memory=_in_memory,
         adopted_code="modeling_kimi.KimiLinearForCausalLM",
-        layouts=[_ARCHITECTURE],
+        layouts=[_ARCHITECTURE, _MLX],
     ),
 )

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from weightcast.families import parts
+from weightcast.families.attention import FULL, listed_kind
 from weightcast.families.family import EXPERT, Fields, Spec
 from weightcast.families.known.common import routing
 from weightcast.families.roles import Kind, Role
@@ -18,9 +19,11 @@ from weightcast.runtimes.llama_cpp.keys import (
     ReadVector,
 )
 from weightcast.runtimes.llama_cpp.settings import recurrent
-from weightcast.runtimes.llama_cpp.settings.attention import FULL, HeadsFillWidth
+from weightcast.runtimes.llama_cpp.settings.attention import HeadsFillWidth
 from weightcast.runtimes.llama_cpp.settings.recurrent import KEY_HEADS_KEY
 from weightcast.runtimes.llama_cpp.settings.rope import Rope
+from weightcast.runtimes.mlx.record import Draft, MlxLayout
+from weightcast.runtimes.mlx.steps import MlxLayers, MlxRope, heads_fill_width
 
 CONVOLUTION = "conv"
 NETWORK = "feed_forward", ("w1", "w3", "w2")
@@ -28,7 +31,7 @@ _EXPERT_BIAS, _EXPERT_BIAS_IN_GGUF = "feed_forward.expert_bias", "exp_probs_b.bi
 
 
 def _kind_of_layer(config: Fields, number: int) -> str:
-    if kind := recurrent.listed_kind(config, number):
+    if kind := listed_kind(config, number):
         return kind
     if not isinstance(numbers := config.get("full_attn_idxs"), list | None):
         raise config.invalid("full_attn_idxs", "a list of layers' numbers")
@@ -136,6 +139,20 @@ class _Experts:
         config |= {"use_expert_bias": True, "routed_scaling_factor": 1.0}
 
 
+def _width_for_mlx(fields: Fields, draft: Draft) -> None:
+    width = _dense_width(fields)
+    draft.config.update(block_auto_adjust_ff_dim=False, block_ff_dim=width, intermediate_size=width)
+    draft.config["block_dim"] = fields.count("hidden_size")
+
+
+def _attention_for_mlx(fields: Fields, draft: Draft) -> None:
+    if fields.real("theta", base := draft.config["rope_theta"]) != base:
+        raise fields.invalid("theta", "the same as rope_theta")
+    draft.config["full_attn_idxs"] = [number for number, kind in enumerate(draft.config["layer_types"]) if kind == FULL]
+
+
+_MLX_STEPS = (MlxRope(types=()), heads_fill_width, MlxLayers(_kind_of_layer, CONVOLUTION), _attention_for_mlx)
+_MLX = MlxLayout([*_MLX_STEPS, _width_for_mlx], reads={"conv_bias": False}, assumed={"tie_word_embeddings": [True]})
 _STEPS = Rope(["linear", "dynamic", "yarn"]), HeadsFillWidth(), _Convolutions()
 _PARTS = dict(zip(NETWORK[1], ("gate", "up", "down"), strict=True))
 ARCHITECTURE = Architecture(
@@ -159,6 +176,13 @@ ARCHITECTURE = Architecture(
     | {f"feed_forward.experts.{EXPERT}.{name}": f"ffn_{part}_exps" for name, part in _PARTS.items()},
     rules=_rules,
 )
+_MLX_WITH_EXPERTS = _MLX._replace(
+    steps=_MLX_STEPS,
+    reads={**_MLX.reads, "norm_topk_prob": True},
+    names={rf"\.{name}\.": f".{part}_proj." for name, part in _PARTS.items()},
+    wide=("feed_forward.gate",),
+    uncast=(_EXPERT_BIAS,),
+)
 _DEFAULTS = {"vocab_size": 65536, "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8}
 _DEFAULTS |= {"max_position_embeddings": 128000, "conv_L_cache": 3, "tie_word_embeddings": True}
 DENSE = parts.DECODER._replace(
@@ -171,7 +195,7 @@ DENSE = parts.DECODER._replace(
     aliases={"tie_embedding": "tie_word_embeddings"},
     spellings={r"^(?=(embed_tokens|layers|embedding_norm)\.)": "model."},
     adopted_code="modeling_lfm2.LFM2ForCausalLM",
-    layouts=[ARCHITECTURE],
+    layouts=[ARCHITECTURE, _MLX],
 )
 _WITH_EXPERTS = DENSE._replace(
     model_type="lfm2_moe",
@@ -190,7 +214,8 @@ _WITH_EXPERTS = DENSE._replace(
             counts={**ARCHITECTURE.counts, "expert_count": "num_experts", "expert_used_count": "num_experts_per_tok"}
             | {"expert_feed_forward_length": "moe_intermediate_size"},
             assumed={**ARCHITECTURE.assumed, "norm_topk_prob": [True]},
-        )
+        ),
+        _MLX_WITH_EXPERTS,
     ],
 )
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from weightcast.families import parts
+from weightcast.families.attention import FULL, SLIDING, listed_kind
 from weightcast.families.family import Fields, Spec
 from weightcast.families.known import lfm2
 from weightcast.families.known.lfm2 import CONVOLUTION
@@ -12,7 +13,7 @@ from weightcast.formats.gguf.metadata import U32, Array
 from weightcast.models.config import CONFIG_NAME
 from weightcast.runtimes.llama_cpp.keys import Description, Keys, ReadVector, computes_otherwise, not_in_transformers
 from weightcast.runtimes.llama_cpp.settings import recurrent
-from weightcast.runtimes.llama_cpp.settings.attention import FULL, PERIOD_KEY, SLIDING, WINDOW_KEY
+from weightcast.runtimes.llama_cpp.settings.attention import PERIOD_KEY, WINDOW_KEY
 from weightcast.runtimes.llama_cpp.settings.proportional_rope import ProportionalRope
 from weightcast.runtimes.llama_cpp.settings.recurrent import KEY_HEADS_KEY
 
@@ -26,9 +27,7 @@ _IN_MEMORY = {r"\.self_attn\.g_proj\.": ".self_attn.gate_proj."}
 
 
 def _kind_of_layer(config: Fields, number: int) -> str:
-    return recurrent.listed_kind(config, number) or (
-        CONVOLUTION if number % 2 or not number else FULL if number % 4 else SLIDING
-    )
+    return listed_kind(config, number) or (CONVOLUTION if number % 2 or not number else FULL if number % 4 else SLIDING)
 
 
 def _layer(config: Fields, number: int) -> Iterator[Spec]:

@@ -16,6 +16,8 @@ from weightcast.runtimes.llama_cpp.keys import (
 )
 from weightcast.runtimes.llama_cpp.settings.attention import IgnoredWindow
 from weightcast.runtimes.llama_cpp.settings.rope import Rope
+from weightcast.runtimes.mlx.record import BIASES, NO_BIAS, MlxLayout
+from weightcast.runtimes.mlx.steps import MlxRope, MlxWindow, heads_fill_width
 
 _MIXTRAL_EXPERTS = "block_sparse_moe", ("w1", "w3", "w2")
 
@@ -60,20 +62,24 @@ _MISTRAL_DEFAULTS = _DEFAULTS | {
     "num_key_value_heads": 8,
 }
 
+_MLX = MlxLayout([MlxRope(), MlxWindow(heeds_kinds=True)], wrappers={"mistral3": "mistral"})
 FAMILIES = (
     parts.DECODER._replace(
         model_type="llama",
         model_class="LlamaForCausalLM",
         layer=llama_layer,
         defaults=_DEFAULTS | {"intermediate_size": 11008, "max_position_embeddings": 2048},
-        layouts=[_ARCHITECTURE._replace(switches=_BIASES)],
+        layouts=[_ARCHITECTURE._replace(switches=_BIASES), _MLX._replace(reads=BIASES)],
     ),
     # Without a sliding window it computes what Llama does, and comes back from GGUF as that.
     parts.DECODER._replace(
         model_type="mistral",
         model_class="MistralForCausalLM",
         defaults=_MISTRAL_DEFAULTS | {"sliding_window": 4096},
-        layouts=[_ARCHITECTURE._replace(steps=[_UnevenWidth(), *_ARCHITECTURE.steps])],
+        layouts=[
+            _ARCHITECTURE._replace(steps=[_UnevenWidth(), *_ARCHITECTURE.steps]),
+            _MLX._replace(assumed={**NO_BIAS, "mlp_bias": [False, None]}),
+        ],
     ),
     parts.DECODER._replace(
         model_type="mixtral",
@@ -84,7 +90,10 @@ FAMILIES = (
         aliases=parts.EXPERT_ALIASES,
         spellings={**parts.DECODER.spellings, r"\.mlp\.gate\.": ".block_sparse_moe.gate."},
         in_memory=lambda config: parts.stacked_experts(config.count("intermediate_size"), *_MIXTRAL_EXPERTS),
-        layouts=[_ARCHITECTURE._replace(counts=USUAL_COUNTS | EXPERT_COUNTS)],
+        layouts=[
+            _ARCHITECTURE._replace(counts=USUAL_COUNTS | EXPERT_COUNTS),
+            MlxLayout([MlxRope(types=()), MlxWindow(), heads_fill_width]),
+        ],
     ),
 )
 LLAMA, MISTRAL, _ = FAMILIES

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from weightcast.families import parts
+from weightcast.families.attention import pattern
 from weightcast.families.family import EXPERT, Fields, Spec
 from weightcast.families.roles import Kind, Role
 from weightcast.families.rules import Inverse, Rule, Split, Swap
@@ -20,8 +21,10 @@ from weightcast.runtimes.llama_cpp.keys import (
     computes_otherwise,
     not_in_transformers,
 )
-from weightcast.runtimes.llama_cpp.settings.attention import WINDOW_KEY, pattern
+from weightcast.runtimes.llama_cpp.settings.attention import WINDOW_KEY
 from weightcast.runtimes.llama_cpp.settings.rope import Rope
+from weightcast.runtimes.mlx.record import Draft, MlxLayout, mlx_differs, parted
+from weightcast.runtimes.mlx.steps import MlxRope, ensure_has_layers
 
 _INWARD, _OUTWARD = "feed_forward.experts.gate_up_proj", "feed_forward.experts.down_proj"
 _STEP, _ROTATED_KEY = "interleave_moe_layer_step", "attention.rope_pattern"
@@ -118,6 +121,34 @@ class _ChunkedLayers:
             raise not_in_transformers(keys, _ROTATED_KEY)
 
 
+def _layers_for_mlx(fields: Fields, draft: Draft) -> None:
+    layers, length, interval = fields.counts("num_hidden_layers", "max_position_embeddings", "no_rope_layer_interval")
+    routed = [_has_experts(fields, number) for number in range(layers)]
+    step = draft.config[_STEP] = [*routed, True].index(True) + 1
+    if routed != [not (number + 1) % step for number in range(layers)]:
+        raise mlx_differs(fields, "moe_layers", "spaces the layers with experts evenly")
+    kinds = pattern(_PERIOD, layers, "chunked_attention")
+    listed = fields.per_layer("no_rope_layers", is_lenient=True)
+    rotated = listed or [(number + 1) % interval for number in range(layers)]
+    if [bool(each) for each in rotated] != [kind == "chunked_attention" for kind in kinds]:
+        name = "no_rope_layers" if listed else "no_rope_layer_interval"
+        raise mlx_differs(fields, name, "leaves out rope in every fourth layer")
+    if fields.per_layer("layer_types", is_lenient=True) not in (None, kinds):
+        raise mlx_differs(fields, "layer_types", "has chunks in just the layers with rope")
+    ensure_has_layers(kinds, "full_attention")
+    draft.config["attention_chunk_size"] = fields.count("attention_chunk_size", length)
+
+
+_MLX = MlxLayout(
+    [MlxRope(), _layers_for_mlx],
+    reads={"attention_bias": False},
+    assumed={"num_experts_per_tok": [1]},
+    rules=lambda config, number: parted(_INWARD, _OUTWARD, "feed_forward.experts", _parted(config), Swap(1, 2)),
+    needs_head=True,
+    wrappers={"llama4": "llama4_text"},
+    # What mlx-lm calls llama4_text is another model, without experts.
+    needs_wrapper=True,
+)
 _FEED_FORWARD = {"": "", "shared_expert.": "_shexp"}
 _TEXT = parts.DECODER._replace(
     model_type="llama4_text",
@@ -147,7 +178,8 @@ _TEXT = parts.DECODER._replace(
                 for name in ("gate", "up", "down")
             },
             rules=_rules,
-        )
+        ),
+        _MLX,
     ],
 )
 

@@ -18,6 +18,8 @@ from weightcast.runtimes.llama_cpp.keys import (
     computes_otherwise,
 )
 from weightcast.runtimes.llama_cpp.settings.rope import PartialRope
+from weightcast.runtimes.mlx.record import Draft, MlxLayout, mlx_differs
+from weightcast.runtimes.mlx.steps import MlxRope
 
 _EXPERTS, _BIAS = ("block_sparse_moe", ("w1", "w3", "w2")), "block_sparse_moe.e_score_correction_bias"
 
@@ -46,6 +48,16 @@ class _MakersFields:
         config["rotary_dim"] = keys.count("rope.dimension_count", config["head_dim"])
 
 
+def _rotated_for_mlx(fields: Fields, draft: Draft) -> None:
+    fields.get("rotary_dim")
+    if any(kind != 1 for kind in fields.per_layer("attn_type_list", is_lenient=True) or ()):
+        raise mlx_differs(fields, "attn_type_list", "gives every layer full attention")
+    draft.config["rotary_dim"] = int(fields.count("head_dim") * draft.config["partial_rotary_factor"])
+
+
+_MLX = MlxLayout(
+    [MlxRope(types=(), may_be_partial=True), _rotated_for_mlx], wide=("block_sparse_moe.gate",), uncast=(_BIAS,)
+)
 _SCORING = routing.Scoring(is_implied=lambda keys: False)
 # transformers takes these for granted, as llama.cpp does.
 _GRANTED: dict[str, list[Any]] = {"scoring_func": ["sigmoid"], "use_routing_bias": [True], "sliding_window": [None]}
@@ -74,7 +86,8 @@ FAMILIES = (
                 unused=["use_mtp", "num_mtp_modules", "mtp_transformer_layers", "mlp_intermediate_size"],
                 names={_BIAS: "exp_probs_b.bias"},
                 needs_head=True,
-            )
+            ),
+            _MLX,
         ],
     ),
 )

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from weightcast.families import parts
+from weightcast.families.attention import yarn_attention
 from weightcast.families.family import Fields, Spec
 from weightcast.families.known import llama
 from weightcast.families.known.common import temperature
@@ -15,7 +16,7 @@ from weightcast.formats.gguf.metadata import F32
 from weightcast.runtimes.llama_cpp.keys import Architecture, Description, Keys, computes_otherwise, not_in_transformers
 from weightcast.runtimes.llama_cpp.settings.attention import IgnoredWindow
 from weightcast.runtimes.llama_cpp.settings.description import are_close
-from weightcast.runtimes.llama_cpp.settings.rope import ATTENTION_FACTOR, FACTOR, Rope, is_yarn, yarn_attention
+from weightcast.runtimes.llama_cpp.settings.rope import ATTENTION_FACTOR, FACTOR, Rope, is_yarn
 from weightcast.runtimes.llama_cpp.towers import (
     CLIP_COLOURS,
     ENCODER,
@@ -27,6 +28,8 @@ from weightcast.runtimes.llama_cpp.towers import (
     Tower,
     ensure_plain_rope,
 )
+from weightcast.runtimes.mlx.record import MlxLayout
+from weightcast.runtimes.mlx.steps import MlxRope, MlxWindow
 
 _ORIGINAL_KEY = "rope.scaling.original_context_length"
 _STRENGTH_KEY = "rope.scaling.yarn_log_multiplier"
@@ -149,7 +152,11 @@ FAMILIES = (
                 "mistral3",
                 [_RopeWithTemperature(["linear", "yarn"], yarn_fields=["beta_fast", "beta_slow"]), IgnoredWindow()],
                 rules=lambda config, number: parts.paired_rows(config),
-            )
+            ),
+            MlxLayout(
+                [MlxRope(reads={temperature.SCALE: 0.0}), MlxWindow(heeds_kinds=True)],
+                wrappers={"mistral3": "ministral3"},
+            ),
         ],
     ),
     wrapper("mistral3", llama.MISTRAL, LLAVA_SPELLINGS, {LLAVA_TOWER: VISION}, [_PIXTRAL], is_tied=True),

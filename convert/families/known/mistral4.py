@@ -7,10 +7,12 @@ from weightcast.families import parts
 from weightcast.families.family import Fields, Spec
 from weightcast.families.known.common import latent_attention, routing, temperature
 from weightcast.families.roles import Kind, Role
-from weightcast.families.rules import Inverse, Rule
+from weightcast.families.rules import Inverse, Rule, Split
 from weightcast.families.settings import Settings
 from weightcast.runtimes.llama_cpp.keys import SILU, Description, Keys, not_in_transformers
 from weightcast.runtimes.llama_cpp.settings.rope import FACTOR
+from weightcast.runtimes.mlx.record import MlxLayout, parted
+from weightcast.runtimes.mlx.steps import MlxRope
 
 _INWARD, _OUTWARD = "mlp.experts.gate_up_proj", "mlp.experts.down_proj"
 _LENGTH_KEY = "attention.temperature_length"
@@ -59,6 +61,19 @@ def _whole_head(config: Fields) -> int:
 
 _ROPE = _RopeWithTemperature(may_be_partial=True, multipliers=[0.1])
 
+_MLX = MlxLayout(
+    [
+        MlxRope(["yarn"], may_be_partial=True, reads={temperature.SCALE: 0.0}),
+        latent_attention.heads_for_mlx,
+        routing.routing_for_mlx,
+    ],
+    # mlx-lm heeds rope_interleave here, so the rows of rope stay as they are.
+    rules=lambda config, number: [
+        next(latent_attention.mlx_rules(config, number)),
+        *parted(_INWARD, _OUTWARD, "mlp.switch_mlp", [Split(1, [config.count("moe_intermediate_size")] * 2)]),
+    ],
+    wrappers={"mistral3": "mistral4"},
+)
 FAMILIES = (
     latent_attention.DECODER._replace(
         model_type="mistral4",
@@ -83,7 +98,8 @@ FAMILIES = (
                 assumed={**SILU, "attention_bias": [False, None]},
                 names={**latent_attention.ARCHITECTURE.names}
                 | {_INWARD: "ffn_gate_up_exps.weight", _OUTWARD: "ffn_down_exps.weight"},
-            )
+            ),
+            _MLX,
         ],
     ),
 )

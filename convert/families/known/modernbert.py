@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from weightcast.families import parts
+from weightcast.families.attention import FULL, pattern
 from weightcast.families.family import COMPUTED, Family, Fields, Spec
 from weightcast.families.roles import Kind
 from weightcast.formats.common import limits
@@ -19,7 +20,7 @@ from weightcast.runtimes.llama_cpp.keys import (
     computes_otherwise,
     not_in_transformers,
 )
-from weightcast.runtimes.llama_cpp.settings.attention import FULL, WINDOW_KEY, HeadsFillWidth, pattern
+from weightcast.runtimes.llama_cpp.settings.attention import WINDOW_KEY, HeadsFillWidth
 from weightcast.runtimes.llama_cpp.settings.rope import Rope
 
 _PERIOD, _PERIOD_KEY = "global_attn_every_n_layers", "attention.sliding_window_pattern"

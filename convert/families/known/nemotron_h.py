@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from weightcast.families import parts
+from weightcast.families.attention import FULL, LINEAR, listed_kind
 from weightcast.families.family import EXPERT, SPECULATIVE, Fields, Spec
 from weightcast.families.known.common import mamba2, routing
 from weightcast.families.roles import Kind, Role
@@ -20,8 +21,9 @@ from weightcast.runtimes.llama_cpp.keys import (
     ReadVector,
 )
 from weightcast.runtimes.llama_cpp.settings import recurrent
-from weightcast.runtimes.llama_cpp.settings.attention import FULL
-from weightcast.runtimes.llama_cpp.settings.recurrent import KEY_HEADS_KEY, LINEAR
+from weightcast.runtimes.llama_cpp.settings.recurrent import KEY_HEADS_KEY
+from weightcast.runtimes.mlx.record import Draft, MlxLayout, mlx_differs
+from weightcast.runtimes.mlx.steps import ensure_has_layers
 
 _MIXER = mamba2.Mamba2(
     lambda config: config.count("mamba_num_heads") * config.count("mamba_head_dim"),
@@ -52,7 +54,7 @@ def _layer_count(config: Fields) -> int | None:
 
 
 def _kind_of_layer(config: Fields, number: int) -> str:
-    if kind := recurrent.listed_kind(config, number, _LIST):
+    if kind := listed_kind(config, number, _LIST):
         return kind
     letters = config.get(_PATTERN, _USUAL_PATTERN)
     if not isinstance(letters, str) or len(letters) != config.count("num_hidden_layers"):
@@ -156,6 +158,26 @@ class _Experts:
         config["moe_latent_size"] = keys.count_or_zero("moe_latent_size") or None
 
 
+def _layers_for_mlx(fields: Fields, draft: Draft) -> None:
+    kinds = [_kind_of_layer(fields, number) for number in range(fields.count("num_hidden_layers"))]
+    letters = {kind: letter for letter, kind in _KINDS.items()}
+    if not set(kinds) <= letters.keys():
+        raise mlx_differs(fields, _LIST if fields.get(_LIST) else _PATTERN, f"knows only {', '.join(letters)}")
+    ensure_has_layers(kinds, FULL, LINEAR)
+    draft.config.update({_PATTERN: "".join(letters[kind] for kind in kinds), "n_shared_experts": 1})
+    if _EXPERTS in kinds:
+        routing.groups_for_mlx(fields, draft)
+
+
+_MLX = MlxLayout(
+    [_layers_for_mlx, _MIXER.for_mlx],
+    reads={"mlp_bias": False, "use_bias": False},
+    spellings={"mamba_proj_bias": "use_bias"},
+    names={r"switch_mlp\.up_proj": "switch_mlp.fc1", r"switch_mlp\.down_proj": "switch_mlp.fc2"},
+    needs_head=True,
+    dense=("mixer.gate",),
+    uncast=(_BIAS, "A_log"),
+)
 _EXPERT_COUNTS = {"expert_count": "n_routed_experts", "expert_used_count": "num_experts_per_tok"}
 _EXPERT_COUNTS |= {"expert_feed_forward_length": "moe_intermediate_size"}
 _EXPERT_COUNTS |= {"expert_shared_feed_forward_length": "moe_shared_expert_intermediate_size"}
@@ -225,6 +247,6 @@ FAMILIES = (
             Rule(f"mixer.experts.{name}_proj", f"mixer.experts.{EXPERT}.{name}_proj.weight") for name in ("up", "down")
         ],
         adopted_code="modeling_nemotron_h.NemotronHForCausalLM",
-        layouts=[_ARCHITECTURE, _WITH_EXPERTS],
+        layouts=[_ARCHITECTURE, _WITH_EXPERTS, _MLX],
     ),
 )

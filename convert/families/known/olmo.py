@@ -5,10 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from weightcast.families import parts
+from weightcast.families.attention import FULL
 from weightcast.families.family import Fields, Spec
 from weightcast.runtimes.llama_cpp.keys import SILU, Architecture, Description, Keys, computes_otherwise
-from weightcast.runtimes.llama_cpp.settings.attention import FULL, WINDOW_KEY, HeadsFillWidth, SlidingLayers
+from weightcast.runtimes.llama_cpp.settings.attention import WINDOW_KEY, HeadsFillWidth, SlidingLayers
 from weightcast.runtimes.llama_cpp.settings.rope import Rope
+from weightcast.runtimes.mlx.record import Draft, MlxLayout, mlx_differs
+from weightcast.runtimes.mlx.steps import MlxLayers, MlxRope
 
 _OLMO3_BASE = 5e5
 
@@ -40,6 +43,20 @@ class _RopeOfFullLayers(Rope):
             config["rope_parameters"] = {FULL: plain | (config.pop("rope_scaling") or {}), "sliding_attention": plain}
 
 
+def _rope_for_mlx(fields: Fields, draft: Draft) -> None:
+    MlxRope(has_local_base=FULL in fields.section("rope_parameters"))(fields, draft)
+    base = draft.config["rope_theta"]
+    if FULL not in (rope := draft.config["rope_parameters"]):
+        draft.config["rope_parameters"] = {
+            FULL: rope,
+            "sliding_attention": {"rope_type": "default", "rope_theta": base},
+        }
+    elif draft.config["rope_local_base_freq"] != base:
+        raise mlx_differs(fields, "rope_parameters", "has one rope_theta for all layers")
+    del draft.config["rope_local_base_freq"]
+
+
+_MLX = MlxLayout([MlxRope()], reads={"attention_bias": False})
 _SCALINGS = ["linear", "dynamic", "yarn"]
 _ARCHITECTURE = Architecture(
     "olmo2",
@@ -54,7 +71,7 @@ _OLMO2 = parts.DECODER._replace(
     layer=_layer,
     defaults={**parts.DECODER.defaults, "vocab_size": 50304, "intermediate_size": 11008}
     | {"max_position_embeddings": 2048, "rms_norm_eps": 1e-5},
-    layouts=[_ARCHITECTURE],
+    layouts=[_ARCHITECTURE, _MLX],
 )
 _OLMO3_STEPS = _RopeOfFullLayers(_SCALINGS), SlidingLayers(4), HeadsFillWidth()
 
@@ -65,6 +82,9 @@ FAMILIES = (
         model_class="Olmo3ForCausalLM",
         defaults={**_OLMO2.defaults, "sliding_window": 4096}
         | dict.fromkeys(("rope_theta", "rope_local_base_freq"), _OLMO3_BASE),
-        layouts=[_ARCHITECTURE._replace(steps=_OLMO3_STEPS, telling_keys=[WINDOW_KEY])],
+        layouts=[
+            _ARCHITECTURE._replace(steps=_OLMO3_STEPS, telling_keys=[WINDOW_KEY]),
+            _MLX._replace(steps=[_rope_for_mlx, MlxLayers(4)]),
+        ],
     ),
 )

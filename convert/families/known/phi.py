@@ -7,6 +7,8 @@ from weightcast.families.family import Fields, Spec
 from weightcast.runtimes.llama_cpp.keys import Architecture
 from weightcast.runtimes.llama_cpp.settings.attention import HeadsFillWidth, IgnoredWindow
 from weightcast.runtimes.llama_cpp.settings.rope import Rope
+from weightcast.runtimes.mlx.record import MlxLayout
+from weightcast.runtimes.mlx.steps import MlxRope, MlxWindow, heads_fill_width
 
 
 def _layer(config: Fields, number: int) -> Iterator[Spec]:
@@ -19,6 +21,7 @@ def _layer(config: Fields, number: int) -> Iterator[Spec]:
 
 _ROPE = Rope(["longrope"], spellings={"su": "longrope", "yarn": "longrope"}, may_be_partial=True)
 
+_MLX = MlxLayout([MlxRope(_ROPE.types, _ROPE.spellings, may_be_partial=True), MlxWindow(), heads_fill_width])
 FAMILIES = (
     parts.DECODER._replace(
         model_type="phi3",
@@ -35,7 +38,8 @@ FAMILIES = (
                 # Phi-4-mini has these, and its code reads neither.
                 unused=["full_attn_mod", "interpolate_factor"],
                 names={"self_attn.qkv_proj": "attn_qkv", "mlp.gate_up_proj": "ffn_up"},
-            )
+            ),
+            _MLX,
         ],
     ),
 )

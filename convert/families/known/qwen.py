@@ -8,6 +8,8 @@ from weightcast.families.roles import Kind
 from weightcast.runtimes.llama_cpp.keys import EXPERT_COUNTS, SILU, USUAL_COUNTS, Architecture, Readout
 from weightcast.runtimes.llama_cpp.settings.attention import HeadsFillWidth, IgnoredChunks, IgnoredWindow
 from weightcast.runtimes.llama_cpp.settings.rope import Rope
+from weightcast.runtimes.mlx.record import NO_BIAS, MlxLayout
+from weightcast.runtimes.mlx.steps import MlxRope, MlxWindow, heads_fill_width
 
 
 def _qwen2_layer(config: Fields, number: int) -> list[Spec]:
@@ -40,6 +42,15 @@ WINDOW = IgnoredWindow(switch="use_sliding_window", first_layer="max_window_laye
 _DEFAULTS = {**parts.DECODER.defaults, "hidden_act": "silu", "intermediate_size": 22016, "num_key_value_heads": 32}
 _DEFAULTS |= {"max_position_embeddings": 32768, "sliding_window": 4096, "vocab_size": 151936}
 
+_MLX_STEPS = (MlxRope(), MlxWindow("use_sliding_window"))
+_MLX_MOE = MlxLayout(
+    [MlxRope(types=()), MlxWindow("use_sliding_window")],
+    reads={"decoder_sparse_step": 1, "mlp_only_layers": [], "norm_topk_prob": False},
+    assumed=NO_BIAS,
+    spellings={"num_experts": "num_local_experts"},
+    wrappers={"qwen3_vl_moe": "qwen3_moe"},
+    wide=("mlp.gate",),
+)
 QWEN2 = parts.DECODER._replace(
     model_type="qwen2",
     model_class="Qwen2ForCausalLM",
@@ -49,7 +60,8 @@ QWEN2 = parts.DECODER._replace(
     layouts=[
         Architecture(
             "qwen2", [*_STEPS, WINDOW, HeadsFillWidth()], unused=["attention_bias", "qkv_bias"], causal=[True, False]
-        )
+        ),
+        MlxLayout([*_MLX_STEPS, heads_fill_width], wrappers={"qwen2_vl": "qwen2", "qwen2_5_vl": "qwen2"}),
     ],
 )
 QWEN3 = parts.DECODER._replace(
@@ -57,7 +69,10 @@ QWEN3 = parts.DECODER._replace(
     model_class="Qwen3ForCausalLM",
     layer=_qwen3_layer,
     defaults=_DEFAULTS | {"head_dim": 128, "max_window_layers": 28},
-    layouts=[Architecture("qwen3", [*_STEPS, WINDOW], causal=[True, False], readout=_READOUT)],
+    layouts=[
+        Architecture("qwen3", [*_STEPS, WINDOW], causal=[True, False], readout=_READOUT),
+        MlxLayout(_MLX_STEPS, assumed=NO_BIAS, wrappers={"qwen3_vl": "qwen3"}),
+    ],
 )
 QWEN3_MOE = parts.DECODER._replace(
     model_type="qwen3_moe",
@@ -77,7 +92,8 @@ QWEN3_MOE = parts.DECODER._replace(
             assumed={**SILU, "decoder_sparse_step": [1], "norm_topk_prob": [True]},
             # Its queries and keys are always normalised.
             unused=["use_qk_norm"],
-        )
+        ),
+        _MLX_MOE,
     ],
 )
 

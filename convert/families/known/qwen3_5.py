@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from weightcast.families import parts
+from weightcast.families.attention import FULL, LINEAR, listed_kind, pattern
 from weightcast.families.family import SPECULATIVE, Block, Family, Fields, Spec
 from weightcast.families.known.common.qwen_rope import SECTIONS_KEY, InterleavedRope
 from weightcast.families.known.common.qwen_towers import SPELLINGS, TOWER_3_5, TOWER_NAMES
@@ -25,9 +26,10 @@ from weightcast.runtimes.llama_cpp.keys import (
     computes_otherwise,
     not_in_transformers,
 )
-from weightcast.runtimes.llama_cpp.settings.attention import FULL, pattern, period_of
-from weightcast.runtimes.llama_cpp.settings.recurrent import LINEAR, listed_kind
+from weightcast.runtimes.llama_cpp.settings.attention import period_of
 from weightcast.runtimes.llama_cpp.towers import VISION
+from weightcast.runtimes.mlx.record import MlxLayout
+from weightcast.runtimes.mlx.steps import MlxLayers, MlxRope
 
 _PERIOD = "full_attention_interval"
 MIXER_SIZES = "linear_num_key_heads", "linear_key_head_dim", "linear_num_value_heads", "linear_value_head_dim"
@@ -178,6 +180,15 @@ _MOE_COUNTS = {key: name for key, name in _COUNTS.items() if name != "intermedia
 _MOE_COUNTS |= {"expert_count": "num_experts", "expert_used_count": "num_experts_per_tok"}
 _MOE_COUNTS |= {"expert_feed_forward_length": "moe_intermediate_size"}
 _MOE_COUNTS |= {"expert_shared_feed_forward_length": "shared_expert_intermediate_size"}
+MLX = MlxLayout(
+    [MlxRope(may_be_partial=True), MlxLayers(kind_of_layer, LINEAR, _PERIOD)],
+    reads={"attention_bias": False},
+    rules=lambda config, number: NORM_RULES,
+    wrappers={"qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"},
+    needs_wrapper=True,
+    wide=("mlp.gate", "shared_expert_gate"),
+    uncast=("A_log",),
+)
 _DENSE = parts.DECODER._replace(
     model_type="qwen3_5_text",
     model_class="Qwen3_5ForCausalLM",
@@ -189,7 +200,7 @@ _DENSE = parts.DECODER._replace(
     spellings={**parts.DECODER.spellings, **SPELLINGS},
     # transformers also loads a whole checkpoint as a text model.
     ignored={**parts.DECODER.ignored, r"^mtp\.": SPECULATIVE, TOWER_NAMES: VISION},
-    layouts=[_ARCHITECTURE],
+    layouts=[_ARCHITECTURE, MLX],
 )
 MOE = _DENSE._replace(
     model_type="qwen3_5_moe_text",
@@ -205,7 +216,8 @@ MOE = _DENSE._replace(
             name="qwen35moe",
             counts=_MOE_COUNTS,
             assumed={**_ARCHITECTURE.assumed, "norm_topk_prob": [True], "decoder_sparse_step": [1]},
-        )
+        ),
+        MLX,
     ],
 )
 

@@ -45,6 +45,7 @@ class _PartialRope(Rope):
 
 _QWEN3_5 = layout_of(qwen3_5.MOE)
 
+_READS = {**qwen3_5.MLX.reads, "norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": []}
 FAMILIES = (
     qwen3_5.MOE._replace(
         model_type="qwen3_next",
@@ -63,7 +64,8 @@ FAMILIES = (
                 rules=_rules,
                 # Build 9222 can't load a file that has the head.
                 speculative=_QWEN3_5.speculative._replace(is_run=False),
-            )
+            ),
+            qwen3_5.MLX._replace(reads=_READS, wrappers={}, needs_wrapper=False, uncast=()),
         ],
     ),
 )

@@ -11,6 +11,7 @@ from math import gcd, isqrt
 from typing import Any
 
 from weightcast.families import parts
+from weightcast.families.attention import FULL
 from weightcast.families.family import Fields, Spec
 from weightcast.families.known import qwen3_5
 from weightcast.families.roles import Kind, Role
@@ -31,7 +32,7 @@ from weightcast.runtimes.llama_cpp.keys import (
     not_in_transformers,
 )
 from weightcast.runtimes.llama_cpp.layout import layout_of
-from weightcast.runtimes.llama_cpp.settings.attention import FULL, INDEXED_KEY
+from weightcast.runtimes.llama_cpp.settings.attention import INDEXED_KEY
 
 _MIXERS = {"attn_hyper_connection": "hc_attn", "mlp_hyper_connection": "hc_ffn"}
 _LAST_MIXER = "model.hyper_connection_mixer"

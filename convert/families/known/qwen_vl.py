@@ -27,6 +27,7 @@ from weightcast.runtimes.llama_cpp.keys import Description, Keys, ReadVector, St
 from weightcast.runtimes.llama_cpp.layout import layout_of
 from weightcast.runtimes.llama_cpp.settings.attention import HeadsFillWidth, IgnoredWindow
 from weightcast.runtimes.llama_cpp.towers import VISION, Tower
+from weightcast.runtimes.mlx.record import MlxLayout
 
 _TEXT, _FEATURES_KEY = "text_config", "n_deepstack_layers"
 _SCALINGS = ["linear", "dynamic", "yarn"]
@@ -93,6 +94,15 @@ class _FurtherFeatures:
         keys.get(_FEATURES_KEY)
 
 
+def _for_mlx(text: Family) -> MlxLayout:
+    layout = text.layout(MlxLayout)
+    assert layout
+    if text is not qwen.QWEN3_MOE:
+        return layout
+    # transformers always normalises the weights of these experts, and mlx-lm looks for a head even where it is tied.
+    return layout._replace(assumed={**layout.assumed, "norm_topk_prob": [True]}, needs_head=True)
+
+
 def _with_vision(
     text: Family, tower: Tower, model_type: str, defaults: dict[str, Any], name: str, *steps: Step
 ) -> Family:
@@ -104,7 +114,7 @@ def _with_vision(
         usual_config=_nested,
         spellings={**text.spellings, **SPELLINGS},
         ignored={**text.ignored, TOWER_NAMES: VISION},
-        layouts=[layout, tower],
+        layouts=[layout, tower, _for_mlx(text)],
     )
 
 
@@ -125,7 +135,7 @@ _STEPS = InterleavedRope(_SCALINGS), IgnoredWindow(switch="use_sliding_window"),
 
 FAMILIES = (
     _QWEN2_VL,
-    _QWEN2_VL._replace(model_type="qwen2_5_vl", layouts=[layout_of(_QWEN2_VL), TOWER_2_5]),
+    _QWEN2_VL._replace(model_type="qwen2_5_vl", layouts=[layout_of(_QWEN2_VL), TOWER_2_5, _for_mlx(qwen.QWEN2)]),
     _with_vision(qwen.QWEN3, TOWER_3, "qwen3_vl", _DEFAULTS, "qwen3vl", *_STEPS),
     _with_vision(
         qwen.QWEN3_MOE,

@@ -6,6 +6,8 @@ from weightcast.families import parts
 from weightcast.families.family import Fields, Spec
 from weightcast.runtimes.llama_cpp.keys import SILU, Architecture
 from weightcast.runtimes.llama_cpp.settings.rope import Rope
+from weightcast.runtimes.mlx.record import MlxLayout
+from weightcast.runtimes.mlx.steps import MlxRope
 
 
 def _layer(config: Fields, number: int) -> Iterator[Spec]:
@@ -15,6 +17,8 @@ def _layer(config: Fields, number: int) -> Iterator[Spec]:
         yield from map(parts.bias, matrices if config.get(switch) else ())
 
 
+# mlx-lm would multiply by the codes of a tied embedding once that is quantised, so the head is always written.
+_MLX = MlxLayout([MlxRope()], reads={"attention_out_bias": False, "mlp_bias": False}, needs_head=True)
 FAMILIES = (
     parts.DECODER._replace(
         model_type="seed_oss",
@@ -30,7 +34,8 @@ FAMILIES = (
                 assumed={**SILU, "attention_out_bias": [False, None], "mlp_bias": [False, None]},
                 switches={"attention_bias": [f"attn_{name}.bias" for name in "qkv"]},
                 names={"post_attention_layernorm": "post_attention_norm"},
-            )
+            ),
+            _MLX,
         ],
     ),
 )

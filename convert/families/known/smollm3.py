@@ -9,6 +9,8 @@ from weightcast.formats.common import limits
 from weightcast.runtimes.llama_cpp.keys import SILU, Architecture, Description, Keys, ReadVector, computes_otherwise
 from weightcast.runtimes.llama_cpp.settings.attention import IgnoredWindow
 from weightcast.runtimes.llama_cpp.settings.rope import Rope
+from weightcast.runtimes.mlx.record import BIASES, Draft, MlxLayout
+from weightcast.runtimes.mlx.steps import MlxRope, MlxWindow
 
 # In spite of its name, the list has a one for each layer that has rope.
 _LISTED, _INTERVAL, _USUAL_INTERVAL = "no_rope_layers", "no_rope_layer_interval", 4
@@ -32,6 +34,12 @@ class _LayersWithoutRope:
         config[_LISTED] = _with_rope(config["num_hidden_layers"])
 
 
+def _rope_layers_for_mlx(fields: Fields, draft: Draft) -> None:
+    layers, listed = fields.count("num_hidden_layers"), fields.get(_LISTED)
+    draft.config[_LISTED] = listed[:layers] if isinstance(listed, list) else _with_rope(layers, fields.count(_INTERVAL))
+
+
+_MLX = MlxLayout([MlxRope(), MlxWindow("use_sliding_window", heeds_kinds=True), _rope_layers_for_mlx], reads=BIASES)
 FAMILIES = (
     parts.DECODER._replace(
         model_type="smollm3",
@@ -46,7 +54,8 @@ FAMILIES = (
                 [Rope(["linear", "dynamic", "yarn"]), _LayersWithoutRope(), _WINDOW],
                 assumed={**SILU, "attention_bias": [False, None], "mlp_bias": [False, None]},
                 rules=lambda config, number: parts.paired_rows(config),
-            )
+            ),
+            _MLX,
         ],
     ),
 )

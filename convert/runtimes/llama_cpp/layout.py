@@ -8,14 +8,12 @@ from weightcast.families.family import EXPERT, Block, Family, Fields, Spec
 from weightcast.families.inventory import Inventory, blanks
 from weightcast.families.rules import Rule, Swap
 from weightcast.formats.common.errors import UnsupportedError
-from weightcast.formats.common.wording import counted, listed
 from weightcast.formats.core.tensor import Tensor, origin_of, readable_dtype, renamed
 from weightcast.formats.dtypes.blocks import MXFP4
 from weightcast.formats.dtypes.dtype import WIDE_FLOATS, DType
 from weightcast.formats.streaming.values import Constant
 from weightcast.models.model import Model
 from weightcast.runtimes.llama_cpp.keys import Architecture
-from weightcast.transforms.base import PlanContext
 
 LLAMA_CPP, GGUF = "llama.cpp", "gguf"
 # The architecture of every vision part.
@@ -104,10 +102,3 @@ def as_float(tensor: Tensor) -> Tensor:
 
 def vector(name: str, values: Sequence[float]) -> Tensor:
     return Tensor(name, DType.F32, (len(values),), (1,), Constant(struct.pack(f"<{len(values)}f", *values)))
-
-
-def note_left_out(names: Sequence[str], reason: str, context: PlanContext) -> None:
-    if names:
-        context.remarks.left_out += names
-        text = f"Left out {counted(len(names), 'tensor')} {reason}: {listed(names, 2)}."
-        context.note("tensors-left-out", text, tensors=names)

@@ -123,7 +123,7 @@ class LlamaCpp(Runtime):
 
     def review(self, outcome: Outcome) -> None:
         if not all(self.layout_in(model.index) for model in outcome.models):
-            from weightcast.runtimes.llama_cpp.language.to_gguf import refuse_broken_tie
+            from weightcast.runtimes.strictness import refuse_broken_tie
 
             refuse_broken_tie(outcome)
             if any(model.stem == ADAPTER_STEM for model in outcome.models):

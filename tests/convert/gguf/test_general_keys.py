@@ -114,8 +114,11 @@ def test_inspect_names_the_family_and_its_runtimes(source):
         report = weightcast.inspect(path)
         return report.family, report.runtimes
 
-    assert named(source) == ("llama", ("transformers", "vllm", "llama.cpp"))
+    assert named(source) == ("llama", ("transformers", "vllm", "llama.cpp", "mlx"))
     assert "Its family is llama, which can be written for transformers, vllm, " in run("inspect", source).stdout
-    assert named(GOLDEN / "frozen/deepseek_v3-q8_0.gguf") == ("deepseek_v3", ("transformers", "vllm", "llama.cpp"))
+    assert named(GOLDEN / "frozen/deepseek_v3-q8_0.gguf") == (
+        "deepseek_v3",
+        ("transformers", "vllm", "llama.cpp", "mlx"),
+    )
     assert named(edit_config(source, model_type="heron")) == ("heron", ("transformers",))
     assert named(source / "model.safetensors") == (None, ())

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from weightcast.families import parts
+from weightcast.families.attention import yarn_attention
 from weightcast.families.family import Fields, Spec
 from weightcast.families.known.common import routing
 from weightcast.families.roles import Kind, Role
@@ -25,7 +26,9 @@ from weightcast.runtimes.llama_cpp.keys import (
     not_in_transformers,
 )
 from weightcast.runtimes.llama_cpp.settings.attention import INDEXED_KEY
-from weightcast.runtimes.llama_cpp.settings.rope import ATTENTION_FACTOR, FACTOR, Rope, is_yarn, yarn_attention
+from weightcast.runtimes.llama_cpp.settings.rope import ATTENTION_FACTOR, FACTOR, Rope, is_yarn
+from weightcast.runtimes.mlx.record import Draft, mlx_differs
+from weightcast.runtimes.mlx.steps import MlxRope
 
 _LATENT = "self_attn.kv_a_proj_with_mqa"
 _HEAD_SIZES = "num_attention_heads", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim", "kv_lora_rank"
@@ -210,3 +213,23 @@ def indexed_architecture(name: str, multipliers: Sequence[float], *, interleaves
         names={**ARCHITECTURE.names, **INDEXER_NAMES},
     )
     return routing.with_speculative_head(architecture, lambda config: [*attention(config), *indexer(config)])
+
+
+def mlx_rules(config: Fields, number: int | None) -> Iterator[Rule]:
+    """mlx-lm attends as llama.cpp does."""
+    by_head, *others = rules(config, number)
+    yield by_head._replace(targets=["self_attn.embed_q.weight", "self_attn.unembed_out.weight"])
+    yield from others
+
+
+def heads_for_mlx(fields: Fields, draft: Draft) -> None:
+    draft.config["num_key_value_heads"] = fields.count("num_attention_heads")
+    draft.config["q_lora_rank"] = fields.count_or_zero("q_lora_rank") or None
+
+
+def small_epsilon_for_mlx(fields: Fields, draft: Draft) -> None:
+    if fields.real("rms_norm_eps") > _LARGEST_EPSILON:
+        raise mlx_differs(fields, "rms_norm_eps", "also uses that where transformers takes 1e-06")
+
+
+MLX = routing.MLX._replace(steps=[MlxRope(["yarn"]), heads_for_mlx, *routing.MLX.steps], rules=mlx_rules)

@@ -11,6 +11,7 @@ from weightcast.formats.common import limits
 from weightcast.formats.gguf.metadata import U32
 from weightcast.runtimes.llama_cpp.keys import Description, Keys, ReadVector, computes_otherwise, not_in_transformers
 from weightcast.runtimes.llama_cpp.settings.recurrent import ensure_convolves
+from weightcast.runtimes.mlx.record import Draft
 
 INNER_KEY = "ssm.inner_size"
 # JSON has no infinity, so some configs have a number that no time step reaches.
@@ -24,7 +25,7 @@ def expanded_width(config: Fields) -> int:
     return config.count("mamba_expand") * config.count("hidden_size")
 
 
-def _limits_steps(bounds: object) -> bool:
+def limits_steps(bounds: object) -> bool:
     match bounds:
         case None | [0, {"__float__": "Infinity"}]:
             return False
@@ -92,6 +93,14 @@ class Mamba2(NamedTuple):
         yield Rule(f"{self.module}.D", operations=[as_column])
         yield Rule(f"{self.module}.norm.weight", operations=[Unflatten(0, config.count(self.groups))])
 
+    def for_mlx(self, fields: Fields, draft: Draft) -> None:
+        inner, heads = self.inner(fields), fields.count(self.heads)
+        if inner % heads or fields.get(self.head, "auto") not in ("auto", inner // heads):
+            raise fields.invalid(self.heads, f"the mixer's width of {inner} over {self.head}")
+        draft.config[self.head] = inner // heads
+        # Where a config has no limit, mlx-lm takes one of its own for Granite.
+        draft.config["time_step_limit"] = fields.get("time_step_limit") or [0.0, {"__float__": "Infinity"}]
+
     def to_keys(self, fields: Fields, description: Description) -> None:
         inner, (heads, groups, state) = self.inner(fields), fields.counts(self.heads, self.groups, self.state)
         if inner % heads or fields.get(self.head, "auto") not in ("auto", inner // heads):
@@ -101,7 +110,7 @@ class Mamba2(NamedTuple):
         if inner % state:
             raise computes_otherwise(fields, self.state, f"needs a divisor of the mixer's width of {inner}")
         ensure_convolves(fields, self.kernel)
-        if _limits_steps(fields.get("time_step_limit")):
+        if limits_steps(fields.get("time_step_limit")):
             raise computes_otherwise(fields, "time_step_limit", "never limits the time steps")
         for name in (self.inward_bias, self.outward_bias):
             if fields.get(name):

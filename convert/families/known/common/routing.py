@@ -22,6 +22,7 @@ from weightcast.runtimes.llama_cpp.keys import (
     SpeculativeHead,
     computes_otherwise,
 )
+from weightcast.runtimes.mlx.record import Draft, MlxLayout, mlx_differs
 
 _BIAS, _KINDS, _DENSE_LAYERS = "mlp.gate.e_score_correction_bias", "mlp_layer_types", "first_k_dense_replace"
 _FUNCTION_KEY, _DENSE_KEY = "expert_gating_func", "leading_dense_block_count"
@@ -148,3 +149,23 @@ class Routing(Groups):
         super().to_fields(keys, read_vector, config)
         config[_DENSE_LAYERS] = keys.count_or_zero(_DENSE_KEY)
         config["num_nextn_predict_layers"] = 0
+
+
+def groups_for_mlx(fields: Fields, draft: Draft) -> None:
+    if fields.count("num_experts_per_tok") == 1 and fields.get("norm_topk_prob"):
+        raise mlx_differs(fields, "norm_topk_prob", "never normalises the weight of a single expert")
+    if fields.count("n_group") == fields.count("topk_group"):
+        draft.config.update(n_group=1, topk_group=1)
+
+
+def routing_for_mlx(fields: Fields, draft: Draft) -> None:
+    groups_for_mlx(fields, draft)
+    if not fields.get("n_shared_experts"):
+        raise mlx_differs(fields, "n_shared_experts", "needs a shared expert")
+    dense = [is_dense(fields, number) for number in range(fields.count("num_hidden_layers"))]
+    if dense != sorted(dense, reverse=True):
+        raise mlx_differs(fields, _KINDS, "has dense layers only before the first one with experts")
+    draft.config[_DENSE_LAYERS] = sum(dense)
+
+
+MLX = MlxLayout([routing_for_mlx], needs_head=True, dense=("mlp.gate",), uncast=("e_score_correction_bias",))

@@ -30,10 +30,11 @@ from weightcast.runtimes.llama_cpp.embedders.rerank_template import is_for_pairs
 from weightcast.runtimes.llama_cpp.embedders.sentence_modules import POOLINGS, Modules, read_modules
 from weightcast.runtimes.llama_cpp.keys import NOT_IN_GGUF_REMEDY, POOLING_KEY, computes_otherwise
 from weightcast.runtimes.llama_cpp.language.to_gguf import for_llama_cpp
-from weightcast.runtimes.llama_cpp.layout import EMBEDDING, HEAD, as_float, layout_of, note_left_out
+from weightcast.runtimes.llama_cpp.layout import EMBEDDING, HEAD, as_float, layout_of
 from weightcast.runtimes.llama_cpp.settings.description import ensure_assumed
 from weightcast.runtimes.llama_cpp.tokenizers.vocabulary import PREFIX, TEMPLATE_KEY, WORDPIECE
 from weightcast.runtimes.llama_cpp.tokenizers.wordpiece import LOWERCASE_KEY
+from weightcast.runtimes.strictness import note_left_out
 from weightcast.transforms.base import PlanContext
 from weightcast.transforms.ties import with_ties_restored
 

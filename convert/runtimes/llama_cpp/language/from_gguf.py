@@ -24,19 +24,12 @@ from weightcast.runtimes.llama_cpp.keys import SINGLE_FILE_REMEDY, Keys
 from weightcast.runtimes.llama_cpp.language.in_keys import tensors_from_keys
 from weightcast.runtimes.llama_cpp.language.mxfp4 import with_experts_as_published
 from weightcast.runtimes.llama_cpp.language.speculative import HEAD_COUNT_KEY, placed_head
-from weightcast.runtimes.llama_cpp.layout import (
-    EMBEDDING,
-    HEAD,
-    Placed,
-    as_float,
-    layout_of,
-    note_left_out,
-    placed_rules,
-)
+from weightcast.runtimes.llama_cpp.layout import EMBEDDING, HEAD, Placed, as_float, layout_of, placed_rules
 from weightcast.runtimes.llama_cpp.settings.description import config_from, describe, first_difference
 from weightcast.runtimes.llama_cpp.settings.general import SAMPLING_KEYS, generation_files
 from weightcast.runtimes.llama_cpp.tokenizers.to_files import settings_files, token_ids, tokenizer_files
 from weightcast.runtimes.llama_cpp.tokenizers.vocabulary import PREFIX
+from weightcast.runtimes.strictness import note_left_out
 from weightcast.transforms.base import PlanContext
 from weightcast.transforms.dequantize.parts import read_descriptor
 from weightcast.transforms.quantization.settings import as_dequantized

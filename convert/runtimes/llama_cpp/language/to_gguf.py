@@ -1,28 +1,18 @@
 """Turns a model of transformers into the one that llama.cpp runs: its tensors, its settings and its tokenizer."""
 
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from math import prod
 from typing import Any
 
-from weightcast.common.globs import flags_for
-from weightcast.families.family import COMPUTED, SPECULATIVE, UNUSED, Family, Fields
+from weightcast.families.family import Family, Fields
 from weightcast.families.inventory import Inventory
 from weightcast.families.roles import Kind, with_roles
 from weightcast.formats.common.errors import UnsupportedError
-from weightcast.formats.common.remarks import Remark, warning
-from weightcast.formats.common.wording import counted, listed, quoted
-from weightcast.formats.core.roles import GENERATING_CLASS
-from weightcast.formats.core.tensor import Tensor, computed, origin_of, origins_of, readable_dtype, renamed
-from weightcast.formats.dtypes.dtype import DType
+from weightcast.formats.core.tensor import Tensor, readable_dtype, renamed
 from weightcast.formats.gguf.metadata import ARCHITECTURE_KEY, U32
-from weightcast.formats.io.strides import dense_strides
-from weightcast.formats.ops.layout.reindex import reindex
-from weightcast.formats.ops.merging.checks import Disagreement, first_of
-from weightcast.formats.streaming.values import Constant
-from weightcast.models.config import CONFIG_NAME, Config
+from weightcast.models.config import Config
 from weightcast.models.model import Model, RuntimeLayout
+from weightcast.runtimes import strictness
 from weightcast.runtimes.llama_cpp.catalog import family_for
 from weightcast.runtimes.llama_cpp.language.speculative import HEAD_COUNT_KEY, head_for_llama_cpp
 from weightcast.runtimes.llama_cpp.layout import (
@@ -31,25 +21,15 @@ from weightcast.runtimes.llama_cpp.layout import (
     LLAMA_CPP,
     as_float,
     layout_of,
-    note_left_out,
     placed_rules,
     vector,
 )
 from weightcast.runtimes.llama_cpp.settings.description import describe
 from weightcast.runtimes.llama_cpp.settings.general import general_keys
 from weightcast.runtimes.llama_cpp.tokenizers.to_keys import tokenizer_keys
-from weightcast.transforms.base import Outcome, PlanContext
+from weightcast.transforms.base import PlanContext
 from weightcast.transforms.quantization.settings import SIDE_FILE_KEYS, scheme_in
 from weightcast.transforms.ties import with_ties_restored
-
-# The model computes the same without the tensors that have these purposes.
-_NOT_MISSED = {COMPUTED: "that llama.cpp computes for itself", SPECULATIVE: f"for {SPECULATIVE}"}
-_NOT_MISSED[UNUSED] = "that the model never uses"
-_TIE_TOPIC = "tied head"
-_TIE_REMEDY = (
-    f"If the head was trained by itself, set tie_word_embeddings to false in {CONFIG_NAME}. "
-    "To use the embedding for both, add --exclude '*lm_head.weight'."
-)
 
 
 def for_llama_cpp(model: Model, config: Config, context: PlanContext, text_only: bool) -> list[Model]:
@@ -65,17 +45,19 @@ def for_llama_cpp(model: Model, config: Config, context: PlanContext, text_only:
     description = describe(fields)
     inventory = Inventory(with_roles(model.tensors, model.config), model.unselected, fields)
     tensors, in_keys = _laid_out(inventory, fields), _in_keys(inventory, fields)
-    _ensure_all_placed(inventory, family)
+    strictness.ensure_all_placed(inventory, family)
     if head := head_for_llama_cpp(inventory, fields):
         description.keys |= {"block_count": U32(description.keys["block_count"] + 1), HEAD_COUNT_KEY: U32(1)}
     tensors |= head | {name: vector(name, values) for name, values in description.vectors.items()}
     tensors |= _fillers(fields, tensors[EMBEDDING])
-    has_towers = family.section or not inventory.ignored.keys() <= _NOT_MISSED.keys()
+    has_towers = family.section or not inventory.ignored.keys() <= strictness.NOT_MISSED.keys()
     projectors = _projectors(model, config, context) if has_towers and not text_only else []
-    _describe_ignored(inventory.ignored, projectors, context, text_only or context.remarks.has("text-only"))
+    strictness.describe_ignored(
+        inventory.ignored, projectors, context, text_only or context.remarks.has("text-only"), LLAMA_CPP
+    )
     settings = {f"{architecture}.{key}": value for key, value in (description.keys | description.recorded).items()}
     metadata = _metadata_for(model, fields, tensors, settings | in_keys, context)
-    context.remark((*description.remarks, *_doubts_about_class(config)))
+    context.remark((*description.remarks, *strictness.doubts_about_class(config, LLAMA_CPP)))
     context.note(
         "layout-changed",
         f"Turned transformers' {family.model_type} into llama.cpp's {architecture}, with the config and "
@@ -110,15 +92,6 @@ def _projectors(model: Model, config: Config, context: PlanContext) -> list[Mode
     return [replace(part, is_projector=True)] if part else []
 
 
-def _doubts_about_class(config: Config) -> Iterator[Remark]:
-    classes = config.get("architectures")
-    if isinstance(classes, list) and classes and not re.search(GENERATING_CLASS, str(classes[0])):
-        yield warning(
-            "not-a-generator",
-            f"The model was saved as {quoted(classes[0])}, but llama.cpp will run it as one that generates text.",
-        )
-
-
 def _name_for(family: Family, tensors: Mapping[str, Tensor]) -> str:
     """A folder's name would make the bytes depend on where the source lies."""
     count = sum(tensor.size for tensor in tensors.values())
@@ -130,15 +103,13 @@ def _laid_out(inventory: Inventory, config: Fields) -> dict[str, Tensor]:
     """Make each tensor that the architecture needs from the source's, and refuse any that is missing."""
     tensors: dict[str, Tensor] = {}
     head = next((spec for spec in config.family.outer(config) if spec.role.kind is Kind.HEAD), None)
-    # transformers 5 saves Mistral 3 as tied whatever its language model says, and then loads a stored head as it is.
-    is_whole = all(spec.name in inventory.left for spec in config.family.outer(config))
-    is_tied = config.is_tied and not (config.family.wrapped_type and is_whole)
+    is_tied = strictness.is_tied(inventory, config)
     for placed in placed_rules(config):
         if is_tied and head and placed.names == [EMBEDDING]:
             # GGUF shows a tie by having no head. A checkpoint may have either side of it, or both.
             sides = [spec for spec in (*placed.specs, head) if spec.name in inventory.left] or placed.specs
             [embedding] = placed.rule.apply(
-                [_as_one(*(as_float(inventory.take(placed.block, each)) for each in sides))]
+                [strictness.as_one(*(as_float(inventory.take(placed.block, each)) for each in sides))]
             )
             tensors[EMBEDDING] = renamed(embedding, EMBEDDING)
         elif not (is_tied and placed.names == [HEAD]):
@@ -157,60 +128,8 @@ def _in_keys(inventory: Inventory, config: Fields) -> dict[str, Any]:
     return keys_from_tensors(inventory, config)
 
 
-def _ensure_all_placed(inventory: Inventory, family: Family) -> None:
-    if unknown := [origin_of(tensor).name for tensor in inventory.left.values()]:
-        flags = flags_for("--exclude", unknown[:6])
-        raise UnsupportedError(
-            f"a {quoted(family.model_type)} model of this config has no place for {listed(unknown)}",
-            f"If the model runs rightly without {'it' if len(unknown) == 1 else 'them'}, add {flags}"
-            + (" and so on." if len(unknown) > 6 else "."),
-        )
-
-
 def _fillers(config: Fields, embedding: Tensor) -> dict[str, Tensor]:
     fillers = layout_of(config.family).fillers
     dtype = fillers.dtype or embedding.rounds_to or readable_dtype(embedding)
     placed = placed_rules(config, fillers.blocks(config))
-    return {name: _zeros(name, dtype, shape) for each in placed for name, shape in each.shapes().items()}
-
-
-def _zeros(name: str, dtype: DType, shape: tuple[int, ...]) -> Tensor:
-    """One row is repeated, so that the tensor is never held whole."""
-    row = Constant(bytes(dtype.nbytes(shape[-1])), name)
-    values = reindex(row, dtype.itemsize, (prod(shape[:-1]), shape[-1]), (0, 1))
-    return Tensor(name, dtype, shape, dense_strides(shape), values)
-
-
-def _describe_ignored(
-    ignored: Mapping[str, Sequence[Tensor]], projectors: Sequence[Model], context: PlanContext, is_explained: bool
-) -> None:
-    taken = {each.name for part in projectors for tensor in part.tensors.values() for each in origins_of(tensor)}
-    for purpose, tensors in ignored.items():
-        if not (names := [name for tensor in tensors if (name := origin_of(tensor).name) not in taken]):
-            continue
-        # A tower may have layers that its projector never uses.
-        if reason := _NOT_MISSED.get(purpose, f"for {purpose}" if is_explained or len(names) < len(tensors) else None):
-            note_left_out(names, reason, context)
-        else:
-            context.remarks.left_out += names
-            amount = counted(len(names), "tensor")
-            written = "and its vision part are" if projectors else "is"
-            text = f"Only the language model {written} written. Left out {amount} for {purpose}: {listed(names, 2)}."
-            context.warn("text-only", text, tensors=names)
-
-
-def _as_one(embedding: Tensor, head: Tensor | None = None) -> Tensor:
-    """Where a checkpoint stores both sides of the tie, they are compared while one is written."""
-    if head is None:
-        return embedding
-    if head.dtype is not embedding.dtype:
-        cause = f"{CONFIG_NAME} ties it to the embedding, but it is {head.dtype} and that is {embedding.dtype}"
-        raise UnsupportedError(cause, _TIE_REMEDY, tensor=origin_of(head).name)
-    values = first_of([embedding.values, head.values], _TIE_TOPIC)
-    return computed(embedding, values, readable_dtype(embedding), rounds_to=embedding.rounds_to)
-
-
-def refuse_broken_tie(outcome: Outcome) -> None:
-    if any(_TIE_TOPIC in finding.topics for finding in outcome.found(Disagreement).values()):
-        cause = f"{CONFIG_NAME} ties the head to the embedding, but the checkpoint has different values for the two"
-        raise UnsupportedError(cause, _TIE_REMEDY)
+    return {name: strictness.zeros(name, dtype, shape) for each in placed for name, shape in each.shapes().items()}

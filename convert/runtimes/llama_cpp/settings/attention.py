@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from weightcast.families.attention import FULL, SLIDING, pattern
 from weightcast.families.family import Fields
 from weightcast.formats.common import limits
 from weightcast.formats.common.errors import UnsupportedError
@@ -18,7 +19,6 @@ from weightcast.runtimes.llama_cpp.keys import (
     computes_otherwise,
 )
 
-FULL, SLIDING = "full_attention", "sliding_attention"
 WINDOW_KEY, PERIOD_KEY = "attention.sliding_window", "attention.sliding_window_pattern"
 # llama.cpp reads neither of these. They stand beside a window that it ignores, and serve the way back.
 LAYER_TYPES_KEY = "transformers.layer_types"
@@ -159,11 +159,6 @@ class HeadsFillWidth(Step):
     def to_keys(self, fields: Fields, description: Description) -> None:
         if fields.count("head_dim") * fields.count("num_attention_heads") != fields.count("hidden_size"):
             raise computes_otherwise(fields, "head_dim", "takes the hidden size over the number of heads")
-
-
-def pattern(period: int, layers: int, other: str = SLIDING) -> list[str]:
-    """`layer_types` with full attention in every `period`-th layer."""
-    return [other if (layer + 1) % period else FULL for layer in range(layers)]
 
 
 def period_of(fields: Fields, kinds: list[str], usual: int, other: str = SLIDING) -> int:

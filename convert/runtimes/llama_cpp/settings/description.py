@@ -1,17 +1,13 @@
 """Translates between a config and the keys of a GGUF file, and refuses what the other side would compute otherwise."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from weightcast.families.family import Family, Fields
 from weightcast.families.settings import shown
-from weightcast.formats.common.errors import DamagedError, UnsupportedError
-from weightcast.formats.common.remarks import Remark, warning
-from weightcast.formats.common.wording import listed, quoted
+from weightcast.formats.common.errors import DamagedError
 from weightcast.formats.gguf.metadata import F32, U32
-from weightcast.models.config import CONFIG_NAME
-from weightcast.models.config_fields import COMPUTING, HARMLESS
 from weightcast.runtimes.llama_cpp.keys import (
     CAUSAL_KEY,
     MODEL_TYPE_KEY,
@@ -21,8 +17,9 @@ from weightcast.runtimes.llama_cpp.keys import (
     computes_otherwise,
     not_in_transformers,
 )
-from weightcast.runtimes.llama_cpp.layout import layout_of
+from weightcast.runtimes.llama_cpp.layout import LLAMA_CPP, layout_of
 from weightcast.runtimes.llama_cpp.settings.attention import LAYER_TYPES_KEY, WINDOW_KEY
+from weightcast.runtimes.strictness import judge_unread
 
 
 def describe(fields: Fields) -> Description:
@@ -45,7 +42,7 @@ def describe(fields: Fields) -> Description:
     _ensure_consistent(fields, description.keys)
     for step in layout.steps:
         step.to_keys(fields, description)
-    description.remarks += _judge_unread(fields)
+    description.remarks += judge_unread(fields, {*layout.unused, *layout.switches}, LLAMA_CPP, computes_otherwise)
     return description
 
 
@@ -118,40 +115,3 @@ def _says_nothing(key: str, value: object, keys: Keys) -> bool:
     if key == "attention.head_count_kv":
         return bool(value == keys.get("attention.head_count"))
     return key in ("expert_count", "expert_used_count", "expert_shared_feed_forward_length", WINDOW_KEY) and not value
-
-
-def _judge_unread(fields: Fields) -> Iterator[Remark]:
-    """Yields warnings, or refuses. A field that is false, zero, empty or null turns nothing on."""
-    layout, own_code = layout_of(fields.family), _own_code(fields)
-    known = {*layout.unused, *layout.switches}
-    unknown = [name for name, value in fields.unread().items() if value and name not in known]
-    unknown = [name for name in unknown if not HARMLESS.fullmatch(name)]
-    # A field that decides which tensors a layer has is sure to matter, so removing it is no remedy.
-    list(fields.family.layer(fields, 0))
-    for name in unknown:
-        if name not in fields.unread():
-            raise computes_otherwise(fields, name, "has no such setting for this architecture")
-        if own_code or COMPUTING.search(name):
-            raise UnsupportedError(
-                f"{fields.describe(name)}, which llama.cpp would ignore, so it might compute a different model",
-                f"If the model does not use that field, remove it from {CONFIG_NAME}.",
-            )
-    if unknown:
-        yield warning(
-            "unknown-fields",
-            f"{CONFIG_NAME} has fields that neither transformers nor llama.cpp is known to use: {listed(unknown, 6)}.",
-            keys=unknown,
-        )
-    if own_code:
-        yield warning(
-            "own-code",
-            f"{CONFIG_NAME} names code of its own, {quoted(own_code)}. llama.cpp will run the model as a plain "
-            f"{fields.family.model_type}, without anything that this code does differently.",
-        )
-
-
-def _own_code(fields: Fields) -> str | None:
-    """The class that the config has in place of transformers' own. A repository's name may stand before it."""
-    classes = fields.section("auto_map")
-    name = classes.get("AutoModelForCausalLM") or classes.get("AutoModel")
-    return str(name) if name and str(name).rpartition("--")[2] != fields.family.adopted_code else None

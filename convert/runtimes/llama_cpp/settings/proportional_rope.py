@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from weightcast.families.attention import FULL, SLIDING
 from weightcast.families.family import Fields
 from weightcast.families.settings import Settings
 from weightcast.formats.common import limits
@@ -16,7 +17,6 @@ from weightcast.runtimes.llama_cpp.keys import (
     not_in_transformers,
     shortest_decimal,
 )
-from weightcast.runtimes.llama_cpp.settings.attention import FULL, SLIDING
 from weightcast.runtimes.llama_cpp.settings.rope import DIVISORS, refuse_unread
 
 _BASE_KEYS = {SLIDING: "rope.freq_base_swa", FULL: "rope.freq_base"}

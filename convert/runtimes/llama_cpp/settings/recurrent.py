@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 
+from weightcast.families.attention import FULL
 from weightcast.families.family import Fields
 from weightcast.families.settings import Settings
 from weightcast.formats.common import limits
@@ -9,18 +10,8 @@ from weightcast.formats.common.errors import UnsupportedError
 from weightcast.formats.gguf.metadata import I32, Array
 from weightcast.models.config import CONFIG_NAME
 from weightcast.runtimes.llama_cpp.keys import NOT_IN_GGUF_REMEDY, Description, Keys, computes_otherwise
-from weightcast.runtimes.llama_cpp.settings.attention import FULL
 
-LINEAR = "linear_attention"
 KEY_HEADS_KEY = "attention.head_count_kv"
-_OTHER_SPELLINGS = {"mamba": LINEAR, "attention": FULL}
-
-
-def listed_kind(config: Fields, number: int, field: str = "layer_types") -> str | None:
-    """The kind of this layer, as transformers 5 spells it. It is None if the config has no such list."""
-    if (kinds := config.per_layer(field)) is None:
-        return None
-    return _OTHER_SPELLINGS.get(kind := str(kinds[number]), kind)
 
 
 def kinds_of_layers(

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
+from weightcast.families.attention import ensure_base_not_lost, longrope_attention, yarn_attention
 from weightcast.families.family import Fields
 from weightcast.families.settings import Settings, is_positive_real
-from weightcast.formats.common.errors import DamagedError
 from weightcast.formats.common.remarks import note, warning
 from weightcast.formats.gguf.metadata import F32, U32
 from weightcast.models.config import CONFIG_NAME
@@ -73,7 +73,7 @@ class Rope:
         rope = Settings(older if self.has_local_base else older or newer, CONFIG_NAME, prefix)
         description.keys[_BASE] = F32(rope.real("rope_theta", fields.real("rope_theta")))
         if older and not self.has_local_base:
-            _ensure_base_not_lost(Settings(newer, CONFIG_NAME, "rope_parameters."), description.keys[_BASE])
+            ensure_base_not_lost(Settings(newer, CONFIG_NAME, "rope_parameters."), description.keys[_BASE])
         description.keys[_DIMENSIONS] = U32(self._dimensions(rope, fields))
         kind, name = _type_of(rope)
         kind = self.spellings.get(kind, kind)
@@ -174,15 +174,6 @@ def refuse_unread(rope: Settings) -> None:
             raise computes_otherwise(rope, name, "has no such setting")
 
 
-def _ensure_base_not_lost(newer: Settings, base: float) -> None:
-    """Model cards say to add `rope_scaling`. In a config of version 5, transformers then forgets the model's base."""
-    if F32(newer.real("rope_theta", base)) != base:
-        raise DamagedError(
-            f"{newer.describe('rope_theta')}, but its 'rope_scaling' replaces that section and gives {base:g}",
-            "Move the fields of 'rope_scaling' into 'rope_parameters', and remove it.",
-        )
-
-
 def _describe_local_base(section: Mapping[str, Any], fields: Fields, description: Description) -> None:
     rope = Settings(section, CONFIG_NAME, "rope_parameters.sliding_attention.")
     description.keys[_LOCAL_BASE] = F32(rope.real("rope_theta", fields.real("rope_local_base_freq")))
@@ -230,10 +221,6 @@ def _yarn(rope: Settings, original: int, description: Description) -> None:
         description.keys[ATTENTION_FACTOR] = F32(wanted / usual)
 
 
-def yarn_attention(factor: float, strength: float = 1.0) -> float:
-    return 1 + 0.1 * strength * math.log(factor)
-
-
 def _llama3(rope: Settings, original: int, description: Description) -> None:
     low, high = rope.real("low_freq_factor"), rope.real("high_freq_factor")
     if high < low:
@@ -261,7 +248,7 @@ def _longrope(rope: Settings, original: int, description: Description) -> None:
         if not (isinstance(divisors, list) and len(divisors) == length and all(map(is_positive_real, divisors))):
             raise rope.invalid(name, f"a list of {length} positive numbers")
         description.vectors[tensor] = divisors
-    implied = _longrope_attention(rope.real("factor", context / original), original)
+    implied = longrope_attention(rope.real("factor", context / original), original)
     attention = F32(rope.real("attention_factor", implied))
     description.keys |= {_TYPE: "longrope", _ORIGINAL_CONTEXT: U32(original), ATTENTION_FACTOR: attention}
     if rope.get("long_factor") != rope.get("short_factor") and context > original:
@@ -273,10 +260,6 @@ def _longrope(rope: Settings, original: int, description: Description) -> None:
                 f"with -c {original}.",
             )
         )
-
-
-def _longrope_attention(factor: float, original: int) -> float:
-    return math.sqrt(1 + math.log(factor) / math.log(original)) if factor > 1 and original > 1 else 1.0
 
 
 _SCALINGS: Mapping[str, Callable[[Settings, int, Description], None]] = {
@@ -310,7 +293,7 @@ def _scaling_in(keys: Keys, read_vector: ReadVector, dimensions: int, config: di
     if any(lists.values()):
         factors = {name: [*map(shortest_decimal, each or [1.0] * (dimensions // 2))] for name, each in lists.items()}
         scaling: dict[str, Any] = {"type": "longrope", **factors}
-        is_implied = math.isclose(attention, _longrope_attention(context / original, original), rel_tol=1e-6)
+        is_implied = math.isclose(attention, longrope_attention(context / original, original), rel_tol=1e-6)
         return scaling if is_implied else scaling | {"attention_factor": attention}
     if is_scaled and kind == "yarn":
         scaling = {"rope_type": kind, "factor": factor, _ORIGINAL_FIELD: original}

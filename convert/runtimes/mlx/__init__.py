@@ -1,0 +1,1 @@
+"""mlx-lm, which runs language models on Apple's machines."""
