@@ -6,6 +6,7 @@ from typing import Any
 from weightcast.families import parts
 from weightcast.families.attention import FULL, LINEAR, listed_kind, pattern
 from weightcast.families.family import SPECULATIVE, Block, Family, Fields, Spec
+from weightcast.families.known.common.epsilon import ensure_small_epsilon
 from weightcast.families.known.common.qwen_rope import SECTIONS_KEY, InterleavedRope
 from weightcast.families.known.common.qwen_towers import SPELLINGS, TOWER_3_5, TOWER_NAMES
 from weightcast.families.roles import Kind, Role
@@ -115,6 +116,7 @@ class LinearLayers:
             raise fields.invalid("linear_num_key_heads", f"a divisor of the {heads} value heads")
         if value != key:
             raise computes_otherwise(fields, "linear_value_head_dim", "gives values the size of the keys")
+        ensure_small_epsilon(fields, "also uses that in linear attention, where transformers takes 1e-06")
         limits.TENSORS.enforce(layers := fields.count("num_hidden_layers"))
         kinds = [kind_of_layer(fields, number) for number in range(layers)]
         description.keys[_PERIOD] = U32(period_of(fields, kinds, fields.count(_PERIOD), LINEAR))

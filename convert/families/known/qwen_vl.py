@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from weightcast.families.family import Family, Fields
 from weightcast.families.known import qwen
+from weightcast.families.known.common.epsilon import ensure_small_epsilon
 from weightcast.families.known.common.qwen_rope import InterleavedRope, SectionedRope
 from weightcast.families.known.common.qwen_towers import (
     FEATURE_LAYERS,
@@ -23,7 +24,7 @@ from weightcast.formats.core.roles import TIE_KEY
 from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.gguf.metadata import U32
 from weightcast.models.config import CONFIG_NAME, Config
-from weightcast.runtimes.llama_cpp.keys import Description, Keys, ReadVector, Step, computes_otherwise
+from weightcast.runtimes.llama_cpp.keys import Description, Keys, ReadVector, Step
 from weightcast.runtimes.llama_cpp.layout import layout_of
 from weightcast.runtimes.llama_cpp.settings.attention import HeadsFillWidth, IgnoredWindow
 from weightcast.runtimes.llama_cpp.towers import VISION, Tower
@@ -31,8 +32,6 @@ from weightcast.runtimes.mlx.record import MlxLayout
 
 _TEXT, _FEATURES_KEY = "text_config", "n_deepstack_layers"
 _SCALINGS = ["linear", "dynamic", "yarn"]
-# llama.cpp's norms have no epsilon in `qwen2vl`. The published models have 1e-6, and this is transformers' default.
-_LARGEST_EPSILON = 1e-5
 
 
 def _nested(config: Config) -> Config:
@@ -76,8 +75,7 @@ class _ComesBackAs(NamedTuple):
 
 class _IgnoredEpsilon(Step):
     def to_keys(self, fields: Fields, description: Description) -> None:
-        if fields.real("rms_norm_eps") > _LARGEST_EPSILON:
-            raise computes_otherwise(fields, "rms_norm_eps", "takes zero in this architecture")
+        ensure_small_epsilon(fields, "takes zero in this architecture")
 
 
 class _FurtherFeatures:

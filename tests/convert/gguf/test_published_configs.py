@@ -66,6 +66,8 @@ def test_gpt_oss_gets_only_the_warning_of_its_unrounded_yarn():
         ("qwen3", {"attention_bias": True}, {}),
         ("qwen3_moe", {"mlp_only_layers": [1]}, {"norm_topk_prob": True}),
         ("qwen3_5_text", {"attention_bias": True}, {}),
+        ("qwen3_5_text", {"rms_norm_eps": 1e-3}, {}),
+        ("glm_moe_dsa", {"index_head_dim": 96}, {}),
         ("qwen3_5_text", {"attn_output_gate": False}, {}),
         ("qwen3_5_text", {"linear_value_head_dim": 64}, {}),
         ("qwen3_5_text", {"layer_types": ["full_attention", "linear_attention"]}, {"num_hidden_layers": 2}),

@@ -9,6 +9,7 @@ from weightcast.families import parts
 from weightcast.families.attention import yarn_attention
 from weightcast.families.family import Fields, Spec
 from weightcast.families.known.common import routing
+from weightcast.families.known.common.epsilon import LARGEST_EPSILON, ensure_small_epsilon
 from weightcast.families.roles import Kind, Role
 from weightcast.families.rules import From, Inverse, On, Regroup, Rule, Split, Swap, Unflatten
 from weightcast.families.settings import Settings, is_positive_real
@@ -22,6 +23,7 @@ from weightcast.runtimes.llama_cpp.keys import (
     Description,
     Keys,
     ReadVector,
+    Step,
     computes_otherwise,
     not_in_transformers,
 )
@@ -33,9 +35,8 @@ from weightcast.runtimes.mlx.steps import MlxRope
 _LATENT = "self_attn.kv_a_proj_with_mqa"
 _HEAD_SIZES = "num_attention_heads", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim", "kv_lora_rank"
 _MULTIPLIER_KEY = "rope.scaling.yarn_log_multiplier"
-# transformers gives the two latent norms an epsilon of 1e-6, and llama.cpp the config's. Up to here that is far less
-# than the rounding of BF16.
-_LARGEST_EPSILON = 1e-5
+# llama.cpp turns an indexer's keys by a Hadamard matrix, which has at least this size.
+_HADAMARD_SIZE = 64
 
 
 def _attention(config: Fields) -> Iterator[Spec]:
@@ -101,8 +102,7 @@ class LatentAttention(NamedTuple):
             raise computes_otherwise(fields, "q_lora_rank", f"takes a model of {layers} layers for one without that")
         if description.keys["rope.dimension_count"] != rotated:
             raise fields.invalid("head_dim", "such that rope covers the qk_rope_head_dim values of each head")
-        if fields.real("rms_norm_eps") > _LARGEST_EPSILON:
-            raise computes_otherwise(fields, "rms_norm_eps", "also uses that where transformers takes 1e-06")
+        ensure_small_epsilon(fields, "also uses that where transformers takes 1e-06")
         # The rules make up for either value.
         fields.get("rope_interleave")
         sizes = {"head_count_kv": 1, "q_lora_rank": rank, "key_length": latent + rotated, "value_length": latent}
@@ -199,6 +199,12 @@ _INDEXER_NAMES = {"wq_b": "attn_q_b", "wk": "attn_k", "weights_proj": "proj", "k
 INDEXER_NAMES = {f"self_attn.indexer.{name}": f"indexer.{theirs}" for name, theirs in _INDEXER_NAMES.items()}
 
 
+class _IndexerHeads(Step):
+    def to_keys(self, fields: Fields, description: Description) -> None:
+        if fields.count("index_head_dim") % _HADAMARD_SIZE:
+            raise computes_otherwise(fields, "index_head_dim", f"needs a multiple of {_HADAMARD_SIZE}")
+
+
 def indexed_architecture(name: str, multipliers: Sequence[float], *, interleaves: bool) -> Architecture:
     """`interleaves` says whether the indexer's rope pairs each value with the next one."""
     sizes = {"attention.indexer.head_count": "index_n_heads", "attention.indexer.key_length": "index_head_dim"}
@@ -206,7 +212,7 @@ def indexed_architecture(name: str, multipliers: Sequence[float], *, interleaves
     rope = WholeHeadRope(multipliers=multipliers, head_field="qk_rope_head_dim")
     architecture = ARCHITECTURE._replace(
         name=name,
-        steps=[rope, LatentAttention(guesses_by_depth=False), routing.Routing(), routing.Scoring()],
+        steps=[rope, LatentAttention(guesses_by_depth=False), _IndexerHeads(), routing.Routing(), routing.Scoring()],
         counts=_COUNTS | sizes | {INDEXED_KEY: "index_topk"},
         assumed={**ARCHITECTURE.assumed, "rope_interleave": [True], "indexer_rope_interleave": [interleaves]},
         unused=[*ARCHITECTURE.unused, "head_dim", "layer_types"],
@@ -228,7 +234,7 @@ def heads_for_mlx(fields: Fields, draft: Draft) -> None:
 
 
 def small_epsilon_for_mlx(fields: Fields, draft: Draft) -> None:
-    if fields.real("rms_norm_eps") > _LARGEST_EPSILON:
+    if fields.real("rms_norm_eps") > LARGEST_EPSILON:
         raise mlx_differs(fields, "rms_norm_eps", "also uses that where transformers takes 1e-06")
 
 
