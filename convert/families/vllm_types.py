@@ -1,4 +1,4 @@
-"""What only a model's type tells about how vLLM 0.36 loads its quantised layers.
+"""What only a model's type tells about how vLLM 0.36 loads it, and above all its quantised layers.
 
 Many of these types have no family. The names are those of modules, as the model's files spell them.
 """
@@ -24,6 +24,8 @@ _FUSED_NAMES = {
     ("key_proj", "value_proj"): ("kv_proj",),
 }
 _FUSED_INTO = {layer: names for layers, names in _FUSED_NAMES.items() for layer in layers}
+# The families that vLLM has no class for, and whose class from transformers it can't run either.
+LACKING = ("qwen4_moe_text",)
 
 
 class VllmFacts(NamedTuple):
@@ -38,6 +40,10 @@ class VllmFacts(NamedTuple):
     misread: tuple[str, ...] = ()
     # Whether it finds scales that are called `weight_scale_inv`.
     reads_inverse_scales: bool = True
+    # Whether it takes no layer's weights for packed unless some experts are.
+    needs_packed_experts: bool = False
+    # The class of a language model within a larger one, where vLLM can't work that out from its type.
+    language_class: str | None = None
 
     def names_of(self, module: str, layers: int) -> Iterator[str]:
         """Each name under which vLLM may look this module up in a list of dense layers, in a model of `layers`."""
@@ -66,8 +72,10 @@ _FACTS = {
     "granitemoe granitemoeshared granitemoehybrid": VllmFacts(
         renames=_GRANITE, further_layers={"shared_mlp.input_linear": (), "shared_mlp.output_linear": ()}
     ),
+    "kimi_linear": VllmFacts(needs_packed_experts=True),
     "llama4 llama4_text": VllmFacts(reordered=("q_proj", "k_proj"), misread=("_zero_point",)),
     "mistral3 glm5_next": VllmFacts(reads_inverse_scales=False),
+    "mistral4": VllmFacts(language_class="Mistral4ForCausalLM"),
     "modernbert": VllmFacts(renames={r"^(model\.)?layers\.": ".encoder_layer.layers."}),
     "qwen3_next qwen3_5_text qwen3_5_moe_text qwen4_exp_text qwen4_moe_text": VllmFacts(further_layers=_GATED_DELTA),
 }

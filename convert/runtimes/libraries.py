@@ -44,8 +44,9 @@ class Transformers(Runtime):
 
     def ensure_loadable(self, model: Model, context: PlanContext) -> None:
         if model.config and copies_side_files(context) and must_suit("vllm", context):
-            from weightcast.transforms.fitting.for_vllm import ensure_head_is_used
+            from weightcast.transforms.fitting.for_vllm import ensure_head_is_used, ensure_vllm_has
 
+            ensure_vllm_has(model, context)
             ensure_head_is_used(model, context)
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from weightcast.families.check import described_by
 from weightcast.families.model_types import is_tied, types_in
+from weightcast.families.vllm_types import LACKING, vllm_facts
 from weightcast.formats.common.errors import UnsupportedError
 from weightcast.formats.common.wording import listed, quoted
 from weightcast.models.model import Model
@@ -21,6 +22,7 @@ def as_vllm_loads(model: Model, context: PlanContext) -> Model:
     fields = described_by(model.config or {}, model.tensors)
     if fields is None or model.has_pinned:
         return model
+    model = _with_language_class(model, context)
     names = {name: name for name in model.tensors}
     for pattern, replacement in fields.family.published_spellings.items():
         names = {old: re.sub(pattern, replacement, new) for old, new in names.items()}
@@ -36,6 +38,27 @@ def as_vllm_loads(model: Model, context: PlanContext) -> Model:
         context.note("layout-changed", text, tensors=changed)
         return with_names(replace(model, tensors=turned), names, context)
     return model
+
+
+def _with_language_class(model: Model, context: PlanContext) -> Model:
+    config = model.config or {}
+    inner, name = config.get("text_config"), vllm_facts(config).language_class
+    if not (name and isinstance(inner, dict)) or inner.get("architectures"):
+        return model
+    context.note("config-changed", f"Named {quoted(name)} in text_config, since vLLM can't build the model otherwise.")
+    return model.with_config({**config, "text_config": {**inner, "architectures": [name]}})
+
+
+def ensure_vllm_has(model: Model, context: PlanContext) -> None:
+    """A plain copy or cast is left alone, since that makes it no worse."""
+    is_quantized = any(tensor.marks.scheme for tensor in model.tensors.values())
+    if (name := (model.config or {}).get("model_type")) in LACKING and (
+        is_quantized or runtime_for(context).name == "vllm"
+    ):
+        raise UnsupportedError(
+            f"vLLM has no class for {quoted(name)} models",
+            "Pass --runtime transformers. For vLLM, start from the model with its vision tower.",
+        )
 
 
 def ensure_head_is_used(model: Model, context: PlanContext) -> None:

@@ -125,12 +125,18 @@ class Loaders(NamedTuple):
 
     def ensure_take_quantized(self, weights: Sequence[Tensor]) -> None:
         preset, widths = self.preset, {each.shape[1] for each in weights}
+        has_experts = any(experts_of(each.name) for each in weights)
         experts = [each for each in weights if self.transformers and experts_of(each.name)]
         if experts and not preset.serves_experts:
             raise UnsupportedError(
                 f"it is a routed expert, and transformers can't restore those from {preset.name}",
                 f"{self._fitting_remedy(widths, restores_experts=True)} {FOR_VLLM}",
                 tensor=origin_of(experts[0]).name,
+            )
+        if self.vllm and self.facts.needs_packed_experts and preset.is_packed and weights and not has_experts:
+            raise UnsupportedError(
+                f"vLLM loads {preset.name} layers in this model only if some of its experts are quantised too",
+                f"Keep fewer experts, or pass {self._instead('fp8_dynamic')}.",
             )
         if misfits := [each for each in weights if not preset.fits([each.shape[1]])]:
             unit = "blocks" if preset.height > 1 else "groups"
