@@ -161,34 +161,18 @@ class _AddProduct(Kernel):
     def _add(
         self, out: memoryview, data: memoryview, left: memoryview, right: memoryview, blocks: Blocks
     ) -> tuple[int, int]:
+        """Return how many values overflowed, and how many were spoiled."""
         steps = _STEPS[self.product_type] if self.is_narrowed and self.product_type in _STEPS else (0.0, 0.0)
-        factors, how = (left, right, self.columns, self.scale), (self.implementation, blocks.work, steps, self.saturate)
-        return add_product_into(out, data, self.dtype, *factors, *how)
-
-
-def add_product_into(
-    out: memoryview,
-    data: memoryview,
-    dtype: DType,
-    left: memoryview,
-    right: memoryview,
-    columns: int,
-    scale: float,
-    implementation: str,
-    work: Work,
-    steps: tuple[float, float] = (0.0, 0.0),
-    saturate: bool = False,
-) -> tuple[int, int]:
-    """Write `data + left @ right * scale` as F32. Return how many values overflowed, and how many were spoiled."""
-    if implementation != native.PORTABLE:
-        weights, is_bf16, rank = data, dtype is DType.BF16, len(right) // F32_BYTES // columns
-        if not is_bf16 and dtype is not DType.F32:
-            cast_into(weights := out, data, dtype, DType.F32, implementation)
-        scratch, numbers = work.borrow(rank * _SCRATCH_BYTES_PER_RANK), (columns, rank, scale, *steps)
-        if native.kernels.add_product(out, weights, is_bf16, left, right, scratch, *numbers, native.vectorized()):
-            return 0, 0
-    cast_into(out, data, dtype, DType.F32, implementation)
-    return add_product_portably(out, left, right, columns, scale, steps, saturate)
+        if self.implementation != native.PORTABLE:
+            weights, is_bf16 = data, self.dtype is DType.BF16
+            if not is_bf16 and self.dtype is not DType.F32:
+                cast_into(weights := out, data, self.dtype, DType.F32, self.implementation)
+            scratch = blocks.work.borrow(self.rank * _SCRATCH_BYTES_PER_RANK)
+            numbers = self.columns, self.rank, self.scale, *steps
+            if native.kernels.add_product(out, weights, is_bf16, left, right, scratch, *numbers, native.vectorized()):
+                return 0, 0
+        cast_into(out, data, self.dtype, DType.F32, self.implementation)
+        return add_product_portably(out, left, right, self.columns, self.scale, steps, self.saturate)
 
 
 def add_product_portably(

@@ -89,17 +89,15 @@ class _Encode(Kernel):
     reports = True
 
     def apply(self, out: memoryview, blocks: Blocks) -> Distortion:
-        return encode_into(out, blocks.inputs[0], self.source, self.block_type)
+        if not native.enabled():
+            from weightcast.formats.ops.quantization.portable_gguf_encoding import encode_blocks
 
-
-def encode_into(out: memoryview, data: memoryview, source: DType, block_type: BlockType) -> Distortion:
-    if not native.enabled():
-        from weightcast.formats.ops.quantization.portable_gguf_encoding import encode_blocks
-
-        return encode_blocks(out, data, source, block_type)
-    job = DECODABLE.index(block_type), CASTABLE.index(source)
-    errors, weights, is_not_finite, is_too_large = native.kernels.encode_blocks(_c_codec(), out, data, *job)
-    return Distortion.of_sums(errors, weights).plus(Distortion(0, 0, is_not_finite, is_too_large))
+            return encode_blocks(out, blocks.inputs[0], self.source, self.block_type)
+        job = DECODABLE.index(self.block_type), CASTABLE.index(self.source)
+        errors, weights, is_not_finite, is_too_large = native.kernels.encode_blocks(
+            _c_codec(), out, blocks.inputs[0], *job
+        )
+        return Distortion.of_sums(errors, weights).plus(Distortion(0, 0, is_not_finite, is_too_large))
 
 
 def _c_codec() -> int:
