@@ -8,13 +8,11 @@ from weightcast.families.model_types import types_in
 from weightcast.formats.common.errors import OptionError, UnsupportedError
 from weightcast.formats.common.wording import counted, listed, quoted
 from weightcast.formats.core.roles import Kind
-from weightcast.formats.core.tensor import Tensor, origin_of, readable_dtype
+from weightcast.formats.core.tensor import Tensor, origin_of
 from weightcast.formats.dtypes.converter import DTypeConverter
-from weightcast.formats.dtypes.dtype import CASTABLE, DType
 from weightcast.models.config import CONFIG_NAME, config_dtype
 from weightcast.models.model import Model
-from weightcast.transforms.base import PlanContext, is_kept
-from weightcast.transforms.cast import rounded
+from weightcast.transforms.base import PlanContext
 from weightcast.transforms.quantization import mxfp4_stacks
 from weightcast.transforms.quantization.choice import (
     Choice,
@@ -29,6 +27,7 @@ from weightcast.transforms.quantization.description import quantization_config
 from weightcast.transforms.quantization.loaders import WEIGHT, Loaders
 from weightcast.transforms.quantization.presets import GROUP_SIZES, PACKED_INTEGERS, PRESETS, Preset, quantized_tensors
 from weightcast.transforms.quantization.scheme import Scheme, ensure_dense
+from weightcast.transforms.quantization.weight_types import as_it_would_load, with_kept_tensors_rounded
 
 _VLLM_GROUP_SIZES = GROUP_SIZES[:3]
 _EXPLANATIONS = {
@@ -95,7 +94,7 @@ class Quantizer(Scheme):
     def _apply_to(
         self, model: Model, keep: Globs, converter: DTypeConverter, context: PlanContext, is_alone: bool
     ) -> Model:
-        model = _with_kept_tensors_rounded(model, keep, converter)
+        model = with_kept_tensors_rounded(model, keep, converter)
         if self.preset == mxfp4_stacks.PRESET and (
             own := mxfp4_stacks.quantized_stacks(model, keep, converter, context)
         ):
@@ -128,7 +127,7 @@ class Quantizer(Scheme):
         loaded_as = config_dtype(model.config)
         made: dict[str, list[Tensor]] = {}
         for names in fused_sets(choice.quantized):
-            fused = [_as_it_would_load(model.tensors[name], loaded_as, converter) for name in names]
+            fused = [as_it_would_load(model.tensors[name], loaded_as, converter) for name in names]
             made |= {weight.name: list(quantized_tensors(weight, fused, self.preset)) for weight in fused}
         tensors: dict[str, Tensor] = {}
         for name, tensor in model.tensors.items():
@@ -153,29 +152,6 @@ def _nothing_to_quantize(scheme: str, choice: Choice) -> UnsupportedError:
     if Dense.RAGGED in choice.dense.values():
         remedy = "Pass --quantize fp8_dynamic, which has no blocks."
     return UnsupportedError(f"{scheme} would quantise nothing: {found}", remedy)
-
-
-def _with_kept_tensors_rounded(model: Model, keep: Globs, converter: DTypeConverter) -> Model:
-    """A cast leaves a kept tensor in F32 if it was dequantised. Here keeping only means that it is not quantised."""
-    kept = {
-        name: rounded(tensor, tensor.rounds_to, converter)
-        for name, tensor in model.tensors.items()
-        if tensor.rounds_to and is_kept(tensor, keep)
-    }
-    return replace(model, tensors={**model.tensors, **kept})
-
-
-def _as_it_would_load(weight: Tensor, loaded_as: DType | None, converter: DTypeConverter) -> Tensor:
-    """Scales have the weights' type, and a loader rounds them to the config's. So a wider weight is rounded first."""
-    if refusal := weight.values.refusal():
-        raise refusal.at(tensor=origin_of(weight).name)
-    dtype = readable_dtype(weight)
-    if dtype not in CASTABLE or dtype.bits < 16:
-        is_float = dtype in CASTABLE
-        remedy = "Pass --dtype bf16 to widen it first." if is_float else "Start from the model's float weights."
-        raise UnsupportedError(f"it is {dtype}, which can't be quantised", remedy, tensor=origin_of(weight).name)
-    target = loaded_as if loaded_as and loaded_as.bits < dtype.bits else dtype
-    return rounded(weight, DType.F32 if target is DType.F64 else target, converter)
 
 
 def _kinds(dense: Mapping[str, Kind | Dense]) -> str:

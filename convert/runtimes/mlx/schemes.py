@@ -1,0 +1,143 @@
+"""The schemes of mlx-lm, and the tensors and config entries that each makes of a Model that is laid out for it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from weightcast.common.globs import Globs
+from weightcast.formats.common.errors import OptionError, UnsupportedError
+from weightcast.formats.common.wording import counted, listed
+from weightcast.formats.core.tensor import Tensor, computed, marked, readable_dtype, renamed
+from weightcast.formats.dtypes.converter import DTypeConverter
+from weightcast.formats.dtypes.dtype import DType
+from weightcast.formats.ops.quantization.affine import affine
+from weightcast.formats.ops.quantization.affine_grid import AffineGrid
+from weightcast.formats.ops.quantization.grid import Grid, Method, QuantizedPart
+from weightcast.formats.ops.quantization.quantize import quantized
+from weightcast.formats.streaming.values import Values
+from weightcast.models.model import Model
+from weightcast.runtimes.mlx.layout import Width, bits_for
+from weightcast.transforms.base import PlanContext, is_kept
+from weightcast.transforms.quantization.scheme import Scheme, ensure_dense
+from weightcast.transforms.quantization.weight_types import as_it_would_load, with_kept_tensors_rounded
+
+_AFFINE, _MXFP4 = "affine", "mxfp4"
+# MLX has kernels for no others.
+_GROUP_SIZES = (32, 64, 128)
+
+
+@dataclass(frozen=True)
+class MlxScheme(Scheme):
+    bits: int
+    group_size: int = 64
+    mode: str = _AFFINE
+
+    @property
+    def name(self) -> str:
+        return f"{self.bits}bit" if self.mode == _AFFINE else self.mode
+
+    def with_group_size(self, group_size: int) -> Scheme:
+        if self.mode != _AFFINE:
+            return self if group_size == self.group_size else super().with_group_size(group_size)
+        if group_size not in _GROUP_SIZES:
+            raise OptionError(f"MLX can't run groups of {group_size:,}", "Pass --group-size 32, 64 or 128.")
+        return replace(self, group_size=group_size)
+
+    def apply(
+        self, models: Sequence[Model], keep: Globs, converter: DTypeConverter, context: PlanContext
+    ) -> Sequence[Model]:
+        return [self._apply_to(model, keep, converter, context) for model in models]
+
+    def _apply_to(self, model: Model, keep: Globs, converter: DTypeConverter, context: PlanContext) -> Model:
+        ensure_dense(model)
+        model = with_kept_tensors_rounded(model, keep, converter)
+        widths = {name: width for name in model.tensors if (width := bits_for(model, name))}
+        kept = [name for name in widths if is_kept(model.tensors[name], keep)]
+        wanted = {
+            name: self._scheme_for(width, model.tensors[name]) for name, width in widths.items() if name not in kept
+        }
+        chosen = {name: scheme for name, scheme in wanted.items() if scheme.fits(model.tensors[name])}
+        ragged = [model.tensors[name] for name in wanted if name not in chosen]
+        if not chosen:
+            cause = f"no row is a multiple of {self.group_size}" if ragged else "every layer is kept"
+            remedy = (self._smaller_group(ragged) or "Leave out --quantize.") if ragged else "Keep fewer layers."
+            raise UnsupportedError(f"{self.name} would quantise nothing, since {cause}", remedy)
+        self._describe(model, chosen, kept, ragged, context)
+        tensors: dict[str, Tensor] = {}
+        for name, tensor in model.tensors.items():
+            tensors |= {
+                each.name: each for each in (chosen[name].parts(tensor, converter) if name in chosen else [tensor])
+            }
+        settings = self.settings() | {_module(name): each.settings() for name, each in chosen.items() if each != self}
+        # mlx-lm reads the first key, and the Hub the second.
+        config = {**(model.config or {}), "quantization": settings, "quantization_config": settings}
+        return replace(model, tensors=tensors).with_config(config)
+
+    def _scheme_for(self, width: Width | bool, weight: Tensor) -> "MlxScheme":
+        if isinstance(width, bool):
+            return self
+        wide = MlxScheme(*width)
+        return wide if wide.fits(weight) else replace(wide, group_size=self.group_size)
+
+    def fits(self, weight: Tensor) -> bool:
+        return bool(weight.size) and weight.shape[-1] % self.group_size == 0
+
+    def settings(self) -> dict[str, Any]:
+        return {"group_size": self.group_size, "bits": self.bits, "mode": self.mode}
+
+    def parts(self, weight: Tensor, converter: DTypeConverter) -> Iterator[Tensor]:
+        """A stack of experts is quantised as one matrix of all their rows."""
+        weight = marked(as_it_would_load(weight, None, converter), scheme=self.name)
+        dtype, (*leading, columns) = readable_dtype(weight), weight.shape
+        grids: Sequence[Values]
+        if self.mode == _AFFINE:
+            grid = AffineGrid(dtype, columns, self.group_size, self.bits)
+            codes, *grids = affine(weight.values, grid, weight.name, converter)
+        else:
+            blocks = Grid(Method.MXFP4, dtype, columns, 1, self.group_size)
+            parts = QuantizedPart.CODES, QuantizedPart.SCALES
+            codes, *grids = (quantized(weight.values, blocks, part, weight.name) for part in parts)
+        # The codes also report what was lost in rounding the weights to their type.
+        yield computed(weight, codes, DType.U32, shape=(*leading, columns * self.bits // 32), rounds_to=dtype)
+        kind, shape = dtype if self.mode == _AFFINE else DType.U8, (*leading, columns // self.group_size)
+        for suffix, values in zip(("scales", "biases"), grids, strict=False):
+            yield renamed(computed(weight, values, kind, shape=shape), f"{_module(weight.name)}.{suffix}")
+
+    def _smaller_group(self, ragged: Sequence[Tensor]) -> str | None:
+        """The advice for these weights, if some group size fits any of them."""
+        widths = {weight.shape[-1] for weight in ragged if weight.shape[-1] % min(_GROUP_SIZES) == 0}
+        size = max(size for size in _GROUP_SIZES if not any(width % size for width in widths))
+        return f"Pass --group-size {size}." if widths and self.mode == _AFFINE else None
+
+    def _describe(
+        self,
+        model: Model,
+        chosen: Mapping[str, "MlxScheme"],
+        kept: Sequence[str],
+        ragged: Sequence[Tensor],
+        context: PlanContext,
+    ) -> None:
+        share = sum(model.tensors[name].size for name in chosen) / sum(each.size for each in model.tensors.values())
+        text = f"Quantised {counted(len(chosen), 'layer')} to {self.name} in groups of {self.group_size}."
+        context.note("quantized", f"{text} They hold {share:.0%} of the parameters.")
+        if wide := [_module(name) for name, scheme in chosen.items() if scheme.name != self.name]:
+            context.note("quantized", f"Of those, {listed(wide, 2)} got more bits, as mlx-lm gives them.")
+        if kept:
+            context.note("quantized", f"Left dense, as --keep asks: {listed([_module(name) for name in kept], 2)}.")
+        if names := [_module(weight.name) for weight in ragged]:
+            text = f"Left dense, since their rows are no multiple of {self.group_size}: {listed(names, 2)}."
+            if advice := self._smaller_group(ragged):
+                context.warn("left-dense", f"{text} {advice}", tensors=[weight.name for weight in ragged])
+            else:
+                context.note("quantized", text)
+        if self.bits <= 4:
+            context.note("quantized", "So few bits without calibration cost quality, so evaluate the model first.")
+
+
+def _module(name: str) -> str:
+    return name.removesuffix(".weight")
+
+
+SCHEMES: Mapping[str, Scheme] = {
+    scheme.name: scheme for scheme in (*map(MlxScheme, (3, 4, 5, 6, 8)), MlxScheme(4, 32, _MXFP4))
+}
