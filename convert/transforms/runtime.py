@@ -6,7 +6,7 @@ so a runtime overrides only what is particular to it. The runtimes lie in runtim
 are needed, as families are.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
@@ -39,6 +39,7 @@ _MODULES = {
     "mlx": "mlx.runtime",
 }
 _RUNTIME_BY_FORMAT = {"gguf": "llama.cpp"}
+Change = Callable[[Tensor], Tensor]
 
 
 class Runtime:
@@ -115,6 +116,18 @@ class Runtime:
 
     def review(self, outcome: Outcome) -> None:
         """Refuse what only the data shows of the Models that it has laid out."""
+
+    # These serve to merge an adapter that it has trained into a model of transformers.
+
+    def changed_as_laid_out(
+        self, tensors: Mapping[str, Tensor], config: Config, changes: dict[str, Change]
+    ) -> dict[str, Tensor]:
+        """The tensors that differ after `changes`, which go by its own layout. Each is removed as it is made."""
+        return {}
+
+    def copies_tied_head(self, config: Config) -> bool:
+        """Whether it holds a tied head as a tensor apart from the embedding."""
+        return False
 
     # These are about a source that was written for it.
 

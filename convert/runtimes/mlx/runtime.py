@@ -2,19 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from weightcast.families.family import family_named
+from weightcast.families.family import family_named, family_of
 from weightcast.formats.common.errors import OptionError, UnsupportedError
-from weightcast.formats.core.tensor import origin_of
+from weightcast.formats.core.tensor import Tensor, origin_of
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.registry.record import Format
-from weightcast.models.config import CONFIG_NAME
+from weightcast.models.config import CONFIG_NAME, Config
 from weightcast.models.file_names import ADAPTER_STEM
 from weightcast.models.model import Model
-from weightcast.runtimes.mlx.layout import MLX, is_in_mlx_lm
+from weightcast.runtimes.mlx.layout import MLX, is_in_mlx_lm, layout_of
 from weightcast.transforms.base import Outcome, PlanContext
-from weightcast.transforms.runtime import Runtime, runtime_for, runtime_of_model
+from weightcast.transforms.runtime import Change, Runtime, runtime_for, runtime_of_model
+
+if TYPE_CHECKING:
+    from weightcast.transforms.quantization.scheme import Scheme
 
 _TYPES = (DType.F32, DType.F16, DType.BF16, DType.U32, DType.U8)
 
@@ -27,6 +30,11 @@ class Mlx(Runtime):
 
     def takes(self, model_type: str) -> bool:
         return (family := family_named(model_type)) is not None and is_in_mlx_lm(family)
+
+    def schemes(self) -> Mapping[str, "Scheme"]:
+        from weightcast.runtimes.mlx.schemes import SCHEMES
+
+        return SCHEMES
 
     def lay_out(self, model: Model, context: PlanContext, *, text_only: bool) -> Sequence[Model]:
         if model.stem == ADAPTER_STEM:
@@ -60,6 +68,16 @@ class Mlx(Runtime):
         from weightcast.runtimes.strictness import refuse_broken_tie
 
         refuse_broken_tie(outcome)
+
+    def changed_as_laid_out(
+        self, tensors: Mapping[str, Tensor], config: Config, changes: dict[str, Change]
+    ) -> dict[str, Tensor]:
+        from weightcast.runtimes.mlx.changes import changed_as_laid_out
+
+        return changed_as_laid_out(tensors, config, changes)
+
+    def copies_tied_head(self, config: Config) -> bool:
+        return (family := family_of(config)) is not None and layout_of(family).needs_head
 
     def restore(self, model: Model, context: PlanContext) -> Sequence[Model]:
         if model.has_pinned:

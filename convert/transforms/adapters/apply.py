@@ -24,6 +24,7 @@ from weightcast.transforms.adapters.folder import (
     without_adapter,
 )
 from weightcast.transforms.adapters.keys import unwrapped
+from weightcast.transforms.adapters.mlx_lm import merge_trained
 from weightcast.transforms.adapters.replacements import replace_rows, replace_tensors
 from weightcast.transforms.adapters.run_files import Embedding, with_run_files
 from weightcast.transforms.adapters.settings import HEAD_TASKS
@@ -70,12 +71,18 @@ def _merged(weights: Weights, adapter: Adapter, earlier: set[str], context: Plan
     further, carried = further_weights(adapter, weights, context)
     wholes = [*wholes, *further]
     modules = [layer.module for layer in layers] + [each.module for each in tokens]
-    ties = Ties(weights, settings, [*(f"{module}.weight" for module in modules), *(whole.name for whole in wholes)])
+    ties = Ties(
+        weights,
+        settings,
+        [*(f"{module}.weight" for module in modules), *(whole.name for whole in wholes), *(adapter.trained or ())],
+    )
 
     # First comes what peft loads into the base's own tensors, and then what it keeps beside them.
     replace_tensors([whole for whole in wholes if not whole.is_copy], True, settings, weights, ties)
     replace_rows(tokens, weights, ties)
     replace_tensors([whole for whole in wholes if whole.is_copy], settings.ensure_weight_tying, settings, weights, ties)
+    if adapter.trained:
+        merge_trained(adapter.trained, weights, ties)
     if lost := sorted(name for name in earlier & weights.replaced if weights.is_wanted(name)):
         context.warn(
             "adapter-undoes-earlier",

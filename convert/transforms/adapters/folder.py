@@ -23,6 +23,7 @@ from weightcast.models.side_file_rules import LeftOut, reason_to_leave_out
 from weightcast.places import place_at
 from weightcast.places.base import Place
 from weightcast.transforms.adapters.keys import VALUE_HEAD, Contents, Whole, is_factor, sort_keys, whole_of
+from weightcast.transforms.adapters.mlx_lm import Trained, is_mlx_lms, is_mlx_weights, mlx_weights_in, read_trained
 from weightcast.transforms.adapters.settings import Settings, parse_settings
 from weightcast.transforms.adapters.updates import weight_of
 from weightcast.transforms.adapters.weights import Weights
@@ -54,6 +55,8 @@ class Adapter(NamedTuple):
     weights: Source
     settings: Settings
     contents: Contents
+    # What an adapter of mlx-lm holds. Its settings and contents, which are in peft's terms, are then empty.
+    trained: Trained | None = None
 
 
 def open_adapter(path: str, context: PlanContext) -> Adapter:
@@ -71,6 +74,12 @@ def open_adapter(path: str, context: PlanContext) -> Adapter:
     prefix = "" if source.index.default_key is None else f"{source.index.default_key}."
     stored = source.models[0].tensors
     tensors = {key.removeprefix(prefix): each for key, each in stored.items() if key.startswith(prefix)}
+    file = source.folder.child(PEFT_SETTINGS)
+    if file.is_file() and is_mlx_lms(config := config_in(context.use(file)) or {}):
+        with located(path=place.path):
+            trained = read_trained(tensors, config)
+        # A run of mlx-lm saves nothing else, but for earlier states of the adapter.
+        return Adapter(source.folder, (), source, parse_settings({"peft_type": "LORA"}), Contents([], [], []), trained)
     return adapter_of(source, tensors, context)
 
 
@@ -105,7 +114,7 @@ def without_adapter(models: Sequence[Model], folder: Place, context: PlanContext
         files = {**model.files, **(strays if model is kept[0] else {})}
         for path in list(files):
             name = path.rpartition("/")[2]
-            is_adapters = name == PEFT_SETTINGS or name.startswith(file_names.ADAPTER_STEM)
+            is_adapters = name == PEFT_SETTINGS or name.startswith(file_names.ADAPTER_STEM) or is_mlx_weights(name)
             if name == VERL_SETTINGS or (is_adapters and folder.child(name).holds(source.child(path))):
                 del files[path]
                 context.remarks.leave_out_file(path)
@@ -127,7 +136,7 @@ def _find_settings(folder: Place, context: PlanContext) -> tuple[Place, Config]:
     if verls is None:
         raise UnsupportedError(
             f"there is no {PEFT_SETTINGS} beside it, and only that tells how strongly to apply an adapter",
-            "Name the folder that peft's `save_pretrained` wrote.",
+            "Name the folder that peft's `save_pretrained` or mlx-lm wrote.",
         )
     recorded = config_in(context.use(verls)) or {}
     if missing := [key for key in ("r", "lora_alpha") if key not in recorded]:
@@ -145,6 +154,8 @@ def _weights_in(folder: Place) -> Place:
         if own := [entry for file, entry in entries.items() if file == prefix + entry.file]:
             best = min(own, key=lambda each: (bool(each.variant), file_names.preference(each.suffix)))
             return folder.child(prefix + best.file)
+    if of_mlx := mlx_weights_in(folder, files):
+        return of_mlx
     has_settings = PEFT_SETTINGS in files or VERL_SETTINGS in files or re.fullmatch(_INNER_FOLDER, folder.split()[1])
     below = sorted({file.rpartition("/")[0] for file in entries})
     has_weights = any(file_names.has_checkpoint_suffix(file) or ".distcp" in file for file in files)

@@ -182,18 +182,18 @@ class Settings(NamedTuple):
 
 def parse_settings(config: Config) -> Settings:
     _ensure_plain_lora(config)
-    mapping = _typed(config, "auto_mapping", dict, "an object") or {}
-    version = _typed(config, "peft_version", str, "text") or ""
+    mapping = typed(config, "auto_mapping", dict, "an object") or {}
+    version = typed(config, "peft_version", str, "text") or ""
     return Settings(
         rank=_by_module(config, "r", "rank_pattern", _DEFAULT_RANK),
         alpha=_by_module(config, "lora_alpha", "alpha_pattern", _DEFAULT_ALPHA),
-        **{key: bool(_typed(config, key, bool, "true or false")) for key in _FLAGS},
+        **{key: bool(typed(config, key, bool, "true or false")) for key in _FLAGS},
         modules_to_save=_names(config, "modules_to_save"),
         targets=_targets(config),
         packing=_packing(config, mapping),
         token_indices=_token_indices(config.get("trainable_token_indices")),
-        task_type=_typed(config, "task_type", str, "text") or "",
-        model_class=_typed(mapping, "base_model_class", str, "text") or "",
+        task_type=typed(config, "task_type", str, "text") or "",
+        model_class=typed(mapping, "base_model_class", str, "text") or "",
         peft_version=tuple(map(int, re.findall(r"\d{1,9}", version)[:3])),
     )
 
@@ -235,15 +235,21 @@ def _wrong(key: str, value: object, expected: str) -> DamagedError:
     return DamagedError(f"its {key} must be {expected}, not {quoted(value)}", "Correct that value in the file.")
 
 
-def _typed(config: Config, key: str, kind: type, expected: str) -> Any:
+def typed(config: Config, key: str, kind: type, expected: str) -> Any:
     value = config.get(key)
     if value is not None and not isinstance(value, kind):
         raise _wrong(key, value, expected)
     return value
 
 
+def checked_number(value: Any, subject: str) -> float:
+    if type(value) not in (int, float) or not abs(value) < _LARGEST_NUMBER:
+        raise _wrong(subject, value, "a number")
+    return float(value)
+
+
 def _names(config: Config, key: str) -> tuple[str, ...]:
-    names = tuple(_typed(config, key, list, "a list of names") or ())
+    names = tuple(typed(config, key, list, "a list of names") or ())
     for name in names:
         if not isinstance(name, str):
             raise _wrong(key, name, "a list of names")
@@ -252,13 +258,12 @@ def _names(config: Config, key: str) -> tuple[str, ...]:
 
 def _by_module(config: Config, key: str, patterns_key: str, default: int) -> ByModule:
     def number(value: Any, subject: str) -> float:
-        if type(value) not in (int, float) or not abs(value) < _LARGEST_NUMBER:
-            raise _wrong(subject, value, "a number")
+        checked_number(value, subject)
         if key == "r" and (value < 1 or value % 1):
             raise _wrong(subject, value, "a positive whole number")
         return float(value)
 
-    patterns = _typed(config, patterns_key, dict, "an object") or {}
+    patterns = typed(config, patterns_key, dict, "an object") or {}
     overrides = {pattern: number(value, f"{patterns_key} for {quoted(pattern)}") for pattern, value in patterns.items()}
     try:
         return ByModule(number(config.get(key, default), key), overrides)
@@ -294,9 +299,9 @@ def _selection(config: Config, key: str) -> Selection:
 
 
 def _packing(config: Config, mapping: Config) -> Packing:
-    record = _typed(config, _ORDERS_KEY, dict, "an object") or {}
-    parameters = _typed(record, "parameters", dict, "an object") or {}
-    orders = {name: (_typed(parameters, name, dict, "an object") or {}).get(_ORDER_KEY) for name in parameters}
+    record = typed(config, _ORDERS_KEY, dict, "an object") or {}
+    parameters = typed(record, "parameters", dict, "an object") or {}
+    orders = {name: (typed(parameters, name, dict, "an object") or {}).get(_ORDER_KEY) for name in parameters}
     orders[""] = record.get(_ORDER_KEY) or config.get(_ORDER_KEY)
     if record.get("lora_A_layout", _GROUPED) != _GROUPED:
         raise UnsupportedError(

@@ -56,7 +56,7 @@ _RENAMES = tuple(
     )
 )
 CHECK_THE_BASE = "Check that the base is the model that the adapter was trained on."
-_NO_MERGE = "an adapter can't be merged into them"
+NO_MERGE = "an adapter can't be merged into them"
 
 
 class Names:
@@ -141,7 +141,7 @@ class Weights:
         if not self.is_wanted(name):
             return None
         with located(path=self.model.place.path):
-            ensure_numbers([self.tensors[name]], _NO_MERGE)
+            ensure_numbers([self.tensors[name]], NO_MERGE)
         return self.tensors[name]
 
     def set(self, name: str, values: Values, shape: tuple[int, ...] | None = None) -> None:
@@ -163,7 +163,7 @@ class Weights:
         # A packed layer has no `weight`, only its codes and scales.
         pinned = (each for each in self.tensors.values() if each.marks.pinned)
         with located(path=self.model.place.path):
-            ensure_numbers((t for t in pinned if self.names.common_form(t.name).startswith(f"{module}.")), _NO_MERGE)
+            ensure_numbers((t for t in pinned if self.names.common_form(t.name).startswith(f"{module}.")), NO_MERGE)
         cause = f"the source has no single tensor that {quoted(name)} could mean"
         if source_layout(self.model) is not None:
             # Renaming the adapter would not do, since GGUF also reorders and transposes some matrices.
