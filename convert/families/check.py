@@ -225,7 +225,10 @@ def _expected(config: Fields, found: Tensors, packed: set[str]) -> Iterator[tupl
     for block in config.blocks():
         specs = list(block.specs)
         for rule, stacks in specs_in_memory(config, block):
-            if any(block.prefix + name.replace(EXPERT, "0") in found for name in rule.inputs):
+            firsts = [block.prefix + name.replace(EXPERT, "0") for name in rule.inputs]
+            if any(
+                name in found or (name.endswith(".weight") and name.rpartition(".")[0] in packed) for name in firsts
+            ):
                 specs = [spec for spec in specs if spec.name not in rule.outputs] + stacks
         for name, shape in ((block.prefix + spec.name, spec.shape) for spec in specs):
             if EXPERT not in name:
