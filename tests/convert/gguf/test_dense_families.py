@@ -64,7 +64,7 @@ BASES = {"full_attention": {"rope_theta": 1e6}, "sliding_attention": {"rope_thet
 def test_a_field_that_llama_cpp_would_ignore_is_refused(model_type, changes, cause, tmp_path):
     with pytest.raises(weightcast.UnsupportedError, match=f"(?s){cause}.*Write it as safetensors"):
         convert(tmp_path, config_of(model_type, **changes))
-    weightcast.convert(tmp_path / "source", tmp_path / "folder", dtype="bf16", strict=True)
+    weightcast.convert(tmp_path / "source", tmp_path / "folder", dtype="bf16", strict=True, allow=["not-for-vllm"])
 
 
 def test_apertus_has_its_activation_in_keys_and_its_tied_head_twice(tmp_path):
