@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from weightcast.formats.ops.quantization.findings import Distortion
 from weightcast.formats.ops.quantization.search import kernels
 from weightcast.formats.ops.quantization.search.lanes import COUNT
-from weightcast.formats.ops.quantization.search.recipes import E2M1, Form, Recipe
+from weightcast.formats.ops.quantization.search.recipes import E2M1, Form, Recipe, Tries
 
 Floats = NDArray[np.float32]
 Codes = NDArray[np.uint8]
@@ -106,7 +106,7 @@ def _aligned(count: int) -> Floats:
 
 
 @cache
-def _as_array(tries: tuple[tuple[float, float], ...]) -> Floats:
+def _as_array(tries: Tries) -> Floats:
     return np.array(tries, np.float32).reshape(-1, 2)
 
 

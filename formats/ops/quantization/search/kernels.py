@@ -57,6 +57,9 @@ _TINY = 2.0**-120
 _ROUNDER = 1.5 * 2.0**23
 # No column counts for less than this part of the most important in its group, so an unseen one still gets a fair level.
 _LEAST_IMPORTANCE = 2.0**-22
+_NEWTON_STEPS = 3
+# A column that the calibration found idle may matter for other texts, so clipping leaves this part of any weight.
+_LEAST_KEPT = 0.4
 _IQ4_MIDDLES = tuple((low + high) / 2 for low, high in pairwise(IQ4_LEVELS))
 
 
@@ -168,18 +171,55 @@ def _fit(x: _Array, weights: _Array, total: Lanes, scale: Lanes, offset: Lanes, 
 
 
 @_inlined
-def _best_fit(x: _Array, weights: _Array, weighed: tuple[Lanes, ...], form: Form, tries: _Array) -> tuple[Lanes, ...]:
+def _clipped_ends(x: _Array, weights: _Array, weighed: tuple[Lanes, ...], form: Form) -> tuple[Lanes, Lanes]:
+    """The ends at which clipping costs as much as finer steps gain, by Newton's method.
+
+    They lie far within the values where the largest of those are in columns that hardly matter.
+    """
     total, least, most, _ = weighed
+    # Even steps leave a squared error of a twelfth of a step's square. Uneven levels count as the steps near zero.
+    steps = 20.0 if form.levels.is_iq4 or form.levels.precision else form.levels.high - form.levels.low
+    pull = total * (1 / (12 * steps * steps))
+    low, high = least * 0.8 + most * 0.2, least * 0.2 + most * 0.8
+    for _ in range(_NEWTON_STEPS):
+        below, above, sum_below, sum_above = pull, pull, pull * high, pull * low
+        for at in range(0, form.width * COUNT, COUNT):
+            value, weight = load(x, at), load(weights, at)
+            is_below, is_above = value < low, value > high
+            below, sum_below = (
+                where(is_below, below + weight, below),
+                where(is_below, sum_below + weight * value, sum_below),
+            )
+            above, sum_above = (
+                where(is_above, above + weight, above),
+                where(is_above, sum_above + weight * value, sum_above),
+            )
+        low, high = sum_below / below, sum_above / above
+    return lesser(low, least * _LEAST_KEPT), greater(high, most * _LEAST_KEPT)
+
+
+@_inlined
+def _spanned(least: Lanes, most: Lanes, form: Form) -> tuple[Lanes, Lanes]:
+    """The two values that a try puts on its two levels."""
     if form.offset_kind == NO_OFFSET:
         peak = where(-least > most, least, most)
-        least, most = filled(0.0), peak if form.scales.low < 0 else abs(peak)
-    elif form.offset_kind != FREE_OFFSET:
-        least = lesser(least, 0.0)
-        most = greater(most, 0.0) if form.offset_kind == ZERO_POINT else most
+        return filled(0.0), peak if form.scales.low < 0 else abs(peak)
+    if form.offset_kind == FREE_OFFSET:
+        return least, most
+    return lesser(least, 0.0), greater(most, 0.0) if form.offset_kind == ZERO_POINT else most
+
+
+@_inlined
+def _best_fit(x: _Array, weights: _Array, weighed: tuple[Lanes, ...], form: Form, tries: _Array) -> tuple[Lanes, ...]:
+    total = weighed[0]
+    least, most = _spanned(weighed[1], weighed[2], form)
     best_scale, best_offset, best_mean, best_error = filled(0.0), least, filled(0.0), filled(_INFINITY)
     for turn in range(len(tries) + form.refinements):
         scale, offset = best_scale, best_offset
         if turn < len(tries):
+            if turn == len(tries) - form.clipped_tries:
+                least, most = _clipped_ends(x, weights, weighed, form)
+                least, most = _spanned(least, most, form)
             scale = (most - least) / (tries[turn, 1] - tries[turn, 0])
             offset = least - scale * tries[turn, 0]
             if form.offset_kind == ZERO_POINT:

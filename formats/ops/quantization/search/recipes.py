@@ -11,6 +11,9 @@ from typing import NamedTuple
 from weightcast.formats.dtypes import blocks
 from weightcast.formats.dtypes.blocks import BlockType
 from weightcast.formats.dtypes.dtype import DType
+from weightcast.formats.ops.quantization.grid import Grid, Method
+
+Tries = tuple[tuple[float, float], ...]
 
 
 class Numbers(NamedTuple):
@@ -66,26 +69,28 @@ class Form(NamedTuple):
     # How many stored offsets on each side are judged with each scale.
     offset_reach: int = 0
     # How often the best try is rounded and fitted again.
-    refinements: int = 1
+    refinements: int = 0
+    # How many of the last tries begin from the ends at which the group is best clipped, and not from its own.
+    clipped_tries: int = 0
 
 
 class Recipe(NamedTuple):
     form: Form
     # Each try gives the levels, not necessarily whole, on which a group's least and greatest weights are put. Without
     # an offset, zero and the weight of greatest magnitude are put there.
-    tries: tuple[tuple[float, float], ...]
+    tries: Tries
     # The greatest magnitude that is sure to fit.
     largest: float = _LARGEST
 
 
-def _peak_at(*ranges: tuple[float, float, int]) -> tuple[tuple[float, float], ...]:
+def _peak_at(*ranges: tuple[float, float, int]) -> Tries:
     """Each range gives its first level, its last, and how many to try."""
     return tuple(
         (0, first + (last - first) * n / max(count - 1, 1)) for first, last, count in ranges for n in range(count)
     )
 
 
-def _ends_at(top: int, inward: tuple[float, ...] = (-0.45, -0.1, 0.25, 0.6, 1)) -> tuple[tuple[float, float], ...]:
+def _ends_at(top: int, *inward: float) -> Tries:
     """Each end of the grid is moved inward by each of these numbers of steps."""
     return tuple((-low, top + high) for low, high in product(inward, inward))
 
@@ -94,47 +99,80 @@ def _positive(numbers: Numbers) -> Numbers:
     return numbers._replace(low=numbers.finest)
 
 
-def _centred(levels: Numbers, *ranges: tuple[float, float, int]) -> Recipe:
-    return Recipe(Form(32, levels, F16), _peak_at(*ranges), F16.high * levels.high)
+def _recipe(form: Form, tries: Tries, clipped: Tries = (), largest: float = _LARGEST) -> Recipe:
+    return Recipe(form._replace(clipped_tries=len(clipped)), tries + clipped, largest)
 
 
-def _centred_in_units(width: int, levels: Numbers, reach: int, *ranges: tuple[float, float, int]) -> Recipe:
-    form = Form(width, levels, whole(-reach, reach - 1), 2, 2, 256 // width)
-    return Recipe(form, _peak_at(*ranges), F16.high * reach * levels.high / 2)
+def _centred(levels: Numbers, tries: Tries, clipped: Tries = ()) -> Recipe:
+    return _recipe(Form(32, levels, F16, refinements=1), tries, clipped, F16.high * levels.high)
 
 
-def _dropped_in_units(width: int, top: int, most: int, tries: tuple[tuple[float, float], ...]) -> Recipe:
-    form = Form(width, whole(0, top), whole(0, most), 1, 1, 256 // width, DROP, whole(0, most), 1, 2)
-    return Recipe(form, tries, F16.high * most)
+def _centred_in_units(width: int, levels: Numbers, units: int, reach: int, tries: Tries, clipped: Tries = ()) -> Recipe:
+    form = Form(width, levels, whole(-units, units - 1), reach, reach, 256 // width)
+    return _recipe(form, tries, clipped, F16.high * units * levels.high / 2)
+
+
+def _dropped_in_units(width: int, top: int, units: int, reach: int, *inward: float) -> Recipe:
+    """Rounding the scales and offsets undoes much of a fine fit, so most of the effort goes to the stored ones."""
+    form = Form(width, whole(0, top), whole(0, units), reach, reach, 256 // width, DROP, whole(0, units), 1)
+    return Recipe(form, _ends_at(top, *inward), F16.high * units)
 
 
 def affine(bits: int, width: int, dtype: DType) -> Recipe:
     """Unsigned levels, with a scale and an offset of this type, as in MLX."""
     top, floats = 2**bits - 1, FLOATS[dtype]
-    # Rounding a scale to BF16 moves the highest levels by a good part of a step.
-    reach = int(top * floats.precision > 0.1)
-    form = Form(width, whole(0, top), floats, reach, reach, 1, FREE_OFFSET, floats, reach, 2)
-    return Recipe(form, _ends_at(top) if width <= 32 else _ends_at(top, (-0.3, 0.1, 0.5, 0.9, 1.3)), floats.high)
+    # Rounding to BF16 moves the levels by a good part of a step.
+    reach = int(top * floats.precision > 0.04)
+    form = Form(width, whole(0, top), floats, reach, reach, 1, FREE_OFFSET, floats, reach, refinements=2)
+    inward = (-0.45, -0.1, 0.25, 0.6, 1) if width <= 32 else (-0.3, 0.1, 0.5, 0.9, 1.3)
+    return Recipe(form, _ends_at(top, *inward), floats.high)
 
 
-def mxfp(levels: Numbers) -> Recipe:
-    return Recipe(Form(32, levels, E8M0, 1, 1, refinements=0), _peak_at((levels.high, levels.high, 1)))
+def _mxfp4(scales: Numbers) -> Recipe:
+    return Recipe(Form(32, E2M1, scales, 1, 1), _peak_at((6, 6, 1)))
 
 
-_IQ4_TRIES = (-150, -106, 12), (100, 136, 8)
+def for_grid(grid: Grid) -> Recipe | None:
+    """For a scheme of compressed-tensors. No scale is negative, since vLLM's kernels don't all take those.
 
+    It is None where rows share their scales, since so many weights leave nothing to gain.
+    """
+    method, width, scales = grid.method, grid.width, _positive(FLOATS[grid.dtype])
+    if grid.height > 1:
+        return None
+    if method is Method.MXFP4:
+        # A loader computes each scale in the weights' type.
+        return _mxfp4(E8M0._replace(low=2.0**-16) if grid.dtype is DType.F16 else E8M0)
+    if method is Method.NVFP4:
+        return Recipe(Form(width, E2M1, _positive(E4M3), 6, 8), _peak_at((6, 6, 1)))
+    if method is Method.UINT4:
+        form = Form(width, whole(-8, 7), scales, refinements=1)
+        return _recipe(form, _peak_at((7, 8.4, 4)), _peak_at((6, 9.2, 16)))
+    if method is Method.UINT4_ASYMMETRIC:
+        form = Form(width, whole(0, 15), scales, offset_kind=ZERO_POINT, offsets=whole(0, 15), refinements=1)
+        return _recipe(form, _ends_at(15, 0, 0.5), _ends_at(15, -0.8, -0.35, 0.1, 0.55))
+    if method is Method.FP8:
+        return Recipe(Form(width, E4M3, scales, 1, 1), _peak_at((448, 240, 12)))
+    return Recipe(Form(width, whole(-128, 127), scales, 1, 1), _peak_at((128, 116, 13)))
+
+
+_IQ4_TRIES = _peak_at((-127, 113, 2)), _peak_at((-140, -95, 7), (92, 126, 6))
+
+# Tries from clipped ends gain a tenth for few levels around zero, and next to nothing for the other types.
 BLOCKS: Mapping[BlockType, Recipe] = {
-    blocks.Q8_0: _centred(whole(-127, 127), (127.4, 118, 12)),
-    blocks.Q4_0: _centred(whole(-8, 7), (-9.6, -6.8, 15), (6.6, 7.8, 4)),
-    blocks.Q5_0: _centred(whole(-16, 15), (-17.4, -13.6, 16), (14.4, 15.6, 4)),
+    blocks.Q8_0: _centred(whole(-127, 127), _peak_at((127.4, 116, 13))),
+    blocks.Q4_0: _centred(whole(-8, 7), _peak_at((-8.4, -7, 4), (7, 7, 1)), _peak_at((-9, -6, 9), (5.8, 7.6, 5))),
+    blocks.Q5_0: _centred(whole(-16, 15), _peak_at((-16.2, -15, 3)), _peak_at((-16.8, -12.6, 11), (12.6, 15.6, 7))),
     blocks.IQ4_NL: _centred(IQ4, *_IQ4_TRIES),
     blocks.Q4_1: affine(4, 32, DType.F16),
     blocks.Q5_1: affine(5, 32, DType.F16),
-    blocks.Q2_K: _dropped_in_units(16, 3, 15, _ends_at(3)),
-    blocks.Q4_K: _dropped_in_units(32, 15, 63, _ends_at(15)),
-    blocks.Q5_K: _dropped_in_units(32, 31, 63, _ends_at(31)),
-    blocks.Q3_K: _centred_in_units(16, whole(-4, 3), 32, (-5.2, -2.8, 10), (2.6, 3.8, 4)),
-    blocks.Q6_K: _centred_in_units(16, whole(-32, 31), 128, (-33, -28, 16)),
-    blocks.IQ4_XS: _centred_in_units(32, IQ4, 32, *_IQ4_TRIES),
-    blocks.MXFP4: mxfp(E2M1),
+    blocks.Q2_K: _dropped_in_units(16, 3, 15, 2, -0.3, 0.3, 0.8),
+    blocks.Q4_K: _dropped_in_units(32, 15, 63, 3, -0.2, 0.4),
+    blocks.Q5_K: _dropped_in_units(32, 31, 63, 3, -0.2, 0.4),
+    blocks.Q3_K: _centred_in_units(
+        16, whole(-4, 3), 32, 1, _peak_at((-4, -4, 1)), _peak_at((-4.5, -3, 4), (2.6, 3.2, 2))
+    ),
+    blocks.Q6_K: _centred_in_units(16, whole(-32, 31), 128, 0, _peak_at((-32, -32, 1)), _peak_at((-32.3, -26.4, 13))),
+    blocks.IQ4_XS: _centred_in_units(32, IQ4, 32, 1, *_IQ4_TRIES),
+    blocks.MXFP4: _mxfp4(E8M0),
 }
