@@ -23,6 +23,7 @@ from weightcast.runtimes.llama_cpp.keys import (
 from weightcast.runtimes.llama_cpp.settings.attention import WINDOW_KEY, HeadsFillWidth
 from weightcast.runtimes.llama_cpp.settings.rope import Rope
 
+_LONGEST_HALF = 2**30
 _PERIOD, _PERIOD_KEY = "global_attn_every_n_layers", "attention.sliding_window_pattern"
 _BASES = {"global_rope_theta": "rope_theta", "local_rope_theta": "rope_local_base_freq"}
 
@@ -79,7 +80,9 @@ class _LocalLayers:
             period = [*kinds[1:], FULL].index(FULL) + 1
         if kinds not in (None, _kinds(period, layers)):
             raise computes_otherwise(fields, "layer_types", "spaces full attention evenly, from the first layer on")
-        window = U32(fields.count("local_attention"))
+        # transformers prefers the second, which counts only one side of the window.
+        whole, half = fields.count("local_attention"), fields.count_or_zero("sliding_window")
+        window = U32(2 * min(half, _LONGEST_HALF) or whole)
         # llama.cpp aborts if a file has a window that no layer uses.
         if min(period, layers) > 1:
             description.keys |= {WINDOW_KEY: window, _PERIOD_KEY: U32(period)}

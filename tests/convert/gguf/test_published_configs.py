@@ -103,3 +103,8 @@ def test_a_gemma_cut_down_to_sliding_layers_is_refused():
     assert warnings_of("gemma3_text", {"num_hidden_layers": 6}) == []
     with pytest.raises(UnsupportedError, match="aborts"):
         warnings_of("gemma3_text", {"num_hidden_layers": 5})
+
+
+def test_modernberts_sliding_window_is_half_of_its_window_and_wins():
+    fields = Fields({"local_attention": 128, "sliding_window": 10}, family_named("modernbert"))
+    assert describe(fields).keys["attention.sliding_window"] == 20
