@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from weightcast.common.extras import require
 from weightcast.common.globs import Globs
 from weightcast.formats.common.errors import UnsupportedError
 from weightcast.formats.common.remarks import Remark
@@ -36,14 +35,14 @@ from weightcast.formats.dtypes.dtype import CASTABLE, DType
 from weightcast.formats.gguf.metadata import FILE_TYPE_KEY, FILE_TYPES, U32, file_type_of
 from weightcast.formats.ops.cast import cast
 from weightcast.formats.ops.quantization.gguf_blocks import encoded
-from weightcast.formats.ops.quantization.importance import UNKNOWN
+from weightcast.formats.ops.quantization.search.nodes import searched_blocks
 from weightcast.models.model import Model
 from weightcast.runtimes.llama_cpp.catalog import architectures, families_run_as
 from weightcast.runtimes.llama_cpp.layout import EMBEDDING, HEAD, architecture_of, layout_of
 from weightcast.runtimes.llama_cpp.precision import FLOATS, ensure_runnable, is_vector
 from weightcast.transforms.base import Outcome, PlanContext, is_kept
 from weightcast.transforms.quantization.quantize import Quantize
-from weightcast.transforms.quantization.scheme import Scheme, ensure_dense
+from weightcast.transforms.quantization.scheme import Scheme, ensure_dense, for_search, has_calibration
 from weightcast.transforms.runtime import source_layout
 
 _IN_LAYER = re.compile(r"blk\.([0-9]{1,9})\.(?:indexer\.)?(\w+)\.weight")
@@ -164,8 +163,7 @@ class _Sizes:
 
         self.layers = key("block_count")
         self.shares_values_widely = 0 < 4 * heads_in_first_layer("head_count_kv") <= heads_in_first_layer("head_count")
-        known = (tensor.marks.importance for tensor in model.tensors.values())
-        self.has_importance_matrix = any(each and each.columns and not each.is_guess for each in known)
+        self.has_importance_matrix = has_calibration(model.tensors.values())
         in_layers = filter(None, map(_IN_LAYER.fullmatch, {*model.tensors, *model.unselected}))
         self.layers_with_values = sorted(int(found[1]) for found in in_layers if found[2] in _VALUES)
         self.has_eight_experts = key("expert_count") == 8
@@ -201,8 +199,6 @@ def with_blocks(model: Model, converter: DTypeConverter, context: PlanContext) -
             tensors[name] = _converted(tensor, kind, converter)
         if isinstance(kind, BlockType):
             quantized[name] = kind.name
-    if any(tensors[name].marks.importance or tensors[name].block_type in SEARCHED for name in quantized):
-        require("tune", "numba")
     if quantized:
         context.note("quantized", _describe_types(tensors, quantized, mix))
     for remark in _describe_fallbacks(fallen, tensors):
@@ -231,9 +227,7 @@ def _converted(tensor: Tensor, kind: Kind, converter: DTypeConverter) -> Tensor:
     source = dtype if dtype in FLOATS else DType.F32
     values = cast(tensor.values, dtype, source, converter)
     if tensor.marks.importance or kind in SEARCHED:
-        from weightcast.formats.ops.quantization.search.nodes import Weights, searched_blocks
-
-        values = searched_blocks(Weights(values, source, tensor.shape, tensor.marks.importance or UNKNOWN), kind)
+        values = searched_blocks(for_search(computed(tensor, values, source)), kind)
     else:
         values = encoded(values, source, kind)
     # The blocks also report what was lost in rounding the weights to this type.

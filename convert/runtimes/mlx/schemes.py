@@ -14,11 +14,12 @@ from weightcast.formats.ops.quantization.affine import affine
 from weightcast.formats.ops.quantization.affine_grid import AffineGrid
 from weightcast.formats.ops.quantization.grid import Grid, Method, QuantizedPart
 from weightcast.formats.ops.quantization.quantize import quantized
+from weightcast.formats.ops.quantization.search.parts import searched_affine, searched_grid
 from weightcast.formats.streaming.values import Values
 from weightcast.models.model import Model
 from weightcast.runtimes.mlx.layout import Width, bits_for
 from weightcast.transforms.base import PlanContext, is_kept
-from weightcast.transforms.quantization.scheme import Scheme, ensure_dense
+from weightcast.transforms.quantization.scheme import Scheme, ensure_dense, for_search, has_calibration
 from weightcast.transforms.quantization.weight_types import as_it_would_load, with_kept_tensors_rounded
 
 _AFFINE, _MXFP4 = "affine", "mxfp4"
@@ -90,11 +91,15 @@ class MlxScheme(Scheme):
         weight = marked(as_it_would_load(weight, None, converter), scheme=self.name)
         dtype, (*leading, columns) = readable_dtype(weight), weight.shape
         grids: Sequence[Values]
-        if self.mode == _AFFINE:
+        blocks = Grid(Method.MXFP4, dtype, columns, 1, self.group_size)
+        if weight.marks.importance and self.mode == _AFFINE:
+            codes, *grids = searched_affine(for_search(weight), self.bits, self.group_size, weight.name)
+        elif weight.marks.importance:
+            codes, *grids = searched_grid(for_search(weight), blocks, weight.name)
+        elif self.mode == _AFFINE:
             grid = AffineGrid(dtype, columns, self.group_size, self.bits)
             codes, *grids = affine(weight.values, grid, weight.name, converter)
         else:
-            blocks = Grid(Method.MXFP4, dtype, columns, 1, self.group_size)
             parts = QuantizedPart.CODES, QuantizedPart.SCALES
             codes, *grids = (quantized(weight.values, blocks, part, weight.name) for part in parts)
         # The codes also report what was lost in rounding the weights to their type.
@@ -130,7 +135,7 @@ class MlxScheme(Scheme):
                 context.warn("left-dense", f"{text} {advice}", tensors=[weight.name for weight in ragged])
             else:
                 context.note("quantized", text)
-        if self.bits <= 4:
+        if self.bits <= 4 and not has_calibration(model.tensors.values()):
             context.note("quantized", "So few bits without calibration cost quality, so evaluate the model first.")
 
 

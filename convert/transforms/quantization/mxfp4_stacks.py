@@ -21,6 +21,7 @@ from weightcast.formats.ops.quantization.findings import Distortion
 from weightcast.formats.ops.quantization.grid import TOO_LARGE, QuantizedPart
 from weightcast.formats.ops.quantization.mxfp4 import CODE_BYTES
 from weightcast.formats.ops.quantization.quantize import quantized
+from weightcast.formats.ops.quantization.search.parts import searched_grid
 from weightcast.formats.streaming.values import Values
 from weightcast.models.model import Model
 from weightcast.transforms.base import Outcome, PlanContext, is_kept
@@ -28,7 +29,7 @@ from weightcast.transforms.cast import rounded
 from weightcast.transforms.dequantize.four_bit_floats import decode_gpt_oss
 from weightcast.transforms.dequantize.survey import Survey
 from weightcast.transforms.quantization.presets import PRESETS
-from weightcast.transforms.quantization.scheme import patterns_for
+from weightcast.transforms.quantization.scheme import for_search, patterns_for
 from weightcast.transforms.quantization.settings import scheme_in
 from weightcast.transforms.runtime import runtime_for
 
@@ -161,7 +162,10 @@ def _quantized(stack: Tensor, earlier: Sequence[Tensor]) -> list[Tensor]:
         before = (earlier[0].values, earlier[1 + which].values) if earlier else None
         return quantized(stack.values, grid, which, stack.name, earlier=before)
 
-    parts = as_parts(stack, part(QuantizedPart.CODES), part(QuantizedPart.SCALES))
+    if stack.marks.importance and not earlier:
+        parts = as_parts(stack, *searched_grid(for_search(stack), grid, stack.name))
+    else:
+        parts = as_parts(stack, part(QuantizedPart.CODES), part(QuantizedPart.SCALES))
     return [marked(each, scheme=PRESET.name) for each in parts]
 
 

@@ -9,7 +9,9 @@ from weightcast.formats.core.tensor import Tensor, computed, readable_dtype, ren
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.ops.quantization.grid import ZERO_POINTS_PER_WORD, Grid, Method, QuantizedPart
 from weightcast.formats.ops.quantization.quantize import nvfp4_global_scale, quantized
+from weightcast.formats.ops.quantization.search.parts import NVFP4_TOP_SCALE, searched_grid
 from weightcast.formats.streaming.values import Constant, Values
+from weightcast.transforms.quantization.scheme import for_search
 
 PACKED_INTEGERS = "pack-quantized"
 # The sizes to suggest, best first. vLLM's fast kernels take the first three.
@@ -76,12 +78,16 @@ def quantized_tensors(weight: Tensor, fused: Sequence[Tensor], preset: Preset) -
     """The codes come first. `fused` has the weights that a server joins into one matrix, this one among them."""
     rows, columns = weight.shape
     grid = preset.grid(readable_dtype(weight), columns)
+    # A scale that whole blocks of rows share has nothing to gain from a search.
+    is_searched = preset.height == 1 and any(each.marks.importance for each in fused)
     global_scale = None
     if preset.method is Method.NVFP4:
-        global_scale = nvfp4_global_scale([(each.values, readable_dtype(each)) for each in fused], weight.name)
+        matrices = [(each.values, readable_dtype(each)) for each in fused]
+        global_scale = nvfp4_global_scale(matrices, weight.name, NVFP4_TOP_SCALE if is_searched else None)
+    searched = searched_grid(for_search(weight), grid, weight.name, global_scale) if is_searched else None
 
     def part(which: QuantizedPart) -> Values:
-        return quantized(weight.values, grid, which, weight.name, global_scale)
+        return searched[which] if searched else quantized(weight.values, grid, which, weight.name, global_scale)
 
     def named(suffix: str, values: Values, dtype: DType, *shape: int) -> Tensor:
         return renamed(computed(weight, values, dtype, shape=shape), weight.name + suffix)

@@ -26,7 +26,7 @@ from weightcast.transforms.quantization.choice import (
 from weightcast.transforms.quantization.description import quantization_config
 from weightcast.transforms.quantization.loaders import WEIGHT, Loaders
 from weightcast.transforms.quantization.presets import GROUP_SIZES, PACKED_INTEGERS, PRESETS, Preset, quantized_tensors
-from weightcast.transforms.quantization.scheme import Scheme, ensure_dense
+from weightcast.transforms.quantization.scheme import Scheme, ensure_dense, has_calibration
 from weightcast.transforms.quantization.weight_types import as_it_would_load, with_kept_tensors_rounded
 
 _VLLM_GROUP_SIZES = GROUP_SIZES[:3]
@@ -174,5 +174,5 @@ def _describe(loaders: Loaders, model: Model, choice: Choice) -> Iterator[str]:
     yield from (text for why, text in _EXPLANATIONS.items() if why in choice.dense.values())
     if loaders.transformers and (further := list(further_layers(choice.dense, loaders))):
         yield f"--runtime vllm would also quantise {listed([name.removesuffix(WEIGHT) for name in further], 2)}."
-    if preset.method.bits == 4:
+    if preset.method.bits == 4 and not has_calibration(choice.quantized.values()):
         yield "Four bits without calibration cost quality, so evaluate the model before you serve it."

@@ -6,13 +6,16 @@ import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 
+from weightcast.common.extras import require
 from weightcast.common.globs import Globs, keep_flags, shell_pattern
 from weightcast.formats.common.errors import OptionError, UnsupportedError
 from weightcast.formats.common.remarks import Remark
 from weightcast.formats.common.wording import counted
-from weightcast.formats.core.tensor import Tensor, origin_of
+from weightcast.formats.core.tensor import Tensor, origin_of, readable_dtype
 from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.formats.ops.quantization.findings import Distortion
+from weightcast.formats.ops.quantization.importance import UNKNOWN
+from weightcast.formats.ops.quantization.search.nodes import Weights
 from weightcast.models.model import Model
 from weightcast.transforms.base import Outcome, PlanContext
 from weightcast.transforms.quantization.settings import SIDE_FILE_KEYS, scheme_in
@@ -57,6 +60,17 @@ def ensure_dense(model: Model) -> None:
             "the checkpoint is quantised already",
             "Start from the model that it was made from. Or add --dequantize, and the two errors will add up.",
         )
+
+
+def for_search(weight: Tensor) -> Weights:
+    """What the search for scales is given. It is refused now if the search could not run."""
+    require("tune", "numba")
+    return Weights(weight.values, readable_dtype(weight), weight.shape, weight.marks.importance or UNKNOWN)
+
+
+def has_calibration(weights: Iterable[Tensor]) -> bool:
+    """Whether an importance matrix has measured the inputs of any of these."""
+    return any(known.columns and not known.is_guess for each in weights if (known := each.marks.importance))
 
 
 def refuse_unfit(

@@ -67,7 +67,7 @@ def _round_rows(parts: AffineParts, data: memoryview, grid: AffineGrid, implemen
     between, outlying = levels(step, least), levels(np.where(edge == most, -through_zero, through_zero), edge)
     is_better = outlying.squared_errors < between.squared_errors
     codes = between.codes ^ ((between.codes ^ outlying.codes) * is_better.view(np.uint8))
-    _pack(parts.codes, _transposed(codes), grid.bits)
+    pack_bits(parts.codes, _transposed(codes), grid.bits)
     store(np.where(is_better, outlying.scales, between.scales), parts.scales)
     store(np.where(is_better, outlying.biases, between.biases), parts.biases)
     unit = np.where(edge == 0, 1, edge)
@@ -104,7 +104,7 @@ def _transposed(matrix: NDArray[Any]) -> NDArray[Any]:
     return out
 
 
-def _pack(out: memoryview, codes: NDArray[np.uint8], bits: int) -> None:
+def pack_bits(out: memoryview, codes: NDArray[np.uint8], bits: int) -> None:
     """Eight codes in 64 bits are pushed together in pairs, then in fours and then all, and so fill `bits` bytes."""
     words: NDArray[Any] = codes.ravel()
     for size in (1, 2, 4):

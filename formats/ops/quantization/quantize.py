@@ -22,8 +22,7 @@ from weightcast.formats.streaming.values import Values
 
 _F32 = struct.Struct("<f")
 _SUMS = struct.Struct("<2d")
-# The largest E4M3 times the largest E2M1.
-_NVFP4_RANGE = 448 * 6
+_LARGEST_E4M3, _LARGEST_E2M1 = 448, 6
 
 
 def quantized(
@@ -52,10 +51,14 @@ def quantized(
     return values if part is QuantizedPart.CODES else unreported(values)
 
 
-def nvfp4_global_scale(matrices: Sequence[tuple[Values, DType]], layer: str) -> Values:
-    """One F32 that brings the largest magnitude in all these matrices to the top of NVFP4's range."""
+def nvfp4_global_scale(matrices: Sequence[tuple[Values, DType]], layer: str, top_scale: int | None = None) -> Values:
+    """One F32 that brings the largest magnitude in all these matrices to the top of NVFP4's range.
+
+    With `top_scale`, it brings that magnitude only to the top level of this scale, and is not rounded to their type.
+    """
     largest = tuple(Reduced(values, dtype.itemsize, _LargestMagnitude(dtype), _F32.size) for values, dtype in matrices)
-    return unreported(Blockwise(largest, (_F32.size,) * len(largest), _F32.size, _GlobalScale(matrices[0][1], layer)))
+    kernel = _GlobalScale(DType.F32 if top_scale else matrices[0][1], layer, top_scale or _LARGEST_E4M3)
+    return unreported(Blockwise(largest, (_F32.size,) * len(largest), _F32.size, kernel))
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,11 +130,12 @@ class _LargestMagnitude(Fold):
 class _GlobalScale(Kernel):
     dtype: DType
     layer: str
+    top_scale: int
 
     def apply(self, out: memoryview, blocks: Blocks) -> None:
         if out:
             largest = max(_F32.unpack(data)[0] for data in blocks.inputs)
-            scale = self._rounded(self._rounded(1 / largest) * _NVFP4_RANGE) if largest else math.inf
+            scale = self._rounded(self._rounded(1 / largest) * self.top_scale * _LARGEST_E2M1) if largest else math.inf
             # As in the reference, a scale that the weights' type can't hold is replaced by 1.
             _F32.pack_into(out, 0, scale if 0 < scale < math.inf else 1)
 

@@ -1,4 +1,4 @@
-"""The nodes that quantise by the search. Building them imports neither numba nor numpy."""
+"""How a node runs the search, and the node of GGUF's blocks. Building one imports neither numba nor numpy."""
 
 import math
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from weightcast.formats.ops.quantization.search.recipes import BLOCKS, Recipe
 from weightcast.formats.streaming.values import Values
 
 if TYPE_CHECKING:
-    from weightcast.formats.ops.quantization.search.groups import Found
+    from weightcast.formats.ops.quantization.search.groups import Floats, Found
 
 # The error is summed over spans of about this many values, so a tensor is only ever cut between two of them.
 _SPAN = 4096
@@ -29,25 +29,25 @@ class Weights(NamedTuple):
     shape: tuple[int, ...]
     importance: Importance
 
+    @property
+    def tables(self) -> tuple[Values, ...]:
+        return () if self.importance.columns is None else (unreported(self.importance.columns),)
+
 
 def searched_blocks(weights: Weights, block_type: BlockType) -> Values:
     """Blocks of GGUF, which report their `Distortion`. The rows are whole blocks."""
-    search = _Search.of(weights, BLOCKS[block_type], _SPAN)
+    search = Search.of(weights, BLOCKS[block_type], _SPAN)
     return Blockwise(
         (weights.values,),
         (weights.dtype.nbytes(_SPAN),),
         _SPAN // block_type.values * block_type.nbytes,
         _EncodeBlocks(search, block_type),
-        _tables(weights),
+        weights.tables,
         ragged_size=math.prod(weights.shape) // block_type.values * block_type.nbytes,
     )
 
 
-def _tables(weights: Weights) -> tuple[Values, ...]:
-    return () if weights.importance.columns is None else (unreported(weights.importance.columns),)
-
-
-class _Search(NamedTuple):
+class Search(NamedTuple):
     """A kernel's first input has the weights, in blocks of `span`. Its first table has any importance."""
 
     recipe: Recipe
@@ -59,7 +59,7 @@ class _Search(NamedTuple):
     is_guess: bool
 
     @classmethod
-    def of(cls, weights: Weights, recipe: Recipe, span: int) -> "_Search":
+    def of(cls, weights: Weights, recipe: Recipe, span: int) -> "Search":
         figures, columns = weights.importance.columns, weights.shape[-1]
         if figures is None:
             return cls(recipe, weights.dtype, span, 0, 0, weights.importance.is_guess)
@@ -74,7 +74,7 @@ class _Search(NamedTuple):
             return None
         return Distortion(0, 0, not math.isfinite(largest), math.isfinite(largest))
 
-    def run(self, blocks: Blocks) -> "Found":
+    def run(self, blocks: Blocks, unit: float = 1, known: "Floats | None" = None) -> "Found":
         import numpy as np
 
         from weightcast.formats.ops.quantization.search.groups import Columns, search
@@ -87,20 +87,22 @@ class _Search(NamedTuple):
         if self.dtype is not DType.F32:
             data = blocks.work.borrow(2 * len(data))
             cast_into(data, blocks.inputs[0], self.dtype, DType.F32, DTypeConverter().kernel)
-        return search(np.frombuffer(data, np.float32), self.recipe, columns)
+        return search(np.frombuffer(data, np.float32), self.recipe, columns, unit, known=known)
 
 
 @dataclass(frozen=True, slots=True)
 class _EncodeBlocks(Kernel):
-    search: _Search
+    search: Search
     block_type: BlockType
 
     reports = True
 
     def apply(self, out: memoryview, blocks: Blocks) -> Distortion:
-        if not out or (fault := self.search.fault(blocks)):
+        if not out:
+            return Distortion()
+        if fault := self.search.fault(blocks):
             out[:] = bytes(len(out))
-            return fault if out and fault else Distortion()
+            return fault
         from weightcast.formats.ops.quantization.gguf_layouts import Fields, laid_out
 
         found, form = self.search.run(blocks), self.search.recipe.form

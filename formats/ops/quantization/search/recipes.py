@@ -132,14 +132,9 @@ def _mxfp4(scales: Numbers) -> Recipe:
     return Recipe(Form(32, E2M1, scales, 1, 1), _peak_at((6, 6, 1)))
 
 
-def for_grid(grid: Grid) -> Recipe | None:
-    """For a scheme of compressed-tensors. No scale is negative, since vLLM's kernels don't all take those.
-
-    It is None where rows share their scales, since so many weights leave nothing to gain.
-    """
+def for_grid(grid: Grid) -> Recipe:
+    """For a scheme of compressed-tensors. No scale is negative, since vLLM's kernels don't all take those."""
     method, width, scales = grid.method, grid.width, _positive(FLOATS[grid.dtype])
-    if grid.height > 1:
-        return None
     if method is Method.MXFP4:
         # A loader computes each scale in the weights' type.
         return _mxfp4(E8M0._replace(low=2.0**-16) if grid.dtype is DType.F16 else E8M0)
