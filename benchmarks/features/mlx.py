@@ -1,0 +1,30 @@
+"""MLX's `4bit` beside our own `w4a16`, which leaves the embedding and the head dense, and beside `mlx_lm.convert`."""
+
+import sys
+
+from case import Case, Target, after_imports, ours
+
+
+def mlx_lm_convert(source: str, output: str) -> None:
+    # transformers would import these for the tokenizer, which mlx-lm's users don't have to wait for.
+    sys.modules.update(torch=None, torchvision=None)
+    from mlx_lm import convert
+
+    with after_imports():
+        convert(source, output, quantize=True)
+
+
+CASES = {
+    name: Case(
+        f"1 GB {title} to MLX's 4bit",
+        {
+            "weightcast": ours(source, "--quantize 4bit --runtime mlx", "out"),
+            "weightcast w4a16": ours(source, "--quantize w4a16", "out"),
+            "mlx_lm.convert": f"runtimes mlx.mlx_lm_convert <{source} >out",
+        },
+        (Target("weightcast w4a16", 1 / 1.3),),
+        most_mib=96,
+        runs=3,
+    )
+    for name, source, title in (("4bit", "llama", "Llama"), ("4bit-moe", "qwen3.5-moe", "mixture of experts"))
+}
