@@ -49,7 +49,9 @@ def main(schemes: list[str]) -> None:
         divergences = [(own.exp() * (own - other)).sum(-1).mean() for own, other in zip(wanted, found, strict=True)]
         return np.mean(divergences), np.array([torch.dist(weights[name], each) for name, each in dense.items()])
 
-    print("| Scheme | KL divergence | That of `mlx_lm.convert` | Each tensor's error, over mlx-lm's |\n|---|--:|--:|--:|")
+    print(
+        "| Scheme | KL divergence | That of `mlx_lm.convert` | Each tensor's error, over mlx-lm's |\n|---|--:|--:|--:|"
+    )
     for scheme in schemes:
         with tempfile.TemporaryDirectory() as scratch:
             ours, theirs = Path(scratch, "ours"), Path(scratch, "theirs")

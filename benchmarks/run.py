@@ -18,6 +18,7 @@ PROGRAMS = {
     "peer": [sys.executable, str(HERE / "peers.py")],
     # A peer whose pins need an environment of its own.
     "llmcompressor": [str(HERE.parent / ".venv-llmcompressor/bin/python"), str(HERE / "peers.py")],
+    "runtimes": [str(HERE.parent / ".venv-runtimes/bin/python"), str(HERE / "peers.py")],
     "python": [sys.executable],
 }
 # A wheel's install, with its compiled bytecode, rather than the links to the checkout.

@@ -80,14 +80,22 @@ def test_threads_chunks_and_shards_change_nothing(tmp_path, scheme):
 def test_diff_proves_the_conversion_and_finds_another(model, output):
     succeed("convert", model, output, *FOUR_BITS)
     assert weightcast.diff(model, output, runtime="mlx", quantize="4bit").equal
-    other = save_language_model(model.with_name("other"), weights() | {f"{DOWN}.weight": weights()[f"{DOWN}.weight"][::-1]})
+    other = save_language_model(
+        model.with_name("other"), weights() | {f"{DOWN}.weight": weights()[f"{DOWN}.weight"][::-1]}
+    )
     assert not weightcast.diff(other, output, runtime="mlx", quantize="4bit").equal
 
 
 def test_keep_leaves_a_whole_stack_dense(tmp_path, output):
     source = save_language_model(tmp_path / "model", **MIXTRAL)
-    succeed("convert", source, output, *FOUR_BITS, "--keep", "*.0.block_sparse_moe.experts.3.w2.*", "--keep", "lm_head.*")
-    dense = [name for name, array in arrays_in(output).items() if name.endswith("weight") and array.ndim > 1 and array.dtype == BF16]
+    succeed(
+        "convert", source, output, *FOUR_BITS, "--keep", "*.0.block_sparse_moe.experts.3.w2.*", "--keep", "lm_head.*"
+    )
+    dense = [
+        name
+        for name, array in arrays_in(output).items()
+        if name.endswith("weight") and array.ndim > 1 and array.dtype == BF16
+    ]
     assert sorted(dense) == ["lm_head.weight", "model.layers.0.block_sparse_moe.switch_mlp.down_proj.weight"]
 
 
@@ -105,7 +113,9 @@ def test_a_group_that_fits_no_row_is_refused(tmp_path, output):
     follow("--group-size", "convert", source, output, *FOUR_BITS, "--group-size", "128")
 
 
-@pytest.mark.parametrize(("scheme", "size", "cause"), [("4bit", 16, "can't run groups of 16"), ("mxfp4", 64, "no group size")])
+@pytest.mark.parametrize(
+    ("scheme", "size", "cause"), [("4bit", 16, "can't run groups of 16"), ("mxfp4", 64, "no group size")]
+)
 def test_a_group_that_mlx_lacks_is_refused(model, output, scheme, size, cause):
     with pytest.raises(weightcast.OptionError, match=cause):
         weightcast.convert(model, output, runtime="mlx", quantize=scheme, group_size=size)
@@ -116,7 +126,15 @@ def test_a_group_that_mlx_lacks_is_refused(model, output, scheme, size, cause):
 def test_weights_that_cannot_be_quantised_are_refused(tmp_path, output, scheme, value, cause):
     arrays = weights(np.float16)
     arrays[f"{DOWN}.weight"][3, 5] = value
-    command = "convert", save_language_model(tmp_path / "model", arrays), output, "--runtime", "mlx", "--quantize", scheme
+    command = (
+        "convert",
+        save_language_model(tmp_path / "model", arrays),
+        output,
+        "--runtime",
+        "mlx",
+        "--quantize",
+        scheme,
+    )
     assert cause in refusal(*command)
     follow("--keep", *command)
 
@@ -134,5 +152,6 @@ def test_a_scheme_of_mlx_names_its_runtime(model, output):
 @pytest.mark.skipif(len(weightcast.DTypeConverter.kernels()) == 1, reason="the C kernels are not built")
 def test_four_bits_need_no_numpy(model, output, monkeypatch):
     monkeypatch.delenv("WEIGHTCAST_KERNEL", raising=False)
-    code = "import sys, weightcast as w; w.convert(*sys.argv[1:], runtime='mlx', quantize='4bit'); print('numpy' in sys.modules)"
+    code = "import sys, weightcast as w; w.convert(*sys.argv[1:], runtime='mlx', quantize='4bit')\n"
+    code += "print('numpy' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code, model, output], text=True) == "False\n"

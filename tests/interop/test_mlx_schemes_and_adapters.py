@@ -71,12 +71,16 @@ def test_mlx_reads_what_we_read_and_it_is_no_worse_than_its_own(tmp_path, mlx_lm
 
     how = {"q_mode": "mxfp4"} if scheme == "mxfp4" else {"q_bits": int(scheme[0])}
     mlx_lm("convert", dense, theirs := tmp_path / "theirs", quantize=True, q_group_size=size, **how)
-    layouts = ({name: (each.dtype, each.shape) for name, each in arrays_in(folder).items()} for folder in (ours, theirs))
+    layouts = (
+        {name: (each.dtype, each.shape) for name, each in arrays_in(folder).items()} for folder in (ours, theirs)
+    )
     assert next(layouts) == next(layouts)
     found = [dequantized(mlx_lm, folder, exactly=True) for folder in (ours, theirs)]
     for name, array in arrays_in(dense).items():
         # With four bits the lead is a few parts in a thousand, which chance outweighs in a tensor this small.
-        assert distance(found[0][name], array) <= distance(found[1][name], array) * (1.01 if scheme == "4bit" else 1.00001), name
+        assert distance(found[0][name], array) <= distance(found[1][name], array) * (
+            1.01 if scheme == "4bit" else 1.00001
+        ), name
 
 
 @pytest.mark.parametrize("scheme", ["8bit", "mxfp4"])
@@ -90,7 +94,9 @@ def test_a_quantised_family_runs_as_its_dequantised_weights_do(tmp_path, mlx_lm,
 
 @pytest.mark.parametrize("scheme", ["4bit", "8bit"])
 def test_smollm2_answers(tmp_path, mlx_lm, scheme):
-    source = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    source = snapshot_download(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.txt", "model.safetensors"]
+    )
     folder = converted(source, tmp_path / "mlx", runtime="mlx", quantize=scheme)
     messages = [{"role": "system", "content": "Answer."}, {"role": "user", "content": "What is the capital of France?"}]
     assert "Paris" in mlx_lm("answer", folder, messages)
@@ -128,7 +134,9 @@ def test_a_real_run_is_merged_as_mlx_lm_fuses_it(tmp_path, mlx_lm, kind, scheme)
     mlx_lm("command", "lora", *common, "--train", "--data", data, "--fine-tune-type", kind, *steps.split())
     mlx_lm("command", "fuse", *common, "--save-path", tmp_path / "fused", "--dequantize")
     for adapter in (run, run / "0000002_adapters.safetensors"):
-        merged = converted(base, tmp_path / f"{adapter.stem}-merged", runtime="mlx", adapter=adapter, dequantize=bool(scheme))
+        merged = converted(
+            base, tmp_path / f"{adapter.stem}-merged", runtime="mlx", adapter=adapter, dequantize=bool(scheme)
+        )
         ours, theirs = arrays_in(merged), arrays_in(tmp_path / "fused")
         assert ours.keys() == theirs.keys()
         assert max(distance(ours[name], theirs[name]) for name in theirs) < 1e-6

@@ -5,6 +5,8 @@ from types import SimpleNamespace
 
 from support import fuzzing_tokenizers
 from support.embedders import PAIR_TEMPLATE
+from weightcast.families.family import Spec
+from weightcast.families.inventory import blanks
 from weightcast.models.access_tokens import token_in_text
 from weightcast.models.config import parse_config
 from weightcast.models.config_fields import differences, with_rope_of
@@ -15,6 +17,7 @@ from weightcast.places.base import InMemory
 from weightcast.places.local import LocalPlace
 from weightcast.runtimes.llama_cpp.embedders.rerank_template import plain_template
 from weightcast.runtimes.llama_cpp.embedders.sentence_modules import module_files, read_modules
+from weightcast.transforms.adapters.mlx_lm import is_mlx_lms, read_trained
 from weightcast.transforms.adapters.settings import parse_settings
 from weightcast.transforms.side_files.local_paths import without_local_paths
 
@@ -59,6 +62,8 @@ ADAPTER = {
     "trainable_token_indices": {"embed": [1]},
     "unsloth_fused_expert_lora": {"parameters": {"experts.up": {"lora_B_layout": "rank_major"}}},
 }
+MLX_ADAPTER = {"fine_tune_type": "lora", "num_layers": 1, "lora_parameters": {"rank": 2, "scale": 20.0, "alpha": 4}}
+MLX_FACTORS = blanks([Spec("x.lora_a", (4, 2), None), Spec("x.lora_b", (2, 4), None)])
 OLDER_CONFIG = {"model_type": "a", "rope_theta": 5e5, "rope_scaling": {"type": "yarn"}, "layer_types": ["mamba"]}
 ROPES = {"full_attention": {"rope_type": "linear", "rope_theta": 1e6}, "sliding_attention": {"rope_theta": 1e4}}
 NEWER_CONFIG = {"model_type": "a", "text_config": {"rope_parameters": ROPES, "use_sliding_window": False}}
@@ -66,7 +71,9 @@ NEWER_CONFIG = {"model_type": "a", "text_config": {"rope_parameters": ROPES, "us
 
 class AdapterSettings(Text):
     def parse(self):
-        settings = parse_settings(parse_config(self.data)[0])
+        if is_mlx_lms(config := parse_config(self.data)[0]):
+            return read_trained({each.name: each for each in MLX_FACTORS}, config)
+        settings = parse_settings(config)
         targets = settings.targets
         return settings.scale(MODULE), targets.has_module(MODULE), targets.has_parameter("layers.0.experts.up")
 
@@ -132,7 +139,7 @@ TARGETS = {
     "sentence-modules": (lambda: ["\0".join(map(json.dumps, MODULE_FILES.values())).encode()], SentenceModules),
     "rerank-template": (lambda: [PAIR_TEMPLATE.encode()], RerankTemplate),
     "side-files": (seeds, Text),
-    "adapter-settings": (lambda: [json.dumps(ADAPTER).encode()], AdapterSettings),
+    "adapter-settings": (lambda: [json.dumps(each).encode() for each in (ADAPTER, MLX_ADAPTER)], AdapterSettings),
     "compared-configs": (lambda: [json.dumps(each).encode() for each in (OLDER_CONFIG, NEWER_CONFIG)], ComparedConfig),
     "vocabularies": (vocabulary_seeds, Vocabulary),
 }

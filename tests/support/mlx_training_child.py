@@ -35,7 +35,9 @@ def logits(folder, tokens, destination, adapter=None):
 def answer(folder, messages):
     model, tokenizer = mlx_lm.load(folder)
     model.set_dtype(mx.float32)
-    return mlx_lm.generate(model, tokenizer, tokenizer.apply_chat_template(messages, add_generation_prompt=True), max_tokens=8)
+    return mlx_lm.generate(
+        model, tokenizer, tokenizer.apply_chat_template(messages, add_generation_prompt=True), max_tokens=8
+    )
 
 
 def random_adapter(base, destination, kind, with_vocabulary):
@@ -54,7 +56,9 @@ def random_adapter(base, destination, kind, with_vocabulary):
             linear_to_lora_layers(model, 0, parameters | {"keys": outer}, kind == "dora")
             parameters["keys"] = [*within, *outer]
     mx.random.seed(0)
-    trained = tree_map(lambda each: each + mx.random.normal(each.shape, each.dtype) * 0.02, model.trainable_parameters())
+    trained = tree_map(
+        lambda each: each + mx.random.normal(each.shape, each.dtype) * 0.02, model.trainable_parameters()
+    )
     Path(destination).mkdir()
     mx.save_safetensors(f"{destination}/adapters.safetensors", dict(tree_flatten(trained)))
     config = {"fine_tune_type": kind, "num_layers": 0, "lora_parameters": parameters}

@@ -69,7 +69,9 @@ class Quantize(Keeping, RuntimeOption):
     needs_output = True
 
     quantize: "Scheme | None" = option(TEXT, "SCHEME", _scheme_help)
-    group_size: int | None = option(NUMBER, "N", "Weights per scale in w8a16, w4a16 and w4a16_asym.  [default: 128]")
+    group_size: int | None = option(
+        NUMBER, "N", "Weights per scale in w8a16, w4a16, w4a16_asym and 3bit to 8bit.  [default: 128, and 64 for MLX]"
+    )
 
     def __post_init__(self) -> None:
         if self.quantize is not None:

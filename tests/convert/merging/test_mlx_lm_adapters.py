@@ -90,10 +90,14 @@ def test_a_full_run_replaces_its_tensors(base, output, run):
 def test_a_tied_embedding_stays_tied(tmp_path, output, run, stores_head):
     arrays = weights(np.float32, tie_word_embeddings=True)
     names = [f"{EMBEDDING}.weight", *["lm_head.weight"] * stores_head]
-    base = save_language_model(tmp_path / "base", arrays | dict.fromkeys(names, arrays[names[0]]), tie_word_embeddings=True)
+    base = save_language_model(
+        tmp_path / "base", arrays | dict.fromkeys(names, arrays[names[0]]), tie_word_embeddings=True
+    )
     trained = factors(EMBEDDING, TOKENS)
     found = merged(base, output, run(trained))
-    assert_close(found, arrays | {name: arrays[names[0]] + product(trained, EMBEDDING) for name in names if name in found}, 1e-6)
+    assert_close(
+        found, arrays | {name: arrays[names[0]] + product(trained, EMBEDDING) for name in names if name in found}, 1e-6
+    )
     assert config_in(output)["tie_word_embeddings"]
 
 
@@ -122,7 +126,8 @@ def test_a_quantised_base_needs_dequantize(base, tmp_path, output, run, how):
 
 def test_a_family_that_is_not_known_needs_a_base_for_mlx(tmp_path, output, run):
     base = save_model(tmp_path / "base", BASE, **CONFIG | {"model_type": "helium"})
-    assert "mlx_lm.convert" in refusal("convert", base, output, "--adapter", adapter := run(factors()))
+    adapter = run(factors())
+    assert "mlx_lm.convert" in refusal("convert", base, output, "--adapter", adapter)
     save_safetensors(base / "model.safetensors", BASE, {"format": "mlx"})
     assert_close(merged(base, output, adapter), MERGED, 1e-6)
 
