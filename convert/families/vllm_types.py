@@ -44,6 +44,10 @@ class VllmFacts(NamedTuple):
     needs_packed_experts: bool = False
     # The class of a language model within a larger one, where vLLM can't work that out from its type.
     language_class: str | None = None
+    # Whether it takes stacks of experts in some layers beside single experts in others.
+    mixes_experts: bool = True
+    # Whether it takes the embedding for the head, whatever the config says.
+    is_always_tied: bool = False
 
     def names_of(self, module: str, layers: int) -> Iterator[str]:
         """Each name under which vLLM may look this module up in a list of dense layers, in a model of `layers`."""
@@ -52,7 +56,8 @@ class VllmFacts(NamedTuple):
             renamed = re.sub(pattern, replacement, renamed)
         if self.numbers_mixers_apart:
             renamed = re.sub(r"layers\.(\d{1,9})\.mamba\.", lambda at: f"{layers + int(at[1])}.mixer.", renamed)
-        for name in {module, renamed}:
+        # An embedder's files may lack the prefix, which vLLM then adds.
+        for name in {module, renamed, f"model.{module}" if module.startswith("layers.") else module}:
             leaf = name.rpartition(".")[2]
             yield from (name.removesuffix(leaf) + each for each in (leaf, *_FUSED_INTO.get(leaf, ())))
 
@@ -65,15 +70,19 @@ _FACTS = {
     "bert roberta xlm-roberta camembert": VllmFacts(
         renames={r"\.attention\.self\.": ".attention.output.", r"^roberta\.": "bert."}
     ),
-    "bloom": VllmFacts(reordered=("query_key_value",), misread=("_shape", "_global_scale")),
+    "bloom": VllmFacts(reordered=("query_key_value",), misread=("_shape", "_global_scale"), is_always_tied=True),
+    "cohere cohere2 cohere2_moe gemma2 lfm2 lfm2_moe": VllmFacts(is_always_tied=True),
     "falcon": VllmFacts(reordered=("query_key_value",)),
     "falcon_h1": VllmFacts(renames={r"\.self_attn\.": "."}, numbers_mixers_apart=True),
-    "gemma3n_text": VllmFacts(renames={r"(?=altup_projections|per_layer_model_projection)": "self_decoder."}),
+    "gemma3_text": VllmFacts(renames={r"^layers\.": ".layers."}),
+    "gemma3n_text": VllmFacts(
+        renames={r"(?=altup_projections|per_layer_model_projection)": "self_decoder."}, is_always_tied=True
+    ),
     "granitemoe granitemoeshared granitemoehybrid": VllmFacts(
         renames=_GRANITE, further_layers={"shared_mlp.input_linear": (), "shared_mlp.output_linear": ()}
     ),
     "kimi_linear": VllmFacts(needs_packed_experts=True),
-    "llama4 llama4_text": VllmFacts(reordered=("q_proj", "k_proj"), misread=("_zero_point",)),
+    "llama4 llama4_text": VllmFacts(reordered=("q_proj", "k_proj"), misread=("_zero_point",), mixes_experts=False),
     "mistral3 glm5_next": VllmFacts(reads_inverse_scales=False),
     "mistral4": VllmFacts(language_class="Mistral4ForCausalLM"),
     "modernbert": VllmFacts(renames={r"^(model\.)?layers\.": ".encoder_layer.layers."}),

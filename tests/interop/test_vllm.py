@@ -24,7 +24,9 @@ NOT_BUILT = {
 }
 FAMILIES = [name for name in CATALOGUE if name not in NOT_BUILT]
 # For each family and scheme that --runtime vllm refuses, words that both the error and the manual have.
-LIMITS = {}
+LIMITS = {name: {"fp8_deepseek": "scales of fp8_deepseek"} for name in ("glm5-next", "mistral-small3", "ministral3")}
+LIMITS["gpt-oss"] = {scheme: "only in MXFP4" for scheme in PRESETS if scheme != "mxfp4a16"}
+LIMITS["gpt2"] = dict.fromkeys(PRESETS, "Conv1D")
 # vLLM pools the tokens in its own way.
 UNUSED = {"ignored pooler.dense.bias", "ignored pooler.dense.weight"}
 FOR_VLLM = "--runtime", "vllm"
@@ -79,11 +81,11 @@ def test_each_scheme_loads_or_meets_a_limit_of_vllm(name, faults_in, tmp_path):
 
 
 def test_the_manual_names_each_limit():
-    manual = " ".join((ROOT / "docs/quantising.md").read_text().split())
+    manual = " ".join((ROOT / "docs/quantising.md").read_text().replace("`", "").split())
     assert [words for limits in LIMITS.values() for words in limits.values() if words not in manual] == []
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [each for each in FAMILIES if "w4a16" not in LIMITS.get(each, {})])
 def test_the_remedy_for_a_set_that_is_partly_kept_loads(name, faults_in, tmp_path):
     """One scheme lists its dense layers by exact names, and the other by patterns too."""
     source = tiny_folder(name)
@@ -113,7 +115,7 @@ def edited(folder, copy, change):
 @pytest.mark.parametrize(
     ("name", "weight"),
     [
-        ("llama3", "model.layers.1.self_attn.k_proj.weight"),
+        ("qwen3", "model.layers.1.self_attn.k_proj.weight"),
         ("qwen3-moe", "model.layers.1.mlp.experts.2.up_proj.weight"),
         ("granite-moe", "model.layers.1.block_sparse_moe.output_linear.weight"),
         ("gemma4-moe", "model.language_model.layers.1.experts.down_proj"),
@@ -207,7 +209,7 @@ def test_a_head_is_untied_only_where_vllm_uses_it(name, faults_in, tmp_path):
 
 def test_gpt_oss_goes_back_to_mxfp4_after_a_merge(faults_in, tmp_path):
     packed, adapter, merged, dense = (tmp_path / name for name in ("packed", "adapter", "merged", "dense"))
-    succeed("convert", tiny_folder("gpt-oss"), packed, "--quantize", "mxfp4a16")
+    follow("--quantize", "convert", tiny_folder("gpt-oss"), packed, "--quantize", "w4a16")
 
     def decoded(folder):
         options = {"quantization_config": Mxfp4Config(dequantize=True), "output_loading_info": True}

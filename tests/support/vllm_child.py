@@ -172,7 +172,9 @@ def faults_of(folder, dense):
 def differences(model, dense):
     held = dict(model.named_parameters())
     for name, expected in needed_parameters(dense).items():
-        found, expected = values_of(held, name, expected.shape), expected.float()
+        found = values_of(held, name, expected.shape)
+        # In a dense Qwen4, vLLM appends the rows of the indexer to those of the attention.
+        expected = expected.float()[: len(found) if found is not None and "qkv_proj" in name else None]
         # Four bits cost a tenth of a row's length, and a misplaced row more than all of it.
         if found is None or not ((found - expected).norm(dim=-1) <= 0.3 * expected.norm(dim=-1)).all():
             yield f"differs {name}"

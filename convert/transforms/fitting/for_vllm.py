@@ -13,9 +13,6 @@ from weightcast.transforms.base import PlanContext
 from weightcast.transforms.rename import with_names
 from weightcast.transforms.runtime import runtime_for
 
-# vLLM 0.36 takes the embedding of these types for their head, whatever the config says. Some have no family here.
-_ALWAYS_TIED = {"bloom", "cohere", "cohere2", "cohere2_moe", "gemma2", "gemma3n_text", "lfm2", "lfm2_moe"}
-
 
 def as_vllm_loads(model: Model, context: PlanContext) -> Model:
     """transformers loads the result too. Quantised layers stay, since the config lists them by name."""
@@ -63,11 +60,11 @@ def ensure_vllm_has(model: Model, context: PlanContext) -> None:
 
 def ensure_head_is_used(model: Model, context: PlanContext) -> None:
     """A source that is untied already may be copied and cast, since that makes it no worse."""
-    types = sorted(_ALWAYS_TIED.intersection(types_in(model.config)))
-    is_untied = types and is_tied(model.config or {}) is False
+    is_untied = vllm_facts(model.config).is_always_tied and is_tied(model.config or {}) is False
     if not (is_untied and any(name.endswith("lm_head.weight") for name in model.tensors)):
         return
-    cause = f"the model has a head of its own, but vLLM always takes the embedding of a {quoted(types[0])} model"
+    model_type = quoted(types_in(model.config)[0])
+    cause = f"the model has a head of its own, but vLLM always takes the embedding of a {model_type} model"
     is_quantized = any(tensor.marks.scheme for tensor in model.tensors.values())
     if is_quantized or context.remarks.has("untied") or runtime_for(context).name == "vllm":
         remedy = "Pass --runtime transformers. For vLLM, train the model with its head and embedding tied."

@@ -17,7 +17,7 @@ from weightcast.transforms.quantization.scheme import patterns_for
 
 
 def unstacked(model: Model, keep: Globs, loaders: Loaders, context: PlanContext) -> Mapping[str, Tensor]:
-    """Stacks that will stay dense are left as they are."""
+    """Stacks that will stay dense are left as they are, if the loaders take them beside single experts."""
     stacks = {name: tensor for name, tensor in model.tensors.items() if is_expert_stack(name, tensor.shape)}
     wanted = {name: tensor for name, tensor in stacks.items() if not (is_kept(tensor, keep) or is_speculative(name))}
     if not wanted:
@@ -29,6 +29,8 @@ def unstacked(model: Model, keep: Globs, loaders: Loaders, context: PlanContext)
             f"Add {keep_flags(patterns_for(halves, model))}, or keep neither.",
             tensor=origin_of(halves[0]).name,
         )
+    if loaders.vllm and not loaders.facts.mixes_experts:
+        wanted = {name: tensor for name, tensor in stacks.items() if not is_speculative(name)}
     singles = _single_experts(wanted, model, loaders)
     tensors: dict[str, Tensor] = {}
     for name, tensor in model.tensors.items():
@@ -53,9 +55,13 @@ def _single_experts(stacks: dict[str, Tensor], model: Model, loaders: Loaders) -
         return singles
     flags = keep_flags(patterns_for(list(stacks.values()), model))
     limit = "transformers can't load quantised" if suits_vllm else "can't be quantised"
+    if family and family.publishes_mxfp4:
+        limit, other_way = "loaders take quantised only in MXFP4", "Pass --quantize mxfp4a16 for that layout. Or add"
+    else:
+        other_way = f"{FOR_VLLM} Or add" if suits_vllm else "Add"
     raise UnsupportedError(
         f"it holds stacked experts in the layout of {quoted(config.get('model_type'))}, which {limit}",
-        f"{f'{FOR_VLLM} Or add' if suits_vllm else 'Add'} {flags} to quantise only the other layers.",
+        f"{other_way} {flags} to quantise only the other layers.",
         tensor=origin_of(stacks[unknown[0]]).name,
     )
 
