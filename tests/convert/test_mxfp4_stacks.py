@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import weightcast
-from support import contents, normal
-from support.adapters import RANK, config_in, save_adapter
-from support.gpt_oss import EXPERTS, GPT_OSS, decoded, published
+from support import GOLDEN, contents, normal
+from support.adapters import RANK, config_in, save_adapter, save_model
+from support.gpt_oss import EXPERTS, GPT_OSS, LEVELS, decoded, published
 from support.language_models import HIDDEN, arrays_in, edit_config, save_language_model
 from support.remedies import follow, refusal, succeed, warning
 
@@ -105,3 +105,12 @@ def test_the_remedy_for_a_nan_keeps_all_experts(dense, output, tmp_path):
     spoiled = save_language_model(tmp_path / "spoiled", arrays, **config_in(dense))
     follow("--keep", "convert", spoiled, output, "--quantize", "mxfp4a16")
     assert np.isnan(arrays_in(output)[STACK][0, 0, 0])
+
+
+def test_the_frozen_folder_opens_and_is_what_we_write(output, tmp_path):
+    values, frozen = np.resize(LEVELS, (2, 8, 32)) / 4, GOLDEN / "frozen" / "gpt_oss-mxfp4"
+    source = save_model(tmp_path / "stack", {STACK: values.swapaxes(1, 2).copy()}, model_type="gpt_oss")
+    weightcast.convert(source, output, quantize="mxfp4a16", allow_partial=True)
+    assert (contents(output), config_in(output)) == (contents(frozen), config_in(frozen))
+    weightcast.convert(frozen, tmp_path / "dense", dequantize=True, allow_partial=True)
+    assert np.array_equal(arrays_in(tmp_path / "dense")[STACK].swapaxes(1, 2), values)

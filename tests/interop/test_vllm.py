@@ -19,12 +19,14 @@ from weightcast.transforms.quantization.presets import PRESETS
 
 NOT_BUILT = {
     "qwen4": "vLLM has no class of its own for it, and its fallback on transformers needs the image processor.",
-    "mistral4": "vLLM has no class for it in transformers' layout.",
     "deepseek-v4": "vLLM takes only DeepSeek's quantised release, whose names transformers doesn't save.",
 }
 FAMILIES = [name for name in CATALOGUE if name not in NOT_BUILT]
 # For each family and scheme that --runtime vllm refuses, words that both the error and the manual have.
-LIMITS = {name: {"fp8_deepseek": "scales of fp8_deepseek"} for name in ("glm5-next", "mistral-small3", "ministral3")}
+LIMITS = {
+    name: {"fp8_deepseek": "scales of fp8_deepseek"}
+    for name in ("glm5-next", "mistral-small3", "ministral3", "mistral4")
+}
 LIMITS["gpt-oss"] = {scheme: "only in MXFP4" for scheme in PRESETS if scheme != "mxfp4a16"}
 LIMITS["gpt2"] = dict.fromkeys(PRESETS, "Conv1D")
 # vLLM pools the tokens in its own way.
