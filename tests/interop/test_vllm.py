@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, Mxfp4Config
 import weightcast
 from support import ROOT, contents, sha256
 from support.adapters import config_in
-from support.catalogue import CATALOGUE, loaded, tiny_folder
+from support.catalogue import CATALOGUE, VARIANTS, loaded, tiny_folder
 from support.remedies import attempt, flags_in, follow, refusal, succeed
 from support.tiny_models import tiny_model
 from weightcast.transforms.quantization.presets import PRESETS
@@ -21,7 +21,7 @@ NOT_BUILT = {
     "qwen4": "vLLM has no class of its own for it, and its fallback on transformers needs the image processor.",
     "deepseek-v4": "vLLM takes only DeepSeek's quantised release, whose names transformers doesn't save.",
 }
-FAMILIES = [name for name in CATALOGUE if name not in NOT_BUILT]
+FAMILIES = [name for name in CATALOGUE | VARIANTS if name not in NOT_BUILT]
 # For each family and scheme that --runtime vllm refuses, words that both the error and the manual have.
 LIMITS = {
     name: {"fp8_deepseek": "scales of fp8_deepseek"}

@@ -368,18 +368,35 @@ CATALOGUE = {
     "qwen3-embedding": family(PLAIN, "qwen3", HEADS, tie_word_embeddings=True),
     "qwen3-reranker": family(SCORER, "qwen3", HEADS, num_labels=1, tie_word_embeddings=True),
 }
+# Further model types with the layers of one of those: language models without their tower, and RoBERTa's twins.
+VARIANTS = {
+    f"{name}-text": family(
+        LM,
+        model_type,
+        {key: each for key, each in CATALOGUE[name].fields["text_config"].items() if key != "model_type"},
+    )
+    for name, model_type in {
+        "qwen3.5-moe": "qwen3_5_moe_text",
+        "qwen4-exp": "qwen4_exp_text",
+        "gemma4-e": "gemma4_text",
+        "gemma4-moe": "gemma4_text",
+        "ministral3": "ministral3",
+    }.items()
+}
+VARIANTS |= {name: family(PLAIN, name, ENCODER) for name in ("roberta", "camembert")}
+_ALL = CATALOGUE | VARIANTS
 
 
 @cache
 def tiny_folder(name):
-    recipe = (CATALOGUE[name], transformers.__version__, *map(inspect.getsource, (_random_model, _byte_tokenizer)))
+    recipe = (_ALL[name], transformers.__version__, *map(inspect.getsource, (_random_model, _byte_tokenizer)))
     folder = ROOT / "build" / "tiny-models" / f"{name}-{sha256(repr(recipe).encode())[:8]}"
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            _random_model(CATALOGUE[name]).save_pretrained(staged := Path(scratch, "model"))
+            _random_model(_ALL[name]).save_pretrained(staged := Path(scratch, "model"))
             # transformers saves the name of its own class, which is not always the published one.
-            if classes := CATALOGUE[name].fields.get("architectures"):
+            if classes := _ALL[name].fields.get("architectures"):
                 edit_config(staged, architectures=classes)
             _byte_tokenizer().save_pretrained(staged)
             if not folder.exists():
@@ -389,7 +406,7 @@ def tiny_folder(name):
 
 def loaded(name, folder=None, dtype=torch.float32):
     """The model, or a conversion of it, in transformers, which must find each tensor and use each."""
-    model, loading = getattr(transformers, CATALOGUE[name].auto_class).from_pretrained(
+    model, loading = getattr(transformers, _ALL[name].auto_class).from_pretrained(
         folder or tiny_folder(name), dtype=dtype, attn_implementation="eager", output_loading_info=True
     )
     assert not any(loading.values()), loading
