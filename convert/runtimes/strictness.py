@@ -121,8 +121,8 @@ def judge_unread(
         if own_code or COMPUTING.search(name):
             raise UnsupportedError(
                 f"{fields.describe(name)}, which {loader} would ignore, so it might compute a different model",
-                f"If the model's code reads that field, write it for transformers instead. Only if nothing does, remove it "
-                f"from {CONFIG_NAME}.",
+                f"If the model's code reads that field, write it for transformers instead. Only if nothing does, "
+                f"remove it from {CONFIG_NAME}.",
             )
     if unknown:
         yield warning(

@@ -143,6 +143,10 @@ class Runtime:
         """Whether the tensors have the names of that layout."""
         return False
 
+    def reworked(self, model: Model, config: Config) -> Iterable[str]:
+        """The tensors whose values are not as transformers has them, although their names may be."""
+        return ()
+
     def is_projector(self, index: Index) -> bool:
         return False
 
@@ -185,8 +189,8 @@ def runtime_of(format: str | None) -> Runtime:
 
 
 def runtime_of_model(model: Model) -> Runtime:
-    """As `runtime_of`, but it also tells MLX's safetensors from others, by the mark that mlx-lm gives them."""
-    is_marked = model.index.format == "safetensors" and model.index.metadata.get("format") == "mlx"
+    """As `runtime_of`, but it also tells MLX's files from others, by the mark that mlx-lm gives them."""
+    is_marked = model.index.format not in _RUNTIME_BY_FORMAT and model.index.metadata.get("format") == "mlx"
     return runtime_named("mlx") if is_marked else runtime_of(model.index.format)
 
 

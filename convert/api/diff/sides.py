@@ -16,7 +16,7 @@ from weightcast.formats.dtypes.blocks import BlockType
 from weightcast.formats.ops.passthrough import unreported
 from weightcast.formats.registry import formats
 from weightcast.models import file_names
-from weightcast.models.config import CONFIG_NAME
+from weightcast.models.config import CONFIG_NAME, config_or_empty
 from weightcast.models.model import Model
 from weightcast.models.open import Source
 from weightcast.places import place_at
@@ -31,7 +31,7 @@ from weightcast.transforms.order import TRANSFORMS
 from weightcast.transforms.quantization.quantize import Quantize
 from weightcast.transforms.quantization.schemes import signs_in
 from weightcast.transforms.rename import Rename
-from weightcast.transforms.runtime import LayOut, RestoreLayout, Runtime, RuntimeOption, runtime_of
+from weightcast.transforms.runtime import LayOut, RestoreLayout, Runtime, RuntimeOption, runtime_of, runtime_of_model
 from weightcast.transforms.select import ListMetaTensors
 from weightcast.transforms.side_files import SideFiles
 from weightcast.transforms.ties import possible_ties, recorded_ties
@@ -101,7 +101,7 @@ class Side(Driver):
 def prepare(left: Side, right: Side, conversion: Conversion) -> None:
     keywords = conversion.keywords
     selecting_b = configured((ListMetaTensors, *SELECTING), {"all": keywords["all"]})
-    step = _step_between(left.source, right.source, keywords)
+    step = _step_between(left.source, right.source, keywords) or _step_by_mark(left.source, right.source)
     if not (conversion.is_stated or conversion.dequantizes or step or conversion.changes_files):
         left.apply([RestoreTies(), *conversion.selecting, conversion.rename])
         right.apply([RestoreTies(), *selecting_b])
@@ -109,6 +109,8 @@ def prepare(left: Side, right: Side, conversion: Conversion) -> None:
         return
     output = _output_like(right.source, conversion)
     of_a, of_b = left.runtime, right.runtime
+    if step is LayOut and not output.runtime and (marked := _marked_runtime(right.source)):
+        output = output._replace(runtime=marked.name)
     if not of_b.embeds_side_files:
         # The metadata then has no settings, and B's format may hold values that the stand-in for its Writer refuses.
         keywords = {**keywords, "metadata": None}
@@ -121,11 +123,14 @@ def prepare(left: Side, right: Side, conversion: Conversion) -> None:
         keywords = {**keywords, "dequantize": True}
     kinds = [kind for kind in TRANSFORMS if not (kind in SELECTING or kind.leaves_tensors_alone)]
     left.apply(conversion.selecting)
-    left.convert([kind for kind in kinds if kind is not RestoreLayout or step is RestoreLayout], keywords, output)
+    restores = step is RestoreLayout or (_marked_runtime(left.source) and (step or output.runtime))
+    left.convert([kind for kind in kinds if kind is not RestoreLayout or restores], keywords, output)
     if output.takes_projector:
         left.models = [model for model in left.models if model.is_projector] or left.models
     if step:
-        left.context.note("compared-in-layout", f"Compared under the names and in the layout of {of_b.name}.")
+        left.context.note(
+            "compared-in-layout", f"Compared under the names and in the layout of {output.runtime or of_b.name}."
+        )
     right.apply(selecting_b)
     # Where a conversion ends by quantising, its proof is in the codes and scales themselves.
     if conversion.dequantizes and not (conversion.is_proof and conversion.makes_scales):
@@ -166,6 +171,23 @@ def _step_between(a: Source, b: Source, keywords: Mapping[str, Any]) -> type[Tra
     if is_only_one(of_b, b, a) and (a.is_model_folder or keywords["files_from"]):
         return LayOut
     return RestoreLayout if is_only_one(of_a, a, b) and b.is_model_folder else None
+
+
+def _marked_runtime(source: Source) -> Runtime | None:
+    """The runtime that a model folder is marked for, where its format does not tell."""
+    runtime = runtime_of_model(source.models[0])
+    return runtime if source.is_model_folder and runtime is not runtime_of(source.index.format) else None
+
+
+def _step_by_mark(a: Source, b: Source) -> type[Transform] | None:
+    """As `_step_between`, if only one side has such a mark. Many families look the same in both layouts."""
+    of_a, of_b = _marked_runtime(a), _marked_runtime(b)
+    if (runtime := of_b or of_a) is None or of_a is of_b or not (a.is_model_folder and b.is_model_folder):
+        return None
+    in_a, in_b = ({(each.name, each.shape) for each in side.index.tensors} for side in (a, b))
+    if in_b == in_a or not runtime.takes(str(config_or_empty(a.place.child(CONFIG_NAME)).get("model_type"))):
+        return None
+    return LayOut if of_b else RestoreLayout
 
 
 def _output_like(b: Source, conversion: Conversion) -> Output:

@@ -12,27 +12,30 @@ from weightcast.formats.core.tensor import Tensor, with_role
 from weightcast.models.config import CONFIG_NAME, Config
 from weightcast.models.model import Model
 from weightcast.runtimes import strictness
-from weightcast.runtimes.mlx.layout import is_convolution, is_in_mlx_lm, layout_of, placed_rules
+from weightcast.runtimes.mlx.layout import Placed, is_convolution, is_in_mlx_lm, layout_of, placed_rules
 from weightcast.runtimes.mlx.steps import PICTURE_ROPE_FIELDS
 from weightcast.transforms.base import PlanContext
 
 
-def restored(model: Model, config: Config, context: PlanContext) -> Model:
-    """Tensors that lack mlx-lm's names stay as they are, for the whole-model check to judge."""
-    family = family_of(config)
-    if not (family and is_in_mlx_lm(family)):
-        return model
-    fields, left = Fields(config, family), dict(model.tensors)
+def rules_to_undo(model: Model, config: Config) -> list[Placed]:
+    """As mlx-lm does, this tells by the convolutions whether the norms and multipliers are still transformers'."""
+    if not ((family := family_of(config)) and is_in_mlx_lm(family)):
+        return []
+    fields, stored = Fields(config, family), {**model.tensors, **model.unselected}
     # A damaged config may claim any number of layers, but each real one has a tensor.
-    rules = list(placed_rules(fields, islice(fields.blocks(), len(left) + 2)))
-    stored = {**model.tensors, **model.unselected}
+    rules = list(placed_rules(fields, islice(fields.blocks(), len(stored) + 2)))
     for _, _, (spec, *_), (name, *_) in rules:
-        # As mlx-lm does, tell by the convolutions whether the norms and multipliers are still those of transformers.
         is_telling = is_convolution(spec.role.kind, spec.shape) and spec.shape[-1] > 1
         if is_telling and (name not in stored or stored[name].shape == spec.shape):
-            return model
+            return []
+    return rules
+
+
+def restored(model: Model, config: Config, context: PlanContext) -> Model:
+    """Tensors that lack mlx-lm's names stay as they are, for the whole-model check to judge."""
+    stored, left = model.tensors, dict(model.tensors)
     tensors: dict[str, Tensor] = {}
-    for block, rule, specs, names in rules:
+    for block, rule, specs, names in rules_to_undo(model, config):
         if all(name in left for name in names):
             shapes = zip(names, rule.apply(blanks(specs)), strict=True)
             made = rule.undo([with_shape(left.pop(name), blank.shape, CONFIG_NAME) for name, blank in shapes])
@@ -40,8 +43,9 @@ def restored(model: Model, config: Config, context: PlanContext) -> Model:
                 tensors |= {
                     each.name: each for each in as_published(block.prefix + spec.name, with_role(tensor, spec.role))
                 }
-    if not tensors:
+    if not (tensors and (family := family_of(config))):
         return model
+    fields = Fields(config, family)
     for placed in placed_rules(fields, islice(fields.unused_blocks(), len(stored))):
         left.pop(placed.names[0], None)
     if family.section is not None:

@@ -1,6 +1,6 @@
 """mlx-lm as a runtime. Each direction of its layout is imported only when it is taken."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -78,6 +78,11 @@ class Mlx(Runtime):
 
     def copies_tied_head(self, config: Config) -> bool:
         return (family := family_of(config)) is not None and layout_of(family).needs_head
+
+    def reworked(self, model: Model, config: Config) -> Iterable[str]:
+        from weightcast.runtimes.mlx.from_mlx import rules_to_undo
+
+        return [name for placed in rules_to_undo(model, config) if placed.rule.operations for name in placed.names]
 
     def restore(self, model: Model, context: PlanContext) -> Sequence[Model]:
         if model.has_pinned:

@@ -34,6 +34,7 @@ from weightcast.transforms.adapters.weights import Weights
 from weightcast.transforms.base import Outcome, PlanContext
 from weightcast.transforms.cast import config_beside
 from weightcast.transforms.merge.operands import count_further_names, warn_of_f64, with_changed_config, without_tie
+from weightcast.transforms.runtime import runtime_of_model
 from weightcast.transforms.select import Select
 
 # The squared rounding errors, over the squared update.
@@ -93,6 +94,8 @@ def _merged(weights: Weights, adapter: Adapter, earlier: set[str], context: Plan
     merge_updates(layers, settings, weights)
     ties.part(weights.changed)
     weights.changed |= before_updates
+    if not adapter.trained:
+        _ensure_not_reworked(weights)
     ensure_complete(wholes, ties, settings, weights)
 
     resized = ties.new_size()
@@ -108,6 +111,16 @@ def _merged(weights: Weights, adapter: Adapter, earlier: set[str], context: Plan
         embedding = Embedding(rows, resized, bool(resized or tokens) or name in weights.changed)
         model, config = with_run_files(model, config, adapter, embedding, context)
     return with_changed_config(model, weights.config, config, context), config
+
+
+def _ensure_not_reworked(weights: Weights) -> None:
+    runtime = runtime_of_model(weights.model)
+    if names := weights.changed.intersection(runtime.reworked(weights.model, weights.config)):
+        raise UnsupportedError(
+            f"the adapter is for transformers' values, and the base has this tensor as {runtime.name} needs it",
+            "Convert the base with --runtime transformers, and merge the adapter into the result.",
+            tensor=min(names),
+        )
 
 
 def _config_after(weights: Weights, task_type: str, resized: tuple[int, int] | None) -> Config:
