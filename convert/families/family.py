@@ -71,6 +71,19 @@ class Spec(NamedTuple):
     role: Role
 
 
+class Folding(NamedTuple):
+    """What `folds.py` must be told of a layer, to find where scales can move without changing the model's function."""
+
+    # Each norm whose output goes into matrices and nowhere else, with all the modules that read it.
+    norms: Mapping[str, Sequence[str]] = {}
+    # What such a norm adds to its weights.
+    norm_offset: float = 0.0
+    # Whether attention's values reach its last matrix with no norm or activation on the way, and in this layer only.
+    has_plain_values: bool = True
+    # The modules whose matrices must not be scaled, such as those with a clamp or with their inputs first.
+    untouched: tuple[str, ...] = ()
+
+
 class Family(NamedTuple):
     """One model type of transformers."""
 
@@ -118,6 +131,8 @@ class Family(NamedTuple):
     tasks: Sequence[str] = ()
     # A class in `auto_map` that computes what transformers' own does.
     adopted_code: str | None = None
+    # Without this, --tune folds nothing.
+    folding: Folding | None = None
     # One record for each runtime that lays the model out differently, such as llama.cpp's `Architecture`.
     layouts: Sequence[object] = ()
 

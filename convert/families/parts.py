@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from weightcast.families.family import COMPUTED, EXPERT, Family, Fields, Spec
+from weightcast.families.family import COMPUTED, EXPERT, Family, Fields, Folding, Spec
 from weightcast.families.roles import Kind, Role
 from weightcast.families.rules import Regroup, Rule, Split
 
@@ -87,6 +87,11 @@ def paired_rows(config: Fields, module: str = "self_attn") -> Iterator[Rule]:
     """transformers rotates each row of a head with the row half a head further on, and llama.cpp with the next row."""
     for name in ("q_proj.weight", "k_proj.weight", "q_proj.bias", "k_proj.bias"):
         yield Rule(f"{module}.{name}", operations=[Regroup(0, 2, config.count("head_dim") // 2)])
+
+
+def folding(attention: Sequence[str] = ("self_attn",), network: Sequence[str] = ("mlp",)) -> Folding:
+    """For a layer in which the two norms of `frame` come before these modules."""
+    return Folding({"input_layernorm": attention, "post_attention_layernorm": network})
 
 
 # What Llama and its descendants have in common. A family is this with its own fields replaced.

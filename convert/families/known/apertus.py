@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from weightcast.families import parts
-from weightcast.families.family import Fields, Spec
+from weightcast.families.family import Fields, Folding, Spec
 from weightcast.families.roles import Kind, Role
 from weightcast.families.rules import Reshape, Rule
 from weightcast.formats.dtypes.dtype import DType
@@ -53,6 +53,7 @@ FAMILIES = (
         | {"max_position_embeddings": 65536, "rms_norm_eps": 1e-5, "rope_theta": 12e6},
         fallbacks={**parts.DECODER.fallbacks}
         | {"rope_parameters": lambda config: {} if "rope_scaling" in config.config else _USUAL_ROPE},
+        folding=Folding({"attention_layernorm": ["self_attn"], "feedforward_layernorm": ["mlp"]}),
         layouts=[
             Architecture(
                 "apertus",

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from weightcast.families import parts
-from weightcast.families.family import Fields, Spec
+from weightcast.families.family import Fields, Folding, Spec
 from weightcast.runtimes.llama_cpp.keys import SILU, Architecture
 from weightcast.runtimes.llama_cpp.settings.attention import HeadsFillWidth, SlidingLayers
 from weightcast.runtimes.llama_cpp.settings.rope import Rope
@@ -39,6 +39,7 @@ FAMILIES = (
         defaults={"vocab_size": 256000, "hidden_size": 8192, "intermediate_size": 22528, "num_hidden_layers": 40}
         | {"num_attention_heads": 64, "max_position_embeddings": 8192, "sliding_window": 4096, "rope_theta": 1e4}
         | {"layer_norm_eps": 1e-5, "logit_scale": 0.0625, "tie_word_embeddings": True},
+        folding=Folding({"input_layernorm": ["self_attn", "mlp"]}),
         layouts=[_ARCHITECTURE, MlxLayout(_MLX_STEPS, reads={"attention_bias": False})],
     ),
 )

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from weightcast.families import parts
-from weightcast.families.family import Fields, Spec
+from weightcast.families.family import Fields, Folding, Spec
 from weightcast.families.known.common import mamba2
 from weightcast.families.rules import Inverse, Multiply, On, Rule, Split
 from weightcast.families.settings import is_positive_real
@@ -138,6 +138,7 @@ FAMILIES = (
         | {"mamba_d_ssm": 1024, "mamba_norm_before_gate": True},
         fallbacks={**parts.DECODER.fallbacks, "mamba_d_ssm": mamba2.expanded_width},
         spellings={r"^(?=(embed_tokens|layers|final_layernorm)\.)": "model."},
+        folding=Folding({"input_layernorm": ["self_attn", "mamba"], "pre_ff_layernorm": ["feed_forward"]}),
         layouts=[_ARCHITECTURE, _MLX],
     ),
 )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from math import isqrt
 
 from weightcast.families import parts
-from weightcast.families.family import Fields, Spec
+from weightcast.families.family import Fields, Folding, Spec
 from weightcast.families.known.common.siglip import SIGLIP, SIGLIP_LAYOUT, encoder_ends, patches_per_side
 from weightcast.families.known.common.wrappers import LLAVA_SPELLINGS, LLAVA_TOWER
 from weightcast.families.roles import Kind, Role
@@ -121,12 +121,14 @@ _MLX_GEMMA3 = MlxLayout(
 DEFAULTS = {**parts.DECODER.defaults, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26}
 DEFAULTS |= {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256}
 DEFAULTS |= {"hidden_activation": "gelu_pytorch_tanh", "sliding_window": 4096, "tie_word_embeddings": True}
+_FOLDING = Folding({"input_layernorm": ["self_attn"], "pre_feedforward_layernorm": ["mlp"]}, norm_offset=1.0)
 _TEXT = parts.DECODER._replace(
     model_type="gemma3_text",
     model_class="Gemma3ForCausalLM",
     layer=_layer,
     defaults=DEFAULTS
     | {"max_position_embeddings": 131072, "vocab_size": 262208, "rope_theta": 1e6, "rope_local_base_freq": 1e4},
+    folding=_FOLDING,
     layouts=[_GEMMA3._replace(suits=lambda config: not config.get(_BOTH_WAYS)), _EMBEDDER, _MLX_GEMMA3],
 )
 
@@ -136,6 +138,7 @@ FAMILIES = (
         model_class="Gemma2ForCausalLM",
         layer=_layer,
         defaults=DEFAULTS | {"max_position_embeddings": 8192, "vocab_size": 256000, _CAPS[0]: 30.0, _CAPS[1]: 50.0},
+        folding=_FOLDING,
         layouts=[_GEMMA2, _MLX_GEMMA2],
     ),
     _TEXT,

@@ -6,7 +6,7 @@ from typing import Any
 
 from weightcast.families import parts
 from weightcast.families.attention import SLIDING, pattern
-from weightcast.families.family import Fields, Spec
+from weightcast.families.family import Fields, Folding, Spec
 from weightcast.families.known import gemma, gemma4
 from weightcast.families.known.gemma4 import CAP, INPUT_SIZE, SHARED, WIDTH_KEY
 from weightcast.families.roles import Kind, Role
@@ -175,6 +175,8 @@ _TEXT = gemma4.TEXT._replace(
     | {"intermediate_size": 16384, "num_hidden_layers": 35, "num_key_value_heads": 2}
     | {"max_position_embeddings": 32768, "rope_theta": 1e6, "rope_local_base_freq": 1e4},
     fallbacks={},
+    # The output of the first norm also goes into the residual stream.
+    folding=Folding({"pre_feedforward_layernorm": ["mlp"]}, has_plain_values=False),
     layouts=[_ARCHITECTURE, _MLX],
 )
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from weightcast.families import parts
 from weightcast.families.attention import FULL, SLIDING
-from weightcast.families.family import EXPERT, Family, Fields, Spec
+from weightcast.families.family import EXPERT, Family, Fields, Folding, Spec
 from weightcast.families.known import gemma
 from weightcast.families.known.common import gemma4_towers
 from weightcast.families.roles import Kind, Role
@@ -341,6 +341,15 @@ TEXT = parts.DECODER._replace(
     spellings={r"^(model\.)?language_model\.(model\.)?(?!lm_head)": "model.", r"^language_model\.": ""}
     | {r"^(?=(embed_tokens|layers|norm|per_layer_|altup_))": "model.", r"\.moe\.experts\.": ".experts."},
     ignored={**parts.DECODER.ignored, gemma4_towers.VISION_MODULES: VISION, gemma4_towers.AUDIO_MODULES: AUDIO},
+    # The values have a norm, and later layers may share them.
+    folding=Folding(
+        {
+            "input_layernorm": ["self_attn"],
+            "pre_feedforward_layernorm": ["mlp"],
+            "pre_feedforward_layernorm_2": ["experts"],
+        },
+        has_plain_values=False,
+    ),
     layouts=[_ARCHITECTURE, _MLX],
 )
 _UNIFIED = TEXT._replace(

@@ -147,6 +147,7 @@ FAMILIES = (
         layer=_dense_layer,
         defaults={**parts.DECODER.defaults, **_SIZES, "intermediate_size": 13696, "num_hidden_layers": 40}
         | {"num_key_value_heads": 2, "head_dim": 128, "rms_norm_eps": 1.5625e-07, "attention_bias": True},
+        folding=parts.folding(),
         layouts=[
             Architecture(
                 "glm4",

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from weightcast.families import parts
-from weightcast.families.family import COMPUTED, Family, Fields, Spec
+from weightcast.families.family import COMPUTED, Family, Fields, Folding, Spec
 from weightcast.families.roles import Kind, Role
 from weightcast.families.rules import Rule, Swap
 from weightcast.runtimes.llama_cpp.keys import Architecture
@@ -71,6 +71,7 @@ FAMILIES = (
         layers_field="n_layer",
         spellings={r"^(?=(wte|wpe|h|ln_f)\.)": "transformer."},
         ignored={r"\.attn\.(bias|masked_bias)$": COMPUTED},
+        folding=Folding({"ln_1": ["attn"], "ln_2": ["mlp"]}),
         layouts=[_ARCHITECTURE, _MLX],
     ),
 )

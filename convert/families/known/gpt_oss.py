@@ -85,6 +85,7 @@ FAMILIES = (
         | {"max_position_embeddings": 131072, "sliding_window": 128, "rope_theta": 150000.0},
         fallbacks={**parts.DECODER.fallbacks, "rope_parameters": lambda config: _YARN},
         publishes_mxfp4=True,
+        folding=parts.folding()._replace(untouched=("mlp.experts.",)),
         layouts=[
             Architecture(
                 "gpt-oss",

@@ -244,6 +244,7 @@ _DENSE = parts.DECODER._replace(
     layer=_dense_layer,
     defaults={**parts.DECODER.defaults, "vocab_size": 32000, "intermediate_size": 11008}
     | {"max_position_embeddings": 2048, **dict.fromkeys(_MULTIPLIERS.values(), 1.0)},
+    folding=parts.folding(["self_attn", "mamba"], ["mlp", _MOE, _SHARED]),
     layouts=[
         _ARCHITECTURE._replace(
             switches=_ATTENTION_BIAS | {"mlp_bias": [f"ffn_{name}.bias" for name in ("gate", "up", "down")]}

@@ -169,6 +169,8 @@ FAMILIES = (
         published_spellings=_SPELLINGS,
         in_memory=_in_memory,
         adopted_code="modeling_kimi.KimiLinearForCausalLM",
+        # In its linear attention, the values pass through an activation.
+        folding=parts.folding(network=["mlp", _MOE])._replace(has_plain_values=False),
         layouts=[_ARCHITECTURE, _MLX],
     ),
 )

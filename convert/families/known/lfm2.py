@@ -5,7 +5,7 @@ from typing import Any
 
 from weightcast.families import parts
 from weightcast.families.attention import FULL, listed_kind
-from weightcast.families.family import EXPERT, Fields, Spec
+from weightcast.families.family import EXPERT, Fields, Folding, Spec
 from weightcast.families.known.common import routing
 from weightcast.families.roles import Kind, Role
 from weightcast.families.rules import Inverse, Multiply, Rule, Unflatten
@@ -195,6 +195,7 @@ DENSE = parts.DECODER._replace(
     aliases={"tie_embedding": "tie_word_embeddings"},
     spellings={r"^(?=(embed_tokens|layers|embedding_norm)\.)": "model."},
     adopted_code="modeling_lfm2.LFM2ForCausalLM",
+    folding=Folding({"operator_norm": ["self_attn", "conv"], "ffn_norm": ["feed_forward"]}),
     layouts=[ARCHITECTURE, _MLX],
 )
 _WITH_EXPERTS = DENSE._replace(

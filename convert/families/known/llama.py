@@ -69,6 +69,7 @@ FAMILIES = (
         model_class="LlamaForCausalLM",
         layer=llama_layer,
         defaults=_DEFAULTS | {"intermediate_size": 11008, "max_position_embeddings": 2048},
+        folding=parts.folding(),
         layouts=[_ARCHITECTURE._replace(switches=_BIASES), _MLX._replace(reads=BIASES)],
     ),
     # Without a sliding window it computes what Llama does, and comes back from GGUF as that.
@@ -76,6 +77,7 @@ FAMILIES = (
         model_type="mistral",
         model_class="MistralForCausalLM",
         defaults=_MISTRAL_DEFAULTS | {"sliding_window": 4096},
+        folding=parts.folding(),
         layouts=[
             _ARCHITECTURE._replace(steps=[_UnevenWidth(), *_ARCHITECTURE.steps]),
             _MLX._replace(assumed={**NO_BIAS, "mlp_bias": [False, None]}),
@@ -90,6 +92,7 @@ FAMILIES = (
         aliases=parts.EXPERT_ALIASES,
         spellings={**parts.DECODER.spellings, r"\.mlp\.gate\.": ".block_sparse_moe.gate."},
         in_memory=lambda config: parts.stacked_experts(config.count("intermediate_size"), *_MIXTRAL_EXPERTS),
+        folding=parts.folding(network=["block_sparse_moe"]),
         layouts=[
             _ARCHITECTURE._replace(counts=USUAL_COUNTS | EXPERT_COUNTS),
             MlxLayout([MlxRope(types=()), MlxWindow(), heads_fill_width]),

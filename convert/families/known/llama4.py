@@ -162,6 +162,7 @@ _TEXT = parts.DECODER._replace(
     | {"attn_temperature_tuning": True, "floor_scale": _CHUNK, "attn_scale": _TEMPERATURE},
     in_memory=_single_experts,
     publishes_stacks=True,
+    folding=parts.folding(network=["feed_forward"])._replace(untouched=("feed_forward.experts.",)),
     layouts=[
         Architecture(
             "llama4",

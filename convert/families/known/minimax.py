@@ -77,6 +77,7 @@ FAMILIES = (
         spellings={**parts.DECODER.spellings, r"\.mlp\.(?=gate\.|e_score_)": ".block_sparse_moe."},
         in_memory=lambda config: parts.stacked_experts(config.count("intermediate_size"), *_EXPERTS),
         adopted_code="modeling_minimax_m2.MiniMaxM2ForCausalLM",
+        folding=parts.folding(network=["block_sparse_moe"]),
         layouts=[
             Architecture(
                 "minimax-m2",

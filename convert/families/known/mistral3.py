@@ -147,6 +147,7 @@ FAMILIES = (
         defaults={**llama.MISTRAL.defaults, "vocab_size": 131072, "num_hidden_layers": 34, "head_dim": 128}
         | {"max_position_embeddings": 262144, "rms_norm_eps": 1e-5, "sliding_window": None},
         fallbacks={**parts.DECODER.fallbacks, "rope_parameters": lambda config: _USUAL_ROPE},
+        folding=parts.folding(),
         layouts=[
             Architecture(
                 "mistral3",

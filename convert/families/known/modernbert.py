@@ -5,7 +5,7 @@ from typing import Any
 
 from weightcast.families import parts
 from weightcast.families.attention import FULL, pattern
-from weightcast.families.family import COMPUTED, Family, Fields, Spec
+from weightcast.families.family import COMPUTED, Family, Fields, Folding, Spec
 from weightcast.families.roles import Kind
 from weightcast.formats.common import limits
 from weightcast.formats.gguf.metadata import U32
@@ -140,6 +140,7 @@ FAMILIES = (
         spellings={r"^(?=(embeddings|layers|final_norm)\.)": "model."},
         ignored={r"\.rotary_emb\.\w*inv_freq$": COMPUTED},
         tasks=parts.ENCODER_TASKS,
+        folding=Folding({"attn_norm": ["attn"], "mlp_norm": ["mlp"]}),
         layouts=[_ARCHITECTURE],
     ),
 )

@@ -5,7 +5,7 @@ from typing import Any
 
 from weightcast.families import parts
 from weightcast.families.attention import FULL, LINEAR, listed_kind
-from weightcast.families.family import EXPERT, SPECULATIVE, Fields, Spec
+from weightcast.families.family import EXPERT, SPECULATIVE, Fields, Folding, Spec
 from weightcast.families.known.common import mamba2, routing
 from weightcast.families.roles import Kind, Role
 from weightcast.families.rules import Rule
@@ -247,6 +247,7 @@ FAMILIES = (
             Rule(f"mixer.experts.{name}_proj", f"mixer.experts.{EXPERT}.{name}_proj.weight") for name in ("up", "down")
         ],
         adopted_code="modeling_nemotron_h.NemotronHForCausalLM",
+        folding=Folding({"norm": ["mixer"]}),
         layouts=[_ARCHITECTURE, _WITH_EXPERTS, _MLX],
     ),
 )

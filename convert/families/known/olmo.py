@@ -6,7 +6,7 @@ from typing import Any
 
 from weightcast.families import parts
 from weightcast.families.attention import FULL
-from weightcast.families.family import Fields, Spec
+from weightcast.families.family import Fields, Folding, Spec
 from weightcast.runtimes.llama_cpp.keys import SILU, Architecture, Description, Keys, computes_otherwise
 from weightcast.runtimes.llama_cpp.settings.attention import WINDOW_KEY, HeadsFillWidth, SlidingLayers
 from weightcast.runtimes.llama_cpp.settings.rope import Rope
@@ -71,6 +71,8 @@ _OLMO2 = parts.DECODER._replace(
     layer=_layer,
     defaults={**parts.DECODER.defaults, "vocab_size": 50304, "intermediate_size": 11008}
     | {"max_position_embeddings": 2048, "rms_norm_eps": 1e-5},
+    # Its norms come after its modules.
+    folding=Folding(),
     layouts=[_ARCHITECTURE, _MLX],
 )
 _OLMO3_STEPS = _RopeOfFullLayers(_SCALINGS), SlidingLayers(4), HeadsFillWidth()

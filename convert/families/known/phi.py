@@ -31,6 +31,7 @@ FAMILIES = (
         | {"max_position_embeddings": 4096, "original_max_position_embeddings": 4096}
         | {"hidden_act": "silu", "rms_norm_eps": 1e-5},
         adopted_code="modeling_phi3.Phi3ForCausalLM",
+        folding=parts.folding(),
         layouts=[
             Architecture(
                 "phi3",

@@ -57,6 +57,7 @@ QWEN2 = parts.DECODER._replace(
     layer=_qwen2_layer,
     defaults=_DEFAULTS | {"max_window_layers": 28},
     # Its queries, keys and values always have a bias.
+    folding=parts.folding(),
     layouts=[
         Architecture(
             "qwen2", [*_STEPS, WINDOW, HeadsFillWidth()], unused=["attention_bias", "qkv_bias"], causal=[True, False]
@@ -69,6 +70,7 @@ QWEN3 = parts.DECODER._replace(
     model_class="Qwen3ForCausalLM",
     layer=_qwen3_layer,
     defaults=_DEFAULTS | {"head_dim": 128, "max_window_layers": 28},
+    folding=parts.folding(),
     layouts=[
         Architecture("qwen3", [*_STEPS, WINDOW], causal=[True, False], readout=_READOUT),
         MlxLayout(_MLX_STEPS, assumed=NO_BIAS, wrappers={"qwen3_vl": "qwen3"}),
@@ -84,6 +86,7 @@ QWEN3_MOE = parts.DECODER._replace(
     | {"decoder_sparse_step": 1, "norm_topk_prob": False},
     aliases=parts.EXPERT_ALIASES,
     in_memory=parts.stacks_of_experts,
+    folding=parts.folding(),
     layouts=[
         Architecture(
             "qwen3moe",

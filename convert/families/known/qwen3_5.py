@@ -202,6 +202,7 @@ _DENSE = parts.DECODER._replace(
     spellings={**parts.DECODER.spellings, **SPELLINGS},
     # transformers also loads a whole checkpoint as a text model.
     ignored={**parts.DECODER.ignored, r"^mtp\.": SPECULATIVE, TOWER_NAMES: VISION},
+    folding=parts.folding(["self_attn", "linear_attn"])._replace(norm_offset=1.0),
     layouts=[_ARCHITECTURE, MLX],
 )
 MOE = _DENSE._replace(

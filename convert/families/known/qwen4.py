@@ -232,6 +232,7 @@ _EXPERIMENTAL = qwen3_5.MOE._replace(
     fallbacks={**qwen3_5.MOE.fallbacks, "ple_embed_dim": lambda config: config.count("hidden_size")},
     spellings={**qwen3_5.MOE.spellings, r"^(?=hyper_connection_mixer\.)": "model."},
     in_memory=_in_memory,
+    folding=None,
     layouts=[
         _QWEN3_5._replace(
             name="qwen4exp",

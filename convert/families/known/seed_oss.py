@@ -27,6 +27,7 @@ FAMILIES = (
         defaults={**parts.DECODER.defaults, "vocab_size": 155136, "intermediate_size": 27648, "num_hidden_layers": 64}
         | {"num_attention_heads": 80, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 524288}
         | {"attention_bias": True},
+        folding=parts.folding(),
         layouts=[
             Architecture(
                 "seed_oss",

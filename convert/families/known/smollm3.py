@@ -48,6 +48,7 @@ FAMILIES = (
         defaults={**parts.DECODER.defaults, "vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 11008}
         | {"num_hidden_layers": 36, "num_attention_heads": 16, "num_key_value_heads": 4, "rope_theta": 2e6}
         | {"max_position_embeddings": 32768, "tie_word_embeddings": True, _INTERVAL: _USUAL_INTERVAL},
+        folding=parts.folding(),
         layouts=[
             Architecture(
                 "smollm3",

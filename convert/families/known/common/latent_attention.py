@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from weightcast.families import parts
 from weightcast.families.attention import yarn_attention
-from weightcast.families.family import Fields, Spec
+from weightcast.families.family import Fields, Folding, Spec
 from weightcast.families.known.common import routing
 from weightcast.families.known.common.epsilon import LARGEST_EPSILON, ensure_small_epsilon
 from weightcast.families.roles import Kind, Role
@@ -193,6 +193,9 @@ DECODER = routing.DECODER._replace(
     layer=layer,
     defaults={**routing.DECODER.defaults, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "rope_interleave": True},
     fallbacks={"head_dim": lambda config: config.count("qk_rope_head_dim")},
+    folding=Folding(
+        {**parts.folding().norms, "self_attn.q_a_layernorm": ["self_attn.q_b_proj", "self_attn.indexer.wq_b"]}
+    ),
 )
 
 _INDEXER_NAMES = {"wq_b": "attn_q_b", "wk": "attn_k", "weights_proj": "proj", "k_norm": "k_norm"}

@@ -48,6 +48,7 @@ DECODER = parts.DECODER._replace(
     aliases={"num_local_experts": "n_routed_experts", "num_mtp_layers": "num_nextn_predict_layers"},
     speculative_mark="eh_proj.weight",
     in_memory=parts.stacks_of_experts,
+    folding=parts.folding(),
 )
 
 
