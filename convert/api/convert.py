@@ -44,6 +44,7 @@ def convert(
     adapter: Paths = None,
     quantize: SchemeName | None = None,
     group_size: int | None = None,
+    fit: int | str | None = None,
     runtime: str | None = None,
     key: str | None = None,
     all: bool = False,

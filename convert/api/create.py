@@ -47,7 +47,7 @@ from weightcast.transforms.wrappers import WarnOfWrappers
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-_TYPE_OPTIONS = ("dtype", "cast", "dequantize", "quantize")
+_TYPE_OPTIONS = ("dtype", "cast", "dequantize", "quantize", "fit")
 # With these, nothing can be written until there is a plan.
 _PLANNED_OPTIONS = (*_TYPE_OPTIONS, "runtime", "files_from", "verify")
 
@@ -255,6 +255,7 @@ def create(
     dequantize: bool = False,
     quantize: SchemeName | None = None,
     group_size: int | None = None,
+    fit: int | str | None = None,
     runtime: str | None = None,
     to: FormatName | None = None,
     compress: CompressionName | None = None,

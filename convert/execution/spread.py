@@ -12,9 +12,11 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from weightcast import __version__
+from weightcast.common.options import from_keywords
 from weightcast.engine.pipeline import Pipeline
 from weightcast.execution.shard_task import ShardResult, ShardTask, file_digest, input_versions, write_shard
 from weightcast.execution.write_file import FileResult, storages_of
@@ -27,6 +29,7 @@ from weightcast.places import is_url
 from weightcast.places.base import Nowhere, StagedFolder
 from weightcast.planning.plan import Plan, convert_options
 from weightcast.planning.weights import WeightsFile
+from weightcast.transforms.sizing import FitOption
 from weightcast.workers.processes import WorkerDiedError
 from weightcast.workers.tasks import RunningTasks, tasks_on
 
@@ -61,6 +64,9 @@ class Spreading:
     def start(self, plan: Plan, folder: StagedFolder, pipeline: Pipeline) -> Iterator["Shards"]:
         """Leaving the block stops the tasks that still run, and waits for them."""
         keywords = self.keywords | {"scheduler": None}
+        if budget := from_keywords(FitOption, keywords).fit:
+            [choice] = (each.fields["types"] for each in plan.remarks.records if each.code == "fitted")
+            keywords["fit"] = replace(budget, types=choice)
         for name, option in convert_options().items():
             if option.kind.is_path and (given := keywords[name]) is not None:
                 keywords[name] = list(map(_absolute, given)) if isinstance(given, list) else _absolute(given)

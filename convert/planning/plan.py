@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from weightcast.common.arguments import DestinationLike, SourceLike
@@ -18,9 +19,9 @@ from weightcast.models.open import Source, SumsOption, VariantOption
 from weightcast.places import place_at
 from weightcast.places.base import Guard, Place
 from weightcast.planning.destination import DEFAULT_SHARD_BYTES, Destination, OutputOptions
-from weightcast.planning.files import Content, OutputGuard, lay_out, numbered_parts, projector_files
+from weightcast.planning.files import Content, OutputGuard, lay_out, least_size, numbered_parts, projector_files
 from weightcast.planning.weights import plan_weights
-from weightcast.transforms.base import Output, PlanContext, Remarks, Transform
+from weightcast.transforms.base import Output, PlanContext, Rehearsal, Remarks, Transform
 from weightcast.transforms.dequantize import Dequantize
 from weightcast.transforms.driver import Driver, configured
 from weightcast.transforms.merge import Merge
@@ -127,10 +128,10 @@ def plan(options: Options) -> Iterator[Plan]:
             takes_projector=not options.destination.place.is_stream,
             runtime=options.runtime,
         )
+        context.rehearsal = Rehearsal(partial(_rehearsed_size, options, is_folder), options.tuning)
         ensure_apart(options.destination.place, source, is_folder)
         models = _transformed(options, driver, is_folder)
-        if models[-1].is_projector and not is_folder:
-            options = options._replace(destination=options.destination.with_projector())
+        options = _for_any_projector(options, models, is_folder)
         _ensure_inputs_apart(options.destination.place, context, is_folder)
         if native.is_missed():
             _note_missing_kernels(models, context)
@@ -156,6 +157,24 @@ def _transformed(options: Options, driver: Driver, is_folder: bool) -> Sequence[
         )
         raise UnsupportedError("there are no tensors to convert", remedy)
     return models
+
+
+def _for_any_projector(options: Options, models: Sequence[Model], is_folder: bool) -> Options:
+    is_beside = models[-1].is_projector and not is_folder
+    return options._replace(destination=options.destination.with_projector()) if is_beside else options
+
+
+def _rehearsed_size(options: Options, is_folder: bool, models: Sequence[Model], trial: PlanContext) -> int:
+    """`models` stand for the result of the transform that is running."""
+    running, *later = options.transforms[len(trial.applied) :]
+    trial.applied.append(running)
+    for transform in later:
+        models = transform.apply_to_all(models, trial)
+        trial.applied.append(transform)
+    options = _for_any_projector(options, models, is_folder)
+    files, _ = _files(options, models, trial, is_folder)
+    sums = _sums(options, files, is_folder)
+    return sum(least_size(content) or 0 for content in files.values()) + (sums.size if sums else 0)
 
 
 def _files(
@@ -246,5 +265,5 @@ def _computes_much(transform: Transform) -> bool:
     return bool(
         (isinstance(transform, Merge) and (transform.adapter or transform.average))
         or (isinstance(transform, Dequantize) and transform.dequantize)
-        or (isinstance(transform, Quantize) and transform.quantize)
+        or (isinstance(transform, Quantize) and (transform.quantize or transform.fit))
     )

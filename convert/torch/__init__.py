@@ -132,6 +132,7 @@ def save_file(
     dequantize: bool = False,
     quantize: SchemeName | None = None,
     group_size: int | None = None,
+    fit: int | str | None = None,
     runtime: str | None = None,
     key: str | None = None,
     all: bool = False,

@@ -5,13 +5,15 @@ data: it only builds values that say how the data will be computed. Every transf
 whose options are not given returns the Model as it is.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, TypeVar
 
 from weightcast.common.arguments import PathLike
 from weightcast.common.globs import Globs, PatternCount, unmatched_warnings
 from weightcast.common.options import TEXTS, choice, from_keywords, option
+from weightcast.engine.pipeline import Tuning
 from weightcast.formats.common.remarks import Code, Remark, note, warning
 from weightcast.formats.common.wording import counted, listed
 from weightcast.formats.core.tensor import Tensor, origins_of
@@ -40,6 +42,15 @@ class Output(NamedTuple):
     takes_projector: bool = False
     # The name that was given to --runtime.
     runtime: str | None = None
+
+
+class Rehearsal(NamedTuple):
+    """What a conversion lends to a transform that has to try out its choices."""
+
+    # The bytes of all files that would be written, if the transform returned these Models. It takes a trial context.
+    size_of: Callable[[Sequence[Model], "PlanContext"], int]
+    # For reading samples.
+    tuning: Tuning
 
 
 class Remarks:
@@ -108,6 +119,8 @@ class PlanContext:
         self.delivers = delivers
         # None where nothing is written, as for `open` and `inspect`.
         self.output: Output | None = None
+        # Only a conversion has one.
+        self.rehearsal: Rehearsal | None = None
         self.remarks = Remarks()
         self.opened: list[Source] = [source]
         # Each further input, with its version from before it was read.
@@ -118,6 +131,12 @@ class PlanContext:
     def earlier(self, kind: type[_Step]) -> _Step:
         """The transform of this kind that has run, with its options. One that has not run has its defaults."""
         return next((each for each in self.applied if isinstance(each, kind)), None) or from_keywords(kind, {})
+
+    def for_trial(self) -> "PlanContext":
+        """A copy in which steps can run without leaving a trace in the report."""
+        trial = copy(self)
+        trial.remarks, trial.applied, trial.other_inputs = Remarks(), list(self.applied), list(self.other_inputs)
+        return trial
 
     def open(self, path: PathLike, variant: str | None = None) -> Source:
         """Open further weights, such as an adapter.

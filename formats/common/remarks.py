@@ -56,6 +56,7 @@ Code = Literal[
     "files-from-unused",
     "files-left-out",
     "files-without-sums",
+    "fitted",
     "flushed",
     "frozen-not-saved",
     "gguf-bare-tensors",

@@ -101,6 +101,7 @@ def diff(
     adapter: Paths = None,
     quantize: SchemeName | None = None,
     group_size: int | None = None,
+    fit: int | str | None = None,
     runtime: str | None = None,
     files_from: PathLike | None = None,
     exclude_files: Patterns = None,

@@ -78,26 +78,15 @@ class Mix(Scheme):
 
     def _with_types_chosen(self, model: Model, keep: Globs) -> Model:
         ensure_dense(model)
-        if architecture_of(model) and architecture_of(model) not in architectures():
-            raise UnsupportedError(
-                f"it is not known which tensors of the architecture {quoted(architecture_of(model))} may be quantised",
-                f"The known ones are {', '.join(architectures())}. Use llama-quantize, or choose the tensors yourself "
-                "with --cast GLOB=TYPE in place of --quantize.",
-            )
-        sizes = _Sizes(model)
-        chosen: dict[str, DType | BlockType] = {
-            name: DType.F32 if is_vector(tensor) else self._type_of(name, sizes)
-            for name, tensor in model.tensors.items()
-            if tensor.dtype in CASTABLE and not tensor.marks.final_type and not is_kept(tensor, keep)
-            if not any(part in name for part in sizes.unquantized)
+        tensors, sizes = open_to_a_mix(model, keep, "--quantize"), _Sizes(model)
+        chosen: dict[str, Kind] = {
+            name: DType.F32 if is_vector(tensor) else self._type_of(name, sizes) for name, tensor in tensors.items()
         }
         if not any(isinstance(kind, BlockType) for kind in chosen.values()):
             cause = f"{self.name} would quantise nothing: no float matrix is left that --keep and --cast don't match"
             raise UnsupportedError(cause, "Leave out --quantize, or keep fewer tensors.")
-        # llama-quantize records its importance matrix, which has no part in the new blocks.
-        metadata = {key: value for key, value in model.metadata.items() if not str(key).startswith("quantize.imatrix.")}
-        metadata[FILE_TYPE_KEY] = U32(FILE_TYPES[self.name])
-        return replace(model, metadata=metadata).with_marks("final_type", chosen)
+        model = with_mix(model, chosen)
+        return replace(model, metadata={**model.metadata, FILE_TYPE_KEY: U32(FILE_TYPES[self.name])})
 
     def _type_of(self, name: str, sizes: "_Sizes") -> BlockType:
         if self.base in (Q8_0, MXFP4):
@@ -144,6 +133,29 @@ class Mix(Scheme):
         return _WIDER_OUTPUTS.get(self.title, self.base)
 
 
+def open_to_a_mix(model: Model, keep: Globs, flag: str) -> dict[str, Tensor]:
+    """The float tensors whose type neither llama.cpp nor the user has settled."""
+    if architecture_of(model) and architecture_of(model) not in architectures():
+        raise UnsupportedError(
+            f"it is not known which tensors of the architecture {quoted(architecture_of(model))} may be quantised",
+            f"The known ones are {', '.join(architectures())}. Use llama-quantize, or choose the tensors yourself "
+            f"with --cast GLOB=TYPE in place of {flag}.",
+        )
+    unquantized = {part for family in families_run_as(architecture_of(model)) for part in layout_of(family).unquantized}
+    return {
+        name: tensor
+        for name, tensor in model.tensors.items()
+        if tensor.dtype in CASTABLE and not tensor.marks.final_type and not is_kept(tensor, keep)
+        if not any(part in name for part in unquantized)
+    }
+
+
+def with_mix(model: Model, types: Mapping[str, Kind]) -> Model:
+    # llama-quantize records its importance matrix, which has no part in the new blocks.
+    metadata = {key: value for key, value in model.metadata.items() if not str(key).startswith("quantize.imatrix.")}
+    return replace(model, metadata=metadata).with_marks("final_type", types)
+
+
 def _is_favoured(layer: int, layers: int) -> bool:
     """The first and the last eighth of the layers, and every third between them."""
     return layer < layers // 8 or layer >= 7 * layers // 8 or (layer - layers // 8) % 3 == 2
@@ -169,8 +181,6 @@ class _Sizes:
         self.has_eight_experts = key("expert_count") == 8
         # Where the embedding serves as the head, llama.cpp gives the layers' own embedding as many bits.
         self.heads = (HEAD,) if HEAD in model.tensors else (EMBEDDING, f"per_layer_{EMBEDDING}")
-        families = families_run_as(architecture_of(model))
-        self.unquantized = {part for family in families for part in layout_of(family).unquantized}
         has_grouped_heads = key("attention.head_count_kv") not in (0, key("attention.head_count"))
         is_grouped_llama = architecture_of(model) == "llama" and has_grouped_heads and not self.has_eight_experts
         # llama.cpp tells these by their depth. Their values are so small a part that more bits cost little.

@@ -34,6 +34,7 @@ from weightcast.transforms.side_files import SideFiles
 if TYPE_CHECKING:
     from weightcast.models.tokenizers.vocabularies import Tokens
     from weightcast.transforms.quantization.scheme import Scheme
+    from weightcast.transforms.sizing.menu import TypeMenu
 
 _FILES_READ: tuple[str, ...] = (CONFIG_NAME, "generation_config.json", "chat_template.json", *TOKENIZER_FILES)
 _FILES_READ += ("preprocessor_config.json", "processor_config.json")
@@ -56,6 +57,11 @@ class LlamaCpp(Runtime):
         from weightcast.runtimes.llama_cpp.mixes import MIXES
 
         return MIXES
+
+    def type_menu(self) -> "TypeMenu":
+        from weightcast.runtimes.llama_cpp.menu import GgufMenu
+
+        return GgufMenu()
 
     def files_read(self, model: Model) -> Mapping[str, Place | bytes]:
         if self.layout_in(model.index) or model.folder + CONFIG_NAME not in model.files:

@@ -18,6 +18,7 @@ from weightcast.transforms.runtime import Change, Runtime, runtime_for, runtime_
 
 if TYPE_CHECKING:
     from weightcast.transforms.quantization.scheme import Scheme
+    from weightcast.transforms.sizing.menu import TypeMenu
 
 _TYPES = (DType.F32, DType.F16, DType.BF16, DType.U32, DType.U8)
 
@@ -35,6 +36,11 @@ class Mlx(Runtime):
         from weightcast.runtimes.mlx.schemes import SCHEMES
 
         return SCHEMES
+
+    def type_menu(self) -> "TypeMenu":
+        from weightcast.runtimes.mlx.menu import MlxMenu
+
+        return MlxMenu()
 
     def lay_out(self, model: Model, context: PlanContext, *, text_only: bool) -> Sequence[Model]:
         if model.stem == ADAPTER_STEM:

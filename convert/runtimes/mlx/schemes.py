@@ -24,7 +24,7 @@ from weightcast.transforms.quantization.weight_types import as_it_would_load, wi
 
 _AFFINE, _MXFP4 = "affine", "mxfp4"
 # MLX has kernels for no others.
-_GROUP_SIZES = (32, 64, 128)
+GROUP_SIZES = (32, 64, 128)
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class MlxScheme(Scheme):
     def with_group_size(self, group_size: int) -> Scheme:
         if self.mode != _AFFINE:
             return self if group_size == self.group_size else super().with_group_size(group_size)
-        if group_size not in _GROUP_SIZES:
+        if group_size not in GROUP_SIZES:
             raise OptionError(f"MLX can't run groups of {group_size:,}", "Pass --group-size 32, 64 or 128.")
         return replace(self, group_size=group_size)
 
@@ -64,12 +64,18 @@ class MlxScheme(Scheme):
             remedy = (self._smaller_group(ragged) or "Leave out --quantize.") if ragged else "Keep fewer layers."
             raise UnsupportedError(f"{self.name} would quantise nothing, since {cause}", remedy)
         self._describe(model, chosen, kept, ragged, context)
+        return self.with_layers_quantized(model, chosen, converter)
+
+    def with_layers_quantized(
+        self, model: Model, chosen: Mapping[str, "MlxScheme"], converter: DTypeConverter
+    ) -> Model:
+        """The config states this scheme, and lists the modules that have another."""
         tensors: dict[str, Tensor] = {}
         for name, tensor in model.tensors.items():
             tensors |= {
                 each.name: each for each in (chosen[name].parts(tensor, converter) if name in chosen else [tensor])
             }
-        settings = self.settings() | {_module(name): each.settings() for name, each in chosen.items() if each != self}
+        settings = self.settings() | {module_of(name): each.settings() for name, each in chosen.items() if each != self}
         # mlx-lm reads the first key, and the Hub the second.
         config = {**(model.config or {}), "quantization": settings, "quantization_config": settings}
         return replace(model, tensors=tensors).with_config(config)
@@ -106,12 +112,12 @@ class MlxScheme(Scheme):
         yield computed(weight, codes, DType.U32, shape=(*leading, columns * self.bits // 32), rounds_to=dtype)
         kind, shape = dtype if self.mode == _AFFINE else DType.U8, (*leading, columns // self.group_size)
         for suffix, values in zip(("scales", "biases"), grids, strict=False):
-            yield renamed(computed(weight, values, kind, shape=shape), f"{_module(weight.name)}.{suffix}")
+            yield renamed(computed(weight, values, kind, shape=shape), f"{module_of(weight.name)}.{suffix}")
 
     def _smaller_group(self, ragged: Sequence[Tensor]) -> str | None:
         """The advice for these weights, if some group size fits any of them."""
-        widths = {weight.shape[-1] for weight in ragged if weight.shape[-1] % min(_GROUP_SIZES) == 0}
-        size = max(size for size in _GROUP_SIZES if not any(width % size for width in widths))
+        widths = {weight.shape[-1] for weight in ragged if weight.shape[-1] % min(GROUP_SIZES) == 0}
+        size = max(size for size in GROUP_SIZES if not any(width % size for width in widths))
         return f"Pass --group-size {size}." if widths and self.mode == _AFFINE else None
 
     def _describe(
@@ -125,11 +131,11 @@ class MlxScheme(Scheme):
         share = sum(model.tensors[name].size for name in chosen) / sum(each.size for each in model.tensors.values())
         text = f"Quantised {counted(len(chosen), 'layer')} to {self.name} in groups of {self.group_size}."
         context.note("quantized", f"{text} They hold {share:.0%} of the parameters.")
-        if wide := [_module(name) for name, scheme in chosen.items() if scheme.name != self.name]:
+        if wide := [module_of(name) for name, scheme in chosen.items() if scheme.name != self.name]:
             context.note("quantized", f"Of those, {listed(wide, 2)} got more bits, as mlx-lm gives them.")
         if kept:
-            context.note("quantized", f"Left dense, as --keep asks: {listed([_module(name) for name in kept], 2)}.")
-        if names := [_module(weight.name) for weight in ragged]:
+            context.note("quantized", f"Left dense, as --keep asks: {listed([module_of(name) for name in kept], 2)}.")
+        if names := [module_of(weight.name) for weight in ragged]:
             text = f"Left dense, since their rows are no multiple of {self.group_size}: {listed(names, 2)}."
             if advice := self._smaller_group(ragged):
                 context.warn("left-dense", f"{text} {advice}", tensors=[weight.name for weight in ragged])
@@ -139,7 +145,7 @@ class MlxScheme(Scheme):
             context.note("quantized", "So few bits without calibration cost quality, so evaluate the model first.")
 
 
-def _module(name: str) -> str:
+def module_of(name: str) -> str:
     return name.removesuffix(".weight")
 
 

@@ -18,6 +18,7 @@ from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.models.model import Model
 from weightcast.transforms.base import Keeping, Outcome, PlanContext
 from weightcast.transforms.runtime import RuntimeOption, runtime_for, runtime_named, runtimes
+from weightcast.transforms.sizing import FitOption
 from weightcast.transforms.ties import recorded_ties
 
 if TYPE_CHECKING:
@@ -63,7 +64,7 @@ def _scheme_help() -> str:
 
 
 @dataclass(frozen=True, eq=False)
-class Quantize(Keeping, RuntimeOption):
+class Quantize(Keeping, RuntimeOption, FitOption):
     """This runs after casts and renaming, so it gives what quantising their output in a second run would."""
 
     needs_output = True
@@ -74,6 +75,11 @@ class Quantize(Keeping, RuntimeOption):
     )
 
     def __post_init__(self) -> None:
+        if self.fit and (self.quantize is not None or self.group_size is not None):
+            raise OptionError(
+                "--fit chooses each tensor's type and groups itself, so it takes no --quantize or --group-size",
+                "Leave out those, or --fit. To settle the types of some tensors, add --cast or --keep.",
+            )
         if self.quantize is not None:
             object.__setattr__(self, "quantize", _scheme_named(self.quantize, self.runtime))
         if self.group_size is not None:
@@ -82,15 +88,24 @@ class Quantize(Keeping, RuntimeOption):
             object.__setattr__(self, "quantize", self.quantize.with_group_size(self.group_size))
 
     def apply_to_all(self, models: Sequence[Model], context: PlanContext) -> Sequence[Model]:
-        if self.quantize is None:
+        if self.fit:
+            from weightcast.transforms.sizing.choice import fitted
+
+            results = fitted(models, self.fit, self.keep, DTypeConverter(self.on_overflow), context)
+        elif self.quantize:
+            _ensure_runtime_has(self.quantize, context)
+            results = self.quantize.apply(models, self.keep, DTypeConverter(self.on_overflow), context)
+        else:
             return models
-        _ensure_runtime_has(self.quantize, context)
-        results = self.quantize.apply(models, self.keep, DTypeConverter(self.on_overflow), context)
         for model, result in zip(models, results, strict=True):
             _ensure_ties_stay_dense(model, result)
         return results
 
     def review(self, outcome: Outcome) -> Iterable[Remark]:
+        if self.fit:
+            from weightcast.transforms.quantization.scheme import refuse_unfit
+
+            refuse_unfit(outcome)
         return self.quantize.review(outcome) if self.quantize else ()
 
 
