@@ -14,17 +14,16 @@ def mlx_lm_convert(source: str, output: str) -> None:
         convert(source, output, quantize=True)
 
 
+def _case(source: str, title: str, peers: dict[str, str]) -> Case:
+    commands = {
+        "weightcast": ours(source, "--quantize 4bit --runtime mlx", "out"),
+        "weightcast w4a16": ours(source, "--quantize w4a16", "out"),
+    }
+    return Case(f"1 GB {title} to MLX's 4bit", commands | peers, (Target("weightcast w4a16", 1 / 1.3),), 96, runs=3)
+
+
 CASES = {
-    name: Case(
-        f"1 GB {title} to MLX's 4bit",
-        {
-            "weightcast": ours(source, "--quantize 4bit --runtime mlx", "out"),
-            "weightcast w4a16": ours(source, "--quantize w4a16", "out"),
-            "mlx_lm.convert": f"runtimes mlx.mlx_lm_convert <{source} >out",
-        },
-        (Target("weightcast w4a16", 1 / 1.3),),
-        most_mib=96,
-        runs=3,
-    )
-    for name, source, title in (("4bit", "llama", "Llama"), ("4bit-moe", "qwen3.5-moe", "mixture of experts"))
+    "4bit": _case("llama", "Llama", {"mlx_lm.convert": "runtimes mlx.mlx_lm_convert <llama >out"}),
+    # mlx-lm knows this family only with its towers, so it can't convert this input.
+    "4bit-moe": _case("qwen3.5-moe", "mixture of experts", {}),
 }
