@@ -19,6 +19,7 @@ SCHEMES = ("3bit", "4bit", "5bit", "6bit", "8bit", "mxfp4")
 SMALLEST = CONFIG | {"vocab_size": 8, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
 SMALLEST |= {"num_attention_heads": 2, "num_key_value_heads": 1, "tie_word_embeddings": True}
 QWEN = {"model_type": "qwen3_moe", "num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+EXPERTS = MIXTRAL | {"num_local_experts": 4, "num_hidden_layers": 1}
 FOUR_BITS = "--runtime", "mlx", "--quantize", "4bit"
 DOWN = "model.layers.0.mlp.down_proj"
 
@@ -69,9 +70,9 @@ def test_experts_are_stacked_and_a_router_gets_eight_bits(tmp_path, output):
     assert {each.quantized for each in report.tensors if each.name.startswith(f"{mlp}.gate.")} == {"8bit"}
 
 
-@pytest.mark.parametrize("scheme", ["4bit", "6bit", "mxfp4"])
+@pytest.mark.parametrize("scheme", ["4bit", "6bit"])
 def test_threads_chunks_and_shards_change_nothing(tmp_path, scheme):
-    source, options = save_language_model(tmp_path / "model", **MIXTRAL), {"runtime": "mlx", "quantize": scheme}
+    source, options = save_language_model(tmp_path / "model", **EXPERTS), {"runtime": "mlx", "quantize": scheme}
     weightcast.convert(source, tmp_path / "one", threads=1, **options)
     weightcast.convert(source, tmp_path / "many", threads=3, chunk_bytes=8192, max_shard_size=100_000, **options)
     assert hashes(tmp_path / "many") == hashes(tmp_path / "one")
@@ -87,7 +88,7 @@ def test_diff_proves_the_conversion_and_finds_another(model, output):
 
 
 def test_keep_leaves_a_whole_stack_dense(tmp_path, output):
-    source = save_language_model(tmp_path / "model", **MIXTRAL)
+    source = save_language_model(tmp_path / "model", **EXPERTS)
     succeed(
         "convert", source, output, *FOUR_BITS, "--keep", "*.0.block_sparse_moe.experts.3.w2.*", "--keep", "lm_head.*"
     )

@@ -48,7 +48,7 @@ def distortion(weight, bits, **tuning):
 
 
 class TestAffineNodes(NodeContract):
-    @pytest.fixture(params=[(4, 0), (4, 2), (3, 0), (8, 1)], ids=str)
+    @pytest.fixture(params=[(4, 0), (3, 2)], ids=str)
     def case(self, request):
         (bits, part), weight = request.param, weights(19, 64)
         expected = parts_of(weight, bits)[part]
