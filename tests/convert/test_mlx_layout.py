@@ -93,6 +93,13 @@ def test_weights_that_only_have_the_mark_of_mlx_keep_their_norms(tmp_path):
     assert_close(arrays_in(back), arrays_in(source), 0)
 
 
+def test_the_stacks_of_an_unknown_family_are_not_passed_off_as_those_of_transformers(mixtral, tmp_path):
+    source = edit_config(for_mlx(mixtral), model_type="heron")
+    with pytest.raises(weightcast.UnsupportedError, match="can't undo for the model type 'heron'"):
+        weightcast.convert(source, tmp_path / "back", runtime="transformers")
+    assert "so the result is a model for MLX" in weightcast.convert(source, tmp_path / "copy").warnings[0]
+
+
 def test_a_training_checkpoint_takes_the_files_of_its_base(mixtral, tmp_path):
     wanted = arrays_in(for_mlx(mixtral))
     with weightcast.create(run := tmp_path / "run.pt") as writer:

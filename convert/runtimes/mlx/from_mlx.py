@@ -7,12 +7,14 @@ from typing import Any
 
 from weightcast.families.family import Family, Fields, family_named, family_of
 from weightcast.families.inventory import as_published, blanks, with_shape
+from weightcast.formats.common.errors import UnsupportedError
+from weightcast.formats.common.wording import listed, quoted
 from weightcast.formats.core.roles import is_in_a_tower
 from weightcast.formats.core.tensor import Tensor, with_role
 from weightcast.models.config import CONFIG_NAME, Config
 from weightcast.models.model import Model
 from weightcast.runtimes import strictness
-from weightcast.runtimes.mlx.layout import Placed, is_convolution, is_in_mlx_lm, layout_of, placed_rules
+from weightcast.runtimes.mlx.layout import MLX, Placed, is_convolution, is_in_mlx_lm, layout_of, placed_rules
 from weightcast.runtimes.mlx.steps import PICTURE_ROPE_FIELDS
 from weightcast.transforms.base import PlanContext
 
@@ -33,6 +35,10 @@ def rules_to_undo(model: Model, config: Config) -> list[Placed]:
 
 def restored(model: Model, config: Config, context: PlanContext) -> Model:
     """Tensors that lack mlx-lm's names stay as they are, for the whole-model check to judge."""
+    if not ((family := family_of(config)) and is_in_mlx_lm(family)):
+        _judge_unknown(model, config, context)
+        return model
+    model = replace(model, metadata={**model.metadata, "format": "pt"})
     stored, left = model.tensors, dict(model.tensors)
     tensors: dict[str, Tensor] = {}
     for block, rule, specs, names in rules_to_undo(model, config):
@@ -43,7 +49,7 @@ def restored(model: Model, config: Config, context: PlanContext) -> Model:
                 tensors |= {
                     each.name: each for each in as_published(block.prefix + spec.name, with_role(tensor, spec.role))
                 }
-    if not (tensors and (family := family_of(config))):
+    if not tensors:
         return model
     fields = Fields(config, family)
     for placed in placed_rules(fields, islice(fields.unused_blocks(), len(stored))):
@@ -56,7 +62,22 @@ def restored(model: Model, config: Config, context: PlanContext) -> Model:
     context.remarks.withdraw("mlx-layout")
     if any(name not in stored or stored[name].shape != tensor.shape for name, tensor in tensors.items()):
         context.note("layout-changed", f"Gave mlx-lm's {family.model_type} the names and shapes of transformers.")
-    return replace(model, tensors=tensors | left, metadata={**model.metadata, "format": "pt"})
+    return replace(model, tensors=tensors | left)
+
+
+def _judge_unknown(model: Model, config: Config, context: PlanContext) -> None:
+    """Stacks and convolutions are what mlx-lm rearranges in every family, and it may have shifted norms too."""
+    moved = [name for name, tensor in model.tensors.items() if name.endswith(".weight") and tensor.ndim > 2]
+    if not (moved and context.output) or context.output.runtime == MLX:
+        return
+    cause = f"MLX keeps {listed(moved)} in its own arrangement"
+    if context.output.runtime:
+        raise UnsupportedError(
+            f"{cause}, which weightcast can't undo for the model type {quoted(config.get('model_type'))}",
+            "Start from the model that it was made from. Or leave out --runtime, and the result stays one for MLX.",
+        )
+    if not context.remarks.has("mlx-layout"):
+        context.warn("mlx-layout", f"{cause}, so the result is a model for MLX, which transformers may not load.")
 
 
 def _language_config(fields: Fields) -> Config:
