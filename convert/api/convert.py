@@ -44,6 +44,8 @@ def convert(
     adapter: Paths = None,
     quantize: SchemeName | None = None,
     group_size: int | None = None,
+    imatrix: PathLike | None = None,
+    tune: bool = False,
     fit: int | str | None = None,
     runtime: str | None = None,
     key: str | None = None,

@@ -49,7 +49,7 @@ if TYPE_CHECKING:
 
 _TYPE_OPTIONS = ("dtype", "cast", "dequantize", "quantize", "fit")
 # With these, nothing can be written until there is a plan.
-_PLANNED_OPTIONS = (*_TYPE_OPTIONS, "runtime", "files_from", "verify")
+_PLANNED_OPTIONS = (*_TYPE_OPTIONS, "imatrix", "tune", "runtime", "files_from", "verify")
 
 
 class CheckpointWriter:
@@ -255,6 +255,8 @@ def create(
     dequantize: bool = False,
     quantize: SchemeName | None = None,
     group_size: int | None = None,
+    imatrix: PathLike | None = None,
+    tune: bool = False,
     fit: int | str | None = None,
     runtime: str | None = None,
     to: FormatName | None = None,

@@ -27,6 +27,7 @@ from weightcast.transforms.base import Transform
 from weightcast.transforms.metadata import EditMetadata
 from weightcast.transforms.runtime import runtime_of
 from weightcast.transforms.side_files import SideFiles
+from weightcast.transforms.tuning import Tune
 
 
 class PendingConversion:
@@ -46,7 +47,9 @@ class PendingConversion:
         self._destination = partial(Destination, writing=parsed.writing, to_means_file=self._files_from is None)
         self.options = parsed._replace(transforms=transforms, destination=self._destination(place))
         is_relative = isinstance(place, LocalPlace) and not os.path.isabs(place.path)
-        self._working_folder = os.getcwd() if is_relative or self._files_from or keywords.get("scratch_dir") else None
+        self._imatrix = next(each.imatrix for each in parsed.transforms if isinstance(each, Tune))
+        has_paths = self._files_from or self._imatrix or keywords.get("scratch_dir")
+        self._working_folder = os.getcwd() if is_relative or has_paths else None
 
     def check(self) -> Plan:
         """Raise what can be told without the tensors, so that a program learns of it before it computes them.
@@ -106,6 +109,8 @@ class PendingConversion:
             options = options._replace(destination=self._destination(place))
         if self._files_from and not is_url(self._files_from):
             options = _changed(options, SideFiles, files_from=os.path.join(folder, self._files_from))
+        if self._imatrix and not is_url(self._imatrix):
+            options = _changed(options, Tune, imatrix=os.path.join(folder, self._imatrix))
         if scratch_dir := options.tuning.scratch_dir:
             options = options._replace(tuning=replace(options.tuning, scratch_dir=os.path.join(folder, scratch_dir)))
         return options

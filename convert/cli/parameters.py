@@ -13,7 +13,7 @@ OTHER = "Other options"
 _TOPICS = {
     "Comparing": "atol rtol tolerances ignore_extra files unfold",
     "Types": "dtype keep cast on_overflow",
-    "Quantising": "quantize group_size fit dequantize",
+    "Quantising": "quantize group_size imatrix tune fit dequantize",
     "Merging": "adapter average",
     "Choosing and naming tensors": "variant key all include exclude text_only allow_partial strip_prefix rename",
     "Config, tokenizer and metadata": "files_from exclude_files include_files metadata drop_metadata",

@@ -132,6 +132,8 @@ def save_file(
     dequantize: bool = False,
     quantize: SchemeName | None = None,
     group_size: int | None = None,
+    imatrix: PathLike | None = None,
+    tune: bool = False,
     fit: int | str | None = None,
     runtime: str | None = None,
     key: str | None = None,

@@ -8,7 +8,7 @@ whose options are not given returns the Model as it is.
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple, Protocol, TypeVar
 
 from weightcast.common.arguments import PathLike
 from weightcast.common.globs import Globs, PatternCount, unmatched_warnings
@@ -108,6 +108,14 @@ def _copies_note(paths: Sequence[str], origin: str) -> Remark:
     )
 
 
+class Weigher(Protocol):
+    """What the first step of --imatrix and --tune leaves to the later ones."""
+
+    def marked(self, model: Model) -> Model: ...
+
+    def recorded(self, models: Sequence[Model]) -> Sequence[Model]: ...
+
+
 class PlanContext:
     """The surroundings of the transforms: the source, the kind of output, further inputs and the report."""
 
@@ -127,6 +135,7 @@ class PlanContext:
         self.other_inputs: list[tuple[Place, str]] = []
         # The transforms that have run, so that a later one can treat a further input as they treated the source.
         self.applied: list[Transform] = []
+        self.tuner: Weigher | None = None
 
     def earlier(self, kind: type[_Step]) -> _Step:
         """The transform of this kind that has run, with its options. One that has not run has its defaults."""

@@ -13,6 +13,7 @@ from weightcast.transforms.select import Select
 from weightcast.transforms.side_files import SideFiles
 from weightcast.transforms.side_files.keep_private import KeepFilesPrivate, KeepMetadataPrivate
 from weightcast.transforms.ties import Ties
+from weightcast.transforms.tuning import MarkImportance, RecordTuning, Tune
 from weightcast.transforms.whole_model import WholeModel
 from weightcast.transforms.wrappers import WarnOfWrappers
 
@@ -28,10 +29,13 @@ TRANSFORMS: tuple[type[Transform], ...] = (
     WarnOfWrappers,
     CheckAgainstConfig,
     KeepFilesPrivate,
+    Tune,
     LayOut,
     Cast,
+    MarkImportance,
     Quantize,
     EncodeBlocks,
+    RecordTuning,
     Ties,
     EditMetadata,
     KeepMetadataPrivate,

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from weightcast.common.options import TEXT, flag, option
 from weightcast.formats.common.errors import OptionError, UnsupportedError
@@ -28,6 +28,8 @@ from weightcast.places.base import Place
 from weightcast.transforms.base import Keeping, Outcome, PlanContext, Transform
 
 if TYPE_CHECKING:
+    from weightcast.families.family import Block, Spec
+    from weightcast.families.rules import Rule
     from weightcast.models.tokenizers.vocabularies import Tokens
     from weightcast.transforms.quantization.scheme import Scheme
 
@@ -42,6 +44,22 @@ _RUNTIME_BY_FORMAT = {"gguf": "llama.cpp"}
 Change = Callable[[Tensor], Tensor]
 
 
+class Placed(Protocol):
+    """A family's rule in its block, with the tensors that it takes and the whole names of those that it makes."""
+
+    @property
+    def block(self) -> "Block": ...
+
+    @property
+    def rule(self) -> "Rule": ...
+
+    @property
+    def specs(self) -> Sequence["Spec"]: ...
+
+    @property
+    def names(self) -> Sequence[str]: ...
+
+
 class Runtime:
     name: str
     # The formats that it loads, the usual one first.
@@ -54,6 +72,7 @@ class Runtime:
     loads_variants = True
     # The scheme to advise in place of a plain cast to FP8.
     scaled_8_bit_scheme = "fp8"
+    usual_4_bit_scheme = "w4a16"
 
     def takes(self, model_type: str) -> bool:
         """Whether we can write models of this family for it."""
@@ -116,6 +135,16 @@ class Runtime:
 
     def review(self, outcome: Outcome) -> None:
         """Refuse what only the data shows of the Models that it has laid out."""
+
+    # These serve --imatrix.
+
+    def placed_rules(self, config: Config) -> Iterable[Placed]:
+        """How `lay_out` makes its tensors from the family's. There are none if it has no layout for this config."""
+        return ()
+
+    def imatrix_keys(self, file: str, dataset: str, entries: int, chunks: int) -> Mapping[str, Any]:
+        """The metadata that tells which importance matrix was used."""
+        return {}
 
     # These serve to merge an adapter that it has trained into a model of transformers.
 

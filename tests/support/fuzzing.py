@@ -24,6 +24,7 @@ from support import (
     GOLDEN,
     fuzzing_folders,
     fuzzing_gguf_keys,
+    fuzzing_imatrix,
     fuzzing_side_files,
     fuzzing_sums,
     fuzzing_tokenizers,
@@ -257,5 +258,6 @@ TARGETS = {
     **fuzzing_gguf_keys.TARGETS,
     **fuzzing_side_files.TARGETS,
     **fuzzing_sums.TARGETS,
+    **fuzzing_imatrix.TARGETS,
     **fuzzing_tokenizers.TARGETS,
 }

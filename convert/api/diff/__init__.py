@@ -36,6 +36,7 @@ from weightcast.engine.pipeline import Pipeline, Progress
 from weightcast.formats.common.errors import UnsupportedError
 from weightcast.formats.common.remarks import Remark, note
 from weightcast.formats.common.wording import listed, quoted
+from weightcast.formats.core.roles import is_in_a_layer
 from weightcast.formats.core.tensor import Tensor
 
 _STILL_QUANTIZED = (
@@ -101,6 +102,8 @@ def diff(
     adapter: Paths = None,
     quantize: SchemeName | None = None,
     group_size: int | None = None,
+    imatrix: PathLike | None = None,
+    tune: bool = False,
     fit: int | str | None = None,
     runtime: str | None = None,
     files_from: PathLike | None = None,
@@ -153,6 +156,7 @@ def diff(
             side_files = compare_files(left, right, conversion, counts_all=files, ignore_extra=ignore_extra)
             shared = [Match(tensor, others[name]) for name, tensor in references.items() if name in others]
             matches = [each for each in shared if each.a.shape == each.b.shape]
+            matches = [each for each in matches if not (right.has_unknown_scales and is_in_a_layer(each.a.name))]
             paths = left.source.place.path, right.source.place.path
             compared = Comparer(paths, allowed, exact, pipeline).compare(matches)
             left.ensure_unchanged()
@@ -166,7 +170,7 @@ def diff(
     tensors = sorted(compared.tensors, key=lambda each: (not each.failing, -each.max_abs_error, -each.failing))
     has_wrong_type = exact and any(not each.has_one_type for each in matches)
     has_wrong_file = any(each.counts for each in side_files.differences)
-    is_unproved = conversion.is_proof and not exact
+    is_unproved = (conversion.is_proof and not exact) or right.has_unknown_scales
     differs = missing or (extra and not ignore_extra) or changes or has_wrong_file or has_wrong_type or is_unproved
     patterns = [*left.remarks.patterns, *allowed.patterns.count([each.name for each in tensors])]
     remarks = (*_remarks("A", left, references, variants[0]), *_remarks("B", right, others, variants[1]))

@@ -35,6 +35,7 @@ from weightcast.transforms.runtime import LayOut, RestoreLayout, Runtime, Runtim
 from weightcast.transforms.select import ListMetaTensors
 from weightcast.transforms.side_files import SideFiles
 from weightcast.transforms.ties import possible_ties, recorded_ties
+from weightcast.transforms.tuning import BY_WEIGHTS, FOLDED_KEY, FoldAgain, Tune
 
 # The attributes of a restored tensor. No Reader can give these very objects.
 _SURELY_TIED = {"restored": "surely"}
@@ -43,7 +44,7 @@ _PERHAPS_TIED = {"restored": "perhaps"}
 
 def conversion_options() -> dict[str, Option]:
     """The options of `convert` that decide what values, config and tokenizer its result has."""
-    return declared([RuntimeOption, SideFiles, Dequantize, Merge, Cast, Quantize, EditMetadata])
+    return declared([RuntimeOption, SideFiles, Dequantize, Merge, Cast, Quantize, Tune, EditMetadata])
 
 
 class Conversion:
@@ -61,8 +62,11 @@ class Conversion:
         self.makes_blocks = is_mix or any(isinstance(each, BlockType) for each in cast.cast.targets)
         self.makes_scales = scheme is not None and not is_mix
         is_changed = cast.dtype or cast.keep or cast.cast.globs or merge.average or merge.adapter or scheme
+        tuning = from_keywords(Tune, keywords)
+        self.tunes = tuning.is_tuning
+        is_weighed = tuning.imatrix or self.tunes
         # Whether an option says what B's values and types must be.
-        self.is_stated = bool(is_changed or self.loader.runtime) or cast.on_overflow != "error"
+        self.is_stated = bool(is_changed or is_weighed or self.loader.runtime) or cast.on_overflow != "error"
         self.changes_files = any(keywords[name] for name in declared([SideFiles, EditMetadata]))
         self.is_proof = self.is_stated and all(keywords[name] is None for name in ("atol", "rtol", "tolerances"))
 
@@ -76,6 +80,8 @@ class Side(Driver):
     is_dequantized = False
     # The side as a conversion would write it, before any step that only serves the comparison.
     converted: Driver | None = None
+    # Whether B's layers have been scaled in a way that these options don't repeat.
+    has_unknown_scales = False
 
     @property
     def runtime(self) -> Runtime:
@@ -102,7 +108,8 @@ def prepare(left: Side, right: Side, conversion: Conversion) -> None:
     keywords = conversion.keywords
     selecting_b = configured((ListMetaTensors, *SELECTING), {"all": keywords["all"]})
     step = _step_between(left.source, right.source, keywords) or _step_by_mark(left.source, right.source)
-    if not (conversion.is_stated or conversion.dequantizes or step or conversion.changes_files):
+    folds_again = _must_fold_again(left, right, conversion)
+    if not (conversion.is_stated or conversion.dequantizes or step or folds_again or conversion.changes_files):
         left.apply([RestoreTies(), *conversion.selecting, conversion.rename])
         right.apply([RestoreTies(), *selecting_b])
         _fit_names(left, right, conversion)
@@ -122,6 +129,7 @@ def prepare(left: Side, right: Side, conversion: Conversion) -> None:
         # kept them in a scheme of its own.
         keywords = {**keywords, "dequantize": True}
     kinds = [kind for kind in TRANSFORMS if not (kind in SELECTING or kind.leaves_tensors_alone)]
+    kinds = [FoldAgain if folds_again and kind is Tune else kind for kind in kinds]
     left.apply(conversion.selecting)
     restores = step is RestoreLayout or (_marked_runtime(left.source) and (step or output.runtime))
     left.convert([kind for kind in kinds if kind is not RestoreLayout or restores], keywords, output)
@@ -138,6 +146,26 @@ def prepare(left: Side, right: Side, conversion: Conversion) -> None:
     # A conversion doesn't restore ties, so here that comes last.
     for side in (left, right):
         side.apply([RestoreTies()])
+
+
+def _must_fold_again(left: Side, right: Side, conversion: Conversion) -> bool:
+    """Where only B was tuned and the options don't say so, its layers are compared with A's folded, or not at all."""
+    in_a, in_b = ({each.metadata.get(FOLDED_KEY) for each in side.models} - {None} for side in (left, right))
+    if bool(in_a) == bool(in_b) or conversion.tunes:
+        return False
+    if in_b and conversion.is_proof:
+        right.context.warn("tuned", "It was tuned, so these options did not make it. Add --tune, and any --imatrix.")
+    elif in_b == {BY_WEIGHTS} and left.source.is_model_folder and not left.runtime.embeds_side_files:
+        right.context.note("tuned", "It was tuned, so A's columns were scaled in the same way to compare them.")
+        return True
+    else:
+        right.has_unknown_scales = True
+        (right if in_b else left).context.warn(
+            "tuned",
+            "It was tuned, which scales the columns of its layers, so only the other tensors were compared. "
+            "To prove the conversion, name the original's folder first, and pass the options that made this model.",
+        )
+    return False
 
 
 def _fit_names(left: Side, right: Side, conversion: Conversion) -> None:

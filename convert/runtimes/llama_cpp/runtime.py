@@ -1,18 +1,18 @@
 """llama.cpp as a runtime, which loads GGUF. `inspect` needs little of it, so most is imported late."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from weightcast.families.family import family_named
+from weightcast.families.family import Fields, family_named
 from weightcast.formats.common.errors import Error
 from weightcast.formats.core.reader import Index
 from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.core.writer import Writer
 from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.formats.gguf.keys import typed
-from weightcast.formats.gguf.metadata import ARCHITECTURE_KEY, encode_value
+from weightcast.formats.gguf.metadata import ARCHITECTURE_KEY, U32, encode_value
 from weightcast.formats.registry import formats
 from weightcast.models.config import CONFIG_NAME, Config
 from weightcast.models.file_names import ADAPTER_STEM, MODULES_NAME, TOKENIZER_FILES
@@ -20,15 +20,15 @@ from weightcast.models.model import Model, RuntimeLayout
 from weightcast.places import place_at
 from weightcast.places.base import Place
 from weightcast.runtimes.llama_cpp import loadable
-from weightcast.runtimes.llama_cpp.catalog import family_in_file
+from weightcast.runtimes.llama_cpp.catalog import family_as_run, family_in_file
 from weightcast.runtimes.llama_cpp.keys import POOLING_KEY, XIELU_PREFIX, Architecture
-from weightcast.runtimes.llama_cpp.layout import EMBEDDING, GGUF, LLAMA_CPP, PROJECTOR
+from weightcast.runtimes.llama_cpp.layout import EMBEDDING, GGUF, LLAMA_CPP, PROJECTOR, placed_rules
 from weightcast.runtimes.llama_cpp.metadata import into_gguf, out_of_gguf, typed_as_given
 from weightcast.runtimes.llama_cpp.precision import with_needed_types
 from weightcast.transforms.base import Outcome, PlanContext
 from weightcast.transforms.metadata import ensure_held
 from weightcast.transforms.quantization import comfyui
-from weightcast.transforms.runtime import Runtime
+from weightcast.transforms.runtime import Placed, Runtime
 from weightcast.transforms.side_files import SideFiles
 
 if TYPE_CHECKING:
@@ -49,6 +49,7 @@ class LlamaCpp(Runtime):
     holds_blocks = True
     puts_outputs_first = True
     scaled_8_bit_scheme = "q8_0"
+    usual_4_bit_scheme = "q4_k_m"
 
     def takes(self, model_type: str) -> bool:
         return (family := family_named(model_type)) is not None and family.layout(Architecture) is not None
@@ -136,6 +137,13 @@ class LlamaCpp(Runtime):
                 from weightcast.runtimes.llama_cpp.adapter import refuse_spoiled_factors
 
                 refuse_spoiled_factors(outcome)
+
+    def placed_rules(self, config: Config) -> Iterable[Placed]:
+        return placed_rules(Fields(config, family)) if (family := family_as_run(config)) else ()
+
+    def imatrix_keys(self, file: str, dataset: str, entries: int, chunks: int) -> Mapping[str, Any]:
+        keys = {"file": file, "dataset": dataset, "entries_count": U32(entries), "chunks_count": U32(chunks)}
+        return {f"quantize.imatrix.{key}": value for key, value in keys.items() if value}
 
     def layout_in(self, index: Index) -> RuntimeLayout | None:
         """Another format may have this key too, but not the typed keys behind it."""

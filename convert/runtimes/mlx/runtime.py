@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from weightcast.families.family import family_named, family_of
+from weightcast.families.family import Fields, family_named, family_of
 from weightcast.formats.common.errors import OptionError, UnsupportedError
 from weightcast.formats.core.tensor import Tensor, origin_of
 from weightcast.formats.dtypes.dtype import DType
@@ -12,9 +12,9 @@ from weightcast.formats.registry.record import Format
 from weightcast.models.config import CONFIG_NAME, Config
 from weightcast.models.file_names import ADAPTER_STEM
 from weightcast.models.model import Model
-from weightcast.runtimes.mlx.layout import MLX, is_in_mlx_lm, layout_of
+from weightcast.runtimes.mlx.layout import MLX, is_in_mlx_lm, layout_of, placed_rules
 from weightcast.transforms.base import Outcome, PlanContext
-from weightcast.transforms.runtime import Change, Runtime, runtime_for, runtime_of_model
+from weightcast.transforms.runtime import Change, Placed, Runtime, runtime_for, runtime_of_model
 
 if TYPE_CHECKING:
     from weightcast.transforms.quantization.scheme import Scheme
@@ -28,6 +28,7 @@ class Mlx(Runtime):
     puts_outputs_first = True
     loads_variants = False
     scaled_8_bit_scheme = "8bit"
+    usual_4_bit_scheme = "4bit"
 
     def takes(self, model_type: str) -> bool:
         return (family := family_named(model_type)) is not None and is_in_mlx_lm(family)
@@ -74,6 +75,10 @@ class Mlx(Runtime):
         from weightcast.runtimes.strictness import refuse_broken_tie
 
         refuse_broken_tie(outcome)
+
+    def placed_rules(self, config: Config) -> Iterable[Placed]:
+        family = family_of(config)
+        return placed_rules(Fields(config, family)) if family and is_in_mlx_lm(family) else ()
 
     def changed_as_laid_out(
         self, tensors: Mapping[str, Tensor], config: Config, changes: dict[str, Change]

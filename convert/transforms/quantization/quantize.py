@@ -64,8 +64,8 @@ def _scheme_help() -> str:
 
 
 @dataclass(frozen=True, eq=False)
-class Quantize(Keeping, RuntimeOption, FitOption):
-    """This runs after casts and renaming, so it gives what quantising their output in a second run would."""
+class Quantizing(Keeping, RuntimeOption, FitOption):
+    """The base of the transforms that must know how the weights will be quantised."""
 
     needs_output = True
 
@@ -86,6 +86,10 @@ class Quantize(Keeping, RuntimeOption, FitOption):
             if self.quantize is None:
                 raise OptionError("--group-size means nothing without a scheme", "Add one, such as --quantize w4a16.")
             object.__setattr__(self, "quantize", self.quantize.with_group_size(self.group_size))
+
+
+class Quantize(Quantizing):
+    """This runs after casts and renaming, so it gives what quantising their output in a second run would."""
 
     def apply_to_all(self, models: Sequence[Model], context: PlanContext) -> Sequence[Model]:
         if self.fit:

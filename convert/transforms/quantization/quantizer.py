@@ -45,6 +45,11 @@ class Quantizer(Scheme):
     def name(self) -> str:
         return self.preset.name
 
+    @property
+    def gains_by_folding(self) -> bool:
+        """A fold that evens out the weights may make the inputs less even, and some schemes round those too."""
+        return not self.preset.quantizes_inputs
+
     def with_group_size(self, group_size: int) -> Scheme:
         if self.preset.format != PACKED_INTEGERS:
             return self if group_size == self.preset.width else super().with_group_size(group_size)

@@ -33,6 +33,11 @@ class Scheme(ABC):
     makes_blocks = False
 
     @property
+    def gains_by_folding(self) -> bool:
+        """Whether --tune is to scale the columns."""
+        return True
+
+    @property
     @abstractmethod
     def name(self) -> str: ...
 

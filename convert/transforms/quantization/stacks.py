@@ -9,7 +9,7 @@ from weightcast.families.model_types import Spellings
 from weightcast.formats.common.errors import UnsupportedError
 from weightcast.formats.common.wording import counted, quoted
 from weightcast.formats.core.roles import is_expert_stack
-from weightcast.formats.core.tensor import Tensor, origin_of
+from weightcast.formats.core.tensor import Tensor, marked, origin_of
 from weightcast.models.model import Model
 from weightcast.transforms.base import PlanContext, is_kept
 from weightcast.transforms.quantization.loaders import FOR_VLLM, Loaders, is_speculative, parent_of
@@ -34,12 +34,20 @@ def unstacked(model: Model, keep: Globs, loaders: Loaders, context: PlanContext)
     singles = _single_experts(wanted, model, loaders)
     tensors: dict[str, Tensor] = {}
     for name, tensor in model.tensors.items():
-        for each in singles.get(name, (tensor,)):
+        for each in map(_with_own_importance, singles[name]) if name in singles else (tensor,):
             if tensors.setdefault(each.name, each) is not each:
                 raise UnsupportedError("this expert is stored both alone and in a stack", tensor=each.name)
     text = f"Split {counted(len(wanted), 'stack')} of experts, since loaders take quantised experts singly."
     context.note("experts-split", text)
     return tensors
+
+
+def _with_own_importance(expert: Tensor) -> Tensor:
+    """It still has that of its whole stack."""
+    if not (importance := expert.marks.importance):
+        return expert
+    number = next(int(part) for part in reversed(expert.name.split(".")) if part.isdecimal())
+    return marked(expert, importance=importance.of_expert(number, expert.shape[-1]))
 
 
 def _single_experts(stacks: dict[str, Tensor], model: Model, loaders: Loaders) -> Mapping[str, list[Tensor]]:

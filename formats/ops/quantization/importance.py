@@ -21,6 +21,15 @@ class Importance(NamedTuple):
     # tensors can be compared. It serves to choose types, and the search does not read it.
     sensitivity: Values | None = None
 
+    def of_expert(self, number: int, width: int) -> "Importance":
+        """That of one matrix of a stack whose rows have this width."""
+        from weightcast.formats.ops.quantization.figures import Figures
+
+        columns, sensitivity = (
+            each and Figures(each, width).row(number).values for each in (self.columns, self.sensitivity)
+        )
+        return self._replace(columns=columns, sensitivity=sensitivity)
+
 
 # For a tensor that is searched although nothing is known of its inputs.
 UNKNOWN = Importance(is_guess=True)

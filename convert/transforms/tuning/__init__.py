@@ -1,0 +1,80 @@
+"""--imatrix and --tune, in three steps: before the runtime's layout, before quantising, and after it.
+
+The code that does the work is imported only when one of the options is given.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from weightcast.common.globs import Globs
+from weightcast.common.options import PATH, flag, option
+from weightcast.models.model import Model
+from weightcast.transforms.base import PlanContext, Transform
+from weightcast.transforms.merge import Merge
+from weightcast.transforms.quantization.quantize import Quantizing
+
+# The metadata of a model with folded scales has this key. The first value says that its original alone gives them.
+FOLDED_KEY = "weightcast.folded"
+BY_WEIGHTS, BY_OPTIONS = "by its weights", "by its weights and options"
+
+
+@dataclass(frozen=True, eq=False)
+class Tune(Quantizing):
+    """Opens the importance matrix and folds scales, while the tensors still have their family's names."""
+
+    imatrix: str | None = option(PATH, "FILE", "Weigh rounding errors by this importance matrix.")
+    tune: bool = flag("Search for scales, and fold column scales into the neighbouring layers.")
+
+    @property
+    def is_tuning(self) -> bool:
+        return bool(self.tune or self.fit)
+
+    def apply_to_all(self, models: Sequence[Model], context: PlanContext) -> Sequence[Model]:
+        if context.earlier(Merge).adapter and any(FOLDED_KEY in model.metadata for model in models):
+            text = "The base was tuned, so only an adapter that was trained on it fits, and none for its original."
+            context.warn("tuned", f"{text} Merge such an adapter into the original, and tune in the same command.")
+        if self.imatrix is None and not self.is_tuning:
+            return models
+        from weightcast.transforms.tuning.tuner import Tuner
+
+        context.tuner = tuner = Tuner(models, self.imatrix, context)
+        if self.is_tuning and self.quantize and not self.quantize.gains_by_folding:
+            context.note("not-folded", f"Folded nothing, since {self.quantize.name} would not gain by it.")
+        elif self.is_tuning:
+            return [_recorded(*tuner.folded(model, self.keep)) for model in models]
+        return models
+
+
+def _recorded(model: Model, has_changed: bool, is_by_weights: bool) -> Model:
+    record = {FOLDED_KEY: BY_WEIGHTS if is_by_weights else BY_OPTIONS}
+    return replace(model, metadata={**model.metadata, **record}) if has_changed else model
+
+
+class FoldAgain(Transform):
+    """For `diff`, which is to compare values with those of a model that was folded by its weights."""
+
+    remarks_on_files = True
+
+    def apply_to_all(self, models: Sequence[Model], context: PlanContext) -> Sequence[Model]:
+        from weightcast.transforms.tuning.tuner import Tuner
+
+        tuner = Tuner(models, None, context)
+        return [_recorded(*tuner.folded(model, Globs((), "--keep"))) for model in models]
+
+
+class MarkImportance(Transform):
+    """Each matrix gets `marks.importance`, which makes a scheme search for its scales."""
+
+    needs_output = True
+
+    def apply(self, model: Model, context: PlanContext) -> Model:
+        return context.tuner.marked(model) if context.tuner else model
+
+
+class RecordTuning(Transform):
+    """Only now is it known which tensors are quantised, whichever option chose them."""
+
+    needs_output = True
+
+    def apply_to_all(self, models: Sequence[Model], context: PlanContext) -> Sequence[Model]:
+        return context.tuner.recorded(models) if context.tuner else models
