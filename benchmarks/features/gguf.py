@@ -2,11 +2,13 @@
 
 import os
 import runpy
+import struct
 import subprocess
 import sys
 from pathlib import Path
 
 from case import Case, Target, after_imports, ours
+from inputs import input_path
 
 ROOT = Path(__file__).resolve().parents[2]
 SCRIPT = ROOT / "build/bench/llama.cpp/convert_hf_to_gguf.py"
@@ -39,10 +41,43 @@ def to_gguf(model: str, mix: str, speedup: float, most_mib: int, script_options:
     return Case(f"1 GB {model} to GGUF {mix.upper()}", commands, (Target(peer, speedup),), most_mib, runs=3)
 
 
+def dense_gguf(path: Path) -> None:
+    import weightcast
+
+    weightcast.convert(input_path("llama"), path, to="gguf")
+
+
+def importance_matrix(path: Path) -> None:
+    """Random figures, in llama.cpp's older format. Neither program's time depends on them."""
+    import numpy as np
+
+    import weightcast
+
+    with weightcast.open(input_path("llama.gguf")) as model:
+        widths = {name: each.shape[1] for name, each in model.tensors.items() if each.ndim == 2 and "blk." in name}
+    random, parts = np.random.default_rng(0), [struct.pack("<i", len(widths))]
+    for name, width in widths.items():
+        figures = random.lognormal(size=width).astype("<f4")
+        parts += [struct.pack("<i", len(name)), name.encode(), struct.pack("<2i", 1, width), figures.tobytes()]
+    path.write_bytes(b"".join(parts))
+
+
+def with_importance(mix: str) -> Case:
+    """Both start from a dense GGUF file. Only the first run of all compiles the search."""
+    commands = {
+        "weightcast": ours("llama.gguf", f"--quantize {mix} --imatrix <llama.imatrix", "out.gguf"),
+        "llama-quantize": f"{QUANTIZE} --imatrix <llama.imatrix <llama.gguf >out.gguf {mix} {os.cpu_count()}",
+    }
+    title = f"1 GB Llama to GGUF {mix.upper()}, with an importance matrix"
+    return Case(title, commands, (Target("llama-quantize", 8),), 320, runs=3)
+
+
+INPUTS = {"llama.gguf": dense_gguf, "llama.imatrix": importance_matrix}
 CASES = {
     "q4_k_m": to_gguf("Llama", "q4_k_m", 10, 200),
     "q8_0": to_gguf("Llama", "q8_0", 8, 200),
     # transformers saves no speculative head, and the script must be told so.
     "qwen3.5": to_gguf("Qwen3.5-MoE", "q4_k_m", 25, 128, "--no-mtp"),
     "deepseek": to_gguf("DeepSeek V3", "q4_k_m", 25, 128),
+    **{f"imatrix-{mix}": with_importance(mix) for mix in ("q4_k_m", "iq4_xs", "q3_k_m")},
 }
