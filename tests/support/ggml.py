@@ -16,11 +16,13 @@ def _library():
     return ctypes.CDLL(str(next((llama_cpp.folder() / "lib").glob("libggml-base.*"))))
 
 
-def encode(weights, block_type):
+def encode(weights, block_type, importance=None):
+    """`importance` has an F32 for each column."""
     weights = np.ascontiguousarray(weights, np.float32)
     out = np.zeros(weights.size // block_type.values * block_type.nbytes, np.uint8)
-    first, rows, columns = map(ctypes.c_int64, (0, 1, weights.size))
-    _library().ggml_quantize_chunk(NUMBERS[block_type], weights.ctypes, out.ctypes, first, rows, columns, None)
+    columns, figures = (weights.size, None) if importance is None else (importance.size, importance.ctypes)
+    first, rows, columns = map(ctypes.c_int64, (0, weights.size // columns, columns))
+    _library().ggml_quantize_chunk(NUMBERS[block_type], weights.ctypes, out.ctypes, first, rows, columns, figures)
     return out
 
 

@@ -75,18 +75,17 @@ def search(
     if width % COUNT:
         importance = np.pad(importance.reshape(-1, width), ((0, 0), (0, -width % COUNT)))
     codes, restored = np.empty(values.shape, np.uint8), np.empty((len(values) * restores, padded_width), np.float32)
-    found = np.empty((len(values) // COUNT, kernels.FIELDS, COUNT), np.float32)
+    found = np.empty((kernels.FIELDS, len(values)), np.float32)
     if known is not None:
-        pairs = np.pad(known, ((0, -count % COUNT), (0, 2 - known.shape[1])))
-        found[:, [kernels.SCALE, kernels.OFFSET]] = pairs.reshape(-1, COUNT, 2).swapaxes(1, 2)
+        found[:2] = 0
+        found[: known.shape[1], :count] = known.T
     tries = _as_array(recipe.tries if known is None else ())
     job = columns.is_guess, recipe.form._replace(width=padded_width), tries, unit
     outputs = _aligned(2 * COUNT * padded_width), codes.ravel(), found.ravel(), restored.ravel()
     with _compiling:
         compiled = _compiled_search()
     compiled(values.ravel(), importance.ravel(), starts, *job, *outputs)
-    fields = (found[:, field].ravel()[:count] for field in range(kernels.FIELDS))
-    return Found(codes[:count, :width].ravel(), *fields, restored[:count, :width].ravel())  # type: ignore[call-arg]
+    return Found._make((codes[:count, :width].ravel(), *found[:, :count], restored[:count, :width].ravel()))
 
 
 def _importance_starts(columns: Columns, count: int, width: int, padded_width: int) -> NDArray[np.int64]:

@@ -47,7 +47,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Nothing here allocates, so counting references would only cost time.
 OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-# For each tile, `search` gives a vector of each of these. The two sums of squares are in units of the peak's square.
+# `search` finds each of these for every group. The two sums of squares are in units of the peak's square.
 SCALE, OFFSET, SCALE_UNIT, OFFSET_UNIT, PEAK, SQUARED_ERROR, SQUARED_WEIGHTS = range(7)
 FIELDS = 7
 
@@ -266,25 +266,24 @@ def _best_stored(x: _Array, weights: _Array, fit: tuple[Lanes, ...], form: Form,
     scale_unit = _shared_unit(scale, form.scales, form.sharing) if form.sharing > 1 else filled(unit)
     offset_unit = -_shared_unit(-offset, form.offsets, form.sharing) if form.offset_kind == DROP else filled(1.0)
     wanted = scale * _inverse(scale_unit)
-    best_scale, best_offset, best_error = _nearest(wanted, form.scales), filled(0.0), filled(_INFINITY)
-    is_judged = form.below + form.above + form.offset_reach > 0 or form.sharing > 1
-    for turn in range(1 + form.above + form.below):
-        stored_scale = _neighbour(wanted, form.scales, turn, form.above)
-        step = stored_scale * scale_unit
+    best_scale, best_offset, best_error = filled(0.0), filled(0.0), filled(_INFINITY)
+    scale_turns = 1 + form.above + form.below
+    turns = scale_turns + 2 * form.offset_reach
+    for turn in range(turns):
+        # The last turns keep the best scale, and move its offset.
+        stored_scale = _neighbour(wanted, form.scales, turn, form.above) if turn < scale_turns else best_scale
+        step, stored_offset = stored_scale * scale_unit, filled(0.0)
         if form.offset_kind == ZERO_POINT:
             offset_unit = -step
-        # The offset makes up for the change of scale at the mean level.
-        wanted_offset = (offset + (scale - step) * mean_level) * _inverse(offset_unit)
-        for offset_turn in range(1 + 2 * form.offset_reach):
-            stored_offset = _neighbour(wanted_offset, form.offsets, offset_turn, form.offset_reach)
-            error = _true_error(x, weights, step, stored_offset * offset_unit, form) if is_judged else filled(0.0)
-            # A huge error is infinite, and the first candidate must be taken even so.
-            is_better = error < best_error if turn + offset_turn else filled(0.0) < 1.0
-            best_scale, best_offset = (
-                where(is_better, stored_scale, best_scale),
-                where(is_better, stored_offset, best_offset),
-            )
-            best_error = lesser(error, best_error)
+        if form.offset_kind != NO_OFFSET:
+            # The offset makes up for the change of scale at the mean level.
+            wanted_offset = (offset + (scale - step) * mean_level) * _inverse(offset_unit)
+            stored_offset = _neighbour(wanted_offset, form.offsets, max(0, turn + 1 - scale_turns), form.offset_reach)
+        error = _true_error(x, weights, step, stored_offset * offset_unit, form) if turns > 1 else filled(0.0)
+        # A huge error is infinite, and the first candidate must be taken even so.
+        is_better = error < best_error if turn else filled(0.0) < 1.0
+        best_scale = where(is_better, stored_scale, best_scale)
+        best_offset, best_error = where(is_better, stored_offset, best_offset), lesser(error, best_error)
     return best_scale, best_offset, scale_unit, offset_unit, best_error
 
 
@@ -315,6 +314,9 @@ def _best_units(
     new_offset_unit = _nearest(offset_unit + scale_unit * shift, F16)
     shift = (new_offset_unit - offset_unit) * _inverse(scale_unit)
     new_scale_unit = _nearest(scale_unit + scale_unit * (level_rests - shift * both) * _inverse(levels), F16)
+    if form.offset_kind == NO_OFFSET:
+        return new_scale_unit, offset_unit
+    # The fit does not see the groups whose scale is zero, which an offset still moves.
     new_error = _true_error(x, weights, scale * new_scale_unit, offset * new_offset_unit, form)
     is_better = _block_sum(share * (new_error - error) * (new_error + error), sharing) < 0.0
     return where(is_better, new_scale_unit, scale_unit), where(is_better, new_offset_unit, offset_unit)
@@ -393,7 +395,7 @@ def search(
         for at in range(0, 2 * size, COUNT * COUNT):
             transpose(scratch, at)
 
-        first = tile * FIELDS * COUNT
+        first, groups = tile * COUNT, len(found) // FIELDS
         if len(tries):
             weighed = _weigh(x, weights, width, is_guess)
             stored = _best_stored(x, weights, _best_fit(x, weights, weighed, form, tries), form, unit)
@@ -401,12 +403,12 @@ def search(
             if form.sharing > 1:
                 scale_unit, offset_unit = _best_units(x, weights, weighed, stored, form)
         else:
-            scale, offset = load(found, first + SCALE * COUNT), load(found, first + OFFSET * COUNT)
+            scale, offset = load(found, first + SCALE * groups), load(found, first + OFFSET * groups)
             scale_unit, offset_unit = filled(unit), filled(1.0)
         step = scale * scale_unit
         sums = _round(x, weights, step, offset * (-step if form.offset_kind == ZERO_POINT else offset_unit), form)
         for field, result in enumerate((scale, offset, scale_unit, offset_unit, sums[0], sums[1], sums[2])):
-            store(found, first + field * COUNT, result)
+            store(found, first + field * groups, result)
 
         for at in range(0, 2 * size if len(restored) else size, COUNT * COUNT):
             transpose(scratch, at)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from weightcast.formats.ops.quantization.search.groups import Floats, Found
 
 # The error is summed over spans of about this many values, so a tensor is only ever cut between two of them.
-_SPAN = 4096
+_SPAN = 8192
 
 
 class Weights(NamedTuple):

@@ -107,8 +107,10 @@ def _centred(levels: Numbers, tries: Tries, clipped: Tries = ()) -> Recipe:
     return _recipe(Form(32, levels, F16, refinements=1), tries, clipped, F16.high * levels.high)
 
 
-def _centred_in_units(width: int, levels: Numbers, units: int, reach: int, tries: Tries, clipped: Tries = ()) -> Recipe:
-    form = Form(width, levels, whole(-units, units - 1), reach, reach, 256 // width)
+def _centred_in_units(
+    width: int, levels: Numbers, units: int, reach: tuple[int, int], tries: Tries, clipped: Tries
+) -> Recipe:
+    form = Form(width, levels, whole(-units, units - 1), *reach, 256 // width)
     return _recipe(form, tries, clipped, F16.high * units * levels.high / 2)
 
 
@@ -124,8 +126,9 @@ def affine(bits: int, width: int, dtype: DType) -> Recipe:
     # Rounding to BF16 moves the levels by a good part of a step.
     reach = int(top * floats.precision > 0.04)
     form = Form(width, whole(0, top), floats, reach, reach, 1, FREE_OFFSET, floats, reach, refinements=2)
-    inward = (-0.45, -0.1, 0.25, 0.6, 1) if width <= 32 else (-0.3, 0.1, 0.5, 0.9, 1.3)
-    return Recipe(form, _ends_at(top, *inward), floats.high)
+    # Few levels gain from clipping. Many gain from spreading out, where by luck they suit the important weights.
+    first = -1.5 if bits > 5 else -1 if bits == 5 else -0.6 if bits == 4 and width <= 32 else -0.3
+    return Recipe(form, _ends_at(top, *(first + 0.4 * n for n in range(5))), floats.high)
 
 
 def _mxfp4(scales: Numbers) -> Recipe:
@@ -163,11 +166,13 @@ BLOCKS: Mapping[BlockType, Recipe] = {
     blocks.Q5_1: affine(5, 32, DType.F16),
     blocks.Q2_K: _dropped_in_units(16, 3, 15, 2, -0.3, 0.3, 0.8),
     blocks.Q4_K: _dropped_in_units(32, 15, 63, 3, -0.2, 0.4),
-    blocks.Q5_K: _dropped_in_units(32, 31, 63, 3, -0.2, 0.4),
+    blocks.Q5_K: _dropped_in_units(32, 31, 63, 3, -0.7, 0),
     blocks.Q3_K: _centred_in_units(
-        16, whole(-4, 3), 32, 1, _peak_at((-4, -4, 1)), _peak_at((-4.5, -3, 4), (2.6, 3.2, 2))
+        16, whole(-4, 3), 32, (0, 1), _peak_at((-4, -4, 1)), _peak_at((-4.5, -3, 4), (2.6, 3.2, 2))
     ),
-    blocks.Q6_K: _centred_in_units(16, whole(-32, 31), 128, 0, _peak_at((-32, -32, 1)), _peak_at((-32.3, -26.4, 13))),
-    blocks.IQ4_XS: _centred_in_units(32, IQ4, 32, 1, *_IQ4_TRIES),
+    blocks.Q6_K: _centred_in_units(
+        16, whole(-32, 31), 128, (0, 0), _peak_at((-32, -32, 1)), _peak_at((-32.3, -26.4, 13))
+    ),
+    blocks.IQ4_XS: _centred_in_units(32, IQ4, 32, (1, 1), *_IQ4_TRIES),
     blocks.MXFP4: _mxfp4(E8M0),
 }
