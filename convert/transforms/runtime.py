@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from weightcast.families.rules import Rule
     from weightcast.models.tokenizers.vocabularies import Tokens
     from weightcast.transforms.quantization.scheme import Scheme
+    from weightcast.transforms.sizing.menu import TypeMenu
 
 # The module that has each runtime as its `RUNTIME`.
 _MODULES = {
@@ -83,6 +84,10 @@ class Runtime:
     def schemes(self) -> Mapping[str, "Scheme"]:
         """What --quantize can make for it, by name."""
         return {}
+
+    def type_menu(self) -> "TypeMenu | None":
+        """What --fit can choose from, if each tensor may have a type of its own."""
+        return None
 
     def files_read(self, model: Model) -> Mapping[str, Place | bytes]:
         """The side files that reach the output in some form, where they are not copied."""

@@ -31,7 +31,15 @@ from weightcast.transforms.order import TRANSFORMS
 from weightcast.transforms.quantization.quantize import Quantize
 from weightcast.transforms.quantization.schemes import signs_in
 from weightcast.transforms.rename import Rename
-from weightcast.transforms.runtime import LayOut, RestoreLayout, Runtime, RuntimeOption, runtime_of, runtime_of_model
+from weightcast.transforms.runtime import (
+    LayOut,
+    RestoreLayout,
+    Runtime,
+    RuntimeOption,
+    runtime_named,
+    runtime_of,
+    runtime_of_model,
+)
 from weightcast.transforms.select import ListMetaTensors
 from weightcast.transforms.side_files import SideFiles
 from weightcast.transforms.ties import possible_ties, recorded_ties
@@ -55,13 +63,16 @@ class Conversion:
         self.selecting = configured((ListMetaTensors, *SELECTING), keywords)
         self.rename = from_keywords(Rename, keywords)
         cast, merge = from_keywords(Cast, keywords), from_keywords(Merge, keywords)
-        scheme = from_keywords(Quantize, keywords).quantize
+        quantize = from_keywords(Quantize, keywords)
+        scheme, self.budget = quantize.quantize, quantize.fit
         self.loader = from_keywords(RuntimeOption, keywords)
         self.dequantizes = from_keywords(Dequantize, keywords).dequantize
-        is_mix = scheme is not None and scheme.makes_blocks
+        is_quantized = bool(scheme or self.budget)
+        in_blocks = not self.loader.runtime or runtime_named(self.loader.runtime).holds_blocks
+        is_mix = scheme.makes_blocks if scheme else is_quantized and in_blocks
         self.makes_blocks = is_mix or any(isinstance(each, BlockType) for each in cast.cast.targets)
-        self.makes_scales = scheme is not None and not is_mix
-        is_changed = cast.dtype or cast.keep or cast.cast.globs or merge.average or merge.adapter or scheme
+        self.makes_scales = is_quantized and not is_mix
+        is_changed = cast.dtype or cast.keep or cast.cast.globs or merge.average or merge.adapter or is_quantized
         tuning = from_keywords(Tune, keywords)
         self.tunes = tuning.is_tuning
         is_weighed = tuning.imatrix or self.tunes
@@ -128,6 +139,10 @@ def prepare(left: Side, right: Side, conversion: Conversion) -> None:
         # A comparison by value decodes blocks anyway, and transformers' layout needs that done first, unless B has
         # kept them in a scheme of its own.
         keywords = {**keywords, "dequantize": True}
+    if conversion.budget and (menu := (runtime_named(output.runtime) if output.runtime else of_b).type_menu()):
+        # The choice depends on how B was split into files, which B alone can tell.
+        types = {model.folder + name: kind for model in right.models for name, kind in menu.types_in(model).items()}
+        keywords = {**keywords, "fit": replace(conversion.budget, types=types)}
     kinds = [kind for kind in TRANSFORMS if not (kind in SELECTING or kind.leaves_tensors_alone)]
     kinds = [FoldAgain if folds_again and kind is Tune else kind for kind in kinds]
     left.apply(conversion.selecting)

@@ -34,7 +34,7 @@ Types = Mapping[str, str]
 def fitted(
     models: Sequence[Model], budget: Budget, keep: Globs, converter: DTypeConverter, context: PlanContext
 ) -> Sequence[Model]:
-    if (menu := getattr(runtime_for(context), "type_menu", lambda: None)()) is None:
+    if (menu := runtime_for(context).type_menu()) is None:
         raise OptionError(
             f"--fit is for GGUF and MLX, since {runtime_for(context).name} takes no such mix of types",
             "End the destination with .gguf, or pass --runtime mlx. Or pass --quantize in place of --fit.",

@@ -77,4 +77,4 @@ class RecordTuning(Transform):
     needs_output = True
 
     def apply_to_all(self, models: Sequence[Model], context: PlanContext) -> Sequence[Model]:
-        return context.tuner.recorded(models) if context.tuner else models
+        return context.tuner.recorded(models, context) if context.tuner else models

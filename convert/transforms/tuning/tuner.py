@@ -13,6 +13,7 @@ from weightcast.formats.core.tensor import Tensor, origin_of
 from weightcast.formats.gguf import imatrix
 from weightcast.models.model import Model
 from weightcast.transforms.base import PlanContext
+from weightcast.transforms.quantization.quantize import Quantize
 from weightcast.transforms.runtime import runtime_for, runtime_of_model, source_layout
 from weightcast.transforms.tuning.folding import Result, folded
 from weightcast.transforms.tuning.matrix_file import MatrixFile
@@ -57,20 +58,23 @@ class Tuner:
     def marked(self, model: Model) -> Model:
         return model.with_marks("importance", self._weighings[model.folder].marks(model))
 
-    def recorded(self, models: Sequence[Model]) -> Sequence[Model]:
+    def recorded(self, models: Sequence[Model], context: PlanContext) -> Sequence[Model]:
+        """`context` may be that of a trial, whose remarks are not reported."""
         if not any(map(_quantized, models)):
+            if context.earlier(Quantize).fit:
+                return models
             flag = "--imatrix" if self._file else "--tune"
-            scheme = runtime_for(self._context).usual_4_bit_scheme
+            scheme = runtime_for(context).usual_4_bit_scheme
             raise OptionError(
                 f"{flag} improves quantisation, and nothing is being quantised",
                 f"Add a scheme, such as --quantize {scheme}, or leave out {flag}.",
             )
-        return [self._with_file_recorded(model) for model in models]
+        return [self._with_file_recorded(model, context) for model in models]
 
-    def _with_file_recorded(self, model: Model) -> Model:
+    def _with_file_recorded(self, model: Model, context: PlanContext) -> Model:
         if not (file := self._weighings[model.folder].file) or model.is_projector:
             return model
-        context, name = self._context, _last_part(file.place.split()[1])
+        name = _last_part(file.place.split()[1])
         quantized = _quantized(model)
         weighed = {
             origin for origin, each in quantized.items() if (known := each.marks.importance) and not known.is_guess
