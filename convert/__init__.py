@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from weightcast.batches.running import BatchReport as BatchReport
     from weightcast.batches.running import batch as batch
     from weightcast.batches.tasks import JobResult as JobResult
+    from weightcast.calibration import CalibrationReport as CalibrationReport
+    from weightcast.calibration import calibrate as calibrate
     from weightcast.common.globs import PatternCount as PatternCount
     from weightcast.engine.statistics import Statistics as Statistics
     from weightcast.execution.report import ConversionReport as ConversionReport
@@ -63,6 +65,7 @@ _NAMES_BY_MODULE = {
     "api.verify": "verify VerificationReport",
     "batches.running": "batch BatchReport",
     "batches.tasks": "JobResult",
+    "calibration": "calibrate CalibrationReport",
     "common.globs": "PatternCount",
     "engine.statistics": "Statistics",
     "execution.report": "ConversionReport ConvertedTensor WrittenFile",

@@ -24,6 +24,7 @@ from weightcast.cli.running import FAILED, WRONG_USAGE, run
 from weightcast.cli.summaries import (
     batch_failures,
     batch_summary,
+    calibration_summary,
     conversion_summary,
     doctor_summary,
     verification_summary,
@@ -167,6 +168,34 @@ def diff(unfold: bool, **arguments: Any) -> None:
     summary = partial(difference_summary, unfold=unfold)
     if not run(diff, arguments, summary, label="Comparing", failure_status=WRONG_USAGE).equal:
         raise SystemExit(FAILED)
+
+
+def _calibrate_options() -> list[click.Option]:
+    from weightcast.calibration import Calibration
+
+    return [*click_options(declared([Calibration])), *_output_options()]
+
+
+@weightcast.command(cls=LazyCommand, options=_calibrate_options)
+@click.argument("model")
+@click.argument("text")
+@click.argument("output")
+def calibrate(**arguments: Any) -> None:
+    """Measure which weights matter, for convert's --imatrix.
+
+    It runs TEXT through MODEL with transformers, and writes an importance matrix that llama-quantize also accepts. TEXT
+    is plain text, or JSON Lines with "messages", "conversations" or "text" in each line.
+
+    \b
+    Example:
+      weightcast calibrate model sample.txt model.imatrix.gguf
+      weightcast convert model model.gguf --imatrix model.imatrix.gguf --fit 4.5GB
+    """
+    from weightcast.calibration import calibrate
+
+    if arguments["output"] == STANDARD_OUTPUT:
+        raise click.UsageError("OUTPUT must be a file.")
+    run(calibrate, arguments, calibration_summary, label="Tokens", unit_is_bytes=False)
 
 
 def _batch_options() -> list[click.Option]:

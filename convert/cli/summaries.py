@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from weightcast.api.doctor import DoctorReport
     from weightcast.api.verify import VerificationReport
     from weightcast.batches.running import BatchReport
+    from weightcast.calibration import CalibrationReport
     from weightcast.execution.report import ConversionReport, ConvertedTensor
 
 _MOST_SOURCES = 5
@@ -54,6 +55,14 @@ def verification_summary(report: "VerificationReport") -> Iterator[str]:
     yield from paragraph(_checksums(report.checked_bytes, report.unchecked_bytes), "  ")
     for note in report.notes:
         yield from paragraph(note, "  ")
+
+
+def calibration_summary(report: "CalibrationReport") -> Iterator[str]:
+    yield from paragraph(f"Calibrated {fitted(report.model)} on {report.device}, and wrote {fitted(report.output)}")
+    ran = f"{counted(report.tokens, 'token')} in {counted(report.windows, 'window')}"
+    yield from paragraph(
+        f"{ran}, {report.gradient_tokens:,} of them with gradients; {report.matrices:,} matrices", "  "
+    )
 
 
 def batch_summary(report: "BatchReport") -> Iterator[str]:

@@ -17,6 +17,7 @@ EXTRAS = {
     "aws": Extra("AWS profiles and SSO", {"boto3": "1.34"}),
     "cluster": Extra("tasks on a Dask cluster", {"distributed": "2024.1"}),
     "tune": Extra("searches for scales", {"numba": "0.61"}),
+    "calibrate": Extra("calibrations", {"torch": "2.7", "transformers": "5.27"}),
 }
 
 

@@ -52,6 +52,7 @@ Code = Literal[
     "end-tokens-lost",
     "experts-split",
     "f64-narrowed",
+    "few-tokens",
     "files-copied",
     "files-from-unused",
     "files-left-out",

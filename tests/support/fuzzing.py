@@ -25,6 +25,7 @@ from support import (
     fuzzing_folders,
     fuzzing_gguf_keys,
     fuzzing_imatrix,
+    fuzzing_samples,
     fuzzing_side_files,
     fuzzing_sums,
     fuzzing_tokenizers,
@@ -62,7 +63,8 @@ def exercise(data):
     """Only weightcast.Error may come out of reading a file."""
     with contextlib.suppress(weightcast.Error):
         index = parse(data)
-        if isinstance(data, fuzzing_tokenizers.MemoryTokenizer | fuzzing_sums.MemoryList | fuzzing_side_files.Text):
+        texts = fuzzing_sums.MemoryList | fuzzing_side_files.Text | fuzzing_samples.MemorySample
+        if isinstance(data, fuzzing_tokenizers.MemoryTokenizer | texts):
             return
         json.dumps(json_safe(index.metadata))
         for tensor in index.tensors[:20]:
@@ -258,6 +260,7 @@ TARGETS = {
     **fuzzing_gguf_keys.TARGETS,
     **fuzzing_side_files.TARGETS,
     **fuzzing_sums.TARGETS,
+    **fuzzing_samples.TARGETS,
     **fuzzing_imatrix.TARGETS,
     **fuzzing_tokenizers.TARGETS,
 }

@@ -1,0 +1,115 @@
+"""`calibrate`: run a sample through a model, and write what its matrices saw as an importance matrix.
+
+Only this package imports transformers. This module imports neither that nor torch, so that the command's help is quick
+and a missing extra gets its remedy.
+"""
+
+import threading
+from contextlib import closing
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from weightcast.common import extras, stopping
+from weightcast.common.arguments import DestinationLike, PathLike
+from weightcast.common.logs import log_remarks
+from weightcast.common.options import NUMBER, PATH, TEXT, flag, from_keywords, option
+from weightcast.common.reports import Report, remark_fields
+from weightcast.formats.common.errors import OptionError, explaining_shortages, located
+from weightcast.formats.common.remarks import Remark
+
+if TYPE_CHECKING:
+    from weightcast.engine.pipeline import Progress
+
+TOKENS, WINDOW = 65_536, 512
+_LEAST_WINDOW = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    """The options of `calibrate`."""
+
+    tokens: int | None = option(NUMBER, "N", f"The most tokens to take from TEXT.  [default: {TOKENS}]")
+    window: int | None = option(NUMBER, "N", f"How many tokens the model sees at once.  [default: {WINDOW}]")
+    device: str | None = option(TEXT, "NAME", "Where the model runs, such as cpu or cuda:1.  [default: a GPU, if any]")
+    overwrite: bool = flag("Replace OUTPUT if it exists.")
+    threads: int | None = option(NUMBER, "N", "How many threads compute on the CPU.  [default: one a core]")
+    scratch_dir: str | None = option(PATH, "FOLDER", "Where a model is put that must be fetched or converted first.")
+
+
+@dataclass(frozen=True)
+class CalibrationReport(Report):
+    """What `calibrate` ran, and what it wrote."""
+
+    model: str
+    output: str
+    device: str
+    tokens: int
+    windows: int
+    # How many of the tokens were also run backwards.
+    gradient_tokens: int
+    # How many matrices and stacks of experts the file describes.
+    matrices: int
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+    remarks: tuple[Remark, ...]
+
+
+def calibrate(
+    model: PathLike,
+    text: PathLike,
+    output: DestinationLike,
+    *,
+    tokens: int | None = None,
+    window: int | None = None,
+    device: str | None = None,
+    overwrite: bool = False,
+    threads: int | None = None,
+    scratch_dir: PathLike | None = None,
+    progress: "Progress | None" = None,
+    cancel: threading.Event | None = None,
+) -> CalibrationReport:
+    """Run `text` through `model`, and write an importance matrix for `convert`'s `imatrix` and for llama-quantize.
+
+    `text` is a file of plain text, or of chats in JSON Lines. `progress` is given tokens, and not bytes. The file
+    appears only when it is whole. This needs the `calibrate` extra.
+    """
+    options = from_keywords(Calibration, locals())
+    if min(options.tokens or TOKENS, options.window or WINDOW) < _LEAST_WINDOW:
+        raise OptionError(f"--tokens and --window must be at least {_LEAST_WINDOW}")
+    for module in extras.EXTRAS["calibrate"].modules:
+        extras.require("calibrate", module)
+    from weightcast.api.create import create
+    from weightcast.calibration import matrix
+    from weightcast.calibration.samples import read_sample
+    from weightcast.formats.gguf.imatrix import FORMAT
+    from weightcast.places import place_at
+
+    source, sample_place = place_at(model), place_at(text)
+    if place_at(output, writing=True).holds(sample_place):
+        raise OptionError("the output would replace the text", "Give the output another name.")
+    with stopping.cancellable(cancel), explaining_shortages(), located(path=source.path):
+        # What can be refused at once comes before the slow imports.
+        create(output, to=FORMAT, overwrite=overwrite).discard()
+        sample = read_sample(sample_place, options.tokens or TOKENS)
+        from weightcast.calibration.loading import Subject
+        from weightcast.calibration.recording import record
+
+        with closing(Subject(source, options.device, options.threads, options.scratch_dir, cancel)) as subject:
+            windows = sample.windows(subject.tokenizer(), min(options.window or WINDOW, subject.context_length))
+            recording = record(subject.network(), windows, progress)
+        entries = matrix.entries(recording.figures, subject.config)
+        with create(output, to=FORMAT, overwrite=overwrite, metadata=matrix.keys(windows)) as writer:
+            for name, array in matrix.tensors(entries):
+                writer.add_tensor(name, array)
+    count = sum(map(len, windows))
+    log_remarks(remarks := list(matrix.remarks(entries, count, options.tokens or TOKENS)))
+    return CalibrationReport(
+        model=source.path,
+        output=writer.path,
+        device=str(subject.device),
+        tokens=count,
+        windows=len(windows),
+        gradient_tokens=recording.gradient_tokens,
+        matrices=len(entries),
+        **remark_fields(remarks),
+    )
