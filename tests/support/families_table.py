@@ -9,7 +9,8 @@ from weightcast.runtimes.llama_cpp.towers import Tower
 from weightcast.transforms.runtime import runtime_named
 
 PAGE = Path(__file__).resolve().parents[2] / "docs/models.md"
-HEADINGS = ("`model_type`", "transformers", "llama.cpp", "Its vision part", "Rope scaling there")
+RUNTIMES = {"transformers": "transformers", "vllm": "vLLM", "mlx": "MLX"}
+HEADINGS = ("`model_type`", *RUNTIMES.values(), "llama.cpp", "Its vision part", "Rope scaling there")
 
 
 def _architecture(layout):
@@ -21,7 +22,7 @@ def _cells(family):
     scalings = dict.fromkeys(kind for each in layouts for step in each.steps for kind in getattr(step, "types", ()))
     scalings.pop("default", None)
     return (
-        "Yes" if runtime_named("transformers").takes(family.model_type) else "",
+        *("Yes" if runtime_named(name).takes(family.model_type) else "" for name in RUNTIMES),
         "As its `text_config`" if family.around else " or ".join(dict.fromkeys(map(_architecture, layouts))),
         "Yes" if family.layout(Tower) else "",
         "" if family.around else ", ".join(scalings),
