@@ -46,6 +46,10 @@ class Quantizer(Scheme):
         return self.preset.name
 
     @property
+    def is_searched(self) -> bool:
+        return self.preset.height == 1
+
+    @property
     def gains_by_folding(self) -> bool:
         """A fold that evens out the weights may make the inputs less even, and some schemes round those too."""
         return not self.preset.quantizes_inputs

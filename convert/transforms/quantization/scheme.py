@@ -33,6 +33,11 @@ class Scheme(ABC):
     makes_blocks = False
 
     @property
+    def is_searched(self) -> bool:
+        """Whether it heeds `marks.importance`."""
+        return True
+
+    @property
     def gains_by_folding(self) -> bool:
         """Whether --tune is to scale the columns."""
         return True

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from weightcast.common.globs import Globs
 from weightcast.common.options import PATH, flag, option
+from weightcast.formats.common.errors import OptionError
 from weightcast.models.model import Model
 from weightcast.transforms.base import PlanContext, Transform
 from weightcast.transforms.merge import Merge
@@ -35,14 +36,25 @@ class Tune(Quantizing):
             context.warn("tuned", f"{text} Merge such an adapter into the original, and tune in the same command.")
         if self.imatrix is None and not self.is_tuning:
             return models
+        if self.quantize and not self.quantize.is_searched:
+            raise OptionError(
+                f"{self.quantize.name} has so few scales that neither --imatrix nor --tune can improve it",
+                "Leave them out, or pass --quantize fp8_dynamic.",
+            )
         from weightcast.transforms.tuning.tuner import Tuner
 
         context.tuner = tuner = Tuner(models, self.imatrix, context)
         if self.is_tuning and self.quantize and not self.quantize.gains_by_folding:
             context.note("not-folded", f"Folded nothing, since {self.quantize.name} would not gain by it.")
-        elif self.is_tuning:
+        elif self.is_tuning and not self._has_room_for(models):
             return [_recorded(*tuner.folded(model, self.keep)) for model in models]
         return models
+
+    def _has_room_for(self, models: Sequence[Model]) -> bool:
+        """Whether --fit leaves the weights about as they are, so that folding would only round them again."""
+        tensors = [tensor for model in models for tensor in model.tensors.values()]
+        room = self.fit.bytes_for(sum(each.size for each in tensors)) if self.fit else -1
+        return room >= sum(each.nbytes for each in tensors)
 
 
 def _recorded(model: Model, has_changed: bool, is_by_weights: bool) -> Model:

@@ -59,17 +59,14 @@ class Tuner:
         return model.with_marks("importance", self._weighings[model.folder].marks(model))
 
     def recorded(self, models: Sequence[Model], context: PlanContext) -> Sequence[Model]:
-        """`context` may be that of a trial, whose remarks are not reported."""
-        if not any(map(_quantized, models)):
-            if context.earlier(Quantize).fit:
-                return models
+        """--fit tries this step several times, each with a context of its own."""
+        if not (any(map(_quantized, models)) or context.earlier(Quantize).fit):
             flag = "--imatrix" if self._file else "--tune"
-            scheme = runtime_for(context).usual_4_bit_scheme
             raise OptionError(
                 f"{flag} improves quantisation, and nothing is being quantised",
-                f"Add a scheme, such as --quantize {scheme}, or leave out {flag}.",
+                f"Add a scheme, such as --quantize {runtime_for(context).usual_4_bit_scheme}, or leave out {flag}.",
             )
-        return [self._with_file_recorded(model, context) for model in models]
+        return [self._with_file_recorded(model, context) if _quantized(model) else model for model in models]
 
     def _with_file_recorded(self, model: Model, context: PlanContext) -> Model:
         if not (file := self._weighings[model.folder].file) or model.is_projector:
