@@ -38,8 +38,8 @@ _LOOKUPS = re.compile(r"(token_embd|embed_tokens(_per_layer)?|wte|embed_in|embed
 _DOWN = re.compile(r"(ffn_down\w*|down_proj|fc2|mlp\.c_proj|\bw2)$")
 _LAYER = re.compile(r"\.([0-9]{1,9})\.")
 
-# A few tokens have massive activations in so many columns of some matrices, and attention depends on what comes of them.
-_MASSIVE_COLUMNS, _MASSIVE_FACTOR = 4, 8.0
+# A few tokens have massive activations in so many columns of some networks, and all attention depends on those.
+_MASSIVE_COLUMNS, _MASSIVE_FACTOR = 4, 4.0
 # Damage grows faster than noise once that is no longer small. At this noise, which is Q3_K's, it is twice as much.
 _HARSH_NOISE = 0.02
 
@@ -80,9 +80,11 @@ class Judge:
             worth *= _FIRST_LAYER
         elif layer == self._layers - 1 and _FEED_FORWARD.search(module):
             worth *= _LAST_NETWORK
-        if not is_guess and _DOWN.search(module) and any(map(_is_massive, figures)):
-            # The search gets those columns right, which must not hide what it does to the others.
-            return [np.minimum(each, np.sort(each)[-_MASSIVE_COLUMNS - 1]) for each in figures], worth * _MASSIVE_FACTOR
+        if not is_guess and _DOWN.search(module):
+            # The search gets such columns right, which must not hide what it does to the others.
+            capped = list(map(_without_massive, sample.parts, figures))
+            if any(new is not old for new, old in zip(capped, figures, strict=True)):
+                return capped, worth * _MASSIVE_FACTOR
         return figures, worth
 
 
@@ -112,7 +114,14 @@ def _distinct_share(rows: Floats) -> float:
     return max(float(share), 0.1)
 
 
-def _is_massive(importance: Floats) -> bool:
-    """Whether a few columns have half of it. In a narrow matrix, that may be chance."""
-    ranked = np.sort(importance).astype(np.float64)
-    return len(ranked) >= 32 * _MASSIVE_COLUMNS and bool(2 * ranked[-_MASSIVE_COLUMNS:].sum() > ranked.sum())
+def _without_massive(part: Rows, importance: Floats) -> Floats:
+    """Caps a few columns, if they have half of the input or make half of the output."""
+    squares = np.square(part.weights, dtype=np.float64).sum(axis=0)
+    capped = importance
+    for shares in (importance.astype(np.float64), importance * squares):
+        ranked = np.sort(shares)
+        # In a narrow matrix, so few columns may have half by chance.
+        if len(ranked) >= 32 * _MASSIVE_COLUMNS and 2 * ranked[-_MASSIVE_COLUMNS:].sum() > ranked.sum():
+            if cap := ranked[-_MASSIVE_COLUMNS - 1]:
+                capped = np.minimum(capped, importance * cap / np.maximum(shares, cap)).astype(np.float32)
+    return capped
