@@ -91,7 +91,6 @@ def test_no_part_may_have_another_shape_or_type(tmp_path, layer):
         (packed.modelopt().with_settings(quant_algo="NVFP4_AWQ"), "'NVFP4_AWQ'"),
         (packed.modelopt().with_parts(pre_quant_scale=normal(48)), "'x.pre_quant_scale'"),
         (packed.modelopt().with_parts(comfy_quant=np.uint8([123, 125])), "ComfyUI's NVFP4"),
-        (packed.modelopt().with_parts(comfy_quant=np.uint8([123, 125]))._replace(settings=None), "ComfyUI's NVFP4"),
         (packed.mlx_affine().with_settings(mode="ternary"), "'ternary'"),
         (GPTQ.with_parts(q_perm=np.arange(96)), "'x.q_perm'"),
         (INT4.with_parts(weight=normal(11, 70)), "which is also here"),

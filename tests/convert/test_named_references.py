@@ -128,14 +128,6 @@ def test_a_weight_that_would_lose_its_scale_is_refused(tmp_path, spelling, name,
     assert contents(tmp_path / name)["net.b.weight"] == described({"w": 2 * FP8.astype("f4")})["w"]
 
 
-@pytest.mark.parametrize("spelling", ["header", "tensor"])
-def test_comfyuis_tiled_scales_are_copied_but_not_applied(tmp_path, out, spelling):
-    source = comfy_file(tmp_path, spelling, scale=np.full((4, 1), 127, "u1"))
-    assert "tile order" in refusal("convert", source, out, "--dequantize")
-    weightcast.convert(source, out, strict=True)
-    assert contents(out) == contents(source)
-
-
 def reshaped_gguf(tmp_path, shape=(2, 4, 8, 8)):
     blocks, values = gg.q8_0((2, 256))
     keys = {f"comfy.gguf.orig_shape.net.{name}": ("array", ("i32", shape)) for name in "qf"}

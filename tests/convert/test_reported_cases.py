@@ -9,13 +9,10 @@ import weightcast
 from support import SAMPLES, hashes, listing
 from support.remedies import attempt
 
-# This needs a format of diffusion models that weightcast does not have.
-NOT_SUPPORTED = {"row_blocks"}
 CASES = {
     f"{folder.name}/{name}": (folder, case)
     for folder in sorted(SAMPLES.glob("reported*"))
     for name, case in json.loads((folder / "cases.json").read_text()).items()
-    if name not in NOT_SUPPORTED
 }
 FIELDS = {"convert", "tensors", "may_differ", "warns", "refused", "or_refused", "metadata_not", "no_file_says"}
 FIELDS |= {"why", "gguf_keys", "json", "files", "same_file", "no_name_has"}

@@ -169,7 +169,7 @@ def _unclaimed(survey: Survey, tensor: Tensor, schemes: Sequence[Scheme]) -> Uns
     if is_scaled_integer(tensor, survey.tensors) and (survey.settings or not tensor.name.endswith("weight")):
         return unreadable_layout("integer weights and their scales, in a layout that weightcast doesn't know")
     if survey.is_from_comfyui(tensor.name):
-        return unreadable_layout("ComfyUI's NVFP4 or another of its packed layouts")
+        return unreadable_layout("one of ComfyUI's packed layouts that weightcast doesn't know")
     names = " or ".join(scheme.name for scheme in schemes)
     if any(survey.method in scheme.methods or not scheme.needs_settings for scheme in schemes):
         cause = f"it belongs to a layer that is quantised with {names}, but the rest of that layer is not here"

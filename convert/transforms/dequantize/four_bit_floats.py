@@ -24,7 +24,7 @@ from weightcast.transforms.runtime import runtime_for
 MX_GROUP = 32
 NV_GROUP = 16
 # Libraries that lack this type store the same bytes as U8.
-_E4M3 = (DType.F8_E4M3, DType.U8)
+E4M3_BYTES = (DType.F8_E4M3, DType.U8)
 _LEVELS = {4: levels.E2M1, 6: levels.E2M3, 8: levels.E4M3}
 _BLOCK_BYTES = 16
 
@@ -42,7 +42,7 @@ def nvfp4(
     survey: Survey, codes: Tensor, shape: tuple[int, ...], scales: Tensor, overall: Tensor | None, divides: bool = False
 ) -> Tensor:
     """Each scale is first multiplied, or divided, by the tensor's `overall` scale."""
-    checked(scales, _E4M3, (*shape[:-1], ceil_div(shape[-1], NV_GROUP)))
+    checked(scales, E4M3_BYTES, (*shape[:-1], ceil_div(shape[-1], NV_GROUP)))
     grids = Grids(as_f32(checked_scalar(overall, FLOATS)), ALL, ALL) if overall else None
     factors = unpacked(scales.values, byte_codes(scales.size, levels.E4M3), grids, survey.converter, Formula(divides))
     return _scaled(survey, codes, shape, 4, Grids(factors, 1, NV_GROUP))
@@ -95,7 +95,7 @@ def find_modelopt(survey: Survey) -> None:
     for module in survey.with_ending(".weight_scale_2"):
         name = f"{module}.weight"
         if survey.is_from_comfyui(name):
-            raise unreadable_layout("ComfyUI's NVFP4, whose scales are arranged for one kernel")
+            raise unreadable_layout("ComfyUI's NVFP4 by its marks but ModelOpt's by its config")
         survey.claim(name, name, [f"{name}_scale", f"{name}_scale_2"], partial(_decode_modelopt, survey, name))
 
 

@@ -13,9 +13,9 @@ from weightcast.formats.ops.blockwise import Blockwise
 from weightcast.formats.ops.cast import cast
 from weightcast.formats.ops.quantization.block_scales import BlockScale
 from weightcast.formats.streaming.values import Values
-from weightcast.transforms.dequantize.parts import EXPONENTS, powers_of_two
+from weightcast.transforms.dequantize.parts import EXPONENTS, FLOATS, powers_of_two
 from weightcast.transforms.dequantize.survey import Survey
-from weightcast.transforms.quantization.comfyui import LAYERS_KEY
+from weightcast.transforms.quantization.comfyui import LAYERS_KEY, OLD_MARK
 from weightcast.transforms.quantization.schemes import FP8, scale_of
 from weightcast.transforms.quantization.settings import START_AGAIN, as_block
 
@@ -27,6 +27,10 @@ _GUESSED_BLOCKS = "No config.json gives the size of the FP8 blocks, so the usual
 
 def find_fp8(survey: Survey) -> None:
     weights = [name for name, tensor in survey.unclaimed.items() if tensor.dtype in FP8]
+    if any(name.endswith(OLD_MARK) for name in survey.tensors):
+        # In such a file, ComfyUI also scales a weight that was left in a wider type.
+        layers = (f"{layer}.weight" for layer in survey.with_ending(".scale_weight"))
+        weights += [name for name in layers if name in survey.unclaimed and survey.tensors[name].dtype in FLOATS]
     scales = {name: scale for name in weights if (scale := scale_of(name, survey.tensors))}
     for name, scale in scales.items():
         decode = partial(_decode, survey, name, scale)
@@ -44,11 +48,8 @@ def _decode(survey: Survey, name: str, scale_name: str) -> Tensor:
     if f"{name}_g_idx" in survey.tensors:
         raise UnsupportedError("it is FP8 with a g_idx, which --dequantize doesn't apply", START_AGAIN)
     if scale.dtype in EXPONENTS and scale.size > 1 and survey.is_from_comfyui(name):
-        raise UnsupportedError(
-            "it is ComfyUI's MXFP8 (marked by comfy_quant or in the header), whose scales lie in one kernel's tile "
-            "order, which --dequantize can't read",
-            START_AGAIN,
-        )
+        cause = "it is marked as ComfyUI's MXFP8, whose scales lie in tiles, but the config names another layout"
+        raise UnsupportedError(cause, START_AGAIN)
     block = _block(weight, scale, survey)
     # Where the blocks leave an edge, the shapes alone would also allow another size.
     if not settings and block == _DEFAULT_BLOCK and any(map(mod, weight.shape[-2:], _DEFAULT_BLOCK)):
@@ -64,6 +65,9 @@ def _block(weight: Tensor, scale: Tensor, survey: Survey) -> tuple[int, int] | N
         *batch, rows, columns = weight.shape
         if scale.shape == weight.shape[:-1]:
             return 1, columns or 1
+        # The last axis is left over from broadcasting, and shows that the one before it counts a row's blocks.
+        if scale.size and scale.shape == (*batch, rows, scale.shape[-2:][0], 1) and not columns % scale.shape[-2]:
+            return 1, columns // scale.shape[-2] or 1
         for height, width in (*_declared_blocks(survey), (1, columns or 1), (rows or 1, columns or 1)):
             if scale.shape == (*batch, -(-rows // height), -(-columns // width)):
                 return height, width

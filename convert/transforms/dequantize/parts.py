@@ -65,6 +65,11 @@ def read_descriptor(tensor: Tensor) -> bytes:
     """The bytes of a tiny tensor that describes a layer, with their checksum checked."""
     if tensor.nbytes > _LARGEST_DESCRIPTOR:
         raise DamagedError(f"{_name(tensor)} should be a short description, but has {tensor.nbytes:,} bytes")
+    return read_bytes(tensor)
+
+
+def read_bytes(tensor: Tensor) -> bytes:
+    """The caller knows that it is small."""
     read_pass, values = ReadPass(), tensor.values
     with closing(read_pass.scratch):
         cursor = values.open(read_pass, in_order=True, cut=values.grain)

@@ -60,7 +60,7 @@ class Survey:
         # Beside a lone shard, the config is the only sign that its weights or scales have partners elsewhere.
         config = config_in(model.place.child(CONFIG_NAME)) if model.config is None and not is_whole else model.config
         self.tensors = {**model.tensors, **model.unselected}
-        self._comfyui_layers = listed_layers(model.metadata)
+        self.comfyui_layers = listed_layers(model.metadata)
         self.settings = find_settings(config, model.place)
         self.method = _method_of(self.settings)
         # compressed-tensors' groups, and what each says of its weights.
@@ -146,7 +146,7 @@ class Survey:
     def is_from_comfyui(self, name: str) -> bool:
         """Whether this tensor's layer is marked as ComfyUI's, whose layouts look like those of other libraries."""
         module = name.rpartition(".")[0]
-        return module in self._comfyui_layers or f"{module}.{LAYER_TENSOR}" in self.tensors
+        return module in self.comfyui_layers or f"{module}.{LAYER_TENSOR}" in self.tensors
 
 
 def sections_in(by_name: object) -> list[Settings]:

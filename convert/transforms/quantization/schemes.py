@@ -53,7 +53,8 @@ class Scheme(NamedTuple):
     # The function that finds its layers, as `module:function` within dequantize/.
     finder: str
     # What settings call it. dequantize/survey.py also derives these from settings that name no method.
-    methods: tuple[str, ...]
+    # None stands for a checkpoint without settings.
+    methods: tuple[str | None, ...]
     # A tensor whose name ends so is a sign of the scheme.
     endings: tuple[str, ...] = ()
     # So is one for which this holds. It is not asked about floats of 16 bits or more.
@@ -71,6 +72,7 @@ class Scheme(NamedTuple):
 
 # One checkpoint may mix schemes. Each takes its layers from what the schemes above it have left.
 SCHEMES = (
+    Scheme("ComfyUI", "comfyui:find_comfyui", (None,)),
     Scheme("ModelOpt NVFP4", "four_bit_floats:find_modelopt", ("modelopt", "modelopt_fp4"), ("weight_scale_2",)),
     Scheme(
         "compressed-tensors",
