@@ -56,7 +56,7 @@ CASES = {
         "1 GB Flux to ComfyUI's scaled FP8",
         {
             "weightcast": ours("flux", "--quantize fp8 --runtime comfyui"),
-            "torch": "torch diffusion.scaled_fp8 <flux >out.safetensors",
+            "torch": "peer diffusion.scaled_fp8 <flux >out.safetensors",
         },
         (Target("torch", 10),),
         most_mib=96,

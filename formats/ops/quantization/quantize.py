@@ -51,12 +51,17 @@ def quantized(
     return values if part is QuantizedPart.CODES else unreported(values)
 
 
+def largest_in(values: Values, dtype: DType) -> Values:
+    """The largest magnitude as one F32, which is infinite if any value is not finite."""
+    return Reduced(values, dtype.itemsize, _LargestMagnitude(dtype), _F32.size)
+
+
 def nvfp4_global_scale(matrices: Sequence[tuple[Values, DType]], layer: str, top_scale: int | None = None) -> Values:
     """One F32 that brings the largest magnitude in all these matrices to the top of NVFP4's range.
 
     With `top_scale`, it brings that magnitude only to the top level of this scale, and is not rounded to their type.
     """
-    largest = tuple(Reduced(values, dtype.itemsize, _LargestMagnitude(dtype), _F32.size) for values, dtype in matrices)
+    largest = tuple(largest_in(values, dtype) for values, dtype in matrices)
     kernel = _GlobalScale(DType.F32 if top_scale else matrices[0][1], layer, top_scale or _LARGEST_E4M3)
     return unreported(Blockwise(largest, (_F32.size,) * len(largest), _F32.size, kernel))
 
