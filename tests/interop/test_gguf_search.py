@@ -9,6 +9,7 @@ import pytest
 
 from support import GOLDEN, ggml
 from support.gguf_blocks import distributions, hard_weights
+from support.imatrix_files import figures_for, legacy_bytes
 from support.nodes import Leaves, run
 from support.routed_models import LATENT
 from support.tiny_models import check_mixes, error, llama_cpp_logits, logits, tiny_model
@@ -56,13 +57,13 @@ def test_without_importance_the_error_is_about_that_of_ggml_or_less(block_type, 
 
 
 NEW_MIXES = "q2_k q3_k_s q3_k_m q3_k_l iq4_nl iq4_xs mxfp4_moe"
-WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 16, "head_dim": 64}
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 16, "head_dim": 8}
 EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2, "num_hidden_layers": 2}
 MIX_CASES = {
     "wide": ("llama", WIDE, NEW_MIXES),
     "shared values": ("llama", WIDE | {"num_key_value_heads": 1, "num_hidden_layers": 2}, "q2_k iq4_nl iq4_xs"),
     "narrow and tied": ("qwen3", {"num_hidden_layers": 8, "tie_word_embeddings": True, "head_dim": 32}, NEW_MIXES),
-    "eight experts": ("mixtral", WIDE | EXPERTS, NEW_MIXES),
+    "eight experts": ("mixtral", WIDE | EXPERTS | {"head_dim": 64}, NEW_MIXES),
     "80 layers": ("llama", {"num_hidden_layers": 80}, "q2_k q3_k_s q3_k_m iq4_nl"),
     "fused": ("phi3", {"num_hidden_layers": 8}, "q2_k q3_k_m q3_k_l iq4_xs"),
     "latent": ("deepseek_v3", LATENT | {"n_routed_experts": 8, "n_group": 1, "topk_group": 1}, "q2_k q3_k_m iq4_xs"),
@@ -76,6 +77,15 @@ def test_each_new_mix_picks_the_types_of_llama_quantize(case, tmp_path):
     for mix in mixes.split() if case == "eight experts" else ():
         errors = [error(found, logits(model, tokens)) for tokens, found in map(llama_cpp_logits, files[mix])]
         assert errors[0] < 2 * errors[1], mix
+
+
+def test_an_importance_matrix_changes_the_types_as_it_does_in_llama_quantize(tmp_path):
+    def make_imatrix(source):
+        (path := tmp_path / "imatrix.dat").write_bytes(legacy_bytes(figures_for(source)))
+        return path
+
+    model = tiny_model("llama", {"num_hidden_layers": 9, "intermediate_size": 256})
+    check_mixes(model, tmp_path, "q4_0 q4_1 q5_0 q4_k_s q4_k_m q2_k q3_k_m iq4_nl iq4_xs", make_imatrix)
 
 
 PROGRAM = """

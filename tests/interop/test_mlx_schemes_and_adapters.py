@@ -13,6 +13,7 @@ import weightcast
 from support import ROOT
 from support.adapters import arrays_in
 from support.catalogue import loaded, tiny_folder
+from support.imatrix_files import figures_for, save_imatrix
 
 TOKENS = [(7 * number * number + 3 * number) % 250 for number in range(5, 21)]
 AFFINE = [(f"{bits}bit", size) for bits in (3, 4, 5, 6, 8) for size in (32, 64, 128)]
@@ -140,3 +141,12 @@ def test_a_real_run_is_merged_as_mlx_lm_fuses_it(tmp_path, mlx_lm, kind, scheme)
         ours, theirs = arrays_in(merged), arrays_in(tmp_path / "fused")
         assert ours.keys() == theirs.keys()
         assert max(distance(ours[name], theirs[name]) for name in theirs) < 1e-6
+
+
+@pytest.mark.parametrize("scheme", ["3bit", "4bit", "5bit", "8bit", "mxfp4"])
+def test_mlx_reads_searched_scales_as_we_do(tmp_path, mlx_lm, scheme):
+    imatrix = save_imatrix(tmp_path / "imatrix.gguf", figures_for(source := tiny_folder("qwen3-moe")))
+    ours = converted(source, tmp_path / "ours", runtime="mlx", quantize=scheme, imatrix=imatrix)
+    read_by_us = arrays_in(converted(ours, tmp_path / "back", runtime="mlx", dequantize=True))
+    for name, array in dequantized(mlx_lm, ours).items():
+        np.testing.assert_array_equal(read_by_us[name].astype(np.float32), array.astype(np.float32), err_msg=name)

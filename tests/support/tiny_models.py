@@ -80,13 +80,19 @@ def gguf_types(path):
     }
 
 
-def check_mixes(model, folder, mixes):
-    """Each of the mixes must choose the types that llama-quantize does. Returns our file and its file for each."""
+def check_mixes(model, folder, mixes, make_imatrix=None):
+    """Each of the mixes must choose the types that llama-quantize does. Returns our file and its file for each.
+
+    `make_imatrix` is given the model's folder, and returns the path of an importance matrix for both programs.
+    """
     source = saved(model, folder / "source")
+    imatrix = make_imatrix and make_imatrix(source)
     weightcast.convert(source, folder / "f32.gguf")
     files = {mix: (folder / f"{mix}.gguf", folder / f"{mix}-theirs.gguf") for mix in mixes.split()}
     for mix, (ours, theirs) in files.items():
-        weightcast.convert(source, ours, quantize=mix)
-        llama_cpp.run("llama-quantize", folder / "f32.gguf", theirs, mix, 1)
+        weightcast.convert(source, ours, quantize=mix, imatrix=imatrix)
+        llama_cpp.run(
+            "llama-quantize", *(("--imatrix", imatrix) if imatrix else ()), folder / "f32.gguf", theirs, mix, 1
+        )
         assert not (differing := gguf_types(ours).items() ^ gguf_types(theirs).items()), (mix, sorted(differing))
     return files
