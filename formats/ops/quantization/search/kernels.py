@@ -186,14 +186,9 @@ def _clipped_ends(x: _Array, weights: _Array, weighed: tuple[Lanes, ...], form: 
         for at in range(0, form.width * COUNT, COUNT):
             value, weight = load(x, at), load(weights, at)
             is_below, is_above = value < low, value > high
-            below, sum_below = (
-                where(is_below, below + weight, below),
-                where(is_below, sum_below + weight * value, sum_below),
-            )
-            above, sum_above = (
-                where(is_above, above + weight, above),
-                where(is_above, sum_above + weight * value, sum_above),
-            )
+            below, above = where(is_below, below + weight, below), where(is_above, above + weight, above)
+            sum_below = where(is_below, sum_below + weight * value, sum_below)
+            sum_above = where(is_above, sum_above + weight * value, sum_above)
         low, high = sum_below / below, sum_above / above
     return lesser(low, least * _LEAST_KEPT), greater(high, most * _LEAST_KEPT)
 
