@@ -12,7 +12,19 @@ from enum import Flag, auto
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from weightcast.families.rules import From, Inverse, Multiply, On, Operation, Regroup, Rule, Split, Swap, Unflatten
+from weightcast.families.rules import (
+    From,
+    Inverse,
+    Multiply,
+    On,
+    Operation,
+    Regroup,
+    Reverse,
+    Rule,
+    Split,
+    Swap,
+    Unflatten,
+)
 from weightcast.formats.core.algebra import concatenate, stack
 from weightcast.formats.core.tensor import Tensor, computed, readable_dtype
 from weightcast.formats.ops.layout.reindex import reindex
@@ -133,6 +145,8 @@ def _applied(operation: Operation, updates: list[_Update]) -> list[_Update]:
             return _cut(updates[0], axis, list(accumulate(lengths[:-1])))
         case Inverse(Split(axis)):
             return [_joined(updates, axis)]
+        case Reverse() | Inverse(Reverse()):
+            return updates[::-1]
         case Multiply(factor):
             return [
                 each._replace(terms=[it._replace(scale=it.scale * factor) for it in each.terms]) for each in updates

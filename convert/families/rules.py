@@ -120,6 +120,16 @@ class Split(NamedTuple):
         return [concatenate(tensors, self.axis)]
 
 
+class Reverse:
+    """Puts the tensors in the opposite order."""
+
+    def apply(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        return tensors[::-1]
+
+    def undo(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        return self.apply(tensors)
+
+
 class Inverse(NamedTuple):
     """An operation the other way round. The inverse of a split joins."""
 

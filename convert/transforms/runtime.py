@@ -40,6 +40,8 @@ _MODULES = {
     "vllm": "vllm",
     "llama.cpp": "llama_cpp.runtime",
     "mlx": "mlx.runtime",
+    "diffusers": "diffusers",
+    "comfyui": "comfyui",
 }
 _RUNTIME_BY_FORMAT = {"gguf": "llama.cpp"}
 Change = Callable[[Tensor], Tensor]
@@ -71,6 +73,8 @@ class Runtime:
     # Whether it lays out every matrix as [outputs, inputs], whatever the model's own files do.
     puts_outputs_first = False
     loads_variants = True
+    # Whether it runs the denoisers of diffusion models.
+    runs_denoisers = False
     # The scheme to advise in place of a plain cast to FP8.
     scaled_8_bit_scheme = "fp8"
     usual_4_bit_scheme = "w4a16"

@@ -94,6 +94,11 @@ _ALWAYS_TIED = {
     r"(^|\.)(encoder|decoder)\.embed_tokens\.weight$": r"(^|\.)shared\.weight$",
     r"(predictions|lm_head)\.decoder\.bias$": r"(predictions|lm_head)\.bias$",
 }
+# The layer that embeds the timestep, in the denoisers of known families and of many others.
+_TIME_EMBEDDERS = (
+    *("time_embed.0.weight", "time_embedding.0.weight", "time_in.in_layer.weight", "t_embedder.mlp.0.weight"),
+    *("time_embedding.linear_1.weight", "time_embedder.linear_1.weight", "timestep_embedder.linear_1.weight"),
+)
 
 
 def guessed_role(name: str, shape: tuple[int, ...], has_conv1d: bool | None = None) -> Role:
@@ -126,6 +131,11 @@ def is_in_a_tower(name: str) -> bool:
 def has_wrapped_layers(names: Iterable[str]) -> bool:
     """Whether peft's wrapper still holds the base's own weight in some layer, which a saved adapter never does."""
     return any(re.search(r"\.\d+\..*\.base_layer\.weight$", name) for name in names)
+
+
+def may_hold_denoiser(names: Iterable[str]) -> bool:
+    """Whether it is worth importing the diffusion families. It is also true of many denoisers that they don't know."""
+    return any(name.endswith(_TIME_EMBEDDERS) for name in names)
 
 
 def is_expert_stack(name: str, shape: tuple[int, ...]) -> bool:
