@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 
 import weightcast
+from support import GOLDEN
+from support.adapters import lora, save_adapter
+from support.clusters import Inline, files_of
 from support.imatrix_files import convert_unquantized, figures_for, legacy_bytes, marked_figures, save_imatrix
 from support.language_models import HIDDEN, arrays_in, metadata_in, save_language_model
 from support.remedies import flags_in, refusal, succeed, warning
@@ -14,6 +17,7 @@ pytest.importorskip("numba")
 
 QUERIES, EXPERTS = "blk.0.attn_q.weight", "blk.1.ffn_down_exps.weight"
 ROUTED = {"model_type": "mixtral", "num_local_experts": 3, "intermediate_size": 64}
+FROZEN_SIZES = {"num_hidden_layers": 1, "intermediate_size": 32, "tie_word_embeddings": True}
 
 
 @pytest.fixture(scope="module")
@@ -138,6 +142,18 @@ def test_the_matrix_is_not_overwritten(model, imatrix):
         weightcast.convert(model, imatrix, quantize="q4_0", imatrix=imatrix, overwrite=True)
 
 
+def test_the_last_norm_stands_in_for_the_inputs_of_the_head(model):
+    [guess] = marked_figures(model, suffix=".gguf", tune=True)["output.weight"]
+    squares = arrays_in(model)["model.norm.weight"].astype(float) ** 2
+    assert np.corrcoef(guess, squares)[0, 1] > 0.9999
+
+
+def test_an_adapter_on_a_tuned_base_gets_a_warning(model, tmp_path):
+    convert_unquantized(model, tmp_path / "folded", tune=True)
+    adapter = save_adapter(tmp_path / "lora", lora("model.layers.0.self_attn.q_proj", HIDDEN, HIDDEN)[0])
+    assert "The base was tuned" in warning("convert", tmp_path / "folded", tmp_path / "out", "--adapter", adapter)
+
+
 def test_a_kept_tensor_is_not_folded(model, tmp_path):
     name = "model.layers.0.self_attn.k_proj.weight"
     report = convert_unquantized(model, tmp_path / "folded", tune=True, keep=name)
@@ -169,3 +185,26 @@ def test_a_program_can_tune_its_own_tensors(model, tmp_path, imatrix):
         for name, array in arrays_in(model).items():
             writer.add_tensor(name, array)
     assert weightcast.diff(model, tmp_path / "out.gguf", **options)
+
+
+def test_workers_make_the_same_shards_from_a_remote_matrix(model, tmp_path, figures, mock_s3):
+    (tmp_path / "old.dat").write_bytes(data := legacy_bytes(figures))
+    mock_s3.put("old.dat", data)
+    options = {"quantize": "4bit", "runtime": "mlx", "tune": True, "max_shard_size": "40kB"}
+    weightcast.convert(model, tmp_path / "one", imatrix=tmp_path / "old.dat", **options)
+    weightcast.convert(model, tmp_path / "two", imatrix=mock_s3 / "old.dat", executor=Inline(), **options)
+    assert files_of(tmp_path / "one") == files_of(tmp_path / "two")
+
+
+def test_a_batch_redoes_a_job_once_its_matrix_has_changed(model, tmp_path, figures, imatrix):
+    job = f'[[job]]\nsource = "{model}"\ndestination = "out.gguf"\nquantize = "q4_0"\nimatrix = "{imatrix.name}"\n'
+    (jobs := tmp_path / "jobs.toml").write_text(job)
+    pool = Inline()
+    statuses = [weightcast.batch(jobs, pool).jobs[0].status for _ in range(2)]
+    save_imatrix(imatrix, figures | {QUERIES: np.ones(HIDDEN)})
+    assert [*statuses, weightcast.batch(jobs, pool).jobs[0].status] == ["converted", "skipped", "converted"]
+
+
+def test_the_frozen_tuned_model_opens_and_is_recognised(tmp_path):
+    source = save_language_model(tmp_path / "source", **FROZEN_SIZES)
+    assert weightcast.diff(source, GOLDEN / "frozen" / "tuned.gguf").relative_rms_error < 0.01

@@ -60,7 +60,9 @@ def marked_figures(source, field="columns", suffix="", **options):
     """The figures that the search would be given for each tensor, with a row for each matrix."""
     with plan(_unquantized(source, source.with_name(f"unwritten{suffix}"), options)) as planned:
         return {
-            name: np.frombuffer(b"".join(map(bytes, peek(values, 4))), np.float32).reshape(prod(tensor.shape[:-2]), -1)
+            name: np.frombuffer(b"".join(map(bytes, peek(values, 4))), np.float32).reshape(
+                (-1, tensor.shape[-1]) if tensor.ndim > 2 else (1, -1)
+            )
             for name, tensor in planned.models[0].tensors.items()
             if (values := getattr(tensor.marks.importance, field, None))
         }

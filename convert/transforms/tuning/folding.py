@@ -14,7 +14,14 @@ from weightcast.formats.core.algebra import concatenate
 from weightcast.formats.core.tensor import Tensor, computed, readable_dtype, unreadable
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.ops.quantization.figures import Figures, joined
-from weightcast.formats.ops.quantization.folding import Balance, Norm, balanced, with_columns_scaled, with_rows_scaled
+from weightcast.formats.ops.quantization.folding import (
+    Balance,
+    Norm,
+    balanced,
+    squares_after,
+    with_columns_scaled,
+    with_rows_scaled,
+)
 from weightcast.formats.streaming.values import Values
 from weightcast.models.model import Model
 from weightcast.transforms.base import is_kept
@@ -51,8 +58,21 @@ def folded(model: Model, config: Fields, keep: Globs, weighing: Weighing) -> Res
             elif all(touched):
                 layer.apply(fold)
         tensors |= {each.name: each for each in layer.changed()}
+    weighing.folded |= _guess_for_head(config, usable)
     changed = [name for name, tensor in tensors.items() if tensor is not model.tensors[name]]
     return Result(replace(model, tensors=tensors), changed, prevented)
+
+
+def _guess_for_head(config: Fields, tensors: Mapping[str, Tensor]) -> dict[str, Folded]:
+    """llama-imatrix does not measure the head, which may be the embedding too. The last norm tells of its inputs."""
+    outer, folding = list(config.family.outer(config)), config.family.folding
+    kinds = (Kind.HEAD, Kind.EMBEDDING) if config.is_tied else (Kind.HEAD,)
+    heads = [spec for spec in outer if spec.role.kind in kinds and len(spec.shape) == 2]
+    norms = [tensors.get(spec.name) for spec in outer if spec.role.kind is Kind.NORM and spec.name.endswith(".weight")]
+    if not (folding and any(spec.role.kind is Kind.HEAD for spec in heads) and norms and (norm := norms[0])):
+        return {}
+    guess = squares_after(Norm(norm.astype(DType.F32).values, DType.F32, folding.norm_offset, is_telling=True))
+    return {spec.name: Folded(None, guess) for spec in heads if spec.shape[1:] == norm.shape}
 
 
 def _can_change(tensor: Tensor) -> bool:

@@ -19,7 +19,7 @@ from weightcast.transforms.tuning.folding import Result, folded
 from weightcast.transforms.tuning.matrix_file import MatrixFile
 from weightcast.transforms.tuning.weighing import Weighing
 
-# llama-imatrix does not measure these.
+# llama-imatrix measures neither these, nor anything outside the layers.
 _NEVER_MEASURED = (Kind.EMBEDDING, Kind.POSITIONS, Kind.HEAD, Kind.TOWER)
 
 
@@ -104,7 +104,7 @@ def _quantized(model: Model) -> dict[str, Tensor]:
 
 def _is_measurable(tensor: Tensor) -> bool:
     role = tensor.role or guessed_role(tensor.name, tensor.shape)
-    return role.kind not in _NEVER_MEASURED and bool(re.search(r"\.\d+\.", tensor.name))
+    return role.kind not in _NEVER_MEASURED and bool(re.search(r"\.\d+\..+\.", tensor.name))
 
 
 def _last_part(path: str) -> str:

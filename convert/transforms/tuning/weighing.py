@@ -14,6 +14,7 @@ from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.gguf import imatrix
 from weightcast.formats.ops.quantization.figures import Figures, joined
 from weightcast.formats.ops.quantization.importance import UNKNOWN, Importance
+from weightcast.formats.streaming.values import Values
 from weightcast.models.config import CONFIG_NAME, Config
 from weightcast.models.model import Model
 from weightcast.transforms.runtime import runtime_named, runtime_of
@@ -24,9 +25,9 @@ _EXPERT_NUMBER = re.compile(r"(?<=experts\.)\d+(?=\.)")
 
 
 class Folded(NamedTuple):
-    """What the columns of a matrix were multiplied by, and the mean squares that were guessed for its inputs before."""
+    """What a matrix's columns were multiplied by, if anything, and a guess at its inputs' mean squares before that."""
 
-    scales: Figures
+    scales: Figures | None
     guess: Figures
 
 
@@ -144,11 +145,13 @@ class Weighing:
 
 
 def _in_order(folded: Folded, link: Link) -> Folded:
-    return Folded(*(each.reordered(link.order) for each in folded))
+    return Folded(folded.scales and folded.scales.reordered(link.order), folded.guess.reordered(link.order))
 
 
 def _importance(measured: Measured | None, folded: Folded | None) -> Importance:
+    def scaled(figures: Figures) -> Values:
+        return (figures.after_scaling(folded.scales) if folded and folded.scales else figures).values
+
     if measured is None:
-        return Importance(folded.guess.after_scaling(folded.scales).values, is_guess=True) if folded else UNKNOWN
-    squares, sensitivity = (each.after_scaling(folded.scales) if each and folded else each for each in measured)
-    return Importance(squares and squares.values, sensitivity=sensitivity and sensitivity.values)
+        return Importance(scaled(folded.guess), is_guess=True) if folded else UNKNOWN
+    return Importance(scaled(measured.squares), sensitivity=measured.sensitivity and scaled(measured.sensitivity))

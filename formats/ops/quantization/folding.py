@@ -24,6 +24,8 @@ _FRAME_BYTES = 1 << 20
 _LARGEST_SCALE = 8.0
 # This share of the median is added to each statistic, so that a dead column gets no extreme scale.
 _FLOOR = 0.01
+# A head may be the embedding too, for which all columns count.
+_GUESS_FLOOR = 0.1
 
 
 class Norm(NamedTuple):
@@ -57,6 +59,14 @@ def balanced(
     return Balance(*map(made.row, range(made.rows)))
 
 
+def squares_after(norm: Norm) -> Figures:
+    """A guess at the mean squares of a norm's outputs."""
+    size = norm.weights.size
+    return Figures(
+        Blockwise((unreported(norm.weights),), (size,), size, _SquaresAfter(norm.offset)), size // _F32_BYTES
+    )
+
+
 def with_columns_scaled(values: Values, shape: Sequence[int], factors: Figures, count: int, *, divides: bool) -> Values:
     """Scale the last `count` columns of a matrix or stack in F32, each by one of its matrix's first `count` factors."""
     return _scaled(values, _Scale(shape[-2], shape[-1], factors.columns, count, divides, is_by_row=False), factors)
@@ -69,6 +79,19 @@ def with_rows_scaled(values: Values, shape: Sequence[int], factors: Figures, cou
 def _scaled(values: Values, kernel: "_Scale", factors: Figures) -> Values:
     row_bytes = _F32_BYTES * kernel.columns
     return Blockwise((values,), (row_bytes,), row_bytes, kernel, (factors.values,))
+
+
+@dataclass(frozen=True, slots=True)
+class _SquaresAfter(Kernel):
+    offset: float
+
+    def apply(self, out: memoryview, blocks: Blocks) -> None:
+        import numpy as np
+
+        if out:
+            gains = np.nan_to_num(np.frombuffer(blocks.inputs[0], np.float32)).astype(float) + self.offset
+            squares = gains * gains
+            np.frombuffer(out, np.float32)[:] = squares / (squares.mean() or 1) + _GUESS_FLOOR
 
 
 @dataclass(frozen=True, slots=True)
