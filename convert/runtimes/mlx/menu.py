@@ -8,6 +8,7 @@ from weightcast.formats.common.wording import counted
 from weightcast.formats.core.tensor import Tensor, readable_dtype
 from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.formats.ops.quantization.search.recipes import affine
+from weightcast.models.config import CONFIG_NAME, config_or_empty
 from weightcast.models.model import Model
 from weightcast.runtimes.mlx.layout import Width, bits_for
 from weightcast.runtimes.mlx.schemes import GROUP_SIZES, MlxScheme, module_of
@@ -45,7 +46,7 @@ class MlxMenu(TypeMenu):
         return usual.with_layers_quantized(model, chosen, converter)
 
     def types_in(self, model: Model) -> Mapping[str, str]:
-        settings = (model.config or {}).get("quantization")
+        settings = (model.config or config_or_empty(model.place.child(CONFIG_NAME))).get("quantization")
 
         def type_of(module: str) -> str:
             if f"{module}.scales" not in model.tensors or not isinstance(settings, Mapping):

@@ -28,12 +28,12 @@ class _Step(NamedTuple):
         return cls((end.damage - start.damage) / (end.nbytes - start.nbytes), tensor, start, end)
 
 
-def allocate(offers: Sequence[Sequence[Offer]], room: int) -> list[Offer]:
-    """One offer for each tensor. They are the smallest if even those need more room."""
+def allocate(offers: Sequence[Sequence[Offer]], spare: int) -> list[Offer]:
+    """One offer for each tensor. Together they take at most `spare` bytes more than the smallest do."""
     ladders = [list(_worthwhile(each)) for each in offers]
     steps = sorted(_Step.of(number, *pair) for number, each in enumerate(ladders) for pair in pairwise(_hull(each)))
     smallest = [ladder[0] for ladder in ladders]
-    spare = room - sum(offer.nbytes for offer in smallest)
+    room = spare + sum(offer.nbytes for offer in smallest)
     choices = [_climbed(ladders, steps, smallest, spare)]
     by_size = sorted(range(len(ladders)), key=lambda number: -smallest[number].nbytes)
     # These are the embedding and the head, in most models.

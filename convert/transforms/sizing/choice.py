@@ -116,41 +116,44 @@ class _Fit:
             return dense
         if (least := size_with(self.smallest)) > self.limit:
             raise self._too_small(least)
-        offers, room, step = self._offers(rehearsal), self.limit - least + self._bytes_of(self.smallest), 1
+        offers, spare, step = self._offers(rehearsal), self.limit - least, 1
         # Shards and config entries come and go with the types, so the first choice may be a little too large.
-        while room > self._bytes_of(self.smallest):
-            types = {name: offer.name for name, offer in zip(self.candidates, allocate(offers, room), strict=True)}
+        while True:
+            chosen = zip(offers, allocate(list(offers.values()), max(spare, 0)), strict=True)
+            types = {**self.smallest, **{name: offer.name for name, offer in chosen if spare > 0}}
             if (size := size_with(types)) <= self.limit:
                 break
-            room, step = self._bytes_of(types) - max(size - self.limit, step), 8 * step
-        else:
-            types, size = dict(self.smallest), least
+            spent = self._bytes_of(types) - self._bytes_of(self.smallest)
+            spare, step = spent - max(size - self.limit, step), 8 * step
         self._describe(types, size)
         return types
 
     def _bytes_of(self, types: Types) -> int:
         return sum(self.candidates[name][kind].nbytes for name, kind in types.items())
 
-    def _offers(self, rehearsal: Rehearsal) -> list[list[Offer]]:
+    def _offers(self, rehearsal: Rehearsal) -> dict[str, list[Offer]]:
+        """For each tensor that has a choice."""
         from weightcast.transforms.sizing.damage import Judge
-        from weightcast.transforms.sizing.samples import judge_samples
+        from weightcast.transforms.sizing.samples import Sample, judge_samples
 
         alike: dict[object, list[str]] = {}
-        for name in self.candidates:
-            alike.setdefault((_without_numbers(name), self.tensors[name].shape, self.tensors[name].dtype), []).append(
-                name
-            )
-        stand_ins: dict[str, str] = {}
+        for name, candidates in self.candidates.items():
+            if len(candidates) > 1:
+                tensor = self.tensors[name]
+                alike.setdefault((_without_numbers(name), tensor.shape, tensor.dtype), []).append(name)
+        stand_ins: dict[str, Tensor] = {}
         for names in alike.values():
             stride = -(-len(names) // _MOST_MEASURED_ALIKE)
-            stand_ins |= {name: names[number - number % stride] for number, name in enumerate(names)}
-        measured = {self.tensors[name]: self.candidates[name] for name in self.candidates if stand_ins[name] == name}
+            stand_ins |= {name: self.tensors[names[at - at % stride]] for at, name in enumerate(names)}
+        # In the Model's order, neighbours share the scales that were folded into them.
+        measured = {each: self.candidates[name] for name, each in self.tensors.items() if stand_ins.get(name) is each}
         judge = Judge(self.tensors.values())
-        offers = judge_samples(
-            list(measured), lambda sample: judge.offers(sample, measured[sample.tensor].values()), rehearsal.tuning
-        )
-        by_tensor = dict(zip(measured, offers, strict=True))
-        return [by_tensor[self.tensors[stand_ins[name]]] for name in self.candidates]
+
+        def offers_for(sample: Sample) -> list[Offer]:
+            return judge.offers(sample, measured[sample.tensor].values())
+
+        offers = dict(zip(measured, judge_samples(list(measured), offers_for, rehearsal.tuning), strict=True))
+        return {name: offers[tensor] for name, tensor in stand_ins.items()}
 
     def _too_small(self, least: int) -> UnsupportedError:
         hundredths = -(-800 * least // self.weights)
@@ -186,7 +189,7 @@ class _Fit:
 
 
 def _without_numbers(name: str) -> str:
-    return re.sub(r"(?<![^.])[0-9]+(?![^.])", "*", name)
+    return re.sub(r"(?<![0-9A-Za-z])[0-9]+", "*", name)
 
 
 def _describe_counts(counts: Counter[str]) -> str:

@@ -1,7 +1,7 @@
 """Reads a few rows of each matrix, with what is known of their inputs. Which rows depends only on the shape."""
 
 from collections.abc import Callable, Iterator, Sequence
-from math import prod
+from math import fsum, prod
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -14,6 +14,8 @@ from weightcast.formats.core.tensor import Tensor, readable_dtype
 from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.ops.cast import cast
+from weightcast.formats.ops.quantization.figures import Figures
+from weightcast.formats.ops.quantization.importance import UNKNOWN
 from weightcast.formats.streaming.values import Values
 from weightcast.formats.streaming.view import View
 
@@ -43,13 +45,16 @@ class Sample(NamedTuple):
 
 
 class _Request(NamedTuple):
+    """The nodes of a sample, all of F32. The mappings are by the number of the matrix."""
+
     tensor: Tensor
-    # The F32 values of the rows, by the number of their matrix.
     rows: dict[int, list[Values]]
-    figures: tuple[Values | None, Values | None]
+    importance: dict[int, Values]
+    sensitivity: Values | None
 
     def nodes(self) -> list[Values]:
-        return [node for nodes in (*self.rows.values(), self.figures) for node in nodes if node is not None]
+        rows = [node for nodes in self.rows.values() for node in nodes]
+        return [*rows, *self.importance.values(), *([self.sensitivity] if self.sensitivity else [])]
 
 
 def judge_samples(tensors: Sequence[Tensor], judge: Callable[[Sample], _Result], tuning: Tuning) -> list[_Result]:
@@ -82,8 +87,9 @@ def _request(tensor: Tensor) -> _Request:
     for slot in sorted({(2 * run + 1) * matrices * slots // (2 * _RUNS) for run in range(_RUNS)}):
         matrix, start = slot // slots, slot % slots * length
         rows.setdefault(matrix, []).extend(map(_as_f32, _cheapest_to_read(stack[matrix, start : start + length])))
-    known = tensor.marks.importance
-    return _Request(tensor, rows, (known.columns, known.sensitivity) if known else (None, None))
+    known = tensor.marks.importance or UNKNOWN
+    importance = {matrix: Figures(known.columns, width).row(matrix).values for matrix in rows} if known.columns else {}
+    return _Request(tensor, rows, importance, known.sensitivity)
 
 
 def _cheapest_to_read(run: Tensor) -> Sequence[Tensor]:
@@ -111,17 +117,15 @@ def _read(nodes: Sequence[Values], pipeline: Pipeline) -> dict[Values, Floats]:
 
 
 def _sample(request: _Request, arrays: dict[Values, Floats]) -> Sample:
-    shape = request.tensor.shape
-    importance, sensitivity = (
-        None if node is None else np.broadcast_to(arrays[node].reshape(-1, shape[-1]), (prod(shape[:-2]), shape[-1]))
-        for node in request.figures
-    )
+    shape, sensitivity = request.tensor.shape, None
+    if request.sensitivity:
+        sensitivity = np.broadcast_to(arrays[request.sensitivity].reshape(-1, shape[-1]), (prod(shape[:-2]), shape[-1]))
     parts = [
         Rows(
             np.concatenate([arrays[node] for node in nodes]).reshape(-1, shape[-1]),
-            None if importance is None else importance[matrix],
+            arrays[request.importance[matrix]] if request.importance else None,
             None if sensitivity is None else sensitivity[matrix],
         )
         for matrix, nodes in request.rows.items()
     ]
-    return Sample(request.tensor, parts, 0 if sensitivity is None else float(sensitivity.sum(dtype=np.float64)))
+    return Sample(request.tensor, parts, 0 if sensitivity is None else fsum(sensitivity.sum(1, np.float64)))
