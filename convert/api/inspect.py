@@ -96,6 +96,7 @@ def inspect(
     stats: bool = False,
     key: str | None = None,
     all: bool = False,
+    ema: bool = False,
     variant: str | None = None,
     include: Patterns = None,
     exclude: Patterns = None,

@@ -92,7 +92,7 @@ def _checked_table(table: Any, place: str) -> dict[str, Any]:
     for key, value in settings.items():
         ensure_type(value, _KEY_KINDS[key].toml_types, f"{key} in {place}")
         for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-            ensure_type(item, (str,), f"each entry of {key} in {place}")
+            ensure_type(item, _KEY_KINDS[key].item_types, f"each entry of {key} in {place}")
     for negated in _NEGATED.keys() & settings.keys():
         settings[_NEGATED[negated]] = not settings.pop(negated)
     return settings

@@ -45,6 +45,7 @@ DestinationLike = PathLike | BinaryOutput
 # As a destination, this text stands for standard output.
 STANDARD_OUTPUT = "-"
 # One path, or several.
+Numbers = float | str | Iterable[float] | None
 Paths = PathLike | Iterable[PathLike] | None
 # One pattern, or several.
 Patterns = str | Iterable[str] | None

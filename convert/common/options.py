@@ -5,6 +5,7 @@ and the key of a batch job, and with hyphens it is the command's flag. The comma
 from these declarations. `from_keywords` checks what the user gave, and builds the dataclass.
 """
 
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import field, fields
@@ -14,6 +15,7 @@ from weightcast.common.arguments import as_list, positive, size_in_bytes
 from weightcast.formats.common.errors import OptionError
 from weightcast.formats.common.wording import quoted
 
+_LARGEST_REAL = 1e30
 _Group = TypeVar("_Group")
 # Takes the value that the user gave and the flag's name for messages, and returns the field's value.
 Parse = Callable[[Any, str], Any]
@@ -28,10 +30,28 @@ class Kind(NamedTuple):
     repeatable: bool = False
     # A path in a jobs file is relative to that file.
     is_path: bool = False
+    # What a list or a table in a jobs file may hold.
+    item_types: tuple[type, ...] = (str,)
 
 
 def _paths(given: Any, flag: str) -> tuple[str, ...]:
     return tuple(os.fsdecode(path) for path in ([given] if isinstance(given, str | os.PathLike) else given or ()))
+
+
+def _reals(given: Any, flag: str) -> tuple[float, ...]:
+    """One number, a list of them, or text with commas between them."""
+    items = (
+        given if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given] * (given is not None)
+    )
+    numbers = []
+    for item in (part for each in items for part in (each.split(",") if isinstance(each, str) else [each])):
+        try:
+            numbers.append(math.nan if isinstance(item, bool) else float(item))
+        except (TypeError, ValueError, OverflowError):
+            numbers.append(math.nan)
+        if not abs(numbers[-1]) <= _LARGEST_REAL:
+            raise OptionError(f"{flag} takes numbers of an ordinary size, not {quoted(item)}", "An example is 0.5.")
+    return tuple(numbers)
 
 
 FLAG = Kind((bool,), lambda given, flag: bool(given))
@@ -41,6 +61,7 @@ SIZE = Kind((str, int), size_in_bytes)
 PATH = Kind((str,), lambda given, flag: os.fspath(given), is_path=True)
 TEXTS = Kind((str, list), lambda given, flag: tuple(as_list(given)), repeatable=True)
 PATHS = Kind((str, list), _paths, repeatable=True, is_path=True)
+REALS = Kind((int, float, str, list), _reals, repeatable=True, item_types=(int, float, str))
 # Pairs, such as `GLOB=TYPE`. Each such option says how to parse its own.
 RULES = Kind((dict, str, list), TEXTS.parse, repeatable=True)
 

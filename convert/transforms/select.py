@@ -1,12 +1,13 @@
 """Chooses which of the source's tensors are wanted: first the part under a key, then by patterns."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 from weightcast.common.globs import Globs
 from weightcast.common.options import TEXT, TEXTS, flag, option
-from weightcast.formats.common.errors import MissingTensorError, OptionError
+from weightcast.formats.common.errors import MissingTensorError, OptionError, UnsupportedError
 from weightcast.formats.common.remarks import Remark, note
 from weightcast.formats.common.wording import counted, listed, quoted
 from weightcast.formats.core.tensor import BARE_NAME, DENSE, META, Tensor, listed_as, origin_of, renamed
@@ -15,6 +16,8 @@ from weightcast.models.open import AMBIGUOUS, name_collision
 from weightcast.transforms.base import PlanContext, Transform
 from weightcast.transforms.metadata import with_references_followed
 from weightcast.transforms.ties import recorded_ties
+
+_EMA_HINT = r"ema[._]"
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +32,7 @@ class Scope(Transform):
 class Select(Scope):
     """From here on, a tensor's origin has the name that all patterns see: with its folder, and without the key."""
 
+    ema: bool = flag("Take the EMA weights in place of the raw ones that they double.")
     include: Globs = option(TEXTS, "GLOB", "Take only tensors that match.", Globs)
     exclude: Globs = option(TEXTS, "GLOB", "Leave out tensors that match.", Globs)
 
@@ -41,6 +45,8 @@ class Select(Scope):
         key = index.default_key if self.key is None and not self.all else self.key
         key = context.remarks.key = (key or "").removesuffix(".") or None
         outside: list[str] = []
+        if self.ema:
+            models = _with_ema(models, context)
         whole = models
         if key is not None:
             outside = [tensor.name for tensor in index.tensors if _below(key, tensor.name) is None]
@@ -58,6 +64,10 @@ class Select(Scope):
             ]
         for model in models:
             _ensure_listable(model)
+            if not self.all and re.search(_EMA_HINT, "\n".join(model.tensors).lower()):
+                from weightcast.transforms.ema import point_out_averages
+
+                point_out_averages(model, context)
         filtered = [origin_of(tensor).name for model in models for tensor in model.unselected.values()]
         context.remarks.left_out += [*outside, *filtered]
         context.remark((*index.notes, *_describe(key, outside, filtered, index.other_values), *index.warnings))
@@ -85,6 +95,18 @@ class ListMetaTensors(Transform):
     def apply(self, model: Model, context: PlanContext) -> Model:
         meta = {name: replace(each, layout=DENSE) for name, each in model.tensors.items() if each.layout == META}
         return replace(model, tensors={**model.tensors, **meta}) if meta else model
+
+
+def _with_ema(models: Sequence[Model], context: PlanContext) -> list[Model]:
+    from weightcast.transforms.ema import with_averages
+
+    taken = [with_averages(model, context) for model in models]
+    if taken == list(models):
+        raise UnsupportedError(
+            "it holds no EMA weights that are named after raw ones",
+            "Leave out --ema. If they are all that it holds, or lie under a key or in a file of their own, name that.",
+        )
+    return taken
 
 
 def _parts_under(key: str, models: Sequence[Model], outside: list[str], context: PlanContext) -> list[Model]:

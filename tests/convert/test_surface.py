@@ -52,7 +52,16 @@ def test_every_choice_of_every_function_is_a_literal_type():
 
 def test_create_takes_every_option_that_concerns_the_output():
     about_the_source = {"key", "all", "variant", "include", "exclude", "strip_prefix", "rename"}
-    about_the_source |= {"average", "adapter", "drop_metadata", "scheduler", "dry_run"}
+    about_the_source |= {
+        "average",
+        "adapter",
+        "adapter_scale",
+        "average_weights",
+        "ema",
+        "drop_metadata",
+        "scheduler",
+        "dry_run",
+    }
     assert convert_options().keys() - inspect.signature(weightcast.create).parameters.keys() == about_the_source
 
 

@@ -20,6 +20,7 @@ from weightcast.api.diff.values import Comparer, Match, Tolerances
 from weightcast.api.diff.values import TensorDifference as TensorDifference
 from weightcast.common.arguments import (
     DTypeName,
+    Numbers,
     OverflowPolicy,
     PathLike,
     Paths,
@@ -99,7 +100,9 @@ def diff(
     on_overflow: OverflowPolicy = "error",
     dequantize: bool = False,
     average: Paths = None,
+    average_weights: Numbers = None,
     adapter: Paths = None,
+    adapter_scale: Numbers = None,
     quantize: SchemeName | None = None,
     group_size: int | None = None,
     imatrix: PathLike | None = None,
@@ -113,6 +116,7 @@ def diff(
     drop_metadata: Patterns = None,
     key: str | None = None,
     all: bool = False,
+    ema: bool = False,
     variant: str | None = None,
     include: Patterns = None,
     exclude: Patterns = None,

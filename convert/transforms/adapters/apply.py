@@ -25,7 +25,7 @@ from weightcast.transforms.adapters.folder import (
 )
 from weightcast.transforms.adapters.keys import unwrapped
 from weightcast.transforms.adapters.mlx_lm import merge_trained
-from weightcast.transforms.adapters.replacements import replace_rows, replace_tensors
+from weightcast.transforms.adapters.replacements import apply_strength, replace_rows, replace_tensors
 from weightcast.transforms.adapters.run_files import Embedding, with_run_files
 from weightcast.transforms.adapters.settings import HEAD_TASKS
 from weightcast.transforms.adapters.ties import Ties, refuse_broken_ties
@@ -46,7 +46,11 @@ _DEFAULT_LABELS = 2
 
 
 def with_adapters(
-    models: Sequence[Model], paths: Sequence[str], converter: DTypeConverter, context: PlanContext
+    models: Sequence[Model],
+    paths: Sequence[str],
+    scales: Sequence[float],
+    converter: DTypeConverter,
+    context: PlanContext,
 ) -> Sequence[Model]:
     adapters = [open_adapter(path, context) for path in paths]
     for adapter in adapters:
@@ -55,10 +59,12 @@ def with_adapters(
     configs, wants = {model.folder: _config_of(model, context) for model in models}, context.earlier(Select).wants
     # For each Model, the tensors that earlier adapters have changed.
     changed: dict[str, set[str]] = {folder: set() for folder in configs}
-    for number, adapter in enumerate(adapters):
+    for number, (adapter, scale) in enumerate(zip(adapters, scales, strict=True)):
         with located(path=adapter.weights.place.path):
             own = (model for model in models if model.folder in configs)
-            weights = _owner([Weights(each, configs[each.folder], wants, converter, number) for each in own], adapter)
+            weights = _owner(
+                [Weights(each, configs[each.folder], wants, converter, number, scale) for each in own], adapter
+            )
             folder = weights.model.folder
             merged, configs[folder] = _merged(weights, adapter, changed[folder], context)
             changed[folder] |= weights.changed
@@ -78,10 +84,13 @@ def _merged(weights: Weights, adapter: Adapter, earlier: set[str], context: Plan
         [*(f"{module}.weight" for module in modules), *(whole.name for whole in wholes), *(adapter.trained or ())],
     )
 
+    before = dict(weights.tensors)
     # First comes what peft loads into the base's own tensors, and then what it keeps beside them.
     replace_tensors([whole for whole in wholes if not whole.is_copy], True, settings, weights, ties)
     replace_rows(tokens, weights, ties)
     replace_tensors([whole for whole in wholes if whole.is_copy], settings.ensure_weight_tying, settings, weights, ties)
+    if weights.strength != 1:
+        apply_strength(before, weights, ties)
     if adapter.trained:
         merge_trained(adapter.trained, weights, ties)
     if lost := sorted(name for name in earlier & weights.replaced if weights.is_wanted(name)):
@@ -183,7 +192,8 @@ def _with_tensors(weights: Weights, context: PlanContext) -> Model:
 
 def _describe(model: Model, weights: Weights, adapter: Adapter, untied: list[str], context: PlanContext) -> None:
     changed = [tensor for name, tensor in model.tensors.items() if name in weights.changed]
-    context.note("adapter-merged", f"Merged {adapter.folder.path} into {counted(len(changed), 'tensor')}.")
+    strength = f", at a strength of {weights.strength:g}" * (weights.strength != 1)
+    context.note("adapter-merged", f"Merged {adapter.folder.path} into {counted(len(changed), 'tensor')}{strength}.")
     if not changed:
         context.warn("adapter-not-selected", f"None of the tensors that {adapter.folder.path} changes is selected.")
     if untied:

@@ -15,7 +15,6 @@ from weightcast.formats.common.wording import listed, quoted
 from weightcast.formats.core.roles import Kind
 from weightcast.formats.core.tensor import Tensor, computed, origin_of, readable_dtype
 from weightcast.formats.dtypes.dtype import CASTABLE, DType
-from weightcast.formats.ops.merging.lengths import with_lengths
 from weightcast.models.config import Config
 from weightcast.places.base import Place
 from weightcast.transforms.adapters.settings import checked_number, misfit_of_settings, typed
@@ -142,7 +141,7 @@ def _replaced(name: str, new: Tensor, weights: Weights, old: Tensor) -> Tensor:
     _ensure_dense([old], weights)
     if new.shape != old.shape:
         raise misfit(new, name, old.shape, new.shape)
-    return computed(old, weights.f32(finite(new)), DType.F32, rounds_to=written_type(old))
+    return computed(old, weights.toward(old, weights.f32(finite(new))), DType.F32, rounds_to=written_type(old))
 
 
 def _updated(name: str, update: Update, weights: Weights, old: Tensor) -> Tensor:
@@ -157,11 +156,10 @@ def _updated(name: str, update: Update, weights: Weights, old: Tensor) -> Tensor
         left, right = (a, b) if old.shape == as_embedding and is_embedding else (b.T, a.T)
     if old.shape != (made := (*left.shape[:-1], right.shape[-1])):
         raise misfit(a, name, old.shape, made)
-    values = weights.plus_product(old, Product(left, right, scale))
-    if magnitudes:
-        if magnitudes.shape != made[:-1]:
-            raise DamagedError(f"its shape {list(magnitudes.shape)} does not fit {list(made)}", tensor=magnitudes.name)
-        values = with_lengths(values, made[-1], weights.f32(finite(magnitudes)), False, weights.converter)
+    if magnitudes and magnitudes.shape != made[:-1]:
+        raise DamagedError(f"its shape {list(magnitudes.shape)} does not fit {list(made)}", tensor=magnitudes.name)
+    product = Product(left, right, scale)
+    values = weights.with_dora(old, product, magnitudes) if magnitudes else weights.plus_product(old, product)
     return computed(old, values, DType.F32, rounds_to=written_type(old))
 
 

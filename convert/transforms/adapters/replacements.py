@@ -1,10 +1,11 @@
 """The tensors and rows that an adapter stores whole, and that take the place of the base's."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from weightcast.formats.common.errors import DamagedError, UnsupportedError
 from weightcast.formats.common.wording import quoted
+from weightcast.formats.core.algebra import concatenate
 from weightcast.formats.core.tensor import Tensor, computed, readable_dtype
 from weightcast.formats.dtypes.dtype import CASTABLE, DType
 from weightcast.formats.ops.merging.low_rank import with_rows
@@ -69,6 +70,24 @@ def replace_rows(tokens: Sequence[Tokens], weights: Weights, ties: Ties) -> None
             weights.set(name, with_rows(weights.f32(tensor), row_bytes, indices, weights.f32(finite(rows))))
 
 
+def apply_strength(before: Mapping[str, Tensor], weights: Weights, ties: Ties) -> None:
+    """Move each replaced tensor only so far from what it was. What the base has no values for is taken as trained."""
+    for name in filter(weights.is_wanted, weights.changed & before.keys()):
+        old, new = before[name], weights.tensors[name]
+        if new.dtype not in CASTABLE:
+            continue
+        if old.shape == new.shape:
+            weights.set(name, weights.toward(old, weights.f32(new)))
+        elif _is_by_token(name, ties):
+            rows, new = min(old.shape[0], new.shape[0]), computed(new, weights.f32(new), DType.F32)
+            shared = computed(new[:rows], weights.toward(old[:rows], new[:rows].values), DType.F32)
+            weights.set(name, concatenate([shared, new[rows:]]).values)
+
+
+def _is_by_token(name: str, ties: Ties) -> bool:
+    return any(each in (ties.embedding, ties.head, *ties.biases) for each in ties.group_of(name))
+
+
 def _is_head(whole: Whole, settings: Settings, weights: Weights) -> bool:
     """A saved module at the top of the model may be new. Any other must be in the base, under some name."""
     module = saved_module(whole.name, settings)
@@ -96,8 +115,7 @@ def _ensure_fit(name: str, new: Tensor, whole: Whole, settings: Settings, weight
     """The number of tokens or of labels may change, and nothing else."""
     if (old := weights.to_change(name)) is None:
         return
-    is_by_token = any(each in (ties.embedding, ties.head, *ties.biases) for each in ties.group_of(name))
-    may_grow = is_by_token or _is_head(whole, settings, weights)
+    may_grow = _is_by_token(name, ties) or _is_head(whole, settings, weights)
     same_rows = len(old.shape) == len(new.shape) and old.shape[1:] == new.shape[1:] and new.size
     if old.shape != new.shape and not (may_grow and same_rows):
         raise misfit(new, name, old.shape, new.shape)

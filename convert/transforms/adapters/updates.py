@@ -18,12 +18,11 @@ from weightcast.formats.common.wording import counted, listed, quoted
 from weightcast.formats.core.roles import CONV1D_LAYERS, EXPERT_STACKS, Kind
 from weightcast.formats.core.tensor import Tensor, computed
 from weightcast.formats.dtypes.dtype import DType
-from weightcast.formats.ops.merging.lengths import with_lengths
 from weightcast.formats.ops.passthrough import Spilled
 from weightcast.formats.streaming.values import Constant
 from weightcast.transforms.adapters.keys import Layer
 from weightcast.transforms.adapters.settings import MERGE_WITH_PEFT, Settings, misfit_of_settings
-from weightcast.transforms.adapters.weights import CHECK_THE_BASE, Weights, finite, misfit
+from weightcast.transforms.adapters.weights import CHECK_THE_BASE, Weights, misfit
 from weightcast.transforms.merge.operands import written_type
 from weightcast.transforms.merge.unmerged import PEFT_SETTINGS
 
@@ -156,14 +155,14 @@ def _merge_weight(layer: Layer, name: str, transposed: bool, settings: Settings,
     else:
         left, right = layer.b.reshape(outputs, rank), layer.a.reshape(rank, inputs)
     # For these layers, peft rounds the update to the weight's type before it adds it.
-    rounds_update = (layer.is_embedding or layer.depth or name.endswith(_ATTENTION_WEIGHT)) and not layer.magnitudes
-    product_type = written_type(tensor) if rounds_update else None
-    values = weights.plus_product(tensor, Product(left, right, settings.scale(layer.module)), product_type)
+    rounds_update = layer.is_embedding or layer.depth or name.endswith(_ATTENTION_WEIGHT)
+    product = Product(left, right, settings.scale(layer.module))
     if magnitudes := layer.magnitudes:
         if magnitudes.size != outputs:
             raise DamagedError(f"it has {magnitudes.size:,} values for {outputs:,} outputs", tensor=magnitudes.name)
-        values = with_lengths(values, right.shape[1], weights.f32(finite(magnitudes)), transposed, weights.converter)
-    weights.set(name, values)
+        weights.set(name, weights.with_dora(tensor, product, magnitudes, transposed))
+    else:
+        weights.set(name, weights.plus_product(tensor, product, written_type(tensor) if rounds_update else None))
 
 
 def _merge_bias(layer: Layer, bias: Tensor, settings: Settings, weights: Weights) -> None:

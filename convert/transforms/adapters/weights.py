@@ -19,7 +19,9 @@ from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.formats.dtypes.dtype import CASTABLE, DType
 from weightcast.formats.ops.cast import cast
 from weightcast.formats.ops.merging.checks import watched
+from weightcast.formats.ops.merging.lengths import with_lengths
 from weightcast.formats.ops.merging.low_rank import Factors, plus_product
+from weightcast.formats.ops.merging.weighted import weighted_mean
 from weightcast.formats.streaming.values import Values
 from weightcast.models.config import Config
 from weightcast.models.model import Model
@@ -107,9 +109,15 @@ class Weights:
     """It holds the unselected tensors too: an adapter's key may mean one of them, though it is then not merged."""
 
     def __init__(
-        self, model: Model, config: Config, wants: Callable[[str], bool], converter: DTypeConverter, number: int
+        self,
+        model: Model,
+        config: Config,
+        wants: Callable[[str], bool],
+        converter: DTypeConverter,
+        number: int,
+        strength: float = 1.0,
     ) -> None:
-        """`number` is the adapter's place among those that the user gave."""
+        """`number` is the adapter's place among those that the user gave, and `strength` is its --adapter-scale."""
         self.model = model
         # A lone file has no config of its own, and then this is the one beside it.
         self.config = config
@@ -124,7 +132,7 @@ class Weights:
         self.replaced: set[str] = set()
         # What the adapter, and so the loaded model, calls each tensor that it is about.
         self.loaded_names: dict[str, str] = {}
-        self._number = number
+        self.number, self.strength = number, strength
         self._wants = wants
 
     def current_names(self) -> Names:
@@ -150,9 +158,26 @@ class Weights:
         self.tensors[name] = computed(tensor, values, DType.F32, shape=shape, rounds_to=written_type(tensor))
 
     def plus_product(self, tensor: Tensor, product: Product, product_type: DType | None = None) -> Values:
+        return self._plus(tensor, product._replace(scale=product.scale * self.strength), product_type)
+
+    def with_dora(self, tensor: Tensor, product: Product, magnitudes: Tensor, by_columns: bool = False) -> Values:
+        """The magnitudes were trained for the whole update, so the strength applies only to the finished change."""
+        lengths, columns = self.f32(finite(magnitudes)), product.right.shape[-1]
+        return self.toward(
+            tensor, with_lengths(self._plus(tensor, product), columns, lengths, by_columns, self.converter)
+        )
+
+    def toward(self, old: Tensor, new: Values) -> Values:
+        """What lies as far along the way from `old` to the F32 values `new` as the adapter's strength says."""
+        if self.strength == 1:
+            return new
+        terms = [(old.values, float_type(old)), (new, DType.F32)]
+        return weighted_mean(terms, [1 - self.strength, self.strength], self.converter)
+
+    def _plus(self, tensor: Tensor, product: Product, product_type: DType | None = None) -> Values:
         dtype, (left, right, scale) = float_type(tensor), product
         factors = Factors(self.f32(left), self.f32(right), left.shape[-2], right.shape[-1], product.rank)
-        return plus_product(tensor.values, dtype, factors, scale, self.converter, product_type, self._number)
+        return plus_product(tensor.values, dtype, factors, scale, self.converter, product_type, self.number)
 
     def f32(self, tensor: Tensor) -> Values:
         return cast(tensor.values, float_type(tensor), DType.F32, self.converter)

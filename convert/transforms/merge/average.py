@@ -3,9 +3,11 @@
 A tie of the source holds in the mean only if it holds in every checkpoint.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
+from math import fsum
 
 from weightcast.common.globs import shell_pattern
 from weightcast.families.model_types import facts_of, is_tied_by_config
@@ -17,7 +19,8 @@ from weightcast.formats.core.tensor import Tensor, computed, origin_of, readable
 from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.formats.dtypes.dtype import CASTABLE, DType
 from weightcast.formats.ops.merging.mean import mean
-from weightcast.formats.streaming.values import peek
+from weightcast.formats.ops.merging.weighted import weighted_mean
+from weightcast.formats.streaming.values import Values, peek
 from weightcast.models.config import CONFIG_NAME, config_in
 from weightcast.models.config_fields import differences
 from weightcast.models.file_names import ADAPTER_STEM
@@ -29,6 +32,7 @@ from weightcast.places.base import Place
 from weightcast.transforms.base import Outcome, PlanContext
 from weightcast.transforms.dequantize import Dequantize
 from weightcast.transforms.driver import Driver
+from weightcast.transforms.ema import averages_in
 from weightcast.transforms.merge.operands import (
     compared,
     count_further_names,
@@ -50,16 +54,29 @@ _ONLY_WEIGHTS = "To average them all the same, name the file of its weights or t
 _FACTOR_NAMES = ("lora_A", "lora_B", "lora_down", "lora_up")
 _BY_CONFIG = "tie by the config in an average"
 _BY_FILE = "tie in an average"
+_Combine = Callable[[Sequence[tuple[Values, DType]]], Values]
 
 
 def averaged(
-    models: Sequence[Model], paths: Sequence[str], converter: DTypeConverter, context: PlanContext
+    models: Sequence[Model],
+    paths: Sequence[str],
+    weights: Sequence[float],
+    converter: DTypeConverter,
+    context: PlanContext,
 ) -> list[Model]:
+    """Without `weights`, all checkpoints count alike."""
+    is_weighted = len(set(weights)) > 1
+    combine = (
+        partial(weighted_mean, weights=weights, converter=converter)
+        if is_weighted
+        else partial(mean, converter=converter)
+    )
     for model in models:
         ensure_numbers(model.tensors.values(), _NO_MEAN)
     inputs = [_open_other(path, models, context) for path in paths]
-    results = [_mean_model(model, others, converter, context) for model, *others in zip(models, *inputs, strict=True)]
-    context.note("averaged", f"Took the mean of {len(paths) + 1:,} checkpoints.", count=len(paths) + 1)
+    results = [_mean_model(model, others, combine, context) for model, *others in zip(models, *inputs, strict=True)]
+    shares = f", weighted {', '.join(f'{each / fsum(weights):g}' for each in weights)}" if is_weighted else ""
+    context.note("averaged", f"Took the mean of {len(paths) + 1:,} checkpoints{shares}.", count=len(paths) + 1)
     warn_of_f64((tensor for model in results for tensor in model.tensors.values()), context)
     if any(part in name for model in results for name in model.tensors for part in _FACTOR_NAMES):
         context.warn(
@@ -147,7 +164,7 @@ def _files_of(model: Model, source: Source) -> dict[str, Place]:
     }
 
 
-def _mean_model(model: Model, others: Sequence[Model], converter: DTypeConverter, context: PlanContext) -> Model:
+def _mean_model(model: Model, others: Sequence[Model], combine: _Combine, context: PlanContext) -> Model:
     """Each tie that a checkpoint lacks is undone. An implied name whose tie holds is not written.
 
     The config must be known before any data is written, so a look at their beginnings tells two tensors from two
@@ -168,7 +185,7 @@ def _mean_model(model: Model, others: Sequence[Model], converter: DTypeConverter
         if name not in model.tensors:
             del terms[name]
     model = _untied(model, broken, context) if broken else model
-    return replace(model, tensors={name: _mean_of(each, converter, context) for name, each in terms.items()})
+    return replace(model, tensors={name: _mean_of(each, combine, context) for name, each in terms.items()})
 
 
 def _variant_of(path: str, variant: str | None) -> str | None:
@@ -199,6 +216,9 @@ def _prepared(source: Source, context: PlanContext) -> Sequence[Model]:
 def _selection(select: Select, source: Source, context: PlanContext) -> Select:
     """Take the part that was taken of the source. A file of bare weights has no parts, and is taken whole."""
     key = context.remarks.key
+    if select.ema and not any(averages_in(model.tensors) for model in source.models):
+        context.note("ema-taken", f"{source.place.path} has no EMA weights beside raw ones, so it is taken as it is.")
+        select = replace(select, ema=False)
     if key and any(f"{tensor.name}.".startswith(f"{key}.") for tensor in source.index.tensors):
         return replace(select, key=key)
     return select if source.index.default_key else replace(select, key=None)
@@ -232,11 +252,11 @@ def _counterparts(model: Model, other: Model) -> dict[str, Tensor]:
     return counterparts
 
 
-def _mean_of(terms: list[Tensor], converter: DTypeConverter, context: PlanContext) -> Tensor:
+def _mean_of(terms: list[Tensor], combine: _Combine, context: PlanContext) -> Tensor:
     first = terms[0]
     dtype = readable_dtype(first)
     if dtype in CASTABLE:
-        values = mean([(term.values, readable_dtype(term)) for term in terms], converter)
+        values = combine([(term.values, readable_dtype(term)) for term in terms])
         return computed(first, values, DType.F32, rounds_to=written_type(first))
     if any(term.dtype is not dtype for term in terms):
         context.warn(
