@@ -125,6 +125,8 @@ class Family(NamedTuple):
     # Where vLLM can't load what transformers saves, these turn the tensors, and then their names, into the published.
     published_tensors: Callable[[dict[str, Tensor], "Fields"], dict[str, Tensor]] = lambda tensors, config: tensors
     published_spellings: Mapping[str, str] = {}
+    # The fields of its makers' configs that vLLM needs, and that transformers works out or takes for granted.
+    published_fields: Callable[["Fields"], Mapping[str, Any]] = lambda config: {}
     # Whether its makers publish the stacks of experts in MXFP4, as `X_blocks` and `X_scales`.
     publishes_mxfp4: bool = False
     # The endings of further classes that have its layers under the same names, such as ForMaskedLM.

@@ -44,6 +44,8 @@ class VllmFacts(NamedTuple):
     needs_packed_experts: bool = False
     # The class of a language model within a larger one, where vLLM can't work that out from its type.
     language_class: str | None = None
+    # The published names of classes that transformers saves under others.
+    class_names: Mapping[str, str] = {}
     # Whether it takes stacks of experts in some layers beside single experts in others.
     mixes_experts: bool = True
     # Whether it takes the embedding for the head, whatever the config says.
@@ -81,6 +83,7 @@ _FACTS = {
     "granitemoe granitemoeshared granitemoehybrid": VllmFacts(
         renames=_GRANITE, further_layers={"shared_mlp.input_linear": (), "shared_mlp.output_linear": ()}
     ),
+    "kimi_k25": VllmFacts(class_names={"Kimi_K25ForConditionalGeneration": "KimiK25ForConditionalGeneration"}),
     "kimi_linear": VllmFacts(needs_packed_experts=True),
     "llama4 llama4_text": VllmFacts(reordered=("q_proj", "k_proj"), misread=("_zero_point",), mixes_experts=False),
     "mistral3 glm5_next": VllmFacts(reads_inverse_scales=False),

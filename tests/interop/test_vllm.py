@@ -1,5 +1,6 @@
 """vLLM's own loader must take what we write for it, in every family and scheme, and hold the dense model's values."""
 
+import json
 import re
 import shutil
 
@@ -173,6 +174,29 @@ def test_a_dense_model_loads_in_both_however_transformers_saved_it(name, faults_
             assert_same_in_transformers(name, output, model)
             succeed("diff", source, output)
     assert faults_in(*outputs, like=outputs[0]) == {}
+
+
+ROUTING = "scoring_func", "topk_method"
+# What the catalogue gives each family for vLLM's sake, and a config that transformers made from its defaults lacks.
+MAKERS_FIELDS = {
+    **dict.fromkeys(("deepseek-v3", "deepseek-v3.2", "glm5", "kimi-k2.5"), ROUTING),
+    "kimi-linear": ("linear_attn_config", "first_k_dense_replace", "mla_use_nope"),
+    "lfm2": ("block_dim", "conv_dim"),
+    "minimax-m2": ("rotary_dim", "scoring_func", "use_routing_bias"),
+}
+
+
+@pytest.mark.parametrize("name", MAKERS_FIELDS)
+def test_the_fields_that_only_vllm_needs_are_written(name, faults_in, tmp_path):
+    source, config = shutil.copytree(tiny_folder(name), tmp_path / "source"), config_in(tiny_folder(name))
+    for field in MAKERS_FIELDS[name]:
+        del config.get("text_config", config)[field]
+    config["architectures"] = [type(loaded(name)).__name__]
+    (source / "config.json").write_text(json.dumps(config))
+    succeed("convert", source, output := tmp_path / "out", *QUICKLY)
+    assert config_in(output) == config_in(tiny_folder(name))
+    succeed("convert", source, small := tmp_path / "small", *QUICKLY, "--quantize", "fp8")
+    assert faults_in(small, like=output) == {}
 
 
 def test_kimi_k2_5_gets_its_published_names_back(tmp_path):

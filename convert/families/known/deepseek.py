@@ -1,7 +1,7 @@
 """DeepSeek V3, R1 and V3.2, and Kimi K2 and K2.5, which are V3 with other sizes."""
 
 from weightcast.families.family import Fields, Spec
-from weightcast.families.known.common import latent_attention
+from weightcast.families.known.common import latent_attention, routing
 from weightcast.runtimes.llama_cpp.keys import NeedsNewerBuild
 from weightcast.runtimes.mlx.record import Draft, mlx_differs
 
@@ -28,6 +28,7 @@ _V3 = latent_attention.DECODER._replace(
     | {"q_lora_rank": 1536, "qk_nope_head_dim": 128, "v_head_dim": 128}
     | {"n_routed_experts": 256, "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4}
     | {"moe_intermediate_size": 2048, "first_k_dense_replace": 3, "routed_scaling_factor": 2.5},
+    published_fields=routing.published_fields,
     adopted_code="modeling_deepseek.DeepseekV3ForCausalLM",
     layouts=[latent_attention.ARCHITECTURE, _MLX],
 )

@@ -184,6 +184,7 @@ FAMILIES = (
     ),
     latent_attention.DECODER._replace(
         model_type="glm_moe_dsa",
+        published_fields=routing.published_fields,
         model_class="GlmMoeDsaForCausalLM",
         layer=_indexed_layer,
         defaults=_LATENT_DEFAULTS

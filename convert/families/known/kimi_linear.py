@@ -120,11 +120,21 @@ class _Mixers:
         keys.replace("attention.value_length", config["kv_lora_rank"])
 
 
+def _mixer_section(config: Fields) -> dict[str, Any]:
+    layers = range(config.count("num_hidden_layers"))
+    return dict(zip(_SIZES, _mixer_sizes(config), strict=True)) | {
+        name: [number + 1 for number in layers if _kind_of_layer(config, number) == kind]
+        for name, kind in (("kda_layers", LINEAR), ("full_attn_layers", FULL))
+    }
+
+
+def _published_fields(config: Fields) -> dict[str, Any]:
+    dense = sum(routing.is_dense(config, number) for number in range(config.count("num_hidden_layers")))
+    return {_SECTION: _mixer_section(config), "first_k_dense_replace": dense, "mla_use_nope": True}
+
+
 def _mixers_for_mlx(fields: Fields, draft: Draft) -> None:
-    kinds = list(enumerate(draft.config["layer_types"], 1))
-    lists = {"kda_layers": LINEAR, "full_attn_layers": FULL}
-    section = {name: [number for number, kind in kinds if kind == wanted] for name, wanted in lists.items()}
-    draft.config[_SECTION] = dict(zip(_SIZES, _mixer_sizes(fields), strict=True)) | section
+    draft.config[_SECTION] = _mixer_section(fields)
 
 
 _MLX_STEPS = (latent_attention.heads_for_mlx, latent_attention.small_epsilon_for_mlx, routing.routing_for_mlx)
@@ -167,6 +177,7 @@ FAMILIES = (
         # transformers 5 has other names in memory, and saves a dense layer's network under the name of the experts.
         spellings={**parts.DECODER.spellings, **_SPELLINGS},
         published_spellings=_SPELLINGS,
+        published_fields=_published_fields,
         in_memory=_in_memory,
         adopted_code="modeling_kimi.KimiLinearForCausalLM",
         # In its linear attention, the values pass through an activation.

@@ -139,6 +139,10 @@ class _Experts:
         config |= {"use_expert_bias": True, "routed_scaling_factor": 1.0}
 
 
+def _published_fields(config: Fields) -> dict[str, Any]:
+    return dict.fromkeys(("block_dim", "conv_dim"), config.count("hidden_size"))
+
+
 def _width_for_mlx(fields: Fields, draft: Draft) -> None:
     width = _dense_width(fields)
     draft.config.update(block_auto_adjust_ff_dim=False, block_ff_dim=width, intermediate_size=width)
@@ -194,6 +198,7 @@ DENSE = parts.DECODER._replace(
     | {"block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 1.0, "block_multiple_of": 256},
     aliases={"tie_embedding": "tie_word_embeddings"},
     spellings={r"^(?=(embed_tokens|layers|embedding_norm)\.)": "model."},
+    published_fields=_published_fields,
     adopted_code="modeling_lfm2.LFM2ForCausalLM",
     folding=Folding({"operator_norm": ["self_attn", "conv"], "ffn_norm": ["feed_forward"]}),
     layouts=[ARCHITECTURE, _MLX],
@@ -207,6 +212,7 @@ _WITH_EXPERTS = DENSE._replace(
     | {"use_expert_bias": True, "routed_scaling_factor": 1.0},
     aliases={**DENSE.aliases, "num_local_experts": "num_experts"},
     in_memory=lambda config: parts.stacked_experts(config.count("moe_intermediate_size"), *NETWORK, "feed_forward"),
+    published_fields=parts.DECODER.published_fields,
     adopted_code="modeling_lfm2_moe.Lfm2MoeForCausalLM",
     layouts=[
         ARCHITECTURE._replace(

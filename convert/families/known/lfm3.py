@@ -98,6 +98,7 @@ FAMILIES = (
         | {"use_sandwich_norm": True, "use_attention_gate": True},
         aliases={"rms_norm_eps": "norm_eps"},
         spellings={**lfm2.DENSE.spellings, **_IN_MEMORY},
+        published_fields=parts.DECODER.published_fields,
         published_spellings=_IN_MEMORY,
         adopted_code=None,
         layouts=[_ARCHITECTURE],

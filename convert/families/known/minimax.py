@@ -48,6 +48,12 @@ class _MakersFields:
         config["rotary_dim"] = keys.count("rope.dimension_count", config["head_dim"])
 
 
+def _published_fields(config: Fields) -> dict[str, Any]:
+    share = config.within("rope_parameters").real("partial_rotary_factor", config.real("partial_rotary_factor"))
+    granted = {name: _GRANTED[name][0] for name in ("scoring_func", "use_routing_bias")}
+    return {"rotary_dim": int(config.count("head_dim") * share), **granted}
+
+
 def _rotated_for_mlx(fields: Fields, draft: Draft) -> None:
     fields.get("rotary_dim")
     if any(kind != 1 for kind in fields.per_layer("attn_type_list", is_lenient=True) or ()):
@@ -76,6 +82,7 @@ FAMILIES = (
         aliases=parts.EXPERT_ALIASES,
         spellings={**parts.DECODER.spellings, r"\.mlp\.(?=gate\.|e_score_)": ".block_sparse_moe."},
         in_memory=lambda config: parts.stacked_experts(config.count("intermediate_size"), *_EXPERTS),
+        published_fields=_published_fields,
         adopted_code="modeling_minimax_m2.MiniMaxM2ForCausalLM",
         folding=parts.folding(network=["block_sparse_moe"]),
         layouts=[

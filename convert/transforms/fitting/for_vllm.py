@@ -1,13 +1,17 @@
 """vLLM loads some models only as their makers publish them, and in some types it has no place for a head."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from weightcast.families.check import described_by
+from weightcast.families.family import Fields
 from weightcast.families.model_types import is_tied, types_in
 from weightcast.families.vllm_types import LACKING, vllm_facts
-from weightcast.formats.common.errors import UnsupportedError
+from weightcast.formats.common.errors import DamagedError, UnsupportedError
 from weightcast.formats.common.wording import listed, quoted
+from weightcast.models.config import CONFIG_NAME
 from weightcast.models.model import Model
 from weightcast.transforms.base import PlanContext
 from weightcast.transforms.rename import with_names
@@ -19,7 +23,7 @@ def as_vllm_loads(model: Model, context: PlanContext) -> Model:
     fields = described_by(model.config or {}, model.tensors)
     if fields is None or model.has_pinned:
         return model
-    model = _with_language_class(model, context)
+    model = _with_published_fields(model, fields, context)
     names = {name: name for name in model.tensors}
     for pattern, replacement in fields.family.published_spellings.items():
         names = {old: re.sub(pattern, replacement, new) for old, new in names.items()}
@@ -37,13 +41,27 @@ def as_vllm_loads(model: Model, context: PlanContext) -> Model:
     return model
 
 
-def _with_language_class(model: Model, context: PlanContext) -> Model:
-    config = model.config or {}
-    inner, name = config.get("text_config"), vllm_facts(config).language_class
-    if not (name and isinstance(inner, dict)) or inner.get("architectures"):
+def _with_published_fields(model: Model, fields: Fields, context: PlanContext) -> Model:
+    config, section, facts = model.config or {}, fields.family.section, vllm_facts(model.config)
+    needed: dict[str, Any] = {}
+    # A damaged config may claim any number of layers, but each real one has a tensor.
+    with suppress(DamagedError):
+        if fields.count(fields.family.layers_field) <= len(model.tensors):
+            needed |= fields.family.published_fields(fields)
+    if section and facts.language_class:
+        needed["architectures"] = [facts.language_class]
+    inner = config.get(section) if section else config
+    if not isinstance(inner, dict):
         return model
-    context.note("config-changed", f"Named {quoted(name)} in text_config, since vLLM can't build the model otherwise.")
-    return model.with_config({**config, "text_config": {**inner, "architectures": [name]}})
+    added = {name: value for name, value in needed.items() if inner.get(name) in (None, [])}
+    changes: dict[str, Any] = {section: inner | added} if section else dict(added)
+    for saved, published in facts.class_names.items():
+        if config.get("architectures") == [saved]:
+            changes["architectures"] = added["architectures"] = [published]
+    if not added:
+        return model
+    context.note("config-changed", f"Wrote {listed(list(added), 4)} into {CONFIG_NAME}, as vLLM needs.")
+    return model.with_config({**config, **changes})
 
 
 def ensure_vllm_has(model: Model, context: PlanContext) -> None:

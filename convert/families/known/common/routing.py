@@ -52,6 +52,11 @@ DECODER = parts.DECODER._replace(
 )
 
 
+def published_fields(config: Fields) -> dict[str, Any]:
+    """Without these, vLLM's DeepSeek takes the softmax, and has no place for the router's bias."""
+    return {name: ASSUMED[name][0] for name in ("scoring_func", "topk_method")}
+
+
 def is_dense(config: Fields, number: int) -> bool:
     kinds = _kinds(config)
     return kinds[number] != "sparse" if kinds else number < config.count_or_zero(_DENSE_LAYERS)
