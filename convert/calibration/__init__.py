@@ -16,6 +16,9 @@ from weightcast.common.options import NUMBER, PATH, TEXT, flag, from_keywords, o
 from weightcast.common.reports import Report, remark_fields
 from weightcast.formats.common.errors import OptionError, explaining_shortages, located
 from weightcast.formats.common.remarks import Remark
+from weightcast.models.open import Source, VariantOption
+from weightcast.places import place_at
+from weightcast.places.base import Place
 
 if TYPE_CHECKING:
     from weightcast.engine.pipeline import Progress
@@ -25,7 +28,7 @@ _LEAST_WINDOW = 2
 
 
 @dataclass(frozen=True, eq=False)
-class Calibration:
+class Calibration(VariantOption):
     """The options of `calibrate`."""
 
     tokens: int | None = option(NUMBER, "N", f"The most tokens to take from TEXT.  [default: {TOKENS}]")
@@ -59,6 +62,7 @@ def calibrate(
     text: PathLike,
     output: DestinationLike,
     *,
+    variant: str | None = None,
     tokens: int | None = None,
     window: int | None = None,
     device: str | None = None,
@@ -82,21 +86,23 @@ def calibrate(
     from weightcast.calibration import matrix
     from weightcast.calibration.samples import read_sample
     from weightcast.formats.gguf.imatrix import FORMAT
-    from weightcast.places import place_at
 
-    source, sample_place = place_at(model), place_at(text)
-    if place_at(output, writing=True).holds(sample_place):
-        raise OptionError("the output would replace the text", "Give the output another name.")
-    with stopping.cancellable(cancel), explaining_shortages(), located(path=source.path):
-        # What can be refused at once comes before the slow imports.
-        create(output, to=FORMAT, overwrite=overwrite).discard()
-        sample = read_sample(sample_place, options.tokens or TOKENS)
-        from weightcast.calibration.loading import Subject
-        from weightcast.calibration.recording import record
+    place = place_at(model)
+    with stopping.cancellable(cancel), explaining_shortages(), located(path=place.path):
+        with closing(Source(place, options.variant)) as source:
+            # What can be refused at once comes before the slow imports.
+            _ensure_own_file(place_at(output, writing=True), source, place_at(text))
+            create(output, to=FORMAT, overwrite=overwrite).discard()
+            sample = read_sample(place_at(text), options.tokens or TOKENS)
+            from weightcast.calibration.loading import Subject
+            from weightcast.calibration.recording import record
 
-        with closing(Subject(source, options.device, options.threads, options.scratch_dir, cancel)) as subject:
+            subject = Subject(source, options.device, options.threads, options.scratch_dir)
+        with closing(subject):
             windows = sample.windows(subject.tokenizer(), min(options.window or WINDOW, subject.context_length))
-            recording = record(subject.network(), windows, progress)
+            network = subject.network()
+            matrix.ensure_placed({name: each.shape for name, each in network.state_dict().items()}, subject.config)
+            recording = record(network, windows, progress)
         entries = matrix.entries(recording.figures, subject.config)
         with create(output, to=FORMAT, overwrite=overwrite, metadata=matrix.keys(windows)) as writer:
             for name, array in matrix.tensors(entries):
@@ -104,7 +110,7 @@ def calibrate(
     count = sum(map(len, windows))
     log_remarks(remarks := list(matrix.remarks(entries, count, options.tokens or TOKENS)))
     return CalibrationReport(
-        model=source.path,
+        model=place.path,
         output=writer.path,
         device=str(subject.device),
         tokens=count,
@@ -113,3 +119,10 @@ def calibrate(
         matrices=len(entries),
         **remark_fields(remarks),
     )
+
+
+def _ensure_own_file(output: Place, source: Source, text: Place) -> None:
+    if not output.is_stream and (output.is_marked_as_folder() or output.is_folder()):
+        raise OptionError("the output is a folder", "Name a file, such as model.imatrix.gguf.", path=output.path)
+    if any(map(output.holds, (text, *map(source.folder.child, source.weight_files())))):
+        raise OptionError("the output would replace an input", "Give it another name.", path=output.path)

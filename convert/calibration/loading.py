@@ -3,22 +3,30 @@
 import os
 import re
 import tempfile
-import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
 from weightcast.api.convert import convert
+from weightcast.common import stopping
+from weightcast.common.logs import tell
 from weightcast.families.family import Fields
-from weightcast.formats.common.errors import DamagedError, Error, OptionError, OutOfMemoryError, UnsupportedError
+from weightcast.formats.common.errors import (
+    DamagedError,
+    Error,
+    OptionError,
+    OutOfMemoryError,
+    UnsupportedError,
+    accessing,
+)
 from weightcast.formats.common.wording import listed, quoted
 from weightcast.formats.core.roles import GENERATING_CLASS, is_in_a_tower
-from weightcast.models.config import CONFIG_NAME, config_or_empty
+from weightcast.models.config import CONFIG_NAME, Config, config_or_empty, read_config
 from weightcast.models.open import Source
-from weightcast.places.base import Place
 from weightcast.places.local import LocalPlace
 from weightcast.runtimes.llama_cpp.catalog import family_as_run
 from weightcast.transforms.quantization.settings import scheme_in
@@ -26,28 +34,37 @@ from weightcast.transforms.quantization.settings import scheme_in
 _INERT = {"trust_remote_code": False, "local_files_only": True}
 # A config may name a kernel from the Hub. The plain ones also compute each expert's product apart.
 _PLAIN = {"attn_implementation": "eager", "experts_implementation": "eager"}
+_REPORTING = {"output_loading_info": True, "ignore_mismatched_sizes": True}
 
 
 class Subject:
     """The model that is calibrated. Closing this removes any copy of it, and puts back the libraries' settings."""
 
-    def __init__(
-        self,
-        place: Place,
-        device: str | None,
-        threads: int | None,
-        scratch_dir: str | None,
-        cancel: threading.Event | None,
-    ) -> None:
+    def __init__(self, source: Source, device: str | None, threads: int | None, scratch_dir: str | None) -> None:
         self.device = _usable(device)
+        config = config_or_empty(source.folder.child(CONFIG_NAME))
+        is_quantised = bool(scheme_in(config)) or any(tensor.block_type for tensor in source.index.tensors)
+        if config and source.is_folder:
+            # An unsuitable model is refused before it is fetched.
+            _fields(config)
         with ExitStack() as resources:
             resources.enter_context(_library_settings(threads))
-            self._folder = place.path
-            if (is_quantised := _needs(place)) is not None:
-                scratch = resources.enter_context(tempfile.TemporaryDirectory(prefix="weightcast-", dir=scratch_dir))
-                self._folder = os.path.join(scratch, "model")
-                convert(place.path, self._folder, dequantize=is_quantised, fsync=False, threads=threads, cancel=cancel)
-            self.config = _fields(self._folder)
+            self._folder = source.place.path
+            if is_quantised or not _is_plain(source):
+                tell("The model is first copied to the scratch folder, as dense safetensors.")
+                with accessing("make a scratch folder", scratch_dir or tempfile.gettempdir()):
+                    scratch = tempfile.TemporaryDirectory(prefix="weightcast-", dir=scratch_dir)
+                self._folder = os.path.join(resources.enter_context(scratch), "model")
+                convert(
+                    source.place.path,
+                    self._folder,
+                    variant=source.variant,
+                    dequantize=is_quantised,
+                    fsync=False,
+                    threads=threads,
+                    progress=lambda done, total: stopping.check(),
+                )
+            self.config = _fields(config_or_empty(LocalPlace(self._folder).child(CONFIG_NAME)))
             self._resources = resources.pop_all()
 
     @property
@@ -71,14 +88,15 @@ class Subject:
             config = transformers.AutoConfig.from_pretrained(self._folder, **_INERT)
             has_towers = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
             loader: Any = transformers.AutoModelForImageTextToText if has_towers else transformers.AutoModelForCausalLM
-            dtype = self._dtype(config.dtype)
             network, found = loader.from_pretrained(
-                self._folder, dtype=dtype, use_safetensors=True, output_loading_info=True, **_INERT, **_PLAIN
+                self._folder, dtype=self._dtype(config.dtype), use_safetensors=True, **_INERT, **_PLAIN, **_REPORTING
             )
-            # transformers would fill these with random numbers.
+            remedy = "Give a whole model that generates text, with the config that belongs to it."
+            # transformers fills these with random numbers.
             if missing := sorted(name for name in found["missing_keys"] if not is_in_a_tower(name)):
-                remedy = "Give a whole model that generates text, with the config that belongs to it."
                 raise DamagedError(f"the checkpoint lacks {listed(missing)}", remedy)
+            if misfits := sorted(name for name, *_ in found["mismatched_keys"]):
+                raise DamagedError(f"{CONFIG_NAME} gives other shapes for {listed(misfits)}", remedy)
             return network.requires_grad_(False).eval().to(self.device)
 
     def _dtype(self, stored: object) -> torch.dtype:
@@ -91,19 +109,19 @@ class Subject:
         self._resources.close()
 
 
-def _needs(place: Place) -> bool | None:
-    """None if transformers can be given the model as it lies. Otherwise, whether it has to be dequantised."""
-    with closing(Source(place)) as source:
-        config = config_or_empty(source.folder.child(CONFIG_NAME))
-        is_quantised = bool(scheme_in(config)) or any(tensor.block_type for tensor in source.index.tensors)
-        is_plain = isinstance(place, LocalPlace) and source.is_folder and source.index.format == "safetensors"
-        # transformers would follow an adapter's config to another model.
-        is_plain = is_plain and not source.folder.existing_files(["adapter_config.json"])
-        return None if is_plain and not is_quantised else is_quantised
+def _is_plain(source: Source) -> bool:
+    """Whether transformers can be given the model as it lies."""
+    if not (isinstance(source.place, LocalPlace) and source.is_folder and source.index.format == "safetensors"):
+        return False
+    # transformers would follow an adapter's config to another model.
+    if source.variant or source.folder.existing_files(["adapter_config.json"]):
+        return False
+    # A conversion mends the encoding of a config that Windows has saved.
+    found = read_config(place := source.folder.child(CONFIG_NAME))
+    return found is None or found[1] == Path(place.path).read_bytes()
 
 
-def _fields(folder: str) -> Fields:
-    config = config_or_empty(LocalPlace(folder).child(CONFIG_NAME))
+def _fields(config: Config) -> Fields:
     if not config:
         raise UnsupportedError(f"the model has no {CONFIG_NAME}", "Give a model's folder, with config and tokenizer.")
     if (family := family_as_run(config)) is None:
@@ -119,7 +137,8 @@ def _fields(folder: str) -> Fields:
 def _usable(name: str | None) -> torch.device:
     try:
         chosen = name or torch.accelerator.current_accelerator(check_available=True) or "cpu"
-        return torch.zeros(1, device=chosen).device
+        (probe := torch.zeros(1, device=chosen)).item()
+        return probe.device
     # torch's class for this error depends on the device.
     except Exception as error:
         raise OptionError(f"the device can't be used: {str(error).splitlines()[0]}", "Pass --device cpu.") from error

@@ -112,6 +112,11 @@ def entries(figures: Mapping[str, Figures], config: Fields) -> dict[str, Entry]:
     return made
 
 
+def ensure_placed(shapes: Mapping[str, Sequence[int]], config: Fields) -> None:
+    """Refuse parameters that the family does not know before the long run, and not after it."""
+    _laid_out({name: Figures.unseen(tuple(shape)) for name, shape in shapes.items()}, "", config)
+
+
 def _laid_out(figures: Mapping[str, Figures], figure: str, config: Fields) -> dict[str, Tensor]:
     inventory = Inventory({name: each.spread(name, figure) for name, each in figures.items()}, (), config)
     tensors: dict[str, Tensor] = {}

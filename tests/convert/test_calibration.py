@@ -5,7 +5,7 @@ import json
 import pytest
 
 import weightcast
-from support import GOLDEN, listing
+from support import GOLDEN
 from support.language_models import arrays_in, save_language_model
 from weightcast.calibration.samples import read_sample
 from weightcast.places.base import InMemory
@@ -80,16 +80,21 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "overwrite", "error"),
-    [("out.gguf", False, weightcast.DestinationExistsError), ("sample.txt", True, weightcast.OptionError)],
+    ("name", "overwrite", "error", "words"),
+    [
+        ("out.gguf", False, weightcast.DestinationExistsError, "exists"),
+        ("sample.txt", True, weightcast.OptionError, "replace an input"),
+        ("model/model.safetensors", True, weightcast.OptionError, "replace an input"),
+        ("model", True, weightcast.OptionError, "is a folder"),
+    ],
 )
-def test_the_output_is_judged_before_the_model_is_loaded(tmp_path, monkeypatch, name, overwrite, error):
+def test_the_output_is_judged_before_the_model_is_loaded(tmp_path, monkeypatch, name, overwrite, error, words):
     monkeypatch.setattr("weightcast.common.extras.find_spec", lambda name: True)
+    source = save_language_model(tmp_path / "model")
     for each in ("out.gguf", "sample.txt"):
         (tmp_path / each).write_text("old")
-    with pytest.raises(error):
-        weightcast.calibrate(GOLDEN, tmp_path / "sample.txt", tmp_path / name, overwrite=overwrite)
-    assert listing(tmp_path) == ["out.gguf", "sample.txt"]
+    with pytest.raises(error, match=words):
+        weightcast.calibrate(source, tmp_path / "sample.txt", tmp_path / name, overwrite=overwrite)
 
 
 def test_the_frozen_matrix_still_weighs_a_conversion(tmp_path):

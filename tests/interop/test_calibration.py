@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 import weightcast
 from support import listing, llama_cpp, run
 from support.language_models import arrays_in, edit_config, metadata_in
+from support.mock_hub import MockHub
 from support.routed_models import LATENT, LLAMA_4
 from support.tiny_models import PROMPT, SIZES, randomized, saved, tiny_model
 from support.tokenizer_files import write_tokenizer
@@ -136,6 +137,21 @@ def test_a_pickle_and_a_gguf_file_are_converted_first_and_the_copy_is_removed(tm
     assert listing(scratch) == []
 
 
+def test_a_model_is_fetched_from_the_hub(tmp_path, monkeypatch, llama, text):
+    calibrated(llama, text, tmp_path / "local.gguf")
+    with MockHub() as hub:
+        hub.point_client_here(monkeypatch, tmp_path / "home")
+        hub.put_folder(llama)
+        calibrated(hub.place("").path, text, tmp_path / "remote.gguf")
+    assert (tmp_path / "remote.gguf").read_bytes() == (tmp_path / "local.gguf").read_bytes()
+
+
+def test_a_config_with_a_byte_order_mark_is_read(tmp_path, text):
+    config = saved(tiny_model("llama", {}), tmp_path / "model") / "config.json"
+    config.write_text(config.read_text(), encoding="utf-8-sig")
+    assert "output.weight.counts" in calibrated(config.parent, text, tmp_path / "out.gguf")
+
+
 def test_a_models_own_code_and_kernels_are_never_run(tmp_path, text):
     source = saved(tiny_model("llama", {}), tmp_path / "model")
     (source / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
@@ -184,6 +200,7 @@ def test_experts_that_no_token_reached_are_reported(tmp_path, text):
     ("damage", "error", "words"),
     [
         (lambda folder: edit_config(folder, num_hidden_layers=3), weightcast.DamagedError, "lacks 'model.layers.2"),
+        (lambda folder: edit_config(folder, intermediate_size=32), weightcast.DamagedError, "other shapes"),
         (lambda folder: edit_config(folder, model_type="opt"), weightcast.UnsupportedError, "'opt' has none"),
         (lambda folder: edit_config(folder, model_type="bert"), weightcast.UnsupportedError, "encoder"),
         (lambda folder: (folder / "tokenizer.json").unlink(), weightcast.UnsupportedError, "tokenizer"),
