@@ -13,7 +13,7 @@ from weightcast.formats.core.writer import Writer
 from weightcast.models.model import Model
 from weightcast.planning.destination import Destination
 from weightcast.transforms.base import PlanContext
-from weightcast.transforms.runtime import runtime_for
+from weightcast.transforms.runtime import runtime_for, runtime_named
 
 
 class WeightsFile(NamedTuple):
@@ -50,7 +50,9 @@ def plan_weights(
         files.append(weights_file(owner, group, destination))
         if len(files) == 1:
             writer = files[0].template
-            doubts = [warning("not-for-every-reader", text) for text in writer.doubts(tensors)]
+            # The loaders of denoisers have none of llama.cpp's limits.
+            is_denoiser = model.layout and runtime_named(model.layout.runtime).runs_denoisers
+            doubts = [] if is_denoiser else [warning("not-for-every-reader", text) for text in writer.doubts(tensors)]
             context.remark((*_describe_layouts(model), *_describe_losses(writer, owner.metadata, tensors), *doubts))
     return files
 

@@ -262,6 +262,9 @@ class RuntimeOption:
 
     def for_format(self, format: str) -> str | None:
         """The choice as `Output` holds it, unless it contradicts the format."""
+        if self.runtime and format in _RUNTIME_BY_FORMAT and runtime_named(self.runtime).runs_denoisers:
+            # One GGUF file suits them all, and the runtime of that format writes it.
+            return None
         if self.runtime and format not in (formats := runtime_named(self.runtime).formats):
             raise OptionError(
                 f"--runtime {self.runtime} is for {' or '.join(formats)} files, and this is {format}",

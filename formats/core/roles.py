@@ -98,6 +98,8 @@ _ALWAYS_TIED = {
 _TIME_EMBEDDERS = (
     *("time_embed.0.weight", "time_embedding.0.weight", "time_in.in_layer.weight", "t_embedder.mlp.0.weight"),
     *("time_embedding.linear_1.weight", "time_embedder.linear_1.weight", "timestep_embedder.linear_1.weight"),
+    *("time_in.mlp.0.weight", "t_embedder.1.linear_1.weight", "distilled_guidance_layer.in_proj.weight"),
+    "time_embed.linear_1.weight",
 )
 
 

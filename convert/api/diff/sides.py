@@ -11,6 +11,7 @@ from weightcast.common.arguments import SourceLike
 from weightcast.common.options import Option, declared, from_keywords
 from weightcast.formats.common.errors import Error, OptionError
 from weightcast.formats.common.wording import listed
+from weightcast.formats.core.roles import may_hold_denoiser
 from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.dtypes.blocks import BlockType
 from weightcast.formats.ops.passthrough import unreported
@@ -72,6 +73,7 @@ class Conversion:
         is_mix = scheme.makes_blocks if scheme else is_quantized and in_blocks
         self.makes_blocks = is_mix or any(isinstance(each, BlockType) for each in cast.cast.targets)
         self.makes_scales = is_quantized and not is_mix
+        self.needs_folder = self.makes_scales and not (scheme and scheme.suits_denoisers)
         is_changed = cast.dtype or cast.keep or cast.cast.globs or merge.average or merge.adapter or is_quantized
         tuning = from_keywords(Tune, keywords)
         self.tunes = tuning.is_tuning
@@ -211,7 +213,9 @@ def _step_between(a: Source, b: Source, keywords: Mapping[str, Any]) -> type[Tra
         in_one, in_other = (any(map(runtime.has_own_names, side.models)) for side in (one, other))
         return of_a is not of_b and in_one and not in_other and bool(runtime.layout_in(one.models[0].index))
 
-    if is_only_one(of_b, b, a) and (a.is_model_folder or keywords["files_from"]):
+    # A denoiser's layout needs no config.
+    needs_no_files = may_hold_denoiser(tensor.name for tensor in a.index.tensors)
+    if is_only_one(of_b, b, a) and (a.is_model_folder or keywords["files_from"] or needs_no_files):
         return LayOut
     return RestoreLayout if is_only_one(of_a, a, b) and b.is_model_folder else None
 
@@ -242,8 +246,8 @@ def _output_like(b: Source, conversion: Conversion) -> Output:
             "Name the .gguf file as B, or pass the options that this one was converted with.",
             path=b.place.path,
         )
-    # Scales are written only into a folder, but B may be named by its weights file.
-    is_folder = b.is_model_folder or (conversion.makes_scales and not runtime.embeds_side_files)
+    # Most scales are written only into a folder, but B may be named by its weights file.
+    is_folder = b.is_model_folder or (conversion.needs_folder and not runtime.embeds_side_files)
     writer = formats.named(b.index.format if runtime.embeds_side_files else "safetensors").load_writer()
     chosen = conversion.loader.for_format(b.index.format)
     return Output(writer, is_folder, takes_projector=runtime.is_projector(b.index), runtime=chosen)

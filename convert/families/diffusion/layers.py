@@ -115,6 +115,8 @@ class DiffusionFamily(NamedTuple):
     unused: tuple[str, ...] = ()
     # The empty tensors by which the original layout says that a field of diffusers' config is true.
     flags: Mapping[str, str] = {}
+    # What its names must begin with in a GGUF file, for diffusers to find them.
+    gguf_prefix: str = ""
 
 
 def linear(original: str, diffusers: str | None = None, *, has_bias: bool = True) -> Layer:

@@ -193,6 +193,7 @@ def _family(name: str, title: str, *, is_xl: bool) -> DiffusionFamily:
         name,
         title,
         gguf_architecture=name,
+        gguf_prefix="model.diffusion_model.",
         diffusers_class="UNet2DConditionModel",
         time_embedder=dense("time_embed.0", "time_embedding.linear_1"),
         layers=partial(_layers, is_xl=is_xl),

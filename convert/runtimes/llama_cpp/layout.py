@@ -8,6 +8,7 @@ from weightcast.families.family import EXPERT, Block, Family, Fields, Spec
 from weightcast.families.inventory import Inventory, blanks
 from weightcast.families.rules import Rule, Swap
 from weightcast.formats.common.errors import UnsupportedError
+from weightcast.formats.core.roles import may_hold_denoiser
 from weightcast.formats.core.tensor import Tensor, origin_of, readable_dtype, renamed
 from weightcast.formats.dtypes.blocks import MXFP4
 from weightcast.formats.dtypes.dtype import WIDE_FLOATS, DType
@@ -16,6 +17,9 @@ from weightcast.models.model import Model
 from weightcast.runtimes.llama_cpp.keys import Architecture
 
 LLAMA_CPP, GGUF = "llama.cpp", "gguf"
+# A denoiser's file has the layout of this runtime, and one of these architectures.
+COMFYUI = "comfyui"
+DENOISERS = ("aura", "cosmos", "flux", "hidream", "hyvid", "ltxv", "lumina2", "qwen_image", "sd1", "sd3", "sdxl", "wan")
 # The architecture of every vision part.
 PROJECTOR = "clip"
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
@@ -66,6 +70,15 @@ class Placed(NamedTuple):
 def architecture_of(model: Model) -> str | None:
     """What llama.cpp will run a Model as, once it is laid out. This is None for bare weights."""
     return model.layout.name if model.layout else None
+
+
+def is_for_comfyui(model: Model) -> bool:
+    return model.layout is not None and model.layout.runtime == COMFYUI
+
+
+def is_diffusion_model(model: Model) -> bool:
+    """It may be of a family that is not known, and then has no layout."""
+    return is_for_comfyui(model) or (model.layout is None and may_hold_denoiser([*model.tensors, *model.unselected]))
 
 
 def layout_of(family: Family) -> Architecture:

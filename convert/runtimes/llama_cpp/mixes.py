@@ -38,9 +38,17 @@ from weightcast.formats.ops.quantization.gguf_blocks import encoded
 from weightcast.formats.ops.quantization.search.nodes import searched_blocks
 from weightcast.models.model import Model
 from weightcast.runtimes.llama_cpp.catalog import architectures, families_run_as
-from weightcast.runtimes.llama_cpp.layout import EMBEDDING, HEAD, architecture_of, layout_of
+from weightcast.runtimes.llama_cpp.layout import (
+    EMBEDDING,
+    HEAD,
+    architecture_of,
+    is_diffusion_model,
+    is_for_comfyui,
+    layout_of,
+)
 from weightcast.runtimes.llama_cpp.precision import FLOATS, ensure_runnable, is_vector
 from weightcast.transforms.base import Outcome, PlanContext, is_kept
+from weightcast.transforms.quantization.comfyui import with_true_shapes
 from weightcast.transforms.quantization.quantize import Quantize
 from weightcast.transforms.quantization.scheme import Scheme, ensure_dense, for_search, has_calibration
 from weightcast.transforms.runtime import source_layout
@@ -60,7 +68,7 @@ _WIDER_OUTPUTS = {"Q2_K": Q3_K, "Q3_K_M": Q4_K, "Q3_K_L": Q5_K}
 class Mix(Scheme):
     title: str
     base: BlockType
-    makes_blocks = True
+    makes_blocks = suits_denoisers = True
 
     @property
     def name(self) -> str:
@@ -70,18 +78,25 @@ class Mix(Scheme):
         self, models: Sequence[Model], keep: Globs, converter: DTypeConverter, context: PlanContext
     ) -> Sequence[Model]:
         # A vision part is small, and loses much when it is quantised.
-        return [model if model.is_projector else self._with_types_chosen(model, keep) for model in models]
+        return [model if model.is_projector else self._with_types_chosen(model, keep, context) for model in models]
 
     def review(self, outcome: Outcome) -> Iterable[Remark]:
         # The transform that encodes the blocks reviews them.
         return ()
 
-    def _with_types_chosen(self, model: Model, keep: Globs) -> Model:
+    def _with_types_chosen(self, model: Model, keep: Globs, context: PlanContext) -> Model:
         ensure_dense(model)
-        tensors, sizes = open_to_a_mix(model, keep, "--quantize"), _Sizes(model)
-        chosen: dict[str, Kind] = {
-            name: DType.F32 if is_vector(tensor) else self._type_of(name, sizes) for name, tensor in tensors.items()
-        }
+        chosen: dict[str, Kind]
+        if is_diffusion_model(model):
+            from weightcast.runtimes.llama_cpp.denoisers import types_of_mix
+
+            model = with_true_shapes(model, context)
+            chosen = types_of_mix(model, keep, self.title, self.base)
+        else:
+            tensors, sizes = open_to_a_mix(model, keep, "--quantize"), _Sizes(model)
+            chosen = {
+                name: DType.F32 if is_vector(each) else self._type_of(name, sizes) for name, each in tensors.items()
+            }
         if not any(isinstance(kind, BlockType) for kind in chosen.values()):
             cause = f"{self.name} would quantise nothing: no float matrix is left that --keep and --cast don't match"
             raise UnsupportedError(cause, "Leave out --quantize, or keep fewer tensors.")
@@ -135,6 +150,10 @@ class Mix(Scheme):
 
 def open_to_a_mix(model: Model, keep: Globs, flag: str) -> dict[str, Tensor]:
     """The float tensors whose type neither llama.cpp nor the user has settled."""
+    if is_diffusion_model(model):
+        from weightcast.runtimes.llama_cpp.denoisers import open_to_blocks
+
+        return {name: model.tensors[name] for name in open_to_blocks(model, keep)}
     if architecture_of(model) and architecture_of(model) not in architectures():
         raise UnsupportedError(
             f"it is not known which tensors of the architecture {quoted(architecture_of(model))} may be quantised",
@@ -217,7 +236,8 @@ def with_blocks(model: Model, converter: DTypeConverter, context: PlanContext) -
     model = replace(model, tensors=tensors).with_marks("scheme", quantized)
     is_changed = any(_kind_of(tensor) != _kind_of(origin_of(tensor)) for tensor in tensors.values())
     if architecture_of(model) and (is_changed or source_layout(model) is None):
-        ensure_runnable(model, context)
+        if not is_for_comfyui(model):
+            ensure_runnable(model, context)
     elif not quantized:
         return model
     return replace(model, metadata={**model.metadata, **_keys_for(model, bool(quantized), mix)})

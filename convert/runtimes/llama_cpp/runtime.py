@@ -14,6 +14,7 @@ from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.formats.gguf.keys import typed
 from weightcast.formats.gguf.metadata import ARCHITECTURE_KEY, U32, encode_value
 from weightcast.formats.registry import formats
+from weightcast.formats.registry.record import Format
 from weightcast.models.config import CONFIG_NAME, Config
 from weightcast.models.file_names import ADAPTER_STEM, MODULES_NAME, TOKENIZER_FILES
 from weightcast.models.model import Model, RuntimeLayout
@@ -22,7 +23,18 @@ from weightcast.places.base import Place
 from weightcast.runtimes.llama_cpp import loadable
 from weightcast.runtimes.llama_cpp.catalog import family_as_run, family_in_file
 from weightcast.runtimes.llama_cpp.keys import POOLING_KEY, XIELU_PREFIX, Architecture
-from weightcast.runtimes.llama_cpp.layout import EMBEDDING, GGUF, LLAMA_CPP, PROJECTOR, placed_rules
+from weightcast.runtimes.llama_cpp.layout import (
+    COMFYUI,
+    DENOISERS,
+    EMBEDDING,
+    GGUF,
+    LLAMA_CPP,
+    PROJECTOR,
+    architecture_of,
+    is_diffusion_model,
+    is_for_comfyui,
+    placed_rules,
+)
 from weightcast.runtimes.llama_cpp.metadata import into_gguf, out_of_gguf, typed_as_given
 from weightcast.runtimes.llama_cpp.precision import with_needed_types
 from weightcast.transforms.base import Outcome, PlanContext
@@ -96,6 +108,12 @@ class LlamaCpp(Runtime):
                     "--files-from has no effect, since the source has its settings and tokenizer inside.",
                 )
             return [with_needed_types(replace(model, layout=layout))]
+        is_copy = any(tensor.block_type for tensor in model.tensors.values())
+        if is_diffusion_model(model) and not (is_copy or loadable.asks_for_bare(model, context)):
+            from weightcast.runtimes.llama_cpp.denoisers import laid_out
+
+            if denoiser := laid_out(model, context):
+                return [denoiser]
         parts: Sequence[Model] = [model]
         if model.stem == ADAPTER_STEM:
             if (base := context.earlier(SideFiles).files_from) and not loadable.asks_for_bare(model, context):
@@ -112,12 +130,19 @@ class LlamaCpp(Runtime):
     def encode(self, model: Model, converter: DTypeConverter, context: PlanContext) -> Model:
         from weightcast.runtimes.llama_cpp.mixes import with_blocks
 
+        if is_for_comfyui(model):
+            from weightcast.runtimes.llama_cpp.denoisers import with_loadable_types
+
+            model = with_loadable_types(model, context)
         return with_blocks(model, converter, context)
 
     def metadata_for(
         self, model: Model, kept: Mapping[str, Any], given: Mapping[str, Any], context: PlanContext
     ) -> dict[str, Any]:
         metadata = into_gguf(model, kept, context)
+        if is_for_comfyui(model):
+            # Without it, ComfyUI-GGUF guesses the architecture, and fails for some.
+            metadata.setdefault(ARCHITECTURE_KEY, architecture_of(model))
         metadata |= typed_as_given(given, metadata)
         if f"{metadata.get(ARCHITECTURE_KEY)}.{POOLING_KEY}" in given:
             context.remarks.withdraw("pooling-assumed")
@@ -126,7 +151,14 @@ class LlamaCpp(Runtime):
         return metadata
 
     def ensure_loadable(self, model: Model, context: PlanContext) -> None:
+        if is_for_comfyui(model):
+            from weightcast.runtimes.llama_cpp.denoisers import ensure_one_file
+
+            ensure_one_file(model, context)
         loadable.ensure_loadable(model, context)
+
+    def for_model(self, model: Model, context: PlanContext) -> Runtime:
+        return _FOR_DENOISER if is_for_comfyui(model) else self
 
     def review(self, outcome: Outcome) -> None:
         if not all(self.layout_in(model.index) for model in outcome.models):
@@ -148,7 +180,9 @@ class LlamaCpp(Runtime):
     def layout_in(self, index: Index) -> RuntimeLayout | None:
         """Another format may have this key too, but not the typed keys behind it."""
         architecture = index.metadata.get(ARCHITECTURE_KEY) if index.format == GGUF else None
-        return None if architecture is None else RuntimeLayout(self.name, str(architecture))
+        if architecture is None:
+            return None
+        return RuntimeLayout(COMFYUI if architecture in DENOISERS else self.name, str(architecture))
 
     def model_type_in(self, index: Index, config: Config) -> str | None:
         with suppress(Error):
@@ -157,7 +191,8 @@ class LlamaCpp(Runtime):
 
     def has_own_names(self, model: Model) -> bool:
         is_adapter = any(name.endswith(".weight.lora_a") for name in model.tensors)
-        return EMBEDDING in model.tensors or is_adapter or self.is_projector(model.index)
+        is_denoiser = (layout := self.layout_in(model.index)) is not None and layout.runtime == COMFYUI
+        return EMBEDDING in model.tensors or is_adapter or is_denoiser or self.is_projector(model.index)
 
     def is_projector(self, index: Index) -> bool:
         return self.layout_in(index) == RuntimeLayout(self.name, PROJECTOR)
@@ -196,4 +231,12 @@ class LlamaCpp(Runtime):
         return {key: encode_value(typed(key, metadata[key])) for key in keys}
 
 
+class _DenoiserLoaders(LlamaCpp):
+    name = "ComfyUI-GGUF"
+
+    def loads_shards(self, model: Model, format: Format, *, is_asked_for: bool) -> bool:
+        return False
+
+
+_FOR_DENOISER = _DenoiserLoaders()
 RUNTIME = LlamaCpp()

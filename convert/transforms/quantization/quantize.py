@@ -13,6 +13,7 @@ from weightcast.common.options import NUMBER, TEXT, option
 from weightcast.formats.common.errors import OptionError, UnsupportedError
 from weightcast.formats.common.remarks import Remark
 from weightcast.formats.common.wording import quoted
+from weightcast.formats.core.roles import may_hold_denoiser
 from weightcast.formats.core.tensor import origin_of
 from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.models.model import Model
@@ -59,6 +60,22 @@ def _ensure_runtime_has(scheme: "Scheme", context: PlanContext) -> None:
     )
 
 
+def _ensure_suits_denoiser(scheme: "Scheme", models: Sequence[Model]) -> None:
+    """In a pipeline, a scheme of transformers may be meant for the text encoders."""
+    is_described = any("model_type" in (model.config or {}) for model in models)
+    if not (scheme.suits_denoisers or is_described) and any(may_hold_denoiser(model.tensors) for model in models):
+        from weightcast.families.diffusion.contents import Contents
+        from weightcast.transforms.quantization.scaled_fp8 import unknown_denoiser
+
+        if not any(Contents.of(model).denoiser for model in models):
+            raise unknown_denoiser(models[0])
+        raise UnsupportedError(
+            f"{scheme.name} is for language models, and this is a diffusion model",
+            "For ComfyUI's scaled FP8, pass --quantize fp8 --runtime comfyui, and write safetensors. For a file that "
+            "diffusers loads too, end the destination with .gguf, and choose q8_0 or a smaller mix.",
+        )
+
+
 def _scheme_help() -> str:
     return f"Quantise the linear layers: {', '.join(_scheme_names())}. The q*, iq* and *_moe names are for GGUF."
 
@@ -97,6 +114,7 @@ class Quantize(Quantizing):
 
             results = fitted(models, self.fit, self.keep, DTypeConverter(self.on_overflow), context)
         elif self.quantize:
+            _ensure_suits_denoiser(self.quantize, models)
             _ensure_runtime_has(self.quantize, context)
             results = self.quantize.apply(models, self.keep, DTypeConverter(self.on_overflow), context)
         else:

@@ -31,6 +31,8 @@ class Scheme(ABC):
 
     # Whether the scales lie inside blocks, and not in tensors of their own.
     makes_blocks = False
+    # Whether it can quantise the denoiser of a diffusion model, in one file.
+    suits_denoisers = False
 
     @property
     def is_searched(self) -> bool:
