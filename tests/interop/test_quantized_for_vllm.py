@@ -75,12 +75,21 @@ def test_the_scheme_that_vllm_misreads_in_mistral_3_has_two_remedies(vllm_faults
     assert loaded("ministral3", other, "auto")(input_ids=torch.tensor([[1, 2]])).logits.isfinite().all()
 
 
-def test_linear_attention_is_quantised_for_vllm_but_for_its_gates(tmp_path):
-    source = tiny_folder("qwen3.5-text")
-    assert "--runtime vllm would also" in succeed("convert", source, tmp_path / "both", "--quantize", "fp8")
-    succeed("convert", source, tmp_path / "out", "--quantize", "fp8", "--runtime", "vllm")
-    coded = (name for name, dtype in types_in(tmp_path / "out").items() if dtype == torch.float8_e4m3fn)
-    assert {name.split(".")[-2] for name in coded if "linear_attn" in name} == {"in_proj_qkv", "in_proj_z", "out_proj"}
+@pytest.mark.parametrize("scheme", ["w4a16", "fp8_deepseek"])
+@pytest.mark.parametrize(
+    ("name", "module", "layers"),
+    [
+        ("qwen3.5-text", "linear_attn", {"in_proj_qkv", "in_proj_z", "out_proj"}),
+        ("qwen3-next", "linear_attn", {"in_proj_qkvz", "out_proj"}),
+        ("granite4-h", "shared_mlp", {"input_linear", "output_linear"}),
+    ],
+)
+def test_the_layers_that_publishers_quantise_run_in_transformers(name, module, layers, scheme, tmp_path):
+    succeed("convert", tiny_folder(name), output := tmp_path / "out", "--quantize", scheme)
+    assert {key.split(".")[-2] for key in types_in(output) if module in key and "scale" in key} == layers
+    succeed("convert", output, dense := tmp_path / "dense", "--dequantize")
+    found, wanted = (loaded(name, each, "auto")(input_ids=torch.tensor([[1, 2, 3]])).logits for each in (output, dense))
+    torch.testing.assert_close(found, wanted)
 
 
 @pytest.mark.parametrize("scheme", ["w4a16", "fp8_deepseek"])

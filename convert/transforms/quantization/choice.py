@@ -47,13 +47,12 @@ def prepared(model: Model, keep: Globs, loaders: Loaders, context: PlanContext) 
         for name, each in tensors.items()
         if each.role and each.role.fused and parent_of(name) in mixers
     }
-    if not loaders.transformers:
-        roles |= further_layers(tensors, loaders)
+    roles |= _further_layers(tensors, loaders)
     return replace(model, tensors=tensors | {name: with_role(tensors[name], role) for name, role in roles.items()})
 
 
-def further_layers(names: Collection[str], loaders: Loaders) -> dict[str, Role]:
-    """The weights that are quantised only for vLLM, with the roles that they then have."""
+def _further_layers(names: Collection[str], loaders: Loaders) -> dict[str, Role]:
+    """The weights that only the model's type shows to be linear layers, with their roles."""
     return {
         name: Role(Kind.LINEAR, fused)
         for ending, fused in loaders.facts.further_layers.items()

@@ -14,15 +14,7 @@ from weightcast.models.config import CONFIG_NAME, config_dtype
 from weightcast.models.model import Model
 from weightcast.transforms.base import PlanContext
 from weightcast.transforms.quantization import mxfp4_stacks
-from weightcast.transforms.quantization.choice import (
-    Choice,
-    Dense,
-    choose,
-    further_layers,
-    fused_sets,
-    inseparable_sets,
-    prepared,
-)
+from weightcast.transforms.quantization.choice import Choice, Dense, choose, fused_sets, inseparable_sets, prepared
 from weightcast.transforms.quantization.description import quantization_config
 from weightcast.transforms.quantization.loaders import WEIGHT, Loaders
 from weightcast.transforms.quantization.presets import GROUP_SIZES, PACKED_INTEGERS, PRESETS, Preset, quantized_tensors
@@ -181,7 +173,5 @@ def _describe(loaders: Loaders, model: Model, choice: Choice) -> Iterator[str]:
     if choice.dense:
         yield f"Left dense: {_kinds(choice.dense)}."
     yield from (text for why, text in _EXPLANATIONS.items() if why in choice.dense.values())
-    if loaders.transformers and (further := list(further_layers(choice.dense, loaders))):
-        yield f"--runtime vllm would also quantise {listed([name.removesuffix(WEIGHT) for name in further], 2)}."
     if preset.method.bits == 4 and not has_calibration(choice.quantized.values()):
         yield "Four bits without calibration cost quality, so evaluate the model before you serve it."
