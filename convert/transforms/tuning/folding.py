@@ -13,6 +13,7 @@ from weightcast.families.roles import Kind
 from weightcast.formats.core.algebra import concatenate
 from weightcast.formats.core.tensor import Tensor, computed, readable_dtype, unreadable
 from weightcast.formats.dtypes.dtype import DType
+from weightcast.formats.ops.passthrough import Spilled
 from weightcast.formats.ops.quantization.figures import Figures, joined
 from weightcast.formats.ops.quantization.folding import (
     Balance,
@@ -177,4 +178,9 @@ def _sample(matrix: Tensor) -> Values:
     if (rows := matrix.shape[0]) > _RUNS * _RUN_ROWS:
         starts = (rows * number // _RUNS for number in range(_RUNS))
         matrix = concatenate(matrix[start : start + _RUN_ROWS] for start in starts)
+        # A table is read out of order, for which a remote matrix would be fetched whole. A checksum needs that anyway.
+        storages = list(matrix.values.find_storages())
+        is_remote = not all(each.source.reads_are_cheap for each in storages)
+        if is_remote and not any(each.checks or each.envelope or each.decoder for each in storages):
+            matrix = replace(matrix, values=Spilled(matrix.values))
     return matrix.astype(DType.F32).values
