@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from weightcast.api.selected import open_selected
@@ -14,10 +14,13 @@ from weightcast.engine.pipeline import Pipeline, Progress
 from weightcast.formats.common.errors import located
 from weightcast.formats.common.quick_init import quick_init
 from weightcast.formats.common.remarks import Remark
+from weightcast.formats.core.roles import may_hold_denoiser
 from weightcast.formats.core.tensor import Tensor, as_numbers, block_name, is_decodable
 from weightcast.formats.core.writer import Consumer
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.models.config import CONFIG_NAME, config_or_empty
+from weightcast.models.model import Model
+from weightcast.transforms.base import PlanContext
 from weightcast.transforms.rename import Rename
 from weightcast.transforms.runtime import runtime_of, runtimes
 from weightcast.transforms.wrappers import WarnOfWrappers
@@ -58,6 +61,17 @@ class DTypeTotal(Report):
 
 
 @dataclass(frozen=True)
+class InspectedComponent(Report):
+    """A part of an all-in-one diffusion checkpoint, such as its VAE."""
+
+    kind: str
+    # What the names of its tensors begin with.
+    prefix: str
+    tensors: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
 class InspectionReport(Report):
     """What `inspect` found."""
 
@@ -76,6 +90,9 @@ class InspectionReport(Report):
     # The `model_type` of a model folder or a GGUF model, and the runtimes for which we can write that family.
     family: str | None = None
     runtimes: tuple[str, ...] = ()
+    # For a diffusion model: its denoiser's layout, `original` or `diffusers`, and the components of an all-in-one file.
+    denoiser_layout: str | None = None
+    components: tuple[InspectedComponent, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data. The keys for hashes and statistics are left out where no tensor has any."""
@@ -125,7 +142,13 @@ def inspect(
         if hash or stats:
             opened.ensure_unchanged()
         config = config_or_empty(opened.folder.child(CONFIG_NAME)) if opened.is_model_folder else {}
+        found = (
+            _diffusion_fields(model, selected.context) for model in selected.models if may_hold_denoiser(model.tensors)
+        )
+        diffusion = max(found, key=len, default={})
     family = runtime_of(opened.index.format).model_type_in(opened.index, config)
+    kind: dict[str, Any] = {"family": family}
+    kind["runtimes"] = tuple(runtime.name for runtime in runtimes() if runtime.takes(family)) if family else ()
     return InspectionReport(
         path=opened.place.path,
         format=opened.index.format,
@@ -135,10 +158,26 @@ def inspect(
         classes=tuple(opened.index.classes),
         key=remarks.key,
         left_out=tuple(remarks.left_out),
-        family=family,
-        runtimes=tuple(runtime.name for runtime in runtimes() if runtime.takes(family)) if family else (),
+        **kind | diffusion,
         **remark_fields(remarks.all()),
     )
+
+
+def _diffusion_fields(model: Model, context: PlanContext) -> dict[str, Any]:
+    from weightcast.families.diffusion.contents import Contents
+    from weightcast.transforms.denoiser_layout import diffusers_config
+
+    contents = Contents.of(replace(model, config=diffusers_config(model, context)))
+    fields: dict[str, Any] = {}
+    if len(groups := contents.components(model.tensors)) > 1:
+        fields["components"] = tuple(
+            InspectedComponent(str(kind), prefix, len(names), sum(model.tensors[name].nbytes for name in names))
+            for (kind, prefix), names in groups.items()
+        )
+    if denoiser := contents.denoiser:
+        fields["family"], fields["denoiser_layout"] = denoiser.family.name, denoiser.naming.name.lower()
+        fields["runtimes"] = tuple(runtime.name for runtime in runtimes() if runtime.runs_denoisers)
+    return fields
 
 
 def _totals(tensors: list[Tensor]) -> tuple[DTypeTotal, ...]:

@@ -33,7 +33,10 @@ def listing(report: InspectionReport, unfold: bool) -> Iterator[str]:
         yield from paragraph(
             f"Its family is {fitted(report.family)}, which can be written for {', '.join(report.runtimes)}."
         )
+    if report.denoiser_layout:
+        yield f"Its denoiser has the {report.denoiser_layout} layout."
     sections = [
+        _components_section(report),
         _tensor_section(tensors, unfold),
         _statistics_section(tensors, unfold),
         _loss_section(tensors, unfold),
@@ -143,6 +146,12 @@ def _loss_section(tensors: Sequence[InspectedTensor], unfold: bool) -> Iterator[
             yield from (f"  {fitted(name)}" for name in shown)
             if len(shown) < len(names):
                 yield "  and more; --unfold lists each"
+
+
+def _components_section(report: InspectionReport) -> Iterator[str]:
+    rows = [(each.kind, each.prefix, f"{each.tensors:,}", byte_size(each.nbytes)) for each in report.components]
+    if rows:
+        yield from table(("Component", "Prefix", "Tensors", "Size"), rows, {2, 3})
 
 
 def _totals_section(report: InspectionReport) -> Iterator[str]:

@@ -4,9 +4,10 @@ transformers is the default. Another takes its place for a Model that has that l
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
+from weightcast.formats.core.roles import may_hold_denoiser
 from weightcast.formats.registry.record import Format
 from weightcast.models.config import CONFIG_NAME
 from weightcast.models.file_names import (
@@ -33,6 +34,22 @@ class Transformers(Runtime):
         from weightcast.transforms.quantization.quantizer import SCHEMES
 
         return SCHEMES
+
+    def needs_diffusers_layout(self, model: Model, context: PlanContext) -> bool:
+        """A known denoiser that borrows diffusers' config is of no use in any other layout."""
+        is_lent = model.files_from and "_class_name" in (model.config or {}) and copies_side_files(context)
+        if not (is_lent and may_hold_denoiser(model.tensors)) or model.has_pinned:
+            return False
+        from weightcast.families.diffusion.contents import Contents
+
+        return Contents.of(model).denoiser is not None
+
+    def lay_out(self, model: Model, context: PlanContext, *, text_only: bool) -> Sequence[Model]:
+        if self.needs_diffusers_layout(model, context):
+            from weightcast.transforms.denoiser_layout import in_diffusers_layout
+
+            model = in_diffusers_layout(model, context)
+        return super().lay_out(model, context, text_only=text_only)
 
     def for_model(self, model: Model, context: PlanContext) -> Runtime:
         return next((each for each in _LIBRARIES if each.loads(model, context.source.entry_of(model))), self)

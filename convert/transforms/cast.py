@@ -12,6 +12,7 @@ from weightcast.common.options import RULES, TEXT, option
 from weightcast.formats.common.errors import Error, OptionError, UnsupportedError
 from weightcast.formats.common.remarks import Remark
 from weightcast.formats.common.wording import counted, listed, quoted
+from weightcast.formats.core.roles import may_hold_denoiser
 from weightcast.formats.core.tensor import Tensor, computed, origin_of, origins_of, readable_dtype
 from weightcast.formats.dtypes.blocks import BlockType
 from weightcast.formats.dtypes.converter import DTypeConverter
@@ -89,6 +90,7 @@ class Cast(Keeping):
             if tensor.dtype is not None and tensor.dtype in CASTABLE
         }
         targets |= dict.fromkeys(self._needed_in_f32(model, targets, context), DType.F32)
+        targets |= self._spared_in_diffusion(model, targets, context)
         final = {name: kind for name, tensor in model.tensors.items() if (kind := tensor.marks.final_type)}
         targets |= {name: kind for name, kind in final.items() if name in targets and isinstance(kind, DType)}
         if self.cast.globs:
@@ -195,6 +197,26 @@ class Cast(Keeping):
                 tensors=names,
             )
         return names
+
+    def _spared_in_diffusion(
+        self, model: Model, targets: Mapping[str, DType], context: PlanContext
+    ) -> dict[str, DType]:
+        """The tensors of a diffusion model that --dtype would harm, and that no pattern speaks of, with their types."""
+        if self.dtype is None or self.dtype.bits > 16:
+            return {}
+        names = (model.stem, context.source.place.split()[1])
+        is_from_diffusers = any(name.startswith(file_names.DIFFUSERS_STEM) for name in names)
+        if not (is_from_diffusers or may_hold_denoiser(model.tensors) or may_hold_denoiser(model.unselected)):
+            return {}
+        from weightcast.transforms.denoiser_types import spared
+
+        narrowed = [
+            tensor
+            for tensor in map(model.tensors.__getitem__, targets)
+            if origin_of(tensor).dtype is not self.dtype and readable_dtype(tensor).bits > 8 and tensor.size
+            if not (is_kept(tensor, self.keep) or self._by_rule(tensor) or tensor.marks.final_type)
+        ]
+        return spared(model, narrowed, self.dtype, context)
 
     def _overall_dtype(self, model: Model) -> DType | None:
         """The type that was asked for, if any tensor has it. Otherwise, after any change, that of most values."""

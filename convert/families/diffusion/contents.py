@@ -14,6 +14,8 @@ from weightcast.models.model import Model
 
 # Where an all-in-one checkpoint has its denoiser, whatever the family.
 USUAL_PREFIX = "model.diffusion_model."
+# What the names of diffusers' classes for a VAE begin with.
+VAE_CLASSES = ("Autoencoder", "AsymmetricAutoencoder", "VQModel")
 
 
 class DiffusionRole(NamedTuple):
@@ -39,14 +41,17 @@ class Contents:
     def __init__(self, tensors: Mapping[str, Tensor], config: Config | None = None) -> None:
         self.denoiser = denoiser_in(tensors, config)
         self._tensors = tensors
-        self._is_vae = str((config or {}).get(CLASS_KEY)).startswith("Autoencoder")
+        self._is_vae = str((config or {}).get(CLASS_KEY)).startswith(VAE_CLASSES)
         # A checkpoint that is taken whole has all its components under a key such as `state_dict`.
         self._outer = next((name.partition(USUAL_PREFIX)[0] for name in tensors if USUAL_PREFIX in name), "")
 
     @classmethod
     def of(cls, model: Model) -> "Contents":
-        """The tensors that patterns left out still tell the family."""
-        return cls({**model.unselected, **model.tensors}, model.config)
+        """Where patterns have left out some of the denoiser's tensors, those still tell the family."""
+        contents = cls({**model.unselected, **model.tensors}, model.config)
+        if model.unselected:
+            contents.denoiser = denoiser_in(model.tensors, model.config) or contents.denoiser
+        return contents
 
     def component_of(self, name: str) -> tuple[Component, str]:
         """The component, and the start that its names share."""

@@ -14,7 +14,7 @@ from weightcast.families.diffusion.layers import DiffusionFamily, Layer, Module,
 from weightcast.families.diffusion.unet import SD1, SDXL
 from weightcast.families.diffusion.wan import WAN
 from weightcast.families.diffusion.z_image import Z_IMAGE
-from weightcast.formats.common.wording import listed
+from weightcast.formats.common.wording import listed, quoted
 from weightcast.formats.core.tensor import Tensor
 from weightcast.models.config import Config
 
@@ -92,7 +92,8 @@ def why_unknown(tensors: Mapping[str, Tensor], config: Config | None = None) -> 
     known = f"The known ones are {', '.join(family.title for family in FAMILIES[:-1])} and {FAMILIES[-1].title}."
     nearest = min(candidates(tensors, config), key=lambda each: len(each.absent) + len(each.strangers), default=None)
     if nearest is None or 2 * len(nearest.absent) > len(nearest.layers):
-        return known
+        kind = (config or {}).get(CLASS_KEY)
+        return f"Its config is for {quoted(kind)}. {known}" if kind else known
     differences = [
         f"{verb} {listed(names)}" for verb, names in (("lacks", nearest.absent), ("has", nearest.strangers)) if names
     ]

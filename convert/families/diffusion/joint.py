@@ -10,6 +10,7 @@ from weightcast.families.diffusion.layers import (
     Module,
     Stored,
     dense,
+    exact_count,
     fused,
     linear,
     parameter,
@@ -98,8 +99,8 @@ def _flux_layers(stored: Stored) -> Iterator[Layer]:
     yield from _final_layer(width)
 
 
-def _heads(width: int, head_width: int) -> dict[str, int]:
-    return {"attention_head_dim": head_width, "num_attention_heads": width // (head_width or 1)}
+def _heads(width: int, head_width: int) -> dict[str, Any]:
+    return {"attention_head_dim": head_width, "num_attention_heads": exact_count(width, head_width)}
 
 
 def _flux_config(stored: Stored) -> dict[str, Any]:
@@ -225,7 +226,7 @@ SD3 = DiffusionFamily(
     layers=_sd3_layers,
     measured=_sd3_config,
     assumed=lambda stored: _heads(_sd3_width(stored), _SD3_HEAD_WIDTH),
-    advisory=lambda stored: {"sample_size": 128},
+    advisory={"sample_size": 128},
 )
 FLUX = DiffusionFamily(
     "flux",

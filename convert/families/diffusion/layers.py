@@ -7,6 +7,10 @@ from typing import Any, NamedTuple
 
 from weightcast.families.rules import Inverse, Operation, Reverse, Rule, Split
 from weightcast.formats.core.tensor import Tensor
+from weightcast.models.config import Config
+
+# The value of an assumed field where the usual one does not fit the shapes.
+UNTOLD = "untold"
 
 
 class Naming(StrEnum):
@@ -108,7 +112,9 @@ class DiffusionFamily(NamedTuple):
     # The fields that no shape proves, as every published model has them and as ComfyUI takes them to be.
     assumed: Callable[[Stored], dict[str, Any]]
     # The fields that don't change what the model computes, such as the usual size of a picture.
-    advisory: Callable[[Stored], dict[str, Any]] = lambda stored: {}
+    advisory: Mapping[str, Any] = {}
+    # Turns configs that mean the same into one form.
+    comparable: Callable[[Config], Config] = lambda config: config
     # Whether tensors with its names also have its shapes, and not those of another model.
     has_own_shapes: Callable[[Stored], bool] = lambda stored: True
     # The tensors that some files have, though no loader uses them.
@@ -117,6 +123,11 @@ class DiffusionFamily(NamedTuple):
     flags: Mapping[str, str] = {}
     # What its names must begin with in a GGUF file, for diffusers to find them.
     gguf_prefix: str = ""
+
+
+def exact_count(width: int, part: int) -> int | str:
+    """How many heads or groups there are in a width."""
+    return width // part if part and width % part == 0 else UNTOLD
 
 
 def linear(original: str, diffusers: str | None = None, *, has_bias: bool = True) -> Layer:

@@ -7,14 +7,26 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-from weightcast.families.diffusion.layers import DiffusionFamily, Layer, Module, Stored, dense, linear, within
+from weightcast.families.diffusion.layers import (
+    UNTOLD,
+    DiffusionFamily,
+    Layer,
+    Module,
+    Stored,
+    dense,
+    exact_count,
+    linear,
+    within,
+)
+from weightcast.models.config import Config
 
 _FIRST_CONVOLUTION = "input_blocks.0.0", "conv_in"
 _MIDDLE_ATTENTION = "middle_block.1.", "mid_block.attentions.0."
 _SIZE_EMBEDDER = "label_emb.0.0.weight", "add_embedding.linear_1.weight"
 # SD 2 and its unCLIP models have the names of these families, and a text encoder of this width.
 _SD2_TEXT_WIDTH = 1024
-_SDXL_HEAD_WIDTH = 64
+_SDXL_HEAD_WIDTH, _NORM_GROUPS = 64, 32
+_DEPTHS = "transformer_layers_per_block"
 
 
 class _Step(NamedTuple):
@@ -73,13 +85,12 @@ def _residual(stored: Stored, starts: tuple[str, str]) -> Iterator[Layer]:
         dense("out_layers.0", "norm2", Module.NORM),
         _convolution("out_layers.3", "conv2"),
     ]
-    inputs, outputs = (stored.length(0, *_at(starts, f"{own}.bias", f"{name}.bias")) for own, name in _NORMS)
-    if inputs != outputs:
+    inputs = stored.length(0, *_at(starts, "in_layers.0.bias", "norm1.bias"))
+    if inputs != stored.length(0, *_at(starts, "out_layers.0.bias", "norm2.bias")):
         layers.append(_convolution("skip_connection", "conv_shortcut"))
     return within(starts, layers)
 
 
-_NORMS = ("in_layers.0", "norm1"), ("out_layers.0", "norm2")
 _TRANSFORMER_BLOCK = [
     *(dense(f"norm{each}", module=Module.NORM) for each in "123"),
     *(linear(f"attn{number}.to_{each}", has_bias=False) for number in "12" for each in "qkv"),
@@ -133,7 +144,7 @@ def _text_width(stored: Stored) -> int:
 
 def _has_linear_projections(stored: Stored) -> bool:
     weight = _at(_MIDDLE_ATTENTION, "proj_in.weight")
-    return stored.length(0, *weight) == stored.length(1, *weight)
+    return stored.length(0, *weight) == stored.length(1, *weight) and not stored.length(2, *weight)
 
 
 def _widths(stored: Stored) -> list[int]:
@@ -150,6 +161,7 @@ def _config(stored: Stored, *, is_xl: bool) -> dict[str, Any]:
         "layers_per_block": len(down[0]),
         "down_block_types": ["CrossAttnDownBlock2D" if depth else "DownBlock2D" for depth in depths],
         "up_block_types": ["CrossAttnUpBlock2D" if depth else "UpBlock2D" for depth in up_depths],
+        _DEPTHS: [*(each or 1 for each in depths[:-1]), _depth(stored, _MIDDLE_ATTENTION)],
         "cross_attention_dim": _text_width(stored),
         "use_linear_projection": is_xl,
         "addition_embed_type": "text_time" if is_xl else None,
@@ -157,21 +169,21 @@ def _config(stored: Stored, *, is_xl: bool) -> dict[str, Any]:
     }
 
 
-def _advisory(stored: Stored, *, is_xl: bool) -> dict[str, Any]:
-    # A level without attention may have any depth in a config, and the middle takes that of the last level.
-    depths = [_depth(stored, level[0].attention) or 1 for level in _levels(stored)[0][:-1]]
-    return {
-        "sample_size": 128 if is_xl else 64,
-        "transformer_layers_per_block": [*depths, _depth(stored, _MIDDLE_ATTENTION)],
-    }
+def _comparable(config: Config) -> Config:
+    """A level without attention may have any depth in a config, except the last, whose depth the middle takes."""
+    depths, kinds = config.get(_DEPTHS), config.get("down_block_types")
+    if not (isinstance(depths, list) and isinstance(kinds, list)):
+        return config
+    used = [depth for depth, kind in zip(depths[:-1], kinds, strict=False) if kind != "DownBlock2D"]
+    return {**config, _DEPTHS: used + depths[-1:]}
 
 
 def _assumed(stored: Stored, *, is_xl: bool) -> dict[str, Any]:
     return {
         # In spite of its name, this field counts the heads.
-        "attention_head_dim": [width // _SDXL_HEAD_WIDTH for width in _widths(stored)] if is_xl else 8,
+        "attention_head_dim": [exact_count(width, _SDXL_HEAD_WIDTH) for width in _widths(stored)] if is_xl else 8,
         **({"addition_time_embed_dim": 256} if is_xl else {}),
-        "norm_num_groups": 32,
+        "norm_num_groups": _NORM_GROUPS if all(exact_count(each, _NORM_GROUPS) for each in _widths(stored)) else UNTOLD,
         "norm_eps": 1e-5,
         "act_fn": "silu",
         "flip_sin_to_cos": True,
@@ -199,7 +211,8 @@ def _family(name: str, title: str, *, is_xl: bool) -> DiffusionFamily:
         layers=partial(_layers, is_xl=is_xl),
         measured=partial(_config, is_xl=is_xl),
         assumed=partial(_assumed, is_xl=is_xl),
-        advisory=partial(_advisory, is_xl=is_xl),
+        advisory={"sample_size": 128 if is_xl else 64},
+        comparable=_comparable,
         has_own_shapes=lambda stored: (
             _text_width(stored) != _SD2_TEXT_WIDTH if is_xl else not _has_linear_projections(stored)
         ),

@@ -10,6 +10,7 @@ from weightcast.families.diffusion.layers import (
     Module,
     Stored,
     dense,
+    exact_count,
     linear,
     parameter,
     rms_norm,
@@ -90,10 +91,10 @@ WAN = DiffusionFamily(
     measured=_config,
     assumed=lambda stored: {
         "attention_head_dim": _HEAD_WIDTH,
-        "num_attention_heads": _width(stored) // _HEAD_WIDTH,
+        "num_attention_heads": exact_count(_width(stored), _HEAD_WIDTH),
         "eps": 1e-6,
     },
-    advisory=lambda stored: {"qk_norm": "rms_norm_across_heads", "rope_max_seq_len": 1024},
+    advisory={"qk_norm": "rms_norm_across_heads", "rope_max_seq_len": 1024},
     # diffusers once had a norm for the picture's queries, which it never applied, and its files still have that.
     unused=(r"blocks\.\d+\.attn2\.norm_added_q\.weight",),
 )

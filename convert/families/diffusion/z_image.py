@@ -8,6 +8,7 @@ from weightcast.families.diffusion.layers import (
     Layer,
     Stored,
     dense,
+    exact_count,
     fused,
     linear,
     parameter,
@@ -50,8 +51,8 @@ def _layers(stored: Stored) -> Iterator[Layer]:
     yield from (dense(f"final_layer.{name}", f"{_OUTPUT}.{name}") for name in ("adaLN_modulation.1", "linear"))
 
 
-def _heads(stored: Stored, head_width: int) -> dict[str, int]:
-    return dict.fromkeys(("n_heads", "n_kv_heads"), _width(stored) // (head_width or 1))
+def _heads(stored: Stored, head_width: int) -> dict[str, Any]:
+    return dict.fromkeys(("n_heads", "n_kv_heads"), exact_count(_width(stored), head_width))
 
 
 def _config(stored: Stored) -> dict[str, Any]:
@@ -83,6 +84,8 @@ Z_IMAGE = DiffusionFamily(
         "t_scale": 1000.0,
         "norm_eps": 1e-5,
     },
-    advisory=lambda stored: {"axes_lens": [1536, 512, 512]},
+    advisory={"axes_lens": [1536, 512, 512]},
+    # No field of the config sets the width of its MLPs.
+    has_own_shapes=lambda stored: stored.length(0, "layers.0.feed_forward.w1.weight") == 8 * _width(stored) // 3,
     unused=(r"norm_final\.weight",),
 )

@@ -14,6 +14,7 @@ from weightcast.families.check import (
 )
 from weightcast.formats.common.errors import UnsupportedError
 from weightcast.formats.common.wording import counted, listed, quoted
+from weightcast.formats.core.roles import may_hold_denoiser
 from weightcast.formats.core.tensor import Tensor, origin_of
 from weightcast.formats.dtypes.dtype import WIDE_FLOATS
 from weightcast.models.config import CONFIG_NAME, sections
@@ -36,7 +37,7 @@ def judge(model: Model, context: PlanContext, *, keeps_names: bool) -> None:
     is_quantized = model.has_pinned or has_settings(model)
     misfits = _misfits(model, model.tensors, is_quantized)
     if not misfits:
-        if model.files_from and family_in(model) is None:
+        if model.files_from and family_in(model) is None and not _has_known_denoiser(model):
             compare_with_base(model, model.files_from, context)
         return
     # --all asks for the names of training, as load_state_dict needs them.
@@ -51,6 +52,15 @@ def judge(model: Model, context: PlanContext, *, keeps_names: bool) -> None:
         f"With these options the weights don't fit {config}, so a loader may use random values: {_describe(misfits)}.",
         tensors=[each.name for each in misfits],
     )
+
+
+def _has_known_denoiser(model: Model) -> bool:
+    """That is compared with its config when it is laid out, under names that it may not have yet."""
+    if not may_hold_denoiser(model.tensors):
+        return False
+    from weightcast.families.diffusion.contents import Contents
+
+    return Contents.of(model).denoiser is not None
 
 
 def _own_faults(model: Model, misfits: Sequence[Misfit], is_quantized: bool, context: PlanContext) -> list[Misfit]:
