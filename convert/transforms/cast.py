@@ -106,13 +106,8 @@ class Cast(Keeping):
                 if target.bits == 8 < tensor.dtype.bits:
                     unscaled.append(name)
         if unscaled and context.output:
-            scheme = runtime_for(context).scaled_8_bit_scheme
-            context.warn(
-                "unscaled-fp8",
-                f"Cast {counted(len(unscaled), 'tensor')} to FP8 without scales. That is not the scaled FP8 that "
-                "servers such as vLLM expect, and small weights lose most of their precision. "
-                f"For scales, pass --quantize {scheme} in place of the cast.",
-            )
+            text = f"Cast {counted(len(unscaled), 'tensor')} to FP8 without scales. {_about_scales(model, context)}"
+            context.warn("unscaled-fp8", text)
         model = replace(model, tensors=tensors)
         if model.config is None or (overall := self._overall_dtype(model)) is None:
             return model
@@ -228,6 +223,22 @@ class Cast(Keeping):
             return self.dtype
         changed = any(tensor.dtype is not origin_of(tensor).dtype for tensor in model.tensors.values())
         return sizes.most_common(1)[0][0] if changed and sizes else None
+
+
+def _about_scales(model: Model, context: PlanContext) -> str:
+    """This advises a scheme only where one would take the model."""
+    runtime, loss = runtime_for(context), "weights lose most of their precision."
+    advice = f"For scales, pass --quantize {runtime.scaled_8_bit_scheme}"
+    if not (runtime.runs_denoisers or may_hold_denoiser(model.tensors)):
+        return (
+            f"That is not the scaled FP8 that servers such as vLLM expect, and small {loss} "
+            f"{advice} in place of the cast."
+        )
+    from weightcast.families.diffusion.contents import Contents
+
+    if Contents.of(model).denoiser is None:
+        return f"Small {loss}"
+    return f"Small {loss} {advice}{'' if runtime.holds_blocks else ' --runtime comfyui'} in place of the cast."
 
 
 def rounded(tensor: Tensor, target: DType, converter: DTypeConverter) -> Tensor:

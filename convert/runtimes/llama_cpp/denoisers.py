@@ -5,27 +5,28 @@ layers, and both loaders in Python take BF16 for a type of blocks. So every othe
 """
 
 import re
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
 from weightcast.common.globs import Globs
-from weightcast.families.diffusion.components import Component
 from weightcast.families.diffusion.contents import Contents
 from weightcast.families.diffusion.denoiser import Denoiser, why_unknown
-from weightcast.families.diffusion.layers import Layer, Module, Naming
+from weightcast.families.diffusion.layers import Layer, Module
 from weightcast.formats.common.errors import UnsupportedError
 from weightcast.formats.common.wording import counted, listed
-from weightcast.formats.core.tensor import Tensor, origin_of, renamed
+from weightcast.formats.core.tensor import Tensor, origin_of, readable_dtype, renamed
 from weightcast.formats.dtypes.blocks import MXFP4, Q3_K, Q4_1, Q4_K, Q5_1, Q5_K, Q6_K, BlockType
 from weightcast.formats.dtypes.dtype import CASTABLE, DType
-from weightcast.formats.gguf.metadata import ARCHITECTURE_KEY
+from weightcast.formats.gguf.metadata import ARCHITECTURE_KEY, FILE_TYPE_KEY
 from weightcast.models.model import Model, RuntimeLayout
+from weightcast.runtimes.llama_cpp.keys import SINGLE_FILE_REMEDY
 from weightcast.runtimes.llama_cpp.layout import COMFYUI
 from weightcast.transforms.base import PlanContext, is_kept
+from weightcast.transforms.denoiser_layout import in_diffusers_layout, in_original_layout
 
 Kind = DType | BlockType
 
+_SPENT_KEYS = (ARCHITECTURE_KEY, FILE_TYPE_KEY, "general.quantization_version")
 # These tell ComfyUI what a denoiser predicts. It finds them only under the denoiser's prefix.
 _PREDICTION_MARK = re.compile(r"(^|\.)(v_pred|ztsnr|edm_[\w.]+)$")
 # The modulation of the blocks is up to a third of a model. Left dense, it would nearly double a file of four bits.
@@ -52,51 +53,43 @@ _EARLY_VALUES = {"Q3_K_M": 2, "Q4_K_S": 4}
 
 
 def laid_out(model: Model, context: PlanContext) -> Model | None:
-    """None if the Model has no denoiser of a known family."""
-    if not Contents.of(model).denoiser:
+    """None unless the Model has the whole denoiser of a known family."""
+    found = Contents.of(model).denoiser
+    if found is None or any(map(found.holds, model.unselected)):
         return None
-    contents = Contents.of(model)
-    denoiser = contents.denoiser
-    assert denoiser
-    if denoiser.naming is not Naming.ORIGINAL:
-        raise UnsupportedError("a GGUF file needs the original layout", "Start from the model's single file.")
-    names = {name: new for name in (*model.tensors, *model.unselected) if (new := _name_in_file(name, denoiser))}
-    _note_left_out(model, names, contents, context)
-    tensors, unselected = (
-        {names[name]: renamed(tensor, names[name]) for name, tensor in group.items() if name in names}
-        for group in (model.tensors, model.unselected)
-    )
+    marks = {name: mark[2] for name in model.tensors if (mark := _PREDICTION_MARK.search(name))}
+    rest = replace(model, tensors={name: each for name, each in model.tensors.items() if name not in marks})
+    rest = replace(in_original_layout(rest, context, alone=True), unselected={}, files={}, config=None)
+    denoiser = _known(rest)
+    prefix, architecture = denoiser.family.gguf_prefix, denoiser.family.gguf_architecture
     # These are settled before the cast, which would round them for nothing.
     needed = {
-        names[name]: DType.F16 if tensor.dtype is DType.F16 and tensor.ndim > 1 else DType.F32
-        for name, tensor in model.tensors.items()
-        if name in names and tensor.dtype in CASTABLE
-        if _module_of(tensor, denoiser) not in (Module.LINEAR, Module.CONV2D)
+        name: DType.F16 if tensor.dtype is DType.F16 and tensor.ndim > 1 else DType.F32
+        for name, tensor in rest.tensors.items()
+        if tensor.dtype in CASTABLE and _module_of(tensor, denoiser) not in (Module.LINEAR, Module.CONV2D)
     }
-    architecture = denoiser.family.gguf_architecture
-    model = replace(model, tensors=tensors, unselected=unselected, files={}, config=None)
-    model = replace(model, metadata={**model.metadata, ARCHITECTURE_KEY: architecture})
-    return replace(model, layout=RuntimeLayout(COMFYUI, architecture)).with_marks("final_type", needed)
+    rest = rest.with_marks("final_type", needed)
+    # diffusers finds a weight only under its first name, which ComfyUI has since changed for some norms.
+    first_names = {f"{layer.original}.weight": f"{layer.original}.{layer.weight_name}" for layer in denoiser.layers}
+    tensors = [renamed(tensor, prefix + first_names.get(name, name)) for name, tensor in rest.tensors.items()]
+    tensors += [renamed(model.tensors[name], prefix + mark) for name, mark in marks.items()]
+    return replace(
+        rest,
+        tensors={tensor.name: tensor for tensor in tensors},
+        metadata={**rest.metadata, ARCHITECTURE_KEY: architecture},
+        layout=RuntimeLayout(COMFYUI, architecture),
+    )
 
 
-def _name_in_file(name: str, denoiser: Denoiser) -> str | None:
-    if mark := _PREDICTION_MARK.search(name):
-        return denoiser.family.gguf_prefix + mark[2]
-    if not denoiser.holds(name):
-        return None
-    if (layer := denoiser.layer_of(name)) and name == f"{denoiser.prefix}{layer.original}.weight":
-        name = name.removesuffix("weight") + layer.weight_name
-    return denoiser.family.gguf_prefix + name.removeprefix(denoiser.prefix)
-
-
-def _note_left_out(model: Model, names: Mapping[str, str], contents: Contents, context: PlanContext) -> None:
-    if others := [name for name in model.tensors if name not in names]:
-        parts = Counter(contents.component_of(name)[0] for name in others)
-        origins = [origin_of(model.tensors[name]).name for name in others]
-        context.remarks.left_out += origins
-        described = ", ".join(f"{part} ({counted(parts[part], 'tensor')})" for part in Component if part in parts)
-        text = f"A GGUF file holds the denoiser alone, so these were left out: {described}."
-        context.note("tensors-left-out", text, tensors=origins)
+def for_diffusers(model: Model, context: PlanContext) -> Model:
+    """The way back to a folder."""
+    if Contents.of(model).denoiser is None:
+        cause = "it is a diffusion model that weightcast doesn't know, so it can't be turned into a folder"
+        raise UnsupportedError(cause, f"{why_unknown(model.tensors)} {SINGLE_FILE_REMEDY}")
+    for tensor in model.tensors.values():
+        readable_dtype(tensor)
+    metadata = {key: value for key, value in model.metadata.items() if key not in _SPENT_KEYS}
+    return in_diffusers_layout(replace(model, metadata=metadata), context)
 
 
 def _module_of(tensor: Tensor, denoiser: Denoiser) -> Module | None:
@@ -109,8 +102,8 @@ def _known(model: Model) -> Denoiser:
     if denoiser := Contents.of(model).denoiser:
         return denoiser
     raise UnsupportedError(
-        "it is a diffusion model that weightcast doesn't know, and its loaders fail on blocks in the wrong layer. "
-        + why_unknown({**model.unselected, **model.tensors}, model.config).rstrip("."),
+        "it is a diffusion model that weightcast doesn't know, and its loaders fail on blocks in the wrong layer",
+        f"{why_unknown({**model.unselected, **model.tensors}, model.config)} "
         "Choose its linear layers yourself with --cast GLOB=TYPE in place of the mix, and name its architecture with "
         f"--metadata {ARCHITECTURE_KEY}=NAME.",
     )

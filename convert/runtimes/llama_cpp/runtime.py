@@ -208,8 +208,12 @@ class LlamaCpp(Runtime):
         return comfyui.with_true_shapes(model, context)
 
     def restore(self, model: Model, context: PlanContext) -> Sequence[Model]:
-        if not self.layout_in(model.index):
+        if not (layout := self.layout_in(model.index)):
             return [model]
+        if layout.runtime == COMFYUI:
+            from weightcast.runtimes.llama_cpp.denoisers import for_diffusers
+
+            return [for_diffusers(model, context)]
         from weightcast.runtimes.llama_cpp.embedders.from_gguf import restored
 
         return restored(model, model.index.metadata[ARCHITECTURE_KEY], context)

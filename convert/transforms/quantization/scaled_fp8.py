@@ -82,8 +82,8 @@ class ScaledFp8(Scheme):
 
 def unknown_denoiser(model: Model) -> UnsupportedError:
     return UnsupportedError(
-        "it is not a denoiser that weightcast knows, so it can't tell which layers may be quantised. "
-        + why_unknown(model.tensors, model.config).rstrip("."),
+        "it is not a denoiser that weightcast knows, so it can't tell which layers may be quantised",
+        f"{why_unknown(model.tensors, model.config)} "
         "Leave out --quantize. ComfyUI can round any model to FP8 as it loads it, with its setting weight_dtype.",
     )
 
