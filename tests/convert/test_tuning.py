@@ -154,6 +154,14 @@ def test_an_adapter_on_a_tuned_base_gets_a_warning(model, tmp_path):
     assert "The base was tuned" in warning("convert", tmp_path / "folded", tmp_path / "out", "--adapter", adapter)
 
 
+def test_a_float_gguf_is_folded_as_its_folder_is(model, tmp_path):
+    weightcast.convert(model, tmp_path / "float.gguf")
+    for source, name in ((model, "one.gguf"), (tmp_path / "float.gguf", "two.gguf")):
+        assert "folded" in codes_of(weightcast.convert(source, tmp_path / name, quantize="q8_0", tune=True))
+    # The file's norms are F32, so its scales are rounded more finely.
+    assert weightcast.diff(tmp_path / "one.gguf", tmp_path / "two.gguf").relative_rms_error < 0.01
+
+
 def test_a_kept_tensor_is_not_folded(model, tmp_path):
     name = "model.layers.0.self_attn.k_proj.weight"
     report = convert_unquantized(model, tmp_path / "folded", tune=True, keep=name)

@@ -8,6 +8,7 @@ import weightcast
 from support import llama_cpp
 from support.catalogue import CATALOGUE, VARIANTS, loaded, tiny_folder
 from support.imatrix_files import convert_unquantized, figures_for, marked_figures, save_imatrix
+from support.tiny_models import error, llama_cpp_logits
 
 TOKENS = [(7 * number * number + 3 * number) % 250 for number in range(5, 29)]
 NOT_FOLDED = ("bert", "xlm-r", "roberta", "camembert", "qwen4", "glm5-next", "deepseek-v4")
@@ -28,6 +29,15 @@ def test_folding_keeps_the_function(name, tmp_path):
     assert ("folded" in [each.code for each in report.remarks]) != name.startswith(NOT_FOLDED)
     found, expected = outputs(name, tmp_path / "folded"), outputs(name, source)
     assert np.abs(found - expected).max() < 1e-4 * np.abs(expected).max()
+
+
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma3-text", "deepseek-v3", "phi4", "gpt2", "falcon-h1"])
+def test_folding_a_gguf_file_keeps_its_function_in_llama_cpp(name, tmp_path):
+    weightcast.convert(tiny_folder(name), source := tmp_path / "source.gguf", dtype="f32", text_only=True)
+    imatrix = save_imatrix(tmp_path / "imatrix.gguf", figures_for(tiny_folder(name)))
+    report = convert_unquantized(source, tmp_path / "folded.gguf", imatrix=imatrix, tune=True)
+    assert "folded" in [each.code for each in report.remarks]
+    assert error(llama_cpp_logits(tmp_path / "folded.gguf")[1], llama_cpp_logits(source)[1]) < 1e-3
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "qwen3-moe", "deepseek-v3", "phi4", "gpt2", "granite4-h"])

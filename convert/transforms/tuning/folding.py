@@ -6,12 +6,14 @@ from itertools import islice
 from typing import NamedTuple
 
 from weightcast.common.globs import Globs
-from weightcast.families.family import EXPERT, Block, Fields, Spec
+from weightcast.families.family import EXPERT, Block, Fields, Spec, family_of
 from weightcast.families.folds import Fold, folds_in, inputs_of
-from weightcast.families.inventory import specs_in_memory
+from weightcast.families.inventory import Inventory, specs_in_memory
 from weightcast.families.roles import Kind
+from weightcast.formats.common.errors import UnsupportedError
+from weightcast.formats.common.wording import quoted
 from weightcast.formats.core.algebra import concatenate
-from weightcast.formats.core.tensor import Tensor, computed, readable_dtype, unreadable
+from weightcast.formats.core.tensor import Tensor, computed, origin_of, origins_of, readable_dtype, unreadable
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.ops.passthrough import Spilled
 from weightcast.formats.ops.quantization.figures import Figures, joined
@@ -26,6 +28,7 @@ from weightcast.formats.ops.quantization.folding import (
 from weightcast.formats.streaming.values import Values
 from weightcast.models.model import Model
 from weightcast.transforms.base import is_kept
+from weightcast.transforms.runtime import Runtime
 from weightcast.transforms.ties import recorded_ties
 from weightcast.transforms.tuning.weighing import Folded, Weighing
 
@@ -42,8 +45,11 @@ class Result(NamedTuple):
     prevented: int
 
 
-def folded(model: Model, config: Fields, keep: Globs, weighing: Weighing) -> Result:
-    family, tensors, prevented = config.family, dict(model.tensors), 0
+def folded(model: Model, keep: Globs, weighing: Weighing) -> Result:
+    family = family_of(model.config)
+    if family is None or family.folding is None:
+        return Result(model, [], 0)
+    config, tensors, prevented = Fields(model.config or {}, family), dict(model.tensors), 0
     # A tensor that stands for another name too must keep its values.
     owners = set(recorded_ties(model).values())
     given = {family.usual_name(name): tensor for name, tensor in tensors.items() if name not in owners}
@@ -62,6 +68,24 @@ def folded(model: Model, config: Fields, keep: Globs, weighing: Weighing) -> Res
     weighing.folded |= _guess_for_head(config, usable)
     changed = [name for name, tensor in tensors.items() if tensor is not model.tensors[name]]
     return Result(replace(model, tensors=tensors), changed, prevented)
+
+
+def laid_out_again(result: Result, original: Model, runtime: Runtime) -> Result:
+    """`result` is for the original as restored from this runtime's layout. Only what has changed is taken."""
+    config, restored = result.model.config or {}, result.model.tensors
+    if not (result.changed and (family := family_of(config))):
+        return result._replace(model=original)
+    touched = {origin for name in result.changed for origin in origins_of(restored[name])}
+    stale = {name: each for name, each in original.tensors.items() if origin_of(each) in touched}
+    inventory, made = Inventory(restored, (), Fields(config, family)), {}
+    for placed in runtime.placed_rules(config):
+        if not stale.keys().isdisjoint(placed.names):
+            tensors = placed.rule.apply([inventory.take(placed.block, spec) for spec in placed.specs])
+            made |= dict(zip(placed.names, tensors, strict=True))
+    if odd := [name for name, tensor in stale.items() if name not in made or made[name].shape != tensor.shape]:
+        raise UnsupportedError(f"{quoted(odd[0])} is laid out in an unusual way")
+    changed = {name: _with_values(old, made[name].astype(DType.F32).values) for name, old in stale.items()}
+    return Result(replace(original, tensors={**original.tensors, **changed}), list(changed), result.prevented)
 
 
 def _guess_for_head(config: Fields, tensors: Mapping[str, Tensor]) -> dict[str, Folded]:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from weightcast.common.globs import Globs
-from weightcast.families.family import Fields, family_of
-from weightcast.formats.common.errors import OptionError
+from weightcast.families.family import family_of
+from weightcast.formats.common.errors import Error, OptionError
 from weightcast.formats.common.wording import counted, listed, quoted
 from weightcast.formats.core.roles import Kind, guessed_role
 from weightcast.formats.core.tensor import Tensor, origin_of
@@ -15,7 +15,7 @@ from weightcast.models.model import Model
 from weightcast.transforms.base import PlanContext
 from weightcast.transforms.quantization.quantize import Quantize
 from weightcast.transforms.runtime import runtime_for, runtime_of_model, source_layout
-from weightcast.transforms.tuning.folding import Result, folded
+from weightcast.transforms.tuning.folding import Result, folded, laid_out_again
 from weightcast.transforms.tuning.matrix_file import MatrixFile
 from weightcast.transforms.tuning.weighing import Weighing
 
@@ -35,13 +35,17 @@ class Tuner:
 
     def folded(self, model: Model, keep: Globs) -> tuple[Model, bool, bool]:
         """Also says whether anything has changed, and whether only the weights decided how."""
-        context, family, weighing = self._context, family_of(model.config), self._weighings[model.folder]
-        where = f" in {quoted(model.folder)}" if model.folder else ""
-        if source_layout(model) and runtime_of_model(model) is runtime_for(context):
-            text = "since that needs the model's folder as the source. The scales are still searched for."
-            context.note("not-folded", f"Folded nothing{where}, {text}")
-            return model, False, False
-        result = folded(model, Fields(model.config or {}, family), keep, weighing) if family else Result(model, [], 0)
+        context, where = self._context, f" in {quoted(model.folder)}" if model.folder else ""
+        is_laid_out = source_layout(model) and runtime_of_model(model) is runtime_for(context)
+        if not is_laid_out:
+            result = folded(model, keep, self._weighings[model.folder])
+        else:
+            try:
+                result = self._folded_in_layout(model, keep)
+            except Error as error:
+                text = f"since its family's layout can't be restored: {error.cause}. The scales are still searched for."
+                context.note("not-folded", f"Folded nothing{where}, {text}")
+                return model, False, False
         if result.prevented:
             context.note("not-folded", f"Left out {counted(result.prevented, 'fold')}{where} for the sake of --keep.")
         if result.changed:
@@ -53,7 +57,16 @@ class Tuner:
         elif not result.prevented:
             text = "since no place is known where that keeps this model's function. The scales are still searched for."
             context.note("not-folded", f"Folded nothing{where}, {text}")
-        return result.model, bool(result.changed), not (weighing.file or result.prevented)
+        return result.model, bool(result.changed), not (self._file or result.prevented or is_laid_out)
+
+    def _folded_in_layout(self, model: Model, keep: Globs) -> Result:
+        """For a source that has its runtime's names already."""
+        runtime = runtime_for(self._context)
+        restored = runtime.restore(model, self._context.for_trial())[0]
+        weighing = Weighing(restored.config, self._weighings[model.folder].file)
+        result = laid_out_again(folded(restored, keep, weighing), model, runtime)
+        self._weighings[model.folder] = weighing
+        return result
 
     def marked(self, model: Model) -> Model:
         return model.with_marks("importance", self._weighings[model.folder].marks(model))
