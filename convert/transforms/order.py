@@ -5,6 +5,7 @@ from weightcast.transforms.cast import Cast
 from weightcast.transforms.dequantize import Dequantize
 from weightcast.transforms.fitting import CheckAgainstConfig, FitToConfig
 from weightcast.transforms.merge import Merge
+from weightcast.transforms.merge.fp8_bases import KeepUpdates
 from weightcast.transforms.metadata import EditMetadata
 from weightcast.transforms.quantization.quantize import Quantize
 from weightcast.transforms.rename import Rename
@@ -32,6 +33,7 @@ TRANSFORMS: tuple[type[Transform], ...] = (
     Tune,
     LayOut,
     Cast,
+    KeepUpdates,
     MarkImportance,
     Quantize,
     EncodeBlocks,

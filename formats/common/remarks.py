@@ -9,6 +9,7 @@ from weightcast.formats.common.wording import without_signatures
 # Users name these in --allow, so a released code keeps its meaning.
 Code = Literal[
     "adapter-adds-tensors",
+    "adapter-dora",
     "adapter-erased",
     "adapter-files-left-out",
     "adapter-files-taken",

@@ -8,6 +8,7 @@ from functools import reduce
 from weightcast.formats.common.errors import UnsupportedError, located
 from weightcast.formats.common.remarks import Remark, warning
 from weightcast.formats.common.wording import counted, listed
+from weightcast.formats.core.roles import may_hold_denoiser
 from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.ops.merging.low_rank import Update, Updates
@@ -15,9 +16,12 @@ from weightcast.models.config import Config, editable_copy
 from weightcast.models.model import Model
 from weightcast.places import place_at
 from weightcast.transforms.adapters.coverage import ensure_complete
+from weightcast.transforms.adapters.diffusion_keys import Patch
 from weightcast.transforms.adapters.folder import (
     Adapter,
+    diffusion_lora,
     further_weights,
+    has_peft_name,
     open_adapter,
     with_carried,
     with_modules,
@@ -33,7 +37,13 @@ from weightcast.transforms.adapters.updates import has_target, merge_updates
 from weightcast.transforms.adapters.weights import Weights
 from weightcast.transforms.base import Outcome, PlanContext
 from weightcast.transforms.cast import config_beside
-from weightcast.transforms.merge.operands import count_further_names, warn_of_f64, with_changed_config, without_tie
+from weightcast.transforms.merge.operands import (
+    count_further_names,
+    is_fp8_again,
+    warn_of_f64,
+    with_changed_config,
+    without_tie,
+)
 from weightcast.transforms.runtime import runtime_of_model
 from weightcast.transforms.select import Select
 
@@ -54,7 +64,8 @@ def with_adapters(
 ) -> Sequence[Model]:
     adapters = [open_adapter(path, context) for path in paths]
     for adapter in adapters:
-        models = without_adapter(models, adapter.folder, context)
+        if not adapter.patches or has_peft_name(adapter.weights):
+            models = without_adapter(models, adapter.folder, context)
     models = [unwrapped(model, [adapter.contents for adapter in adapters], context) for model in models]
     configs, wants = {model.folder: _config_of(model, context) for model in models}, context.earlier(Select).wants
     # For each Model, the tensors that earlier adapters have changed.
@@ -62,14 +73,48 @@ def with_adapters(
     for number, (adapter, scale) in enumerate(zip(adapters, scales, strict=True)):
         with located(path=adapter.weights.place.path):
             own = (model for model in models if model.folder in configs)
-            weights = _owner(
-                [Weights(each, configs[each.folder], wants, converter, number, scale) for each in own], adapter
-            )
+            candidates = [Weights(each, configs[each.folder], wants, converter, number, scale) for each in own]
+            if patches := adapter.patches or _for_other_layout(adapter, candidates, context):
+                patched = _patched(candidates, patches, adapter, context)
+                models = [patched.get(model.folder, model) for model in models]
+                for each in candidates:
+                    changed[each.model.folder] |= each.changed
+                continue
+            weights = _owner(candidates, adapter)
             folder = weights.model.folder
             merged, configs[folder] = _merged(weights, adapter, changed[folder], context)
             changed[folder] |= weights.changed
             models = [merged if model.folder == folder else model for model in models]
             models = with_modules(models, folder, adapter, context)
+    return models
+
+
+def _for_other_layout(adapter: Adapter, candidates: Sequence[Weights], context: PlanContext) -> Sequence[Patch]:
+    """peft's own folder has diffusers' names, and the base may be a denoiser in the original layout."""
+    layers, wholes, tokens = adapter.contents
+    if wholes or tokens or not layers or not any(may_hold_denoiser(each.tensors) for each in candidates):
+        return ()
+    if any(all(has_target(layer, adapter.settings, each) for layer in layers) for each in candidates):
+        return ()
+    return diffusion_lora(adapter.weights, adapter.weights.models[0].tensors, {"": adapter.settings}, context).patches
+
+
+def _patched(
+    candidates: Sequence[Weights], patches: Sequence[Patch], adapter: Adapter, context: PlanContext
+) -> dict[str, Model]:
+    """The components that a diffusion LoRA changes, by their folders."""
+    from weightcast.transforms.adapters.diffusion_updates import merge_patches
+
+    merge_patches(patches, candidates)
+    if any(patch.magnitudes and not patch.by_inputs for patch in patches):
+        context.note(
+            "adapter-dora",
+            "DoRA was merged as it was trained, with the lengths of the updated weights. ComfyUI takes those of the "
+            "base's, so it gives a slightly different result with the unmerged file.",
+        )
+    models = {each.model.folder: _with_tensors(each, context) for each in candidates if each.changed}
+    for each in (each for each in candidates if each.changed):
+        _describe(models[each.model.folder], each, adapter.weights.place.path, [], context)
     return models
 
 
@@ -112,7 +157,7 @@ def _merged(weights: Weights, adapter: Adapter, earlier: set[str], context: Plan
     config = _config_after(weights, settings.task_type, resized)
     config = without_tie(config) if unties_config else config
     model = _with_tensors(weights, context)
-    _describe(model, weights, adapter, untied, context)
+    _describe(model, weights, adapter.folder.path, untied, context)
     model = with_carried(model, carried, adapter, context)
     if context.output:
         name = ties.embedding
@@ -190,12 +235,16 @@ def _with_tensors(weights: Weights, context: PlanContext) -> Model:
     return replace(model, tensors=wanted, unselected=unselected, metadata=metadata)
 
 
-def _describe(model: Model, weights: Weights, adapter: Adapter, untied: list[str], context: PlanContext) -> None:
+def _describe(model: Model, weights: Weights, path: str, untied: list[str], context: PlanContext) -> None:
     changed = [tensor for name, tensor in model.tensors.items() if name in weights.changed]
+    where = f" of {model.folder[:-1]}" * bool(model.folder)
     strength = f", at a strength of {weights.strength:g}" * (weights.strength != 1)
-    context.note("adapter-merged", f"Merged {adapter.folder.path} into {counted(len(changed), 'tensor')}{strength}.")
+    context.note("adapter-merged", f"Merged {path} into {counted(len(changed), 'tensor')}{where}{strength}.")
     if not changed:
-        context.warn("adapter-not-selected", f"None of the tensors that {adapter.folder.path} changes is selected.")
+        context.warn(
+            "adapter-not-selected",
+            f"None of the tensors that {path} changes{where and ' in ' + model.folder} is selected.",
+        )
     if untied:
         text = f"The adapter changes one side of a tie, so these are no longer tied: {listed(untied, 4)}."
         context.note("untied", text)
@@ -208,6 +257,13 @@ def judge_updates(outcome: Outcome, paths: Sequence[str]) -> Iterator[Remark]:
     """Judge each update by what the merge has measured: whether it is there at all, and whether it survives."""
     refuse_broken_ties(outcome)
     found = outcome.found(Updates)
+    denoisers = (model for model in outcome.models if may_hold_denoiser(model.tensors))
+    if any(each.marks.scheme and is_fp8_again(each) for model in denoisers for each in model.tensors.values()):
+        yield warning(
+            "adapter-erased",
+            "The base was FP8 already, so quantising rounds most merged weights back to what they were. To keep the "
+            "update, leave out --quantize, or merge into the weights from before they were quantised.",
+        )
     for number, path in enumerate(place_at(path).path for path in paths):
         updates = {tensor: each.by_adapter[number] for tensor, each in found.items() if number in each.by_adapter}
         total = reduce(Update.plus, updates.values(), Update())

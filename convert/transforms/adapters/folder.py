@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from weightcast.common.globs import flags_for, shell_pattern
 from weightcast.formats.common.errors import Error, UnsupportedError, is_circumstantial, located
-from weightcast.formats.common.wording import listed, quoted
+from weightcast.formats.common.wording import counted, listed, quoted
+from weightcast.formats.core.roles import may_hold_denoiser
 from weightcast.formats.core.tensor import Tensor, listed_as, renamed
 from weightcast.models import file_names
 from weightcast.models.config import CONFIG_NAME, Config, config_in
@@ -22,6 +23,15 @@ from weightcast.models.open import Source
 from weightcast.models.side_file_rules import LeftOut, reason_to_leave_out
 from weightcast.places import place_at
 from weightcast.places.base import Place
+from weightcast.transforms.adapters.diffusion_keys import (
+    SETTINGS_KEY,
+    Patch,
+    has_diffusion_marks,
+    module_of,
+    read_patches,
+    settings_in,
+    stands_alone,
+)
 from weightcast.transforms.adapters.keys import VALUE_HEAD, Contents, Whole, is_factor, sort_keys, whole_of
 from weightcast.transforms.adapters.mlx_lm import Trained, is_mlx_lms, is_mlx_weights, mlx_weights_in, read_trained
 from weightcast.transforms.adapters.settings import Settings, parse_settings
@@ -30,15 +40,11 @@ from weightcast.transforms.adapters.weights import Weights
 from weightcast.transforms.base import PlanContext
 from weightcast.transforms.merge.unmerged import PEFT_SETTINGS, VERL_SETTINGS
 from weightcast.transforms.runtime import copies_side_files, source_layout, takes_side_files
+from weightcast.transforms.select import Select
 from weightcast.transforms.side_files import SideFiles
 
 VERL_ADAPTER_FOLDER = "lora_adapter"
 
-_OTHER_LAYOUTS = {
-    "a LyCORIS adapter (LoHa or LoKr)": (".hada_", ".lokr_"),
-    "a LoRA in kohya's layout": ("lora_unet_", "lora_te_", "lora_te1_", "lora_te2_"),
-    "a LoRA in diffusers' layout": (".lora.down.", "_lora.down.", ".lora_down."),
-}
 # The folders that verl and the Trainer's FSDP put the weights in. The rest of the run lies in the folder above.
 _INNER_FOLDER = rf"{VERL_ADAPTER_FOLDER}|pytorch_model_fsdp(_\d+)?"
 _EMBEDDER_SETTINGS = (MODULES_NAME, "config_sentence_transformers.json", "sentence_bert_config.json")
@@ -57,6 +63,8 @@ class Adapter(NamedTuple):
     contents: Contents
     # What an adapter of mlx-lm holds. Its settings and contents, which are in peft's terms, are then empty.
     trained: Trained | None = None
+    # The same for the LoRA file of a diffusion model.
+    patches: Sequence[Patch] = ()
 
 
 def open_adapter(path: str, context: PlanContext) -> Adapter:
@@ -79,15 +87,68 @@ def open_adapter(path: str, context: PlanContext) -> Adapter:
         with located(path=place.path):
             trained = read_trained(tensors, config)
         # A run of mlx-lm saves nothing else, but for earlier states of the adapter.
-        return Adapter(source.folder, (), source, parse_settings({"peft_type": "LORA"}), Contents([], [], []), trained)
+        return _lone(source)._replace(trained=trained)
+    if _is_diffusion_lora(source, tensors, context):
+        with located(path=place.path):
+            settings = settings_in(source.models[0].metadata)
+        if not settings and (has_peft_name(source) or any(map(is_factor, tensors))) and file.is_file():
+            with located(path=file.path):
+                settings = {"": parse_settings(config_in(context.use(file)) or {})}
+        return diffusion_lora(source, tensors, settings, context)
     return adapter_of(source, tensors, context)
+
+
+def _lone(source: Source) -> Adapter:
+    return Adapter(source.folder, (), source, parse_settings({"peft_type": "LORA"}), Contents([], [], []))
+
+
+def has_peft_name(source: Source) -> bool:
+    return source.place.split()[1].startswith(file_names.ADAPTER_STEM)
+
+
+def _is_diffusion_lora(source: Source, tensors: Mapping[str, Tensor], context: PlanContext) -> bool:
+    """Keys such as `transformer.h.0.lora_A.weight` may be peft's too, whose strength only its config tells."""
+    if SETTINGS_KEY in source.models[0].metadata or has_diffusion_marks(tensors):
+        return True
+    if source.is_folder or source.folder.existing_files([PEFT_SETTINGS, VERL_SETTINGS]):
+        return False
+    if any(key.startswith(("unet.", "text_encoder", "transformer.transformer_blocks.")) for key in tensors):
+        return True
+    if has_peft_name(source) and any(key.startswith("base_model.") for key in tensors):
+        return False
+    return any(may_hold_denoiser(model.tensors) for model in context.source.models)
+
+
+def diffusion_lora(
+    source: Source, tensors: Mapping[str, Tensor], settings: Mapping[str, Settings], context: PlanContext
+) -> Adapter:
+    """--exclude also sees these keys. It never takes a factor or an alpha from a layer that stays."""
+    exclude = context.earlier(Select).exclude
+    context.remarks.add_matches(exclude.count(tensors))
+    staying = {module_of(key) for key in tensors if not exclude.matches(key)} if exclude else None
+    kept = {
+        key: tensor
+        for key, tensor in tensors.items()
+        if not exclude.matches(key) or (staying and module_of(key) in staying and not stands_alone(key))
+    }
+    if left_out := [key for key in tensors if key not in kept]:
+        text = f"Left out {counted(len(left_out), 'tensor')} of {source.place.path} by pattern: {listed(left_out, 2)}."
+        context.note("adapter-keys-left-out", text, tensors=left_out)
+    if not kept:
+        raise UnsupportedError(
+            "no tensor of the adapter is left to merge", "Check the file, and any --exclude.", path=source.place.path
+        )
+    with located(path=source.place.path):
+        return _lone(source)._replace(patches=read_patches(kept, settings))
 
 
 def adapter_of(source: Source, tensors: Mapping[str, Tensor], context: PlanContext) -> Adapter:
     with located(path=source.place.path):
-        for layout, marks in _OTHER_LAYOUTS.items():
-            if any(mark in name for name in tensors for mark in marks):
-                raise UnsupportedError(f"it is {layout}, and only peft's can be merged", "Merge it with its own tools.")
+        if has_diffusion_marks(tensors):
+            raise UnsupportedError(
+                "it is in the layout of kohya, diffusers or LyCORIS, and not in peft's",
+                "Merge it into its base, with --adapter.",
+            )
         file, config = _find_settings(source.folder, context)
     with located(path=file.path):
         settings = parse_settings(config)

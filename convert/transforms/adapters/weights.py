@@ -158,13 +158,13 @@ class Weights:
         self.tensors[name] = computed(tensor, values, DType.F32, shape=shape, rounds_to=written_type(tensor))
 
     def plus_product(self, tensor: Tensor, product: Product, product_type: DType | None = None) -> Values:
-        return self._plus(tensor, product._replace(scale=product.scale * self.strength), product_type)
+        return self.plus_whole_product(tensor, product._replace(scale=product.scale * self.strength), product_type)
 
     def with_dora(self, tensor: Tensor, product: Product, magnitudes: Tensor, by_columns: bool = False) -> Values:
         """The magnitudes were trained for the whole update, so the strength applies only to the finished change."""
         lengths, columns = self.f32(finite(magnitudes)), product.right.shape[-1]
         return self.toward(
-            tensor, with_lengths(self._plus(tensor, product), columns, lengths, by_columns, self.converter)
+            tensor, with_lengths(self.plus_whole_product(tensor, product), columns, lengths, by_columns, self.converter)
         )
 
     def toward(self, old: Tensor, new: Values) -> Values:
@@ -174,7 +174,8 @@ class Weights:
         terms = [(old.values, float_type(old)), (new, DType.F32)]
         return weighted_mean(terms, [1 - self.strength, self.strength], self.converter)
 
-    def _plus(self, tensor: Tensor, product: Product, product_type: DType | None = None) -> Values:
+    def plus_whole_product(self, tensor: Tensor, product: Product, product_type: DType | None = None) -> Values:
+        """As `plus_product`, whatever the adapter's strength."""
         dtype, (left, right, scale) = float_type(tensor), product
         factors = Factors(self.f32(left), self.f32(right), left.shape[-2], right.shape[-1], product.rank)
         return plus_product(tensor.values, dtype, factors, scale, self.converter, product_type, self.number)

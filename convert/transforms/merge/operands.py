@@ -8,7 +8,8 @@ from weightcast.formats.common.errors import UnsupportedError
 from weightcast.formats.common.wording import listed
 from weightcast.formats.core.roles import TIE_KEY
 from weightcast.formats.core.tensor import Tensor, computed, listed_as, origin_of, readable_dtype
-from weightcast.formats.dtypes.dtype import DType
+from weightcast.formats.dtypes.dtype import CASTABLE, DType
+from weightcast.formats.ops.blockwise import Blockwise
 from weightcast.formats.ops.merging.checks import Disagreement, first_of
 from weightcast.models.config import CONFIG_NAME, Config, editable_copy
 from weightcast.models.model import Model
@@ -31,6 +32,13 @@ def ensure_numbers(tensors: Iterable[Tensor], consequence: str) -> None:
 def written_type(tensor: Tensor) -> DType | None:
     """The type that a tensor is written in, unless the user asks for another."""
     return tensor.rounds_to or tensor.dtype
+
+
+def is_fp8_again(tensor: Tensor) -> bool:
+    """Whether it was computed from a tensor in FP8, and then rounded to that same type."""
+    dtype = tensor.dtype
+    is_fp8 = dtype is not None and dtype in CASTABLE and dtype.bits == 8
+    return is_fp8 and origin_of(tensor).dtype is dtype and isinstance(tensor.values, Blockwise)
 
 
 def warn_of_f64(tensors: Iterable[Tensor], context: PlanContext) -> None:

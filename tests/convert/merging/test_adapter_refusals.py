@@ -89,8 +89,8 @@ def test_an_unknown_setting_that_is_switched_off_is_accepted(command, tmp_path):
         (KEYS | lora("square", 6, 6)[0], {"fan_in_fan_out": True}, "nothing tells if its weight is transposed"),
         (TOKENS, {"trainable_token_indices": [10]}, "a row for token 10"),
         (TOKENS, {"trainable_token_indices": [1, 2]}, "one token for each of its rows"),
-        ({"lora_unet_mid.lora_down.weight": A}, {}, "kohya"),
-        ({"lora_unet_mid.hada_w1_a": A}, {}, "LyCORIS"),
+        ({"lora_unet_mid.lora_down.weight": A}, {}, "no whole update"),
+        ({"lora_unet_mid.hada_w1_a": A}, {}, "no whole update"),
     ],
 )
 def test_keys(command, keys, settings, cause):
