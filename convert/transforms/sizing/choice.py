@@ -182,7 +182,7 @@ class _Fit:
         self._note(f"Chose each tensor's type by {basis}", types, size)
         groups: dict[str, Counter[str]] = {}
         for name, kind in types.items():
-            groups.setdefault(_without_numbers(name).removesuffix(".weight"), Counter())[kind] += 1
+            groups.setdefault(_without_numbers(name).split("*.", 1)[-1].removesuffix(".weight"), Counter())[kind] += 1
         choices = [f"{name}: {_describe_counts(counts)}" for name, counts in groups.items()]
         shown = "; ".join(choices[:_MOST_GROUPS_SHOWN]) + "; ..." * (len(choices) > _MOST_GROUPS_SHOWN)
         self.context.note("quantized", f"The types are {shown}.")
