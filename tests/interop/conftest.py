@@ -1,6 +1,7 @@
 import pytest
 from huggingface_hub import snapshot_download
 
+from support.mlx_lm_process import mlx_lm_process
 from support.vllm_loader import vllm_loader
 
 
@@ -30,3 +31,9 @@ def distilgpt2(tmp_path_factory, hub_folder):
 def vllm_faults():
     with vllm_loader() as faults:
         yield faults
+
+
+@pytest.fixture(scope="session")
+def mlx_lm():
+    with mlx_lm_process() as ask:
+        yield ask

@@ -1,14 +1,9 @@
 """What --fit writes, in llama.cpp and in mlx-lm."""
 
-import json
-import os
-import subprocess
-
 import numpy as np
 import pytest
 
 import weightcast
-from support import ROOT
 from support.catalogue import tiny_folder
 from support.tiny_models import error, llama_cpp_logits
 
@@ -37,15 +32,11 @@ def test_llama_cpp_runs_it_as_it_does_the_decoded_weights(tmp_path, name):
     assert error(llama_cpp_logits(fitted)[1], llama_cpp_logits(decoded)[1]) < 0.5
 
 
-def test_mlx_lm_runs_it_as_it_does_the_decoded_weights(tmp_path):
+def test_mlx_lm_runs_it_as_it_does_the_decoded_weights(tmp_path, mlx_lm):
     for name, share in zip(FAMILIES, (0.05, *[0.5] * 5), strict=True):
         between(tiny_folder(name), tmp_path / name, share, runtime="mlx", dtype="f32")
         weightcast.convert(tmp_path / name, tmp_path / f"{name}-back", runtime="mlx", dequantize=True, dtype="f32")
-    folders = [tmp_path / f"{name}{end}" for name in FAMILIES for end in ("", "-back")]
-    jobs = "".join(json.dumps(["logits", [str(each), TOKENS, f"{each}.npy"], {}]) + "\n" for each in folders)
-    command = [ROOT / ".venv-runtimes/bin/python", "-P", ROOT / "tests/support/mlx_lm_child.py"]
-    settings = os.environ | {"HF_HUB_OFFLINE": "1", "MLX_DISABLE_COMPILE": "1", "OMP_NUM_THREADS": "1"}
-    replies = subprocess.run(command, input=jobs, env=settings, capture_output=True, text=True, check=True).stdout
-    assert [json.loads(line) for line in replies.splitlines()] == [{"result": []}] * len(folders)
+    for folder in (tmp_path / f"{name}{end}" for name in FAMILIES for end in ("", "-back")):
+        assert mlx_lm("logits", folder, TOKENS, f"{folder}.npy") == []
     for name in FAMILIES:
         assert error(np.load(tmp_path / f"{name}.npy"), np.load(tmp_path / f"{name}-back.npy")) < 0.01, name

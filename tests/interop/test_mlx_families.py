@@ -1,8 +1,6 @@
 """Each family in mlx-lm itself, against transformers and against what `mlx_lm.convert` writes."""
 
 import json
-import os
-import subprocess
 
 import numpy as np
 import pytest
@@ -10,7 +8,6 @@ import torch
 import transformers
 
 import weightcast
-from support import ROOT
 from support.catalogue import CATALOGUE, _random_model, loaded, tiny_folder
 
 TOKENS = [(7 * number * number + 3 * number) % 250 for number in range(5, 69)]
@@ -71,37 +68,9 @@ VARIANTS = {
 }
 
 
-class MlxLm:
-    """mlx-lm takes long to import, so one child process serves all tests."""
-
-    def __init__(self, child):
-        self._child = child
-
-    def _ask(self, job, *arguments, **options):
-        print(json.dumps([job, arguments, options], default=str), file=self._child.stdin, flush=True)
-        answer = json.loads(self._child.stdout.readline())
-        assert "error" not in answer, answer["error"]
-        return answer["result"]
-
-    def logits(self, folder):
-        assert self._ask("logits", folder, TOKENS, f"{folder}.npy") == [], "mlx-lm had to lay these out."
-        return np.load(f"{folder}.npy")
-
-    def weight_error(self, folder, dense):
-        return self._ask("weight_error", folder, dense)
-
-    def convert(self, source, destination, **options):
-        self._ask("convert", source, destination, **options)
-        return destination
-
-
-@pytest.fixture(scope="module")
-def mlx_lm():
-    command = [ROOT / ".venv-runtimes/bin/python", "-P", ROOT / "tests/support/mlx_lm_child.py"]
-    settings = {"HF_HUB_OFFLINE": "1", "MLX_DISABLE_COMPILE": "1", "OMP_NUM_THREADS": "1"}
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env=os.environ | settings, **pipes) as child:
-        yield MlxLm(child)
+def logits_in(mlx_lm, folder):
+    assert mlx_lm("logits", folder, TOKENS, f"{folder}.npy") == [], "mlx-lm had to lay these out."
+    return np.load(f"{folder}.npy")
 
 
 def converted(source, destination, **options):
@@ -135,7 +104,7 @@ def ensure_right_both_ways(name, source, tmp_path, mlx_lm, right_tokens=None):
     wanted = logits_of(loaded(name, source))
     ours = converted(source, tmp_path / "mlx", runtime="mlx", dtype="f32")
     # mlx-lm rounds the factor of Gemma 3's embedding to BF16, and has another epsilon in a few small norms.
-    assert errors(mlx_lm.logits(ours), wanted)[:right_tokens].max() < 1e-3
+    assert errors(logits_in(mlx_lm, ours), wanted)[:right_tokens].max() < 1e-3
     assert errors(logits_of(loaded_alone(converted(ours, tmp_path / "back"))), wanted).max() < 1e-4
 
 
@@ -173,25 +142,25 @@ def test_4bit_has_the_layout_that_mlx_lm_gives_and_is_as_close_to_the_dense_mode
             dense = converted(tiny_folder(name), tmp_path / name, runtime="mlx")
             ours = converted(tiny_folder(name), tmp_path / f"{name}-ours", runtime="mlx", quantize="4bit")
             # From transformers' own folder, mlx-lm would misread or refuse the config of many families.
-            theirs = mlx_lm.convert(dense, tmp_path / f"{name}-theirs", quantize=True)
+            mlx_lm("convert", dense, theirs := tmp_path / f"{name}-theirs", quantize=True)
             assert not described(ours) ^ described(theirs)
             assert widths(ours) == widths(theirs)
-            wanted = mlx_lm.logits(dense)
+            wanted = logits_in(mlx_lm, dense)
             # The median passes over the few tokens that rounding sends to another expert.
-            one, other = (np.median(errors(mlx_lm.logits(each), wanted)) for each in (ours, theirs))
+            one, other = (np.median(errors(logits_in(mlx_lm, each), wanted)) for each in (ours, theirs))
             of_logits.append(one / other)
-            of_weights.append(mlx_lm.weight_error(ours, dense) / mlx_lm.weight_error(theirs, dense))
+            of_weights.append(mlx_lm("weight_error", ours, dense) / mlx_lm("weight_error", theirs, dense))
             assert of_logits[-1] < 1.3
-            assert of_weights[-1] < 1.01
-    assert np.mean(of_logits) < 1.04
+            assert of_weights[-1] < 1.002
+    assert np.mean(of_logits) < 1.03
     assert np.mean(of_weights) <= 1
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "lfm2-moe", "mistral4"])
 def test_what_mlx_lm_has_converted_comes_back(name, tmp_path, mlx_lm):
-    theirs = mlx_lm.convert(tiny_folder(name), tmp_path / "theirs", dtype="float32")
+    mlx_lm("convert", tiny_folder(name), theirs := tmp_path / "theirs", dtype="float32")
     back = loaded_alone(converted(theirs, tmp_path / "back"))
-    assert errors(logits_of(back), mlx_lm.logits(theirs)).max() < 1e-3
+    assert errors(logits_of(back), logits_in(mlx_lm, theirs)).max() < 1e-3
 
 
 @pytest.mark.parametrize("name", NOT_IN_MLX_LM)

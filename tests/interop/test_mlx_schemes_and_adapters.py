@@ -1,39 +1,17 @@
 """MLX's schemes against `mx.dequantize` and `mlx_lm.convert`, and mlx-lm's adapters against its own logits."""
 
-import json
-import os
-import subprocess
-
 import numpy as np
 import pytest
 import torch
 from huggingface_hub import snapshot_download
 
 import weightcast
-from support import ROOT
 from support.adapters import arrays_in
 from support.catalogue import loaded, tiny_folder
 from support.imatrix_files import figures_for, save_imatrix
 
 TOKENS = [(7 * number * number + 3 * number) % 250 for number in range(5, 21)]
 AFFINE = [(f"{bits}bit", size) for bits in (3, 4, 5, 6, 8) for size in (32, 64, 128)]
-
-
-@pytest.fixture(scope="module")
-def mlx_lm():
-    """Runs a job of support/mlx_training_child.py."""
-
-    def ask(job, *arguments, **options):
-        print(json.dumps([job, arguments, options], default=str), file=child.stdin, flush=True)
-        reply = json.loads(child.stdout.readline())
-        assert "error" not in reply, reply["error"]
-        return reply["result"]
-
-    command = [ROOT / ".venv-runtimes/bin/python", "-P", ROOT / "tests/support/mlx_training_child.py"]
-    settings = {"HF_HUB_OFFLINE": "1", "MLX_DISABLE_COMPILE": "1", "OMP_NUM_THREADS": "1"}
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env=os.environ | settings, **pipes) as child:
-        yield ask
 
 
 def converted(source, destination, **options):
@@ -91,6 +69,20 @@ def test_a_quantised_family_runs_as_its_dequantised_weights_do(tmp_path, mlx_lm,
     ours = converted(tiny_folder(name), tmp_path / "ours", quantize=scheme, **options)
     back = converted(ours, tmp_path / "back", runtime="mlx", dequantize=True, dtype="f32")
     assert distance(logits(mlx_lm, ours), logits(mlx_lm, back)) < 1e-3
+
+
+@pytest.mark.parametrize("scheme", [None, "8bit", "mxfp4"])
+def test_the_experts_of_gpt_oss_keep_their_codes(tmp_path, mlx_lm, scheme):
+    published = converted(tiny_folder("gpt-oss"), tmp_path / "published", quantize="mxfp4a16")
+    ours = converted(published, tmp_path / "ours", runtime="mlx", quantize=scheme)
+    assert weightcast.diff(published, ours, runtime="mlx", quantize=scheme).equal
+    dense = converted(published, tmp_path / "dense", runtime="mlx", dequantize=True)
+    found, wanted = dequantized(mlx_lm, ours), arrays_in(dense)
+    assert found.keys() == wanted.keys()
+    for name, array in wanted.items():
+        assert distance(found[name], array) <= (0.15 if scheme and "experts" not in name else 0), name
+    assert arrays_in(ours)["model.layers.1.mlp.experts.up_proj.scales"].dtype == np.uint8
+    assert ("lm_head.scales" in arrays_in(ours)) == bool(scheme)
 
 
 @pytest.mark.parametrize("scheme", ["4bit", "8bit"])

@@ -54,6 +54,10 @@ class Mlx(Runtime):
             raise UnsupportedError(f"mlx-lm needs a {CONFIG_NAME}, and there is none to write", remedy)
         if model.has_pinned and runtime_of_model(model) is self:
             return [model]
+        if model.has_pinned:
+            from weightcast.runtimes.mlx.mxfp4 import for_mlx_with_codes
+
+            return [for_mlx_with_codes(model, model.config, context, text_only)]
         from weightcast.runtimes.mlx.to_mlx import for_mlx
 
         return [for_mlx(model, model.config, context, text_only)]

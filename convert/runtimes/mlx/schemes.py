@@ -50,9 +50,10 @@ class MlxScheme(Scheme):
         return [self._apply_to(model, keep, converter, context) for model in models]
 
     def _apply_to(self, model: Model, keep: Globs, converter: DTypeConverter, context: PlanContext) -> Model:
-        ensure_dense(model)
+        if not (packed := _packed_experts(model)):
+            ensure_dense(model)
         model = with_kept_tensors_rounded(model, keep, converter)
-        widths = {name: width for name in model.tensors if (width := bits_for(model, name))}
+        widths = {name: width for name in model.tensors if name not in packed and (width := bits_for(model, name))}
         kept = [name for name in widths if is_kept(model.tensors[name], keep)]
         wanted = {
             name: self._scheme_for(width, model.tensors[name]) for name, width in widths.items() if name not in kept
@@ -75,10 +76,9 @@ class MlxScheme(Scheme):
             tensors |= {
                 each.name: each for each in (chosen[name].parts(tensor, converter) if name in chosen else [tensor])
             }
-        settings = self.settings() | {module_of(name): each.settings() for name, each in chosen.items() if each != self}
-        # mlx-lm reads the first key, and the Hub the second.
-        config = {**(model.config or {}), "quantization": settings, "quantization_config": settings}
-        return replace(model, tensors=tensors).with_config(config)
+        schemes = {**_packed_experts(model), **chosen}
+        others = {module_of(name): each.settings() for name, each in schemes.items() if each != self}
+        return with_settings(replace(model, tensors=tensors), self.settings() | others)
 
     def _scheme_for(self, width: Width | bool, weight: Tensor) -> "MlxScheme":
         if isinstance(width, bool):
@@ -149,6 +149,15 @@ def module_of(name: str) -> str:
     return name.removesuffix(".weight")
 
 
-SCHEMES: Mapping[str, Scheme] = {
-    scheme.name: scheme for scheme in (*map(MlxScheme, (3, 4, 5, 6, 8)), MlxScheme(4, 32, _MXFP4))
-}
+def with_settings(model: Model, settings: Mapping[str, Any]) -> Model:
+    # mlx-lm reads the first key, and the Hub the second.
+    return model.with_config({**(model.config or {}), "quantization": settings, "quantization_config": settings})
+
+
+def _packed_experts(model: Model) -> dict[str, MlxScheme]:
+    """The weights that were laid out with the source's own codes."""
+    return {name: MXFP4 for name, each in model.tensors.items() if each.marks.scheme and name != module_of(name)}
+
+
+MXFP4 = MlxScheme(4, 32, _MXFP4)
+SCHEMES: Mapping[str, Scheme] = {scheme.name: scheme for scheme in (*map(MlxScheme, (3, 4, 5, 6, 8)), MXFP4)}
