@@ -28,8 +28,8 @@ _PREFIX = re.compile(
 )
 # Each part under its usual name, with the endings that mean it. peft may add the adapter's name, such as `default`.
 _ENDINGS = {
-    "down": r"\.(?:lora_down|lora_A(?:\.default(?:_\d)?)?)(?:\.weight)?|(?:[._]lora|\.lora_linear_layer)\.down\.weight",
-    "up": r"\.(?:lora_up|lora_B(?:\.default(?:_\d)?)?)(?:\.weight)?|(?:[._]lora|\.lora_linear_layer)\.up\.weight",
+    "down": r"\.(?:lora_down|lora_A(?:\.default(?:_\d)?)?)(?:\.weight)?|(?:[._]lora|\.lora_linear_layer|(?<=_lora[12]))\.down\.weight",
+    "up": r"\.(?:lora_up|lora_B(?:\.default(?:_\d)?)?)(?:\.weight)?|(?:[._]lora|\.lora_linear_layer|(?<=_lora[12]))\.up\.weight",
     "mid": r"\.lora_mid\.weight",
     "up_bias": r"\.(?:lora_up|lora_B(?:\.default(?:_\d)?)?)\.bias",
     "magnitude": r"\.magnitude|\.lora_magnitude_vector(?:\.default(?:_\d)?)?(?:\.weight)?",
@@ -40,8 +40,10 @@ _ENDINGS = {
     **{part: rf"\.{part}" for kind in ("lokr", "hada") for part in (f"{kind}_w{n}_{x}" for n in "12" for x in "ab")},
 }
 _ENDING = re.compile("(?:" + "|".join(f"(?P<{part}>{pattern})" for part, pattern in _ENDINGS.items()) + r")\Z")
-# The paths that diffusers wrote when its LoRA layers lay in attention processors.
+# The paths of LoRA layers that lie in attention processors, as those of XLabs and of older diffusers do.
 _OLD_PATHS = (
+    (r"\.processor\.(qkv|proj)_lora1$", r".img_attn.\1"),
+    (r"\.processor\.(qkv|proj)_lora2$", r".txt_attn.\1"),
     (r"\.processor\.to_out$", ".to_out.0"),
     (r"\.processor(?=\.)", ""),
     (r"\.self_attn\.to_(q|k|v|out)$", r".self_attn.\1_proj"),
@@ -49,7 +51,7 @@ _OLD_PATHS = (
 # peft writes none of these for a LoRA.
 _OWN_MARKS = re.compile(
     r"^(?:lora_(?:unet|te\d?|transformer)|lycoris)_|^diffusion_model\.|\.(?:lora_down|hada_w1_a|lokr_w1(?:_a)?)(?:\.|$)"
-    r"|[._]lora(?:_linear_layer)?\.down\.|\.diff(?:_b)?$"
+    r"|[._]lora(?:_linear_layer|[12])?\.down\.|\.diff(?:_b)?$"
 )
 _WHOLE_NUMBERS = {DType.I64: "<q", DType.I32: "<i", DType.I16: "<h", DType.I8: "<b", DType.U8: "<B"}
 _AGAIN = "Download the file again, or have the trainer save it again."
@@ -152,15 +154,14 @@ def _unknown(key: str, tensors: Mapping[str, Tensor]) -> UnsupportedError:
     if not any(map(is_update, tensors)):
         return UnsupportedError(cause, "Name a LoRA file, or merge this one with its own tools.", tensor=key)
     strangers = [each for each in tensors if not is_update(each)]
+    # --exclude sees the base too, which may have tensors of these very names.
+    if any(each.endswith((".weight", ".bias", ".scale")) for each in strangers):
+        remedy = "Whole tensors, as in a control LoRA, can't be merged. To do without them, first convert the adapter"
+        return UnsupportedError(cause, f"{remedy} alone, with an --exclude for them.", tensor=key)
     # Embeddings are bundled under one name, and the parts of other methods share their endings.
-    patterns = {
-        "bundle_emb.*" if each.startswith("bundle_emb.") else f"*{each.rpartition('.')[2]}" for each in strangers
-    }
-    if any(key.endswith(pattern[1:]) for pattern in patterns for key in tensors if is_update(key)):
-        flags = [shell_pattern(each) for each in strangers]
-    else:
-        flags = [shell_pattern("", pattern) for pattern in sorted(patterns)]
-    remedy = f"If the model does not need such tensors, add {' '.join(f'--exclude {each}' for each in flags)}."
+    patterns = {"bundle_emb.*" if each.startswith("bundle_emb.") else re.sub(r".*\.", "*.", each) for each in strangers}
+    flags = " ".join(f"--exclude {shell_pattern('', pattern)}" for pattern in sorted(patterns))
+    remedy = f"If the model does not need such tensors, add {flags}."
     return UnsupportedError(cause, remedy, tensor=key)
 
 

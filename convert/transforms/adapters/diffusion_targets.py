@@ -200,6 +200,8 @@ def _not_found(patches: Sequence[Patch], found: Sequence[bool], components: Sequ
         placed = [
             key.name for patch, is_found in zip(patches, found, strict=True) if is_found for key in patch.parts.values()
         ]
+        models = {each.weights for each in components}
+        placed += [each.model.folder + name for each in models for name in each.tensors]
         flags = " ".join(f"--exclude {pattern}" for pattern in _patterns_for(lost, placed))
         if all(patch.encoder for patch in lost):
             cause = f"the adapter has {counted(len(lost), 'update')} for a text encoder that the source lacks"
@@ -211,7 +213,7 @@ def _not_found(patches: Sequence[Patch], found: Sequence[bool], components: Sequ
 
 
 def _patterns_for(lost: Sequence[Patch], placed: Sequence[str]) -> list[str]:
-    """The fewest patterns that leave out these updates, and none of the keys that have found their tensors."""
+    """The fewest patterns that leave out these updates, and none of the names that must stay."""
     patterns: list[str] = []
     for patch in lost:
         if Globs(patterns, "").matches(patch.key.name):

@@ -159,8 +159,24 @@ def test_text_encoders_are_found_in_an_all_in_one_file(command):
     ],
 )
 def test_keys_without_a_tensor_are_refused_until_they_are_left_out(command, extra):
-    follow("--exclude", *command(kohya("lora_unet_a_to_q") | extra))
-    assert_allclose(arrays_in(command.out)["a.to_q.weight"], W + UP @ DOWN / 2, atol=1e-6)
+    base = under("diffusion_model.", DENOISER)
+    follow("--exclude", *command(kohya("lora_unet_a_to_q") | extra, base))
+    assert arrays_in(command.out).keys() == base.keys()
+    assert_allclose(arrays_in(command.out)["diffusion_model.a.to_q.weight"], W + UP @ DOWN / 2, atol=1e-6)
+
+
+def test_whole_tensors_are_left_out_of_the_adapter_and_not_of_the_base(command, tmp_path):
+    *arguments, adapter = command(kohya("lora_unet_a_to_q") | {"conv.weight": CONV})
+    assert "convert the adapter alone" in refusal(*arguments, adapter)
+    succeed("convert", adapter, tmp_path / "less.safetensors", "--exclude", "conv.weight")
+    succeed(*arguments, tmp_path / "less.safetensors")
+    assert arrays_in(command.out).keys() == DENOISER.keys()
+
+
+def test_the_layers_of_xlabs_lie_in_processors(command):
+    keys = under("double_blocks.0.processor.qkv_lora2.", {"down.weight": DOWN, "up.weight": UP})
+    succeed(*command(keys, {"double_blocks.0.txt_attn.qkv.weight": W}))
+    assert_allclose(arrays_in(command.out)["double_blocks.0.txt_attn.qkv.weight"], W + UP @ DOWN, atol=1e-6)
 
 
 def test_a_pattern_does_not_change_the_strength_of_a_layer_that_stays(command):
