@@ -1,10 +1,11 @@
-"""A diffusion model to ComfyUI's scaled FP8, beside the torch script that people use for it."""
+"""A diffusion model to ComfyUI's scaled FP8, and a LoRA merged into it, beside the torch scripts that people use."""
 
 from pathlib import Path
 
 from case import Case, Target, after_imports, ours
 
 WIDTH, HEAD, DOUBLE_BLOCKS, SINGLE_BLOCKS = 1536, 128, 3, 7
+RANK = 16
 
 
 def flux_layers() -> dict[str, tuple[int, int]]:
@@ -50,7 +51,37 @@ def scaled_fp8(source: str, output: str) -> None:
         save_file({**tensors, "scaled_fp8": torch.zeros(2, dtype=torch.float8_e4m3fn)}, output)
 
 
-INPUTS = {"flux": flux}
+def kohya_lora(path: Path) -> None:
+    """Every linear layer of the blocks, as kohya's trainer adapts them."""
+    import torch
+    from safetensors.torch import save_file
+
+    tensors = {}
+    for name, (rows, columns) in flux_layers().items():
+        if "_blocks." in name:
+            module = "lora_unet_" + name.replace(".", "_")
+            tensors[f"{module}.lora_down.weight"] = (0.02 * torch.randn(RANK, columns)).bfloat16()
+            tensors[f"{module}.lora_up.weight"] = (0.02 * torch.randn(rows, RANK)).bfloat16()
+            tensors[f"{module}.alpha"] = torch.tensor(float(RANK)).bfloat16()
+    save_file(tensors, path)
+
+
+def kohya_merge(source: str, adapter: str, output: str) -> None:
+    """It computes in F32 and rounds once, as weightcast does."""
+    from safetensors.torch import load_file, save_file
+
+    with after_imports():
+        tensors, lora = load_file(source), load_file(adapter)
+        for name, weight in tensors.items():
+            module = "lora_unet_" + name.removesuffix(".weight").replace(".", "_")
+            if f"{module}.alpha" in lora:
+                down, up = (lora[f"{module}.lora_{part}.weight"].float() for part in ("down", "up"))
+                scale = 0.7 * lora[f"{module}.alpha"].item() / len(down)
+                tensors[name] = (weight.float() + up @ down * scale).to(weight.dtype)
+        save_file(tensors, output)
+
+
+INPUTS = {"flux": flux, "flux-kohya": kohya_lora}
 CASES = {
     "flux-fp8": Case(
         "1 GB Flux to ComfyUI's scaled FP8",
@@ -61,5 +92,15 @@ CASES = {
         (Target("torch", 10),),
         most_mib=96,
         runs=3,
-    )
+    ),
+    "flux-kohya": Case(
+        "Rank-16 kohya LoRA into a 1 GB Flux",
+        {
+            "weightcast": ours("flux", "--adapter <flux-kohya --adapter-scale 0.7"),
+            "torch": "peer diffusion.kohya_merge <flux <flux-kohya >out.safetensors",
+        },
+        (Target("torch", 10),),
+        most_mib=96,
+        runs=3,
+    ),
 }
