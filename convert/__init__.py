@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from weightcast.api.doctor import PluginStatus as PluginStatus
     from weightcast.api.doctor import doctor as doctor
     from weightcast.api.inspect import DTypeTotal as DTypeTotal
+    from weightcast.api.inspect import InspectedComponent as InspectedComponent
     from weightcast.api.inspect import InspectedTensor as InspectedTensor
     from weightcast.api.inspect import InspectionReport as InspectionReport
     from weightcast.api.inspect import inspect as inspect
@@ -61,7 +62,7 @@ _NAMES_BY_MODULE = {
     "api.diff": "diff DiffReport ShapeChange TensorDifference",
     "api.diff.side_files": "FileDifference",
     "api.doctor": "doctor DoctorReport ExtraStatus PluginStatus",
-    "api.inspect": "inspect DTypeTotal InspectedTensor InspectionReport",
+    "api.inspect": "inspect DTypeTotal InspectedComponent InspectedTensor InspectionReport",
     "api.verify": "verify VerificationReport",
     "batches.running": "batch BatchReport",
     "batches.tasks": "JobResult",

@@ -173,6 +173,6 @@ def _explaining(part: str) -> Iterator[None]:
         reason = str(error).strip().partition("\n")[0]
         raise UnsupportedError(
             f"transformers {transformers.__version__} can't load the {part}: {reason}",
-            "Check that its files are whole, and run: pip install --upgrade transformers. A model's own code is never "
+            "Check that its files are whole, and run `pip install --upgrade transformers`. A model's own code is never "
             "run, so for one that needs it, convert to GGUF and use llama-imatrix.",
         ) from error

@@ -19,6 +19,8 @@ SchemeName = (
     Literal["fp8", "fp8_dynamic", "fp8_block", "fp8_deepseek", "w8a8", "w8a16", "w4a16", "w4a16_asym"]
     | Literal["nvfp4a16", "mxfp4a16"]
     | Literal["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m", "q6_k"]
+    | Literal["q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "iq4_nl", "iq4_xs", "mxfp4_moe"]
+    | Literal["3bit", "4bit", "5bit", "6bit", "8bit", "mxfp4"]
     | str
 )
 

@@ -1,6 +1,6 @@
 """Takes a source through transforms. Converting, loading, comparing, inspecting and opening all begin here."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from weightcast.common.arguments import SourceLike
@@ -67,6 +67,8 @@ class Driver:
 
 def configured(kinds: Iterable[type[Transform]], keywords: Mapping[str, Any]) -> list[Transform]:
     """The transforms with their options, which are checked. An option that is not among `keywords` has its default."""
+    # Several transforms share an option such as `keep`, and an iterator gives its items only once.
+    keywords = {name: list(value) if isinstance(value, Iterator) else value for name, value in keywords.items()}
     return [from_keywords(kind, keywords) for kind in kinds]
 
 

@@ -39,6 +39,10 @@ def save(arrays, name="in"):
     return save_safetensors(Path(name), arrays)
 
 
+# Messages about how to run a GGUF file name these.
+LLAMA_CPP_FLAGS = {"--embd-normalize", "--lora", "--lora-scaled", "--mmproj", "--pooling"}
+
+
 def test_every_flag_that_a_message_names_exists():
     context = click.Context(group)
     flags = {flag for command in group.commands.values() for each in command.get_params(context) for flag in each.opts}
@@ -51,7 +55,7 @@ def test_every_flag_that_a_message_names_exists():
         ours = re.sub(r"`(?!weightcast|--)[^`\n]*`", "", "\n".join(text for text in texts if " " in text))
         named.update(re.findall(r"(?<![\w(!|-])--[a-z][a-z-]+", ours))
     assert len(named) > 15
-    assert named - flags == set()
+    assert named - flags == LLAMA_CPP_FLAGS
 
 
 def test_keep_leaves_what_would_overflow():
