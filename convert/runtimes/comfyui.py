@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 class ComfyUI(Runtime):
     name = "comfyui"
     runs_denoisers = True
+    loads_folders = False
 
     def takes(self, model_type: str) -> bool:
         return False

@@ -73,6 +73,7 @@ class Runtime:
     # Whether it lays out every matrix as [outputs, inputs], whatever the model's own files do.
     puts_outputs_first = False
     loads_variants = True
+    loads_folders = True
     # Whether it runs the denoisers of diffusion models.
     runs_denoisers = False
     # The scheme to advise in place of a plain cast to FP8.

@@ -101,5 +101,9 @@ def test_an_unknown_denoiser_is_refused_and_no_advice_leads_back(tmp_path, out):
     assert "--quantize" not in attempt("convert", source, out, "--dtype", "f8_e4m3").stderr
 
 
+def test_tuning_is_refused(tmp_path, out):
+    assert "no scales to search for" in refusal("convert", save_wan(tmp_path), out, *FP8, "--tune")
+
+
 def test_the_frozen_file_still_opens():
     assert contents(GOLDEN / "frozen/wan-fp8.safetensors") == expected(wan_weights())

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 import weightcast
 from support import diffusers_table
-from support.diffusion_models import MODELS, built, class_of, output
+from support.diffusion_models import MODELS, built, class_of, narrow_flux_loader, output
 from weightcast.families.diffusion import configs
 from weightcast.families.diffusion.contents import Contents
 from weightcast.families.diffusion.denoiser import denoiser_in, why_unknown
@@ -30,14 +30,6 @@ def assert_same(name, loaded, model):
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
     # The order of torch's sums depends on where the weights lie in memory.
     torch.testing.assert_close(output(name, loaded), output(name, model), rtol=0, atol=2e-5)
-
-
-def narrow_flux_loader(monkeypatch, width):
-    """diffusers cuts Flux's single blocks at the published width, whatever the config says."""
-    split = torch.split
-    monkeypatch.setattr(
-        torch, "split", lambda tensor, sizes, dim: split(tensor, [n * width // 3072 for n in sizes], dim)
-    )
 
 
 def test_diffusers_runs_the_original_layout(converted, monkeypatch):

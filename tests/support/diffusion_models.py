@@ -121,3 +121,13 @@ def output(name, model):
 
     with torch.no_grad():
         return model(**inputs(name, model.config), return_dict=False)[0][0]
+
+
+def narrow_flux_loader(monkeypatch, width):
+    """diffusers cuts Flux's single blocks at the published width, whatever the config says."""
+    import torch
+
+    split = torch.split
+    monkeypatch.setattr(
+        torch, "split", lambda tensor, sizes, dim: split(tensor, [n * width // 3072 for n in sizes], dim)
+    )

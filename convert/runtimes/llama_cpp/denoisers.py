@@ -21,6 +21,7 @@ from weightcast.formats.gguf.metadata import ARCHITECTURE_KEY, FILE_TYPE_KEY
 from weightcast.models.model import Model, RuntimeLayout
 from weightcast.runtimes.llama_cpp.keys import SINGLE_FILE_REMEDY
 from weightcast.runtimes.llama_cpp.layout import COMFYUI
+from weightcast.runtimes.llama_cpp.loadable import OWN_DENOISER
 from weightcast.transforms.base import PlanContext, is_kept
 from weightcast.transforms.denoiser_layout import in_diffusers_layout, in_original_layout
 
@@ -57,6 +58,8 @@ def laid_out(model: Model, context: PlanContext) -> Model | None:
     found = Contents.of(model).denoiser
     if found is None or any(map(found.holds, model.unselected)):
         return None
+    if model.has_pinned:
+        raise UnsupportedError("it is quantised with scales that no loader of GGUF applies", "Add --dequantize.")
     marks = {name: mark[2] for name in model.tensors if (mark := _PREDICTION_MARK.search(name))}
     rest = replace(model, tensors={name: each for name, each in model.tensors.items() if name not in marks})
     rest = replace(in_original_layout(rest, context, alone=True), unselected={}, files={}, config=None)
@@ -104,8 +107,7 @@ def _known(model: Model) -> Denoiser:
     raise UnsupportedError(
         "it is a diffusion model that weightcast doesn't know, and its loaders fail on blocks in the wrong layer",
         f"{why_unknown({**model.unselected, **model.tensors}, model.config)} "
-        "Choose its linear layers yourself with --cast GLOB=TYPE in place of the mix, and name its architecture with "
-        f"--metadata {ARCHITECTURE_KEY}=NAME.",
+        f"To choose its linear layers yourself, pass --cast GLOB=TYPE in place of the mix, with {OWN_DENOISER}.",
     )
 
 

@@ -19,13 +19,15 @@ from weightcast.models.model import Model
 from weightcast.models.open import GIVEN_FORMAT
 from weightcast.runtimes.llama_cpp.catalog import architectures, families_run_as
 from weightcast.runtimes.llama_cpp.keys import BARE_REMEDY, CAUSAL_KEY, XIELU_PREFIX
-from weightcast.runtimes.llama_cpp.layout import GGUF, USUAL_NAMES, architecture_of, layout_of
+from weightcast.runtimes.llama_cpp.layout import GGUF, USUAL_NAMES, architecture_of, is_diffusion_model, layout_of
 from weightcast.runtimes.llama_cpp.settings.attention import FULL_LENGTH_KEY, INDEXED_KEY, WINDOW_KEY
 from weightcast.transforms.base import PlanContext
 from weightcast.transforms.metadata import EditMetadata
 from weightcast.transforms.runtime import source_layout
 from weightcast.transforms.side_files import SideFiles
 
+# What the file of an unknown denoiser needs. BF16 loads only in some layers.
+OWN_DENOISER = f"--dtype f16 and --metadata {ARCHITECTURE_KEY}=NAME"
 _TOKENS, _END_TOKEN = "tokenizer.ggml.tokens", "tokenizer.ggml.eos_token_id"
 _TOKENIZER_KEYS = [f"tokenizer.ggml.{key}" for key in ("model", "tokens", "token_type", "merges", "scores")]
 _TOKENIZER_KEYS += ["tokenizer.ggml.token_type_count"]
@@ -94,6 +96,12 @@ def _judge_bare(model: Model, is_asked_for: bool, context: PlanContext) -> None:
     is_described = _TOKENS in model.metadata or model.metadata.get(ARCHITECTURE_KEY) not in (None, *architectures())
     if is_asked_for:
         context.note("gguf-bare-tensors", text)
+    elif is_diffusion_model(model):
+        context.warn(
+            "gguf-bare-tensors",
+            "This is not the whole denoiser of a known family, so its tensors are written as they are. "
+            f"ComfyUI-GGUF may load it with {OWN_DENOISER}.",
+        )
     elif is_described or model.index.format == GIVEN_FORMAT or not is_language_model:
         context.warn(
             "gguf-bare-tensors", f"{text} For that, name a folder with its config and tokenizer in --files-from."

@@ -71,8 +71,8 @@ def _ensure_suits_denoiser(scheme: "Scheme", models: Sequence[Model]) -> None:
             raise unknown_denoiser(models[0])
         raise UnsupportedError(
             f"{scheme.name} is for language models, and this is a diffusion model",
-            "For ComfyUI's scaled FP8, pass --quantize fp8 --runtime comfyui, and write safetensors. For a file that "
-            "diffusers loads too, end the destination with .gguf, and choose q8_0 or a smaller mix.",
+            "For ComfyUI's scaled FP8, pass --quantize fp8 --runtime comfyui, and end the destination with "
+            ".safetensors. For a file that diffusers loads too, end it with .gguf, and choose q8_0 or a smaller mix.",
         )
 
 

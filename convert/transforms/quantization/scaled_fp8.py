@@ -9,7 +9,7 @@ from dataclasses import replace
 from weightcast.common.globs import Globs, shell_pattern
 from weightcast.families.diffusion.contents import Contents
 from weightcast.families.diffusion.denoiser import why_unknown
-from weightcast.formats.common.errors import UnsupportedError
+from weightcast.formats.common.errors import OptionError, UnsupportedError
 from weightcast.formats.common.wording import counted
 from weightcast.formats.core.tensor import Tensor, computed, origin_of, readable_dtype, renamed
 from weightcast.formats.dtypes.converter import DTypeConverter
@@ -49,6 +49,8 @@ class ScaledFp8(Scheme):
     ) -> Model:
         assert contents.denoiser
         ensure_dense(model)
+        if context.tuner:
+            raise OptionError("ComfyUI's FP8 has no scales to search for", "Leave out --tune and --imatrix.")
         model = with_kept_tensors_rounded(model, keep, converter)
         has_own_type = context.earlier(Cast).dtype is not None
         tensors: dict[str, Tensor] = {}
@@ -93,9 +95,8 @@ def _codes_and_scale(weight: Tensor) -> tuple[Tensor, Tensor]:
     codes, scale = fp8_with_one_scale(weight.values, dtype, weight.name)
     name = weight.name.removesuffix("weight") + "scale_weight"
     # The codes also report what was lost in rounding the weights to this type.
-    return computed(weight, codes, DType.F8_E4M3, rounds_to=dtype), renamed(
-        computed(weight, scale, DType.F32, shape=()), name
-    )
+    made = computed(weight, codes, DType.F8_E4M3, rounds_to=dtype)
+    return made, renamed(computed(weight, scale, DType.F32, shape=()), name)
 
 
 def _ensure_free(scale: Tensor, model: Model) -> Tensor:

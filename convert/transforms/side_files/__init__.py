@@ -15,7 +15,7 @@ from weightcast.models.open import Source
 from weightcast.models.side_file_rules import LeftOut, component_of
 from weightcast.places.base import Place
 from weightcast.transforms.base import PlanContext, Transform
-from weightcast.transforms.runtime import copies_side_files, takes_side_files
+from weightcast.transforms.runtime import copies_side_files, runtime_for, takes_side_files
 from weightcast.transforms.side_files.borrowed_files import Lender
 from weightcast.transforms.side_files.file_choice import FileChoice, matches_file
 from weightcast.transforms.side_files.local_paths import without_local_paths
@@ -60,10 +60,8 @@ class SideFiles(Transform):
             files = {path.removeprefix(source.side_folder()): source.folder.child(path) for path in chosen}
         elif output and not takes_files and (source.is_model_folder or self.files_from):
             remark = context.warn if self.files_from else context.note
-            remark(
-                "weights-only",
-                "Only the weights were written. Name a folder as the destination to carry the other files.",
-            )
+            advice = " Name a folder as the destination to carry the other files."
+            remark("weights-only", "Only the weights were written." + advice * runtime_for(context).loads_folders)
         models = [_with_config(model, configs.get(model.folder)) for model in models]
         if self.files_from is not None:
             lender = Lender(self.files_from, models, context)

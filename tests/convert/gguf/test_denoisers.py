@@ -9,7 +9,7 @@ import pytest
 import weightcast
 from support import GOLDEN, contents, described, listing, normal
 from support.language_models import arrays_in, decoded_arrays_in, metadata_in, types_in
-from support.remedies import follow, refusal, succeed
+from support.remedies import follow, refusal, succeed, warning
 from support.tiny_wan import INNER, save_wan, wan_weights
 
 PREFIX = "model.diffusion_model."
@@ -88,6 +88,11 @@ def test_it_comes_back_as_a_single_file(tmp_path):
     assert contents(back) == as_f32(assert_is_q4_k_m(frozen))
 
 
+def test_scaled_fp8_must_be_dequantised(tmp_path, out):
+    follow("--dequantize", "convert", GOLDEN / "frozen/wan-fp8.safetensors", out, *MIX)
+    assert types_in(out).keys() == wan_weights().keys()
+
+
 def test_it_is_never_split(tmp_path, out):
     source = save_wan(tmp_path)
     assert "can't load a GGUF file that is split" in refusal("convert", source, out, "--max-shard-size", "20KB")
@@ -109,9 +114,10 @@ def test_what_no_loader_unpacks_is_refused(tmp_path, out, options, cause):
 
 
 def test_an_unknown_denoiser_is_quantised_only_where_the_user_says(tmp_path, out):
-    source = save_wan(tmp_path, wan_weights("f2") | {"vace_blocks.0.q.weight": normal(4, 32)})
+    source = save_wan(tmp_path, wan_weights() | {"vace_blocks.0.q.weight": normal(4, 32)})
     assert "resembles Wan, but has 'vace_blocks.0.q.weight'" in refusal("convert", source, out, *MIX)
-    own = "--cast", "*ffn.?.weight=q8_0", "--metadata", "general.architecture=wan"
+    assert "not the whole denoiser of a known family" in warning("convert", source, tmp_path / "bare.gguf")
+    own = "--cast", "*ffn.?.weight=q8_0", "--dtype", "f16", "--metadata", "general.architecture=wan"
     succeed("convert", source, out, *own, may_warn=True)
     assert [name for name, kind in types_in(out).items() if kind == "Q8_0"] == INNER[-2:]
     assert metadata_in(out)["general.architecture"] == "wan"
