@@ -77,7 +77,7 @@ def laid_out_again(result: Result, original: Model, runtime: Runtime) -> Result:
         return result._replace(model=original)
     touched = {origin for name in result.changed for origin in origins_of(restored[name])}
     stale = {name: each for name, each in original.tensors.items() if origin_of(each) in touched}
-    inventory, made = Inventory(restored, (), Fields(config, family)), {}
+    inventory, made = Inventory(restored, (), Fields(config, family)), dict[str, Tensor]()
     for placed in runtime.placed_rules(config):
         if not stale.keys().isdisjoint(placed.names):
             tensors = placed.rule.apply([inventory.take(placed.block, spec) for spec in placed.specs])
