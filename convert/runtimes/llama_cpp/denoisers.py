@@ -75,7 +75,8 @@ def laid_out(model: Model, context: PlanContext) -> Model | None:
     # diffusers finds a weight only under its first name, which ComfyUI has since changed for some norms.
     first_names = {f"{layer.original}.weight": f"{layer.original}.{layer.weight_name}" for layer in denoiser.layers}
     tensors = [renamed(tensor, prefix + first_names.get(name, name)) for name, tensor in rest.tensors.items()]
-    tensors += [renamed(model.tensors[name], prefix + mark) for name, mark in marks.items()]
+    # ComfyUI-GGUF fails on a tensor without axes.
+    tensors += [renamed(model.tensors[name].reshape(-1), prefix + mark) for name, mark in marks.items()]
     return replace(
         rest,
         tensors={tensor.name: tensor for tensor in tensors},

@@ -75,9 +75,10 @@ def test_a_cast_of_a_gguf_file_gives_bf16_only_to_linear_layers(tmp_path, out):
 
 def test_of_an_all_in_one_checkpoint_the_denoiser_and_its_marks_are_written(tmp_path, out):
     others = {"vae.conv.weight": normal(2, 2), "v_pred": normal(0), "cond_stage_model.position_ids": np.arange(3)}
-    source = save_wan(tmp_path, wan_weights(prefix=PREFIX) | others)
+    source = save_wan(tmp_path, wan_weights(prefix=PREFIX) | others | {"edm_mean": np.array(2, "f4")})
     assert "VAE" in succeed("convert", source, out, *MIX)
-    assert types_in(out).keys() == {*wan_weights(), "v_pred"}
+    assert types_in(out).keys() == {*wan_weights(), "v_pred", "edm_mean"}
+    assert contents(out)["edm_mean"] == described({"mean": np.float32([2])})["mean"]
     assert "bit for bit" in succeed("diff", source, out, *MIX)
 
 
