@@ -27,7 +27,7 @@ from weightcast.transforms.driver import Driver, configured
 from weightcast.transforms.merge import Merge
 from weightcast.transforms.order import TRANSFORMS
 from weightcast.transforms.quantization.quantize import Quantize
-from weightcast.transforms.runtime import RuntimeOption, ensure_one_component, takes_side_files
+from weightcast.transforms.runtime import RuntimeOption, ensure_one_component, runtime_for, takes_side_files
 from weightcast.transforms.side_files import SideFiles
 
 if TYPE_CHECKING:
@@ -144,7 +144,8 @@ def _transformed(options: Options, driver: Driver, is_folder: bool) -> Sequence[
     models, context = driver.models, driver.context
     # `LayOut` judges the components that a runtime may yet join.
     may_be_joined = len(models) > 1 and takes_side_files(context) and MODULES_NAME in context.source.list_files()
-    if not (is_folder or may_be_joined):
+    # A runtime for denoisers has its own advice on a pipeline.
+    if not (is_folder or may_be_joined or (options.runtime and runtime_for(context).runs_denoisers)):
         ensure_one_component(models)
     driver.apply(options.transforms)
     models = driver.models

@@ -13,7 +13,7 @@ from support import GOLDEN, ROOT, normal
 from support import torch_files as pt
 from support.adapters import lora, save_adapter
 from support.language_models import HEAD, HEADS, HIDDEN, save_language_model, weights
-from support.tiny_wan import save_wan
+from support.tiny_wan import save_wan, wan_weights
 from support.training_files import save_zero
 
 PAGES = {path.name: path.read_text() for path in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))}
@@ -62,7 +62,8 @@ def make_inputs(folder):
     weightcast.convert(GOLDEN / "model.pt", folder / "model", max_shard_size="10kB")
     (folder / "model/config.json").write_text('{"dtype": "float32"}')
     save_language_model(folder / "base", BASE, architectures=["LlamaForCausalLM"], dtype="bfloat16")
-    save_wan(folder)
+    # A config can be worked out only for heads of the published width.
+    save_wan(folder, wan_weights(width=128))
     save_meta_ranks(folder / "meta", BASE, 2, embedding_axis=0)
     save_adapter(folder / "run/lora", ADAPTER)
     for step, arrays in TRAINED.items():

@@ -15,11 +15,13 @@ _OUTER |= {"time_projection.1": (6 * WIDTH, WIDTH), "head.head": (16, WIDTH), "p
 INNER = [f"{name}.weight" for name in _INNER]
 
 
-def wan_weights(dtype=ml_dtypes.bfloat16, prefix=""):
+def wan_weights(dtype=ml_dtypes.bfloat16, prefix="", width=WIDTH):
     shapes = {"blocks.0.modulation": (1, 6, WIDTH), "head.modulation": (1, 2, WIDTH)}
     shapes |= {f"{module}.norm_{each}.weight": (WIDTH,) for module in _ATTENTION for each in "qk"}
     for name, shape in (_OUTER | _INNER | {"blocks.0.norm3": (WIDTH,)}).items():
         shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    lengths = {WIDTH: width, 6 * WIDTH: 6 * width}
+    shapes = {name: tuple(lengths.get(each, each) for each in shape) for name, shape in shapes.items()}
     random = np.random.RandomState(0)
     return {prefix + name: (0.05 * random.standard_normal(shape)).astype(dtype) for name, shape in shapes.items()}
 

@@ -121,6 +121,8 @@ def prepare(left: Side, right: Side, conversion: Conversion) -> None:
     keywords = conversion.keywords
     selecting_b = configured((ListMetaTensors, *SELECTING), {"all": keywords["all"]})
     step = _step_between(left.source, right.source, keywords) or _step_by_mark(left.source, right.source)
+    for_denoiser = None if step or conversion.is_stated else _runtime_of_other_layout(left.source, right.source)
+    step = LayOut if for_denoiser else step
     folds_again = _must_fold_again(left, right, conversion)
     if not (conversion.is_stated or conversion.dequantizes or step or folds_again or conversion.changes_files):
         left.apply([RestoreTies(), *conversion.selecting, conversion.rename])
@@ -128,6 +130,7 @@ def prepare(left: Side, right: Side, conversion: Conversion) -> None:
         _fit_names(left, right, conversion)
         return
     output = _output_like(right.source, conversion)
+    output = output._replace(runtime=output.runtime or for_denoiser)
     of_a, of_b = left.runtime, right.runtime
     if step is LayOut and not output.runtime and (marked := _marked_runtime(right.source)):
         output = output._replace(runtime=marked.name)
@@ -218,6 +221,21 @@ def _step_between(a: Source, b: Source, keywords: Mapping[str, Any]) -> type[Tra
     if is_only_one(of_b, b, a) and (a.is_model_folder or keywords["files_from"] or needs_no_files):
         return LayOut
     return RestoreLayout if is_only_one(of_a, a, b) and b.is_model_folder else None
+
+
+def _runtime_of_other_layout(a: Source, b: Source) -> str | None:
+    """The runtime whose layout B has, if both sides are one family's denoiser and A has the other layout."""
+    if not all(len(side.models) == 1 and may_hold_denoiser(side.models[0].tensors) for side in (a, b)):
+        return None
+    from weightcast.families.diffusion.denoiser import denoiser_in
+    from weightcast.families.diffusion.layers import Naming
+
+    in_a, in_b = (denoiser_in(side.models[0].tensors) for side in (a, b))
+    if not (in_a and in_b and in_a.family is in_b.family and in_a.naming is not in_b.naming):
+        return None
+    if runtime_of(b.index.format).embeds_side_files:
+        return None
+    return "diffusers" if in_b.naming is Naming.DIFFUSERS else None if b.is_model_folder else "comfyui"
 
 
 def _marked_runtime(source: Source) -> Runtime | None:
