@@ -17,7 +17,7 @@ from weightcast.formats.streaming.cursor import pieces
 from weightcast.formats.streaming.values import Values
 
 # Errors are summed over spans of this many values, so they don't depend on how the matrix is cut.
-_SPAN = 1 << 17
+_SPAN = 1 << 18
 
 
 def fp8_with_one_scale(weights: Values, dtype: DType, layer: str) -> tuple[Values, Values]:
