@@ -83,6 +83,25 @@ def test_an_update_that_the_rounding_erases_is_warned_of(source, output, tmp_pat
     assert relative_error(arrays_in(output)[STACK][1].T - decoded(published(), STACK)[1], update) < 0.01
 
 
+@pytest.mark.parametrize(
+    "options", [[], ["--runtime", "mlx"], ["--runtime", "mlx", "--dequantize", "--quantize", "mxfp4"]]
+)
+@pytest.mark.parametrize("size", [1e-6, 1e-3])
+def test_so_is_one_that_16_bits_erase_and_one_that_goes_to_mlx(size, options, source, output, tmp_path):
+    edit_config(source, dtype="bfloat16")
+    adapter, _ = expert_adapter(tmp_path / "adapter", size)
+    assert "rounding to MXFP4 erases" in warning("convert", source, output, "--adapter", adapter, *options)
+
+
+def test_the_codes_go_to_mlx_as_they_are(source, output):
+    weightcast.convert(source, output, runtime="mlx")
+    written, (codes, scales) = arrays_in(output), (published()[name] for name in PARTS)
+    for first, name in enumerate(("gate_proj", "up_proj")):
+        assert written[f"{EXPERTS}.{name}.weight"].tobytes() == codes[:, first::2].tobytes()
+        assert np.array_equal(written[f"{EXPERTS}.{name}.scales"], scales[:, first::2])
+    assert config_in(output)["quantization"] == {"group_size": 32, "bits": 4, "mode": "mxfp4"}
+
+
 def test_a_dense_model_gets_the_published_layout(dense, output):
     weightcast.convert(dense, output, quantize="mxfp4a16", strict=True)
     assert arrays_in(output).keys() == published().keys()

@@ -21,9 +21,11 @@ from weightcast.transforms.runtime import runtime_for
 def as_vllm_loads(model: Model, context: PlanContext) -> Model:
     """transformers loads the result too. Quantised layers stay, since the config lists them by name."""
     fields = described_by(model.config or {}, model.tensors)
-    if fields is None or model.has_pinned:
+    if fields is None:
         return model
     model = _with_published_fields(model, fields, context)
+    if model.has_pinned:
+        return model
     names = {name: name for name in model.tensors}
     for pattern, replacement in fields.family.published_spellings.items():
         names = {old: re.sub(pattern, replacement, new) for old, new in names.items()}
@@ -64,12 +66,13 @@ def _with_published_fields(model: Model, fields: Fields, context: PlanContext) -
     return model.with_config({**config, **changes})
 
 
+def _is_made_to_serve(model: Model, context: PlanContext) -> bool:
+    return runtime_for(context).name == "vllm" or any(tensor.marks.scheme for tensor in model.tensors.values())
+
+
 def ensure_vllm_has(model: Model, context: PlanContext) -> None:
     """A plain copy or cast is left alone, since that makes it no worse."""
-    is_quantized = any(tensor.marks.scheme for tensor in model.tensors.values())
-    if (name := (model.config or {}).get("model_type")) in LACKING and (
-        is_quantized or runtime_for(context).name == "vllm"
-    ):
+    if (name := (model.config or {}).get("model_type")) in LACKING and _is_made_to_serve(model, context):
         raise UnsupportedError(
             f"vLLM has no class for {quoted(name)} models",
             "Pass --runtime transformers. For vLLM, start from the model with its vision tower.",
@@ -83,8 +86,7 @@ def ensure_head_is_used(model: Model, context: PlanContext) -> None:
         return
     model_type = quoted(types_in(model.config)[0])
     cause = f"the model has a head of its own, but vLLM always takes the embedding of a {model_type} model"
-    is_quantized = any(tensor.marks.scheme for tensor in model.tensors.values())
-    if is_quantized or context.remarks.has("untied") or runtime_for(context).name == "vllm":
+    if _is_made_to_serve(model, context) or context.remarks.has("untied"):
         remedy = "Pass --runtime transformers. For vLLM, train the model with its head and embedding tied."
         raise UnsupportedError(f"{cause} for that", remedy)
     context.warn("not-for-vllm", f"As in the source, {cause} for that. Only transformers runs it rightly.")

@@ -4,8 +4,10 @@ Groups run along a matrix's inputs. A packed stack is therefore [experts, output
 inputs first. Whatever still has the values that the source's codes stand for keeps those codes.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 
 from weightcast.common.globs import Globs, keep_flags
 from weightcast.families.family import family_of
@@ -16,7 +18,7 @@ from weightcast.formats.core.tensor import Tensor, computed, marked, origin_of, 
 from weightcast.formats.dtypes.blocks import MXFP4
 from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.formats.dtypes.dtype import DType
-from weightcast.formats.ops.merging.low_rank import Updates, sampled_rows
+from weightcast.formats.ops.merging.low_rank import Update, Updates, sampled_rows
 from weightcast.formats.ops.quantization.findings import Distortion
 from weightcast.formats.ops.quantization.grid import TOO_LARGE, QuantizedPart
 from weightcast.formats.ops.quantization.mxfp4 import CODE_BYTES
@@ -35,6 +37,8 @@ from weightcast.transforms.runtime import runtime_for
 
 CODES, EXPONENTS, _METHOD = "_blocks", "_scales", "mxfp4"
 PRESET = PRESETS["mxfp4a16"]
+# MLX calls the scheme by the name of the method.
+_SCHEMES = {PRESET.name, _METHOD}
 # transformers quantises every other module.
 _DENSE_MODULES = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
 
@@ -80,7 +84,7 @@ def as_parts(stack: Tensor, codes: Values, exponents: Values) -> list[Tensor]:
 
 def stays_packed(model: Model, context: PlanContext) -> bool:
     """Whether the model has this layout, and is written for a runtime that takes it."""
-    return bool(context.output and packed_stacks(model)) and PRESET.name in runtime_for(context).schemes()
+    return bool(context.output and packed_stacks(model)) and not _SCHEMES.isdisjoint(runtime_for(context).schemes())
 
 
 def unpacked_for_merging(model: Model, converter: DTypeConverter, context: PlanContext) -> Model:
@@ -171,17 +175,22 @@ def _quantized(stack: Tensor, earlier: Sequence[Tensor]) -> list[Tensor]:
 
 def warnings_of_erased_updates(outcome: Outcome) -> Iterator[Remark]:
     """Weights that were MXFP4 go back to their old codes, unless an update moves them by half a step."""
-    distortions, erased = outcome.found(Distortion), []
+    # A runtime may cut a stack in two, so the errors are summed for each one of the source.
+    errors: defaultdict[str, float] = defaultdict(float)
+    for tensor, distortion in outcome.found(Distortion).items():
+        if tensor.marks.scheme in _SCHEMES:
+            errors[origin_of(tensor).name] += distortion.total_squared_error
+    erased = []
     for tensor, updates in outcome.found(Updates).items():
-        if tensor in distortions and tensor.name.endswith(CODES) and origin_of(tensor).name.endswith(CODES):
-            inputs = tensor.shape[2] * MXFP4.values
-            sampled = sum(update.squares for update in updates.by_adapter.values())
-            squares = sampled * inputs / len(sampled_rows(0, inputs, inputs))
-            if distortions[tensor].total_squared_error > squares / 2 > 0:
-                erased.append(tensor.name)
+        if (origin := origin_of(tensor)).name in errors and origin.name.endswith(CODES):
+            inputs, update = origin.shape[2] * MXFP4.values, reduce(Update.plus, updates.by_adapter.values())
+            share = len(sampled_rows(0, inputs, inputs)) / inputs
+            # The smallest updates are lost before that, in rounding to the model's type.
+            if errors[origin.name] * share + update.bf16_errors > update.squares / 2 > 0:
+                erased.append(origin.name)
     if erased:
         text = (
-            f"The update of {listed(erased, 2)} is so small that rounding to MXFP4 erases most of it. To keep it, "
-            "pass --dequantize and no --quantize, or load the adapter unmerged."
+            f"The update of {listed(list(dict.fromkeys(erased)), 2)} is so small that rounding to MXFP4 erases most of "
+            "it. To keep it, pass --dequantize and no --quantize, or load the adapter unmerged."
         )
         yield warning("adapter-erased", text, tensors=erased)
