@@ -109,8 +109,8 @@ def factors(weights, keeps, spelling):
 
 UNET_LAYERS = ("attn", "ff.", "proj_in", "proj_out", "conv1", "conv2", "in_layers", "out_layers", "emb_layers")
 # diffusers cuts the updates of Flux's `linear1` at the real model's width, so it can't load those of a tiny one.
-# For the final modulation it exchanges the halves of both factors, although only one of them has the outputs.
-FLUX_LAYERS = ("double_blocks", "linear2", "modulation.lin", "final_layer.linear")
+# It also ignores the alphas of the final layer.
+FLUX_LAYERS = ("double_blocks", "linear2", "modulation.lin")
 
 
 @pytest.mark.parametrize(

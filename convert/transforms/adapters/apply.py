@@ -110,7 +110,7 @@ def _patched(
         context.note(
             "adapter-dora",
             "DoRA was merged as it was trained, with the lengths of the updated weights. ComfyUI takes those of the "
-            "base's, so it gives a slightly different result with the unmerged file.",
+            "base's, so it gives a different result with the unmerged file.",
         )
     models = {each.model.folder: _with_tensors(each, context) for each in candidates if each.changed}
     for each in (each for each in candidates if each.changed):

@@ -26,13 +26,16 @@ _PREFIX = re.compile(
     r"(?:(?:lora_unet_?|lora_transformer|lycoris)[._]|lora_te(?P<kohyas>\d?)[._]|text_encoder(?:_(?P<number>\d))?\."
     r"|(?:unet|transformer(?:_2)?|(?:model\.)?diffusion_model)\.)?(?:base_model\.model\.)?"
 )
-# Each part under its usual name, with the endings that mean it. peft may add the adapter's name, such as `default`.
+# peft may add the adapter's name.
+_NAME = r"(?:\.default(?:_\d)?)?"
+_OLD_LAYER = r"(?:[._]lora|\.lora_linear_layer|(?<=_lora[12]))"
+# Each part under its usual name, with the endings that mean it.
 _ENDINGS = {
-    "down": r"\.(?:lora_down|lora_A(?:\.default(?:_\d)?)?)(?:\.weight)?|(?:[._]lora|\.lora_linear_layer|(?<=_lora[12]))\.down\.weight",
-    "up": r"\.(?:lora_up|lora_B(?:\.default(?:_\d)?)?)(?:\.weight)?|(?:[._]lora|\.lora_linear_layer|(?<=_lora[12]))\.up\.weight",
+    "down": rf"\.(?:lora_down|lora_A{_NAME})(?:\.weight)?|{_OLD_LAYER}\.down\.weight",
+    "up": rf"\.(?:lora_up|lora_B{_NAME})(?:\.weight)?|{_OLD_LAYER}\.up\.weight",
     "mid": r"\.lora_mid\.weight",
-    "up_bias": r"\.(?:lora_up|lora_B(?:\.default(?:_\d)?)?)\.bias",
-    "magnitude": r"\.magnitude|\.lora_magnitude_vector(?:\.default(?:_\d)?)?(?:\.weight)?",
+    "up_bias": rf"\.(?:lora_up|lora_B{_NAME})\.bias",
+    "magnitude": rf"\.magnitude|\.lora_magnitude_vector{_NAME}(?:\.weight)?",
     "diff": r"\.diff|\.w_norm",
     "diff_b": r"\.diff_b|\.b_norm",
     **{part: rf"\.{part}" for part in ("alpha", "dora_scale", "diff_m", "lokr_w1", "lokr_w2", "lokr_t2")},
