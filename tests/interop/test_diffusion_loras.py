@@ -171,6 +171,22 @@ def test_a_dora_in_peft_s_own_folder_reaches_the_original_layout(bases, tmp_path
     assert_merges_give(merged, bases("flux"), tmp_path / "adapter", tmp_path)
 
 
+def test_a_base_in_scaled_fp8_is_dequantised_for_the_merge(bases, tmp_path):
+    original, to_fp8 = bases("flux")[1], {"quantize": "fp8", "runtime": "comfyui"}
+    base, path, out = (tmp_path / f"{name}.safetensors" for name in ("base", "lora", "out"))
+    weightcast.convert(original, base, **to_fp8)
+    save_file(keys := factors(load_file(original), ["linear1"], "unet"), path)
+    with pytest.raises(weightcast.UnsupportedError, match="--dequantize"):
+        weightcast.convert(base, out, adapter=path)
+    weightcast.convert(base, out, adapter=path, dequantize=True, dtype="f32")
+    stored, layer = load_file(base), "single_blocks.0.linear1"
+    down, up, alpha = keys.values()
+    expected = stored[f"{layer}.weight"].float() * stored[f"{layer}.scale_weight"] + up @ down * alpha / RANK
+    torch.testing.assert_close(load_file(out)[f"{layer}.weight"], expected)
+    again = weightcast.convert(base, out, adapter=path, dequantize=True, overwrite=True, **to_fp8)
+    assert [each.code for each in again.remarks if each.level == "warning"] == ["adapter-erased"]
+
+
 def as_open_clip(state):
     """The layers that a LoRA adapts, as an all-in-one checkpoint has those of its second text encoder."""
     state, start = {name.removeprefix("text_model."): each for name, each in state.items()}, "encoder.layers.0"

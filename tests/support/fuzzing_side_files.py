@@ -17,6 +17,7 @@ from weightcast.places.base import InMemory
 from weightcast.places.local import LocalPlace
 from weightcast.runtimes.llama_cpp.embedders.rerank_template import plain_template
 from weightcast.runtimes.llama_cpp.embedders.sentence_modules import module_files, read_modules
+from weightcast.transforms.adapters.diffusion_keys import SETTINGS_KEY, read_patches, settings_in
 from weightcast.transforms.adapters.mlx_lm import is_mlx_lms, read_trained
 from weightcast.transforms.adapters.settings import parse_settings
 from weightcast.transforms.side_files.local_paths import without_local_paths
@@ -76,6 +77,21 @@ class AdapterSettings(Text):
         settings = parse_settings(config)
         targets = settings.targets
         return settings.scale(MODULE), targets.has_module(MODULE), targets.has_parameter("layers.0.experts.up")
+
+
+LORA_KEYS = (
+    '{"unet.r": 2, "unet.lora_alpha": 4}\0unet.a.lora_A.weight\0unet.a.lora_B.weight\0lora_te1_b.lokr_w1'
+    "\0lora_te1_b.lokr_w2\0lora_te1_b.alpha\0lora_te1_b.dora_scale\0diffusion_model.c.diff_b"
+)
+
+
+class LoraKeys(Text):
+    """Zero bytes separate diffusers' settings and the keys."""
+
+    def parse(self):
+        settings, *keys = self.data.decode(errors="replace").split("\0")
+        tensors = blanks([Spec(key, (2, 2), None) for key in keys])
+        return read_patches({each.name: each for each in tensors}, settings_in({SETTINGS_KEY: settings}))
 
 
 class ComparedConfig(Text):
@@ -140,6 +156,7 @@ TARGETS = {
     "rerank-template": (lambda: [PAIR_TEMPLATE.encode()], RerankTemplate),
     "side-files": (seeds, Text),
     "adapter-settings": (lambda: [json.dumps(each).encode() for each in (ADAPTER, MLX_ADAPTER)], AdapterSettings),
+    "lora-keys": (lambda: [LORA_KEYS.encode()], LoraKeys),
     "compared-configs": (lambda: [json.dumps(each).encode() for each in (OLDER_CONFIG, NEWER_CONFIG)], ComparedConfig),
     "vocabularies": (vocabulary_seeds, Vocabulary),
 }
