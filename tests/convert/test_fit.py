@@ -137,7 +137,7 @@ def test_an_expert_that_is_not_sampled_still_counts(out, tmp_path):
     source = save_language_model(tmp_path / "source", **MIXTRAL)
     figures = {name: np.ones_like(each) for name, each in figures_for(source).items()}
     gradients = {name: each * 1e-5 for name, each in figures.items()}
-    gradients["blk.1.ffn_up_exps.weight"][0] = 1
+    gradients["blk.1.ffn_up_exps.weight"][1] = 1
     fit(source, out / "m.gguf", "6.5bpw", imatrix=save_imatrix(tmp_path / "matrix.gguf", figures, gradients))
     types = types_in(out / "m.gguf")
     assert BITS[types["blk.1.ffn_up_exps.weight"]] >= 8 > BITS[types["blk.0.ffn_up_exps.weight"]]

@@ -106,6 +106,8 @@ class _Fit:
         return chosen
 
     def chosen(self, rehearsal: Rehearsal) -> Types:
+        """With no bytes to spare, each tensor gets its smallest type, so the least size is always reached."""
+
         def size_with(types: Types) -> int:
             models = self.with_types(types, trial := self.context.for_trial())
             return rehearsal.size_of(models if self.budget.nbytes else self._without_projector(models), trial)
@@ -119,8 +121,8 @@ class _Fit:
         offers, spare, step = self._offers(rehearsal), self.limit - least, 1
         # Shards and config entries come and go with the types, so the first choice may be a little too large.
         while True:
-            chosen = zip(offers, allocate(list(offers.values()), max(spare, 0)), strict=True)
-            types = {**self.smallest, **{name: offer.name for name, offer in chosen if spare > 0}}
+            chosen = zip(offers, allocate(list(offers.values()), spare), strict=True) if spare > 0 else ()
+            types = {**self.smallest, **{name: offer.name for name, offer in chosen}}
             if (size := size_with(types)) <= self.limit:
                 break
             spent = self._bytes_of(types) - self._bytes_of(self.smallest)

@@ -121,7 +121,7 @@ def _without_massive(part: Rows, importance: Floats) -> Floats:
     for shares in (importance.astype(np.float64), importance * squares):
         ranked = np.sort(shares)
         # In a narrow matrix, so few columns may have half by chance.
-        if len(ranked) >= 32 * _MASSIVE_COLUMNS and 2 * ranked[-_MASSIVE_COLUMNS:].sum() > ranked.sum():
-            if cap := ranked[-_MASSIVE_COLUMNS - 1]:
-                capped = np.minimum(capped, importance * cap / np.maximum(shares, cap)).astype(np.float32)
+        is_massive = len(ranked) >= 32 * _MASSIVE_COLUMNS and 2 * ranked[-_MASSIVE_COLUMNS:].sum() > ranked.sum()
+        if is_massive and (cap := ranked[-_MASSIVE_COLUMNS - 1]):
+            capped = np.minimum(capped, importance * cap / np.maximum(shares, cap)).astype(np.float32)
     return capped

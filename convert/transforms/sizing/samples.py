@@ -23,7 +23,7 @@ Floats = NDArray[np.float32]
 _Result = TypeVar("_Result")
 
 # One row in this many is taken, within these bounds, in a few runs that are spread over the matrix.
-_ONE_IN, _FEWEST_ROWS, _MOST_ROWS, _RUNS = 256, 16, 64, 4
+_ONE_IN, _FEWEST_ROWS, _MOST_ROWS, _RUNS = 256, 32, 256, 8
 # The samples that are held at a time.
 _BATCH_BYTES = 16 << 20
 
