@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from weightcast.common.globs import shell_pattern
 from weightcast.families.diffusion import configs
 from weightcast.families.diffusion.components import Component
 from weightcast.families.diffusion.contents import USUAL_PREFIX, VAE_CLASSES, Contents
-from weightcast.families.diffusion.denoiser import CLASS_KEY, Denoiser, why_unknown
+from weightcast.families.diffusion.denoiser import CLASS_KEY, Denoiser, denoiser_in, why_unknown
 from weightcast.families.diffusion.layers import Layer, Naming
 from weightcast.families.rules import Rule, Split
 from weightcast.formats.common.errors import OptionError, UnsupportedError
@@ -112,6 +113,13 @@ def _without_other_components(model: Model, contents: Contents, context: PlanCon
     if not groups:
         return model
     others = [name for names in groups.values() for name in names]
+    second = denoiser_in({name: model.tensors[name] for name in groups.get((Component.OTHER, ""), ())})
+    if contents.denoiser and second and not second.is_averaged:
+        prefixes = contents.denoiser.prefix, second.prefix
+        raise UnsupportedError(
+            f"it has a denoiser under each of {listed(prefixes)}, and only one can be written",
+            f"Choose one, as with --include {shell_pattern(prefixes[0], '*')}.",
+        )
     kinds = ", ".join(dict.fromkeys(component for component, _ in groups))
     text = f"Wrote only the denoiser, and left out {counted(len(others), 'tensor')}: {kinds}."
     if marks := [name for name in others if name in ("v_pred", "ztsnr") or name.startswith("edm_")]:

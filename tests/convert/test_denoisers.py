@@ -172,6 +172,12 @@ def test_norms_may_be_called_weights_as_comfyui_saves_them(saved, tmp_path):
     )
 
 
+def test_of_two_denoisers_the_user_chooses_one(saved, tmp_path):
+    source = saved(under("high_noise.", NARROW) | under("low_noise.", NARROW))
+    follow("--include", "convert", source, out := tmp_path / "out.safetensors", "--runtime", "diffusers")
+    assert weightcast.inspect(out).denoiser_layout == "diffusers"
+
+
 def test_a_mark_for_the_sampler_is_not_dropped_in_silence(saved, tmp_path):
     source = saved(under(PREFIX, NARROW) | {"v_pred": np.zeros(0, np.float32)})
     assert "'v_pred'" in warning("convert", source, tmp_path / "out.safetensors", "--runtime", "diffusers")

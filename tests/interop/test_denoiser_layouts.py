@@ -35,6 +35,8 @@ def assert_same(name, loaded, model):
 def test_diffusers_runs_the_original_layout(converted, monkeypatch):
     name, model, folder = converted
     tensors = load_file(folder / "original.safetensors")
+    # diffusers would also take its own names, which only Qwen-Image has in both layouts.
+    assert (tensors.keys() >= model.state_dict().keys()) == (MODELS[name][0] == "qwen_image")
     if MODELS[name][0] in ("sd1", "sdxl"):
         # It finds a UNet only under this prefix.
         tensors = {PREFIX + key: each for key, each in tensors.items()}
@@ -158,6 +160,17 @@ def test_a_cast_keeps_in_f32_what_diffusers_does(tmp_path):
     assert {name: each.dtype for name, each in ours.items()} == {
         name: each.dtype for name, each in loaded.state_dict().items()
     }
+
+
+def test_a_pickled_all_in_one_gives_its_unet(tmp_path):
+    model = built("sd1")
+    model.save_pretrained(tmp_path / "saved")
+    weightcast.convert(tmp_path / "saved", tmp_path / "unet.safetensors", runtime="comfyui", threads=1)
+    tensors = {PREFIX + name: each for name, each in load_file(tmp_path / "unet.safetensors").items()}
+    tensors |= {"first_stage_model.quant_conv.bias": torch.ones(8), "betas": torch.ones(9), "logvar": torch.ones(9)}
+    torch.save({"state_dict": tensors, "global_step": 5}, tmp_path / "model.ckpt")
+    weightcast.convert(tmp_path / "model.ckpt", tmp_path / "unet", runtime="diffusers", threads=1, strict=True)
+    assert_same("sd1", class_of("sd1").from_pretrained(tmp_path / "unet"), model)
 
 
 def test_the_norm_that_old_files_of_wan_have_is_left_out(tmp_path):

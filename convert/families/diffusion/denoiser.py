@@ -7,6 +7,7 @@ the family's layers, and no other.
 import re
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from itertools import islice
 
 from weightcast.families.diffusion.components import Component, component_by_name
 from weightcast.families.diffusion.joint import FLUX, QWEN_IMAGE, SD3
@@ -22,6 +23,8 @@ FAMILIES = (SD1, SDXL, SD3, FLUX, WAN, QWEN_IMAGE, Z_IMAGE)
 CLASS_KEY = "_class_name"
 # The empty tensor that marks the oldest spelling of ComfyUI's scaled FP8.
 _FP8_MARK = "scaled_fp8"
+# Each candidate costs a pass over all names, and a damaged file may have any number of them.
+_MOST_COPIES = 8
 
 
 class Denoiser:
@@ -66,6 +69,11 @@ class Denoiser:
         return [self.prefix + name for name in self._by_module if name not in present]
 
     @property
+    def is_averaged(self) -> bool:
+        """Whether it is the second copy that a training checkpoint may have, of EMA weights."""
+        return "ema" in re.split("[._]", self.prefix)
+
+    @property
     def fits(self) -> bool:
         return not (self.absent or self.strangers) and self.family.has_own_shapes(self.stored)
 
@@ -76,15 +84,14 @@ def candidates(tensors: Mapping[str, Tensor], config: Config | None = None) -> I
         if (config or {}).get(CLASS_KEY, family.diffusers_class) == family.diffusers_class:
             for naming in Naming:
                 mark = f".{family.time_embedder.names(naming)[0]}.weight"
-                for name in (name for name in tensors if f".{name}".endswith(mark)):
+                for name in islice((name for name in tensors if f".{name}".endswith(mark)), _MOST_COPIES):
                     yield Denoiser(family, naming, name.removesuffix(mark[1:]), tensors)
 
 
 def denoiser_in(tensors: Mapping[str, Tensor], config: Config | None = None) -> Denoiser | None:
     """Where both layouts are the same, it is said to be in the original one."""
     fitting = [each for each in candidates(tensors, config) if each.fits]
-    # A training checkpoint may have a second copy, of averaged weights.
-    return min(fitting, key=lambda each: "ema" in each.prefix, default=None)
+    return min(fitting, key=lambda each: each.is_averaged, default=None)
 
 
 def why_unknown(tensors: Mapping[str, Tensor], config: Config | None = None) -> str:

@@ -26,6 +26,8 @@ _SIZE_EMBEDDER = "label_emb.0.0.weight", "add_embedding.linear_1.weight"
 # SD 2 and its unCLIP models have the names of these families, and a text encoder of this width.
 _SD2_TEXT_WIDTH = 1024
 _SDXL_HEAD_WIDTH, _NORM_GROUPS = 64, 32
+# For both the levels and the steps of each, whose product a damaged file could make huge.
+_MOST_STEPS = 16
 _DEPTHS = "transformer_layers_per_block"
 
 
@@ -53,6 +55,7 @@ def _levels(stored: Stored) -> tuple[list[list[_Step]], list[list[_Step]]]:
     else:
         levels = 1 + sum(stored.has(f"input_blocks.{each}.0.op.weight") for each in range(count))
         steps = max(count // levels - 1, 1)
+    levels, steps = min(levels, _MOST_STEPS), min(steps, _MOST_STEPS)
 
     def level(original: str, diffusers: str, number: int, first: int, length: int) -> list[_Step]:
         start = first + number * (steps + 1)
