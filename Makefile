@@ -92,6 +92,7 @@ golden: .venv-references/installed $(GOLDEN_ENVIRONMENTS) $(LLAMA_CPP)
 
 model-types: .venv-references/installed
 	.venv-references/bin/python tests/support/transformers_table.py
+	.venv-references/bin/python tests/support/diffusers_table.py
 
 families-table: .venv/installed
 	$(DEV)/python tests/support/families_table.py
