@@ -33,7 +33,7 @@ class VllmFacts(NamedTuple):
     renames: Mapping[str, str] = {}
     # Whether it numbers the mixers on from the last layer.
     numbers_mixers_apart: bool = False
-    # The ends of the names of further layers that both loaders take quantised, each with the layers that it is fused with.
+    # The endings of further layers that both loaders take quantised, each with the layers that it is fused with.
     further_layers: Mapping[str, tuple[str, ...]] = {}
     # The layers whose rows it reorders on loading, and the ends of the names of those tensors that it then gets wrong.
     reordered: tuple[str, ...] = ()

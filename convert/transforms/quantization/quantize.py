@@ -50,7 +50,7 @@ def _ensure_runtime_has(scheme: "Scheme", context: PlanContext) -> None:
     if name in runtime.schemes():
         return
     owners = [each for each in runtimes() if name in each.schemes()]
-    names, format = " and ".join(each.name for each in owners), owners[0].formats[0]
+    names, format = " and ".join(", ".join(each.name for each in owners).rsplit(", ", 1)), owners[0].formats[0]
     way = f"Pass --runtime {' or '.join(each.name for each in owners)}"
     if context.output and context.output.writer.format not in owners[0].formats:
         way += f", with --to {format}" + (f" or a destination that ends with .{format}" * owners[0].embeds_side_files)
