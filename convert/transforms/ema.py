@@ -16,6 +16,7 @@ from weightcast.formats.common.wording import byte_size, counted, listed, quoted
 from weightcast.formats.core.tensor import Tensor, listed_as, origin_of
 from weightcast.models.model import Model
 from weightcast.transforms.base import PlanContext
+from weightcast.transforms.ties import tie_key
 
 _DEPTH = 4
 # mmcv has no key for its averages, and begins each name with `ema_`.
@@ -40,8 +41,8 @@ def averages_in(tensors: Mapping[str, Tensor]) -> list[Average]:
     groups: dict[str, list[str]] = {}
     raw = {}
     for name, tensor in tensors.items():
-        if (key := _KEY.match(name)) and _RAW_INSIDE not in name:
-            groups.setdefault(key[0], []).append(name)
+        if (match := _KEY.match(name)) and _RAW_INSIDE not in name:
+            groups.setdefault(match[0], []).append(name)
         else:
             raw[name] = tensor
     if not groups:
@@ -108,11 +109,13 @@ def with_averages(model: Model, context: PlanContext) -> Model:
                 "Without --ema, take one part with --key, or with --include and --rename.",
             )
         twins |= own
+    # Training averages a tied parameter under only one of its names.
+    by_view = {tie_key(model.tensors[name]): average for name, average in twins.items()}
     dropped = {name for each in averages for name in each.names}
+    raw = {name: tensor for name, tensor in model.tensors.items() if name not in dropped}
+    twins = {name: by_view[view] for name, each in raw.items() if (view := tie_key(each)) in by_view} | twins
     tensors = {
-        name: listed_as(model.tensors[twins[name]], name) if name in twins else tensor
-        for name, tensor in model.tensors.items()
-        if name not in dropped
+        name: listed_as(model.tensors[twins[name]], name) if name in twins else tensor for name, tensor in raw.items()
     }
     keys = [each.key for each in averages]
     text = f"Took the EMA weights under {listed(keys)} in place of {counted(len(twins), 'raw tensor')}."
@@ -125,6 +128,14 @@ def _with_origin(tensor: Tensor, model: Model) -> Tensor:
     if not model.folder:
         return tensor
     return replace(tensor, origins=(listed_as(origin_of(tensor), model.folder + tensor.name),))
+
+
+def point_out_left_out(model: Model, taken: str, context: PlanContext) -> None:
+    """`model` is the whole source, of which the part under the key `taken` was selected."""
+    for key, names, twins, doubt in averages_in(model.tensors):
+        if not doubt and not key.startswith(f"{taken}.") and all(name.startswith(f"{taken}.") for name in twins):
+            text = f"The EMA weights under {quoted(key)} are left out. --ema takes them in place of the raw ones."
+            context.note("ema-found", text, key=key, tensors=names)
 
 
 def point_out_averages(model: Model, context: PlanContext) -> None:

@@ -51,6 +51,10 @@ class Select(Scope):
         if key is not None:
             outside = [tensor.name for tensor in index.tensors if _below(key, tensor.name) is None]
             models = _parts_under(key, models, outside, context)
+            if not self.ema and re.search(_EMA_HINT, "\n".join(outside).lower()):
+                from weightcast.transforms.ema import point_out_left_out
+
+                point_out_left_out(whole[0], key, context)
         if self.include or self.exclude:
             names = [origin_of(tensor).name for model in models for tensor in model.tensors.values()]
             tied = (_below(key, model.folder + name) for model in whole for name in recorded_ties(model))

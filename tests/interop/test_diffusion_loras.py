@@ -85,9 +85,9 @@ def test_a_lora_that_diffusers_saved(family, bases, tmp_path):
         f"{component}_lora_layers": peft.get_peft_model_state_dict(model),
         f"{component}_lora_adapter_metadata": config.to_dict(),
     }
-    getattr(diffusers, PIPELINES[family]).save_lora_weights(tmp_path, **saved)
-    path = tmp_path / "pytorch_lora_weights.safetensors"
-    assert_merges_give(fused_by_diffusers(family, path), bases(family), path, tmp_path)
+    getattr(diffusers, PIPELINES[family]).save_lora_weights(tmp_path / "lora", **saved)
+    path = tmp_path / "lora/pytorch_lora_weights.safetensors"
+    assert_merges_give(fused_by_diffusers(family, path), bases(family), path.parent, tmp_path)
 
 
 def factors(weights, keeps, spelling):

@@ -26,6 +26,7 @@ from weightcast.transforms.adapters.folder import (
     with_carried,
     with_modules,
     without_adapter,
+    without_file,
 )
 from weightcast.transforms.adapters.keys import unwrapped
 from weightcast.transforms.adapters.mlx_lm import merge_trained
@@ -66,6 +67,8 @@ def with_adapters(
     for adapter in adapters:
         if not adapter.patches or has_peft_name(adapter.weights):
             models = without_adapter(models, adapter.folder, context)
+        else:
+            models = [without_file(model, adapter.weights.place, context) for model in models]
     models = [unwrapped(model, [adapter.contents for adapter in adapters], context) for model in models]
     configs, wants = {model.folder: _config_of(model, context) for model in models}, context.earlier(Select).wants
     # For each Model, the tensors that earlier adapters have changed.

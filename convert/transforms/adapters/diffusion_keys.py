@@ -24,6 +24,7 @@ SETTINGS_KEY = "lora_adapter_metadata"
 
 _PREFIX = re.compile(
     r"(?:(?:lora_unet_?|lora_transformer|lycoris)[._]|lora_te(?P<kohyas>\d?)[._]|text_encoder(?:_(?P<number>\d))?\."
+    r"|text_encoders\.(?:(?P<second>clip_g)|[^.]+)\.transformer\."
     r"|(?:unet|transformer(?:_2)?|(?:model\.)?diffusion_model)\.)?(?:base_model\.model\.)?"
 )
 # peft may add the adapter's name.
@@ -173,7 +174,7 @@ def _patches(module: str, parts: dict[str, Tensor], settings: Mapping[str, Setti
     prefix = start[0] if start else ""
     path = module.removeprefix(prefix)
     is_encoders = prefix.startswith(("lora_te", "text_encoder"))
-    encoder = int(start["kohyas"] or start["number"] or 1) if start and is_encoders else None
+    encoder = int(start["kohyas"] or start["number"] or 1 + bool(start["second"])) if start and is_encoders else None
     for old, new in _OLD_PATHS if ".processor." in path or ".self_attn.to_" in path else ():
         path = re.sub(old, new, path)
     differences = {part: parts.pop(part) for part in _DIFFERENCES if part in parts}

@@ -45,6 +45,7 @@ from weightcast.transforms.side_files import SideFiles
 
 VERL_ADAPTER_FOLDER = "lora_adapter"
 
+_DIFFUSERS_FILES = ("pytorch_lora_weights.safetensors", "pytorch_lora_weights.bin")
 # The folders that verl and the Trainer's FSDP put the weights in. The rest of the run lies in the folder above.
 _INNER_FOLDER = rf"{VERL_ADAPTER_FOLDER}|pytorch_model_fsdp(_\d+)?"
 _EMBEDDER_SETTINGS = (MODULES_NAME, "config_sentence_transformers.json", "sentence_bert_config.json")
@@ -183,6 +184,14 @@ def without_adapter(models: Sequence[Model], folder: Place, context: PlanContext
     return results
 
 
+def without_file(model: Model, lora: Place, context: PlanContext) -> Model:
+    """A LoRA that came with the merged pipeline would invite a second use."""
+    merged = [path for path, each in model.files.items() if isinstance(each, Place) and lora.holds(each)]
+    for path in merged:
+        context.remarks.leave_out_file(path)
+    return replace(model, files={path: each for path, each in model.files.items() if path not in merged})
+
+
 def _find_settings(folder: Place, context: PlanContext) -> tuple[Place, Config]:
     """verl records the rank and alpha in a file of its own, and has long exported adapters with an alpha of 0."""
     above, name = folder.split()
@@ -215,6 +224,8 @@ def _weights_in(folder: Place) -> Place:
         if own := [entry for file, entry in entries.items() if file == prefix + entry.file]:
             best = min(own, key=lambda each: (bool(each.variant), file_names.preference(each.suffix)))
             return folder.child(prefix + best.file)
+    if of_diffusers := [file for file in _DIFFUSERS_FILES if file in files]:
+        return folder.child(of_diffusers[0])
     if of_mlx := mlx_weights_in(folder, files):
         return of_mlx
     has_settings = PEFT_SETTINGS in files or VERL_SETTINGS in files or re.fullmatch(_INNER_FOLDER, folder.split()[1])
@@ -222,6 +233,7 @@ def _weights_in(folder: Place) -> Place:
     has_weights = any(file_names.has_checkpoint_suffix(file) or ".distcp" in file for file in files)
     if has_settings and has_weights and not below:
         return folder
+    below = below or [file for file in files if file.endswith(".safetensors") and not file_names.is_weights(file)]
     raise UnsupportedError(
         "the folder has no adapter_model.safetensors or adapter_model.bin",
         f"Name one of the adapters inside it: {listed(below, 6)}." if below else "Name the folder that peft wrote.",

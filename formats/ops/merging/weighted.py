@@ -6,6 +6,7 @@ Weights may be negative, so unlike a plain mean it can be too large for F32.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import fsum
+from typing import Any
 
 from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.formats.dtypes.dtype import F32_BYTES, DType
@@ -13,6 +14,9 @@ from weightcast.formats.ops.blockwise import Blocks, Blockwise, Kernel
 from weightcast.formats.ops.cast import Losses, cast
 from weightcast.formats.ops.merging.checks import Spoiled
 from weightcast.formats.streaming.values import Values
+
+# The sums of so many values stay in the CPU's cache.
+_AT_ONCE = 1 << 14
 
 
 def weighted_mean(terms: Sequence[tuple[Values, DType]], weights: Sequence[float], converter: DTypeConverter) -> Values:
@@ -36,23 +40,32 @@ class _WeightedMean(Kernel):
     def apply(self, out: memoryview, blocks: Blocks) -> Losses | Spoiled | None:
         import numpy as np
 
-        first, *others = (np.frombuffer(each, np.float32) for each in blocks.inputs)
-        results = np.frombuffer(out, np.float32)
-        total, term = (np.frombuffer(blocks.work.borrow(2 * len(out)), np.float64) for _ in range(2))
+        terms, results = [np.frombuffer(each, np.float32) for each in blocks.inputs], np.frombuffer(out, np.float32)
+        overflowed = spoiled = 0
         with np.errstate(all="ignore"):
-            np.multiply(first, self.weights[0], out=total, dtype=np.float64)
-            for other, weight in zip(others, self.weights[1:], strict=True):
-                total += np.multiply(other, weight, out=term, dtype=np.float64)
-            total /= fsum(self.weights)
-            results[:] = total
+            for start in range(0, len(results), _AT_ONCE):
+                part = slice(start, start + _AT_ONCE)
+                counts = self._fill(results[part], *(term[part] for term in terms))
+                overflowed, spoiled = overflowed + counts[0], spoiled + counts[1]
+        if spoiled:
+            return Spoiled(spoiled)
+        return Losses(overflowed) if overflowed and not self.is_narrowed else None
+
+    def _fill(self, results: Any, first: Any, *others: Any) -> tuple[int, int]:
+        """Return how many values overflowed, and how many were spoiled."""
+        import numpy as np
+
+        total = first.astype(np.float64) * self.weights[0]
+        for other, weight in zip(others, self.weights[1:], strict=True):
+            total += other.astype(np.float64) * weight
+        total /= fsum(self.weights)
+        results[:] = total
         if np.isfinite(results).all():
-            return None
-        # A mask has the same infinities in every input, and their difference would be NaN.
+            return 0, 0
         results[np.isnan(total)] = np.nan
+        # A mask has the same infinities in every input, and their difference would be NaN.
         np.copyto(results, first, where=np.isinf(first) & np.all([other == first for other in others], axis=0))
         overflowed = np.isinf(results) & np.isfinite(total)
         if self.saturate:
             results[overflowed] = np.copysign(np.finfo(np.float32).max, results[overflowed])
-        if spoiled := int((np.isfinite(first) & ~np.isfinite(total)).sum()):
-            return Spoiled(spoiled)
-        return Losses(int(overflowed.sum())) if overflowed.any() and not self.is_narrowed else None
+        return int(overflowed.sum()), int((np.isfinite(first) & ~np.isfinite(total)).sum())

@@ -140,11 +140,14 @@ def test_diffusers_records_alpha_in_the_metadata(command):
 
 
 TEXT_KEYS = kohya(f"lora_te1_{TEXT_LAYER}_q_proj".replace(".", "_")) | kohya(f"text_encoder_2.{TEXT_LAYER}.k_proj")
+COMFYUI_KEYS = kohya(f"text_encoders.clip_l.transformer.{TEXT_LAYER}.q_proj")
+COMFYUI_KEYS |= kohya(f"text_encoders.clip_g.transformer.{TEXT_LAYER}.k_proj")
 
 
-def test_text_encoders_are_found_in_an_all_in_one_file(command):
+@pytest.mark.parametrize("keys", [TEXT_KEYS, COMFYUI_KEYS])
+def test_text_encoders_are_found_in_an_all_in_one_file(command, keys):
     first, second = f"{CLIP}{TEXT_LAYER}.q_proj.weight", f"{OPEN_CLIP}transformer.resblocks.0.attn.in_proj_weight"
-    succeed(*command(TEXT_KEYS, under(UNET, DENOISER) | {first: W, second: FUSED}))
+    succeed(*command(keys, under(UNET, DENOISER) | {first: W, second: FUSED}))
     assert_allclose(arrays_in(command.out)[first], W + UP @ DOWN / 2, atol=1e-6)
     assert_allclose(arrays_in(command.out)[second], FUSED + np.vstack([0 * W, UP @ DOWN / 2, 0 * W]), atol=1e-6)
 
@@ -190,6 +193,13 @@ def test_a_lone_text_encoder_takes_only_one_encoder_s_keys(command):
     assert_allclose(arrays_in(command.out)[f"{TEXT_LAYER}.q_proj.weight"], W + UP @ DOWN / 2, atol=1e-6)
 
 
+def test_t5_is_found_under_any_number(command):
+    name = "text_encoders.t5xxl.transformer.encoder.block.0.layer.0.SelfAttention.q.weight"
+    keys = kohya("lora_te3_encoder_block_0_layer_0_SelfAttention_q")
+    succeed(*command(keys, under(UNET, DENOISER) | {name: W}))
+    assert_allclose(arrays_in(command.out)[name], W + UP @ DOWN / 2, atol=1e-6)
+
+
 def test_a_pipeline_with_two_denoisers_needs_one_to_be_named(command, tmp_path):
     for name in ("transformer", "transformer_2"):
         save_model(tmp_path / "pipeline" / name, DENOISER)
@@ -198,6 +208,14 @@ def test_a_pipeline_with_two_denoisers_needs_one_to_be_named(command, tmp_path):
     assert "folder of its own component" in refusal("convert", tmp_path / "pipeline", tmp_path / "out", *adapter)
     succeed("convert", tmp_path / "pipeline/transformer_2", tmp_path / "out", *adapter)
     assert_allclose(arrays_in(tmp_path / "out")["a.to_q.weight"], W + UP @ DOWN / 2, atol=1e-6)
+
+
+def test_a_merged_lora_is_not_copied_with_its_pipeline(tmp_path):
+    source = save_model(tmp_path / "pipeline/unet", DENOISER).parent
+    (source / "model_index.json").write_text("{}")
+    save_safetensors(source / "pytorch_lora_weights.safetensors", kohya("lora_unet_a_to_q"))
+    succeed("convert", source, tmp_path / "out", "--adapter", source)
+    assert sorted(each.name for each in (tmp_path / "out").iterdir()) == ["model_index.json", "unet"]
 
 
 def test_a_base_in_plain_fp8_needs_a_wider_result(command):

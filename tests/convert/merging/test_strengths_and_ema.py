@@ -143,8 +143,16 @@ def test_ema_weights_may_lie_outside_the_key_that_is_taken(tmp_path):
         tmp_path / "in.pt",
         {key: {name: pt.tensor(each) for name, each in part.items()} for key, part in nested.items()},
     )
+    assert "ema-found" in [each.code for each in weightcast.inspect(tmp_path / "in.pt", key="state_dict").remarks]
     weightcast.convert(tmp_path / "in.pt", tmp_path / "out.safetensors", ema=True, key="state_dict")
     assert contents(tmp_path / "out.safetensors") == described(AVERAGES)
+
+
+def test_both_names_of_a_tie_get_the_average(tmp_path):
+    tensors = {name: pt.tensor(each) for name, each in (RAW | under("ema.", AVERAGES)).items()}
+    pt.save(tmp_path / "in.pt", {"state_dict": tensors | {"head.weight": tensors["net.out.weight"]}})
+    weightcast.convert(tmp_path / "in.pt", tmp_path / "out.safetensors", ema=True)
+    assert contents(tmp_path / "out.safetensors") == described(AVERAGES | {"head.weight": AVERAGES["net.out.weight"]})
 
 
 def test_an_average_takes_the_ema_weights_of_those_inputs_that_have_them(tmp_path):
