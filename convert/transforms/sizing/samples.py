@@ -14,6 +14,7 @@ from weightcast.formats.core.tensor import Tensor, readable_dtype
 from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.ops.cast import cast
+from weightcast.formats.ops.layout.reindex import reindex
 from weightcast.formats.ops.quantization.figures import Figures
 from weightcast.formats.ops.quantization.importance import UNKNOWN
 from weightcast.formats.streaming.values import Values
@@ -78,34 +79,35 @@ def _batches(tensors: Sequence[Tensor]) -> Iterator[list[_Request]]:
 
 
 def _request(tensor: Tensor) -> _Request:
-    matrices, (height, width) = prod(tensor.shape[:-2]), tensor.shape[-2:]
-    stack = tensor.reshape(matrices, height, width)
+    dtype, matrices, (height, width) = readable_dtype(tensor), prod(tensor.shape[:-2]), tensor.shape[-2:]
+
+    def run_of(first: int, count: int) -> Values:
+        # Indexing the tensor would check every expert of a stack each time.
+        values = reindex(tensor.values, dtype.itemsize, (count, width), (width, 1), first * width)
+        return cast(values, dtype, DType.F32, DTypeConverter("saturate"))
+
+    def cheapest_to_read(first: int, count: int) -> list[Values]:
+        """Rows that a layout has reordered are a strided view together, for which a remote tensor is fetched whole."""
+        whole = _bytes_fetched_whole(run := run_of(first, count))
+        is_cheaper_singly = whole and _bytes_fetched_whole(run_of(first, 1)) < whole
+        return [run_of(row, 1) for row in range(first, first + count)] if is_cheaper_singly else [run]
+
     wanted = min(max(matrices * height // _ONE_IN, _FEWEST_ROWS), _MOST_ROWS)
     length = min(wanted // _RUNS, height)
     slots = height // length
     rows: dict[int, list[Values]] = {}
     for slot in sorted({(2 * run + 1) * matrices * slots // (2 * _RUNS) for run in range(_RUNS)}):
         matrix, start = slot // slots, slot % slots * length
-        rows.setdefault(matrix, []).extend(map(_as_f32, _cheapest_to_read(stack[matrix, start : start + length])))
+        rows.setdefault(matrix, []).extend(cheapest_to_read(matrix * height + start, length))
     known = tensor.marks.importance or UNKNOWN
     importance = {matrix: Figures(known.columns, width).row(matrix).values for matrix in rows} if known.columns else {}
     return _Request(tensor, rows, importance, known.sensitivity)
-
-
-def _cheapest_to_read(run: Tensor) -> Sequence[Tensor]:
-    """Rows that a layout has reordered are a strided view together, for which a remote tensor is fetched whole."""
-    whole = _bytes_fetched_whole(run.values)
-    return list(run) if whole and _bytes_fetched_whole(run[0].values) < whole else [run]
 
 
 def _bytes_fetched_whole(values: Values) -> int:
     if isinstance(values, View):
         return values.storage.size if values.axes and not values.storage.source.reads_are_cheap else 0
     return sum(map(_bytes_fetched_whole, values.inputs))
-
-
-def _as_f32(rows: Tensor) -> Values:
-    return cast(rows.values, readable_dtype(rows), DType.F32, DTypeConverter("saturate"))
 
 
 def _read(nodes: Sequence[Values], pipeline: Pipeline) -> dict[Values, Floats]:
