@@ -1,12 +1,14 @@
 """The search for scales and its mixes, beside ggml and llama-quantize."""
 
 import os
+import shutil
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 
+import weightcast
 from support import GOLDEN, ggml
 from support.gguf_blocks import distributions, hard_weights
 from support.imatrix_files import figures_for, legacy_bytes
@@ -101,12 +103,22 @@ print(total.hexdigest())
 """
 
 
-def test_a_plain_cpu_with_no_folder_for_the_cache_gives_the_same_bytes():
-    def digest(**settings):
-        command = [sys.executable, "-c", PROGRAM]
-        return subprocess.run(command, env=os.environ | settings, stdout=subprocess.PIPE, check=True).stdout
+def digest(**settings):
+    command = [sys.executable, "-c", PROGRAM]
+    return subprocess.run(command, env=os.environ | settings, stdout=subprocess.PIPE, check=True).stdout
 
+
+def test_a_plain_cpu_with_no_folder_for_the_cache_gives_the_same_bytes():
     # No folder can be made within a file, and numba is told to look nowhere else.
     no_cache = {"NUMBA_CACHE_DIR": str(GOLDEN / "README.md/cache")}
     no_cache["NUMBA_CACHE_LOCATOR_CLASSES"] = "UserProvidedCacheLocator"
     assert digest(NUMBA_CPU_NAME="generic", **no_cache) == digest()
+
+
+def test_an_upgrade_that_leaves_the_kernels_file_alone_runs_no_stale_kernel(tmp_path):
+    package = shutil.copytree(weightcast.__path__[0], tmp_path / "weightcast")
+    before = digest(PYTHONPATH=str(tmp_path))
+    lanes = package / "formats/ops/quantization/search/lanes.py"
+    assert list(lanes.parent.glob("__pycache__/*.nbi"))
+    lanes.write_text(lanes.read_text().replace('"rint"', '"floor"'))
+    assert digest(PYTHONPATH=str(tmp_path)) != before

@@ -1,5 +1,7 @@
 """Runs the search on arrays. This module imports numba, and the first search loads or compiles the kernels."""
 
+import hashlib
+import inspect
 import pickle
 import threading
 from collections.abc import Callable
@@ -11,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from weightcast.formats.ops.quantization.findings import Distortion
-from weightcast.formats.ops.quantization.search import kernels
+from weightcast.formats.ops.quantization.search import kernels, lanes, recipes
 from weightcast.formats.ops.quantization.search.lanes import COUNT
 from weightcast.formats.ops.quantization.search.recipes import E2M1, Form, Recipe, Tries
 
@@ -119,8 +121,11 @@ def _compiled_search() -> Callable[..., None]:
     signature = (*inputs, floats[::1], numba.uint8[::1], floats[::1], floats[::1])
     compiled: Callable[..., None]
     try:
+        # numba notices changes only to the function's own file, but it names its cache after the function.
+        sources = "".join(map(inspect.getsource, (kernels, lanes, recipes)))
+        kernels.search.__qualname__ = f"search_{hashlib.sha256(sources.encode()).hexdigest()[:16]}"
         compiled = numba.njit([signature], nogil=True, cache=True, **kernels.OPTIONS)(kernels.search)
     except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):
-        # No folder for the cache can be written, or the cache is damaged. It only saves a few seconds.
+        # No folder for the cache can be written, or the cache is damaged, or the sources are not installed.
         compiled = numba.njit([signature], nogil=True, **kernels.OPTIONS)(kernels.search)
     return compiled

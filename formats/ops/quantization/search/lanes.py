@@ -2,8 +2,6 @@
 
 LLVM splits it into whatever registers the CPU has. Each operation is one of IEEE's and none is fused, so the results
 are the same everywhere. A number on either side of an operator stands for all lanes.
-
-numba notices changes only to the file that it compiles, so after a change here, touch `kernels.py`.
 """
 
 import inspect
