@@ -37,7 +37,9 @@ def conversion_summary(report: "ConversionReport") -> Iterator[str]:
     files = f" as {len(report.files):,} files" if len(report.files) > 1 else ""
     time = "" if report.dry_run else f"; {report.seconds:.2f} s"
     yield from paragraph(f"{', '.join(facts)}; {sizes}{files}{time}", "  ")
-    if report.dry_run:
+    if report.dry_run and any(remark.code == "fitted" for remark in report.remarks):
+        yield "  Nothing was written, and only samples of the values were read, for --fit."
+    elif report.dry_run:
         yield "  Nothing was written, and no values were read."
     elif not (report.sums_not_checked and report.unchecked_bytes):
         yield from paragraph(_checksums(report.checked_bytes, report.unchecked_bytes), "  ")

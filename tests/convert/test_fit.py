@@ -85,6 +85,12 @@ def test_the_least_size_works_when_it_is_typed_back(source, out, name, options, 
     assert size_of(out) <= (float(least[:-3]) * WEIGHTS / 8 if "bpw" in size else int(least))
 
 
+def test_a_dry_run_says_that_it_read_samples(source, out):
+    printed = succeed("convert", source, out / "m.gguf", "--fit", "6bpw", "--dry-run")
+    assert "only samples of the values were read" in printed
+    assert "no values were read" in succeed("convert", source, out / "m.gguf", "--quantize", "q8_0", "--dry-run")
+
+
 def test_a_vision_part_counts_in_bytes_but_not_in_bits(tmp_path, out):
     source = save_vision_model(tmp_path / "source")
     weightcast.convert(source, out / "m.gguf", quantize="q8_0")
