@@ -91,6 +91,10 @@ def text(purpose: str) -> str:
     return mixed(manual, code, prose, files("LICENSE.txt"))
 
 
+def source_of(name: str) -> str:
+    return snapshot_download(MODELS[name], allow_patterns=["*.json", "*.txt", "*.jinja", "model.safetensors"])
+
+
 @dataclass(frozen=True)
 class Subject:
     """One model, with the files that are kept for it."""
@@ -121,7 +125,7 @@ class Subject:
 
     @cached_property
     def source(self) -> str:
-        return snapshot_download(MODELS[self.name], allow_patterns=["*.json", "*.txt", "*.jinja", "model.safetensors"])
+        return source_of(self.name)
 
     @cached_property
     def dense(self) -> Path:
@@ -179,6 +183,18 @@ class Subject:
         return point
 
 
+def add_subject_options(parser: argparse.ArgumentParser, windows: int) -> None:
+    parser.add_argument("--folder", type=Path, default=ROOT / "build/bench/divergence", help="where files are kept")
+    parser.add_argument("--programs", type=Path, default=ROOT / ".venv-llama-cpp/bin", help="llama.cpp's programs")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--windows", type=int, default=windows, help="fewer are quicker, and less exact")
+
+
+def subjects_of(given: argparse.Namespace) -> dict[str, Subject]:
+    given.folder.mkdir(parents=True, exist_ok=True)
+    return {name: Subject(name, given.folder, given.programs, given.threads, given.windows) for name in MODELS}
+
+
 Points = dict[tuple[str, Way, str], Point]
 
 
@@ -226,13 +242,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", choices=MODELS)
     parser.add_argument("files", nargs="*", type=Path, help="without any, measure llama-quantize's Q4_K_M")
-    parser.add_argument("--folder", type=Path, default=ROOT / "build/bench/divergence", help="where files are kept")
-    parser.add_argument("--programs", type=Path, default=ROOT / ".venv-llama-cpp/bin", help="llama.cpp's programs")
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--windows", type=int, default=WINDOWS, help="fewer are quicker, and less exact")
+    add_subject_options(parser, WINDOWS)
     given = parser.parse_args()
-    given.folder.mkdir(parents=True, exist_ok=True)
-    subjects = {name: Subject(name, given.folder, given.programs, given.threads, given.windows) for name in MODELS}
+    subjects = subjects_of(given)
     if given.files:
         for path in given.files:
             size, divergence = subjects[given.model].measure(path)

@@ -1,7 +1,6 @@
 """Prints how far MLX's schemes take a small model from the dense one, beside mlx-lm's own: the table in docs/mlx.md.
 
-Run it with the python of .venv-runtimes, and name schemes to measure only those. MLX restores the weights, and
-transformers runs them, since that is much faster on a CPU. The text is that of perplexity.py.
+Run it with the python of .venv-runtimes, and name schemes to measure only those. It measures as tuning.py does.
 """
 
 # ruff: noqa: E402
@@ -9,45 +8,26 @@ transformers runs them, since that is much faster on a CPU. The text is that of 
 import sys
 import tempfile
 from pathlib import Path
-from pydoc_data.topics import topics
 
 # The torchvision that vLLM brings needs CUDA.
 sys.modules.update(torchvision=None)
 
-import mlx.core as mx
 import mlx_lm
 import numpy as np
 import torch
-from huggingface_hub import snapshot_download
-from mlx.utils import tree_flatten
-from mlx_lm.utils import dequantize_model, load_model
-from perplexity import MODEL, WINDOW_TOKENS, WINDOWS
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from divergence import source_of
+from tuning import WINDOWS, Dense, restored_by_mlx
 
 import weightcast
 
 
-def weights_in(folder: Path) -> dict[str, torch.Tensor]:
-    model, _ = load_model(folder)
-    model.set_dtype(mx.float32)
-    restored = tree_flatten(dequantize_model(model).parameters())
-    return {name: torch.from_numpy(np.array(each.astype(mx.float32))) for name, each in restored}
-
-
-@torch.no_grad()
 def main(schemes: list[str]) -> None:
-    source = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    tokens = AutoTokenizer.from_pretrained(source)("\n".join(topics[name] for name in sorted(topics))).input_ids
-    windows = torch.tensor(tokens[: WINDOWS * WINDOW_TOKENS]).reshape(WINDOWS, 1, -1)
-    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-    dense = {name: each.clone() for name, each in model.named_parameters() if each.ndim == 2}
-    wanted = [model(window).logits[0].log_softmax(-1) for window in windows]
+    dense = Dense(source := source_of("smollm2"), WINDOWS)
 
     def measure(folder: Path) -> tuple[float, np.ndarray]:
-        model.load_state_dict(weights := weights_in(folder), strict=False)
-        found = (model(window).logits[0].log_softmax(-1) for window in windows)
-        divergences = [(own.exp() * (own - other)).sum(-1).mean() for own, other in zip(wanted, found, strict=True)]
-        return np.mean(divergences), np.array([torch.dist(weights[name], each) for name, each in dense.items()])
+        weights = restored_by_mlx(folder)
+        errors = [torch.dist(weights[name], each) for name, each in dense.weights.items() if each.ndim == 2]
+        return dense.divergence(weights), np.array(errors)
 
     print(
         "| Scheme | KL divergence | That of `mlx_lm.convert` | Each tensor's error, over mlx-lm's |\n|---|--:|--:|--:|"
@@ -65,4 +45,4 @@ def main(schemes: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["3bit", "4bit", "5bit", "6bit", "8bit", "mxfp4"])
+    main(sys.argv[1:] or ["3bit", "4bit", "8bit", "mxfp4"])
