@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from weightcast.common.globs import shell_pattern
 from weightcast.families.diffusion import configs
-from weightcast.families.diffusion.components import Component
+from weightcast.families.diffusion.components import Component, prediction_mark
 from weightcast.families.diffusion.contents import USUAL_PREFIX, VAE_CLASSES, Contents
 from weightcast.families.diffusion.denoiser import CLASS_KEY, Denoiser, denoiser_in, why_unknown
 from weightcast.families.diffusion.layers import Layer, Naming
@@ -56,7 +56,9 @@ def in_original_layout(model: Model, context: PlanContext, *, alone: bool = Fals
         )
     if alone:
         model = _without_other_components(model, contents, context)
-    is_all_in_one = not all(map(denoiser.holds, model.tensors))
+    # If a lone denoiser got a prefix, ComfyUI would no longer see the marks beside it.
+    own = {Component.DENOISER} if denoiser.prefix else {Component.DENOISER, Component.SCHEDULE}
+    is_all_in_one = any(component not in own for component, _ in contents.components(model.tensors))
     prefix = USUAL_PREFIX if not alone and (is_all_in_one or denoiser.prefix == USUAL_PREFIX) else ""
     model = _laid_out(model, denoiser, Naming.ORIGINAL, prefix, context)
     flags = [prefix + name for name, field in denoiser.family.flags.items() if config.get(field)]
@@ -122,7 +124,7 @@ def _without_other_components(model: Model, contents: Contents, context: PlanCon
         )
     kinds = ", ".join(dict.fromkeys(component for component, _ in groups))
     text = f"Wrote only the denoiser, and left out {counted(len(others), 'tensor')}: {kinds}."
-    if marks := [name for name in others if name in ("v_pred", "ztsnr") or name.startswith("edm_")]:
+    if marks := list(filter(prediction_mark, others)):
         text += f" By {listed(marks)}, this model needs other settings in its scheduler than the usual ones."
     (context.warn if marks else context.note)("tensors-left-out", text, tensors=others)
     context.remarks.left_out += others

@@ -140,6 +140,11 @@ def may_hold_denoiser(names: Iterable[str]) -> bool:
     return any(name.endswith(_TIME_EMBEDDERS) for name in names)
 
 
+def is_latent_input(name: str, shape: tuple[int, ...]) -> bool:
+    """Whether it is a UNet's first convolution, to which an inpainting model has added channels."""
+    return len(shape) == 4 and is_weight_of(name, ("input_blocks.0.0", "conv_in"))
+
+
 def is_expert_stack(name: str, shape: tuple[int, ...]) -> bool:
     return len(shape) == 3 and bool(re.search("expert|moe", name)) and not is_in_a_tower(name)
 

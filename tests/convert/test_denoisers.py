@@ -11,6 +11,7 @@ from support import GOLDEN, families_table, normal
 from support.manual import PAGES
 from support.plain_files import save_safetensors
 from support.remedies import flags_in, follow, refusal, succeed, warning
+from support.tiny_wan import wan_weights
 
 PREFIX = "model.diffusion_model."
 WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -178,9 +179,40 @@ def test_of_two_denoisers_the_user_chooses_one(saved, tmp_path):
     assert weightcast.inspect(out).denoiser_layout == "diffusers"
 
 
-def test_a_mark_for_the_sampler_is_not_dropped_in_silence(saved, tmp_path):
-    source = saved(under(PREFIX, NARROW) | {"v_pred": np.zeros(0, np.float32)})
-    assert "'v_pred'" in warning("convert", source, tmp_path / "out.safetensors", "--runtime", "diffusers")
+@pytest.mark.parametrize("mark", ["v_pred", f"{PREFIX}v_pred"])
+def test_a_mark_for_the_sampler_is_not_dropped_in_silence(saved, tmp_path, mark):
+    source = saved(under(PREFIX, NARROW) | {mark: np.zeros(0, np.float32)})
+    assert f"'{mark}'" in warning("convert", source, tmp_path / "out.safetensors", "--runtime", "diffusers")
+
+
+def test_a_lone_denoiser_stays_beside_its_mark(saved, tmp_path):
+    arrays = NARROW | {"v_pred": np.zeros(0, np.float32)}
+    weightcast.convert(saved(arrays), out := tmp_path / "out.safetensors", runtime="comfyui")
+    np.testing.assert_equal(arrays_in(out), arrays)
+
+
+@pytest.mark.parametrize("shape", [(), (0,)])
+def test_a_label_among_the_tensors_does_not_hide_the_family(saved, tmp_path, shape):
+    source = saved(wan_weights() | {(label := "model_type.Wan2_1-FLF2V-14B-720P"): np.zeros(shape, np.float32)})
+    weightcast.convert(source, out := tmp_path / "out.gguf", quantize="q8_0")
+    assert weightcast.inspect(out).family == "wan"
+    assert all(each.shape for each in weightcast.inspect(out).tensors)
+    assert list(weightcast.convert(source, tmp_path / "out.safetensors", runtime="diffusers").left_out) == [label]
+
+
+def test_a_difference_is_added_to_an_inpainting_model(tmp_path):
+    name = f"{PREFIX}input_blocks.0.0.weight"
+    arrays = [normal(8, channels, 3, 3, seed=seed) for seed, channels in enumerate((9, 4, 4))]
+    inpainting, mine, base = (
+        save_safetensors(tmp_path / f"{number}.safetensors", {name: each}) for number, each in enumerate(arrays)
+    )
+    out, rest = tmp_path / "out.safetensors", ("--average", base, "--average-weights", "1,1,-1")
+    assert "name the inpainting model as the source" in refusal("convert", mine, out, "--average", inpainting, *rest)
+    assert "1,1,-1" in refusal("convert", inpainting, out, "--average", mine)
+    succeed("convert", inpainting, out, "--average", mine, *rest)
+    expected = arrays[0].astype("f8")
+    expected[:, :4] += arrays[1].astype("f8") - arrays[2]
+    assert np.array_equal(arrays_in(out)[name], expected.astype("f4"))
 
 
 def test_what_shapes_cannot_tell_comes_from_another_folder(saved, tmp_path):

@@ -22,6 +22,7 @@ import zstandard
 import weightcast
 from support import (
     GOLDEN,
+    fuzzing_denoisers,
     fuzzing_folders,
     fuzzing_gguf_keys,
     fuzzing_imatrix,
@@ -257,6 +258,7 @@ TARGETS = {
     "ztensor-1": (older_seeds, bytes),
     "ztensor-2": (generation_2_seeds, generation_2_file),
     **fuzzing_folders.TARGETS,
+    **fuzzing_denoisers.TARGETS,
     **fuzzing_gguf_keys.TARGETS,
     **fuzzing_side_files.TARGETS,
     **fuzzing_sums.TARGETS,

@@ -14,6 +14,8 @@ class Component(StrEnum):
     OTHER = "other tensors"
 
 
+# The tensors by which a checkpoint tells a sampler what its denoiser predicts.
+_MARKS = r"v_pred|ztsnr|edm_[\w.]+"
 # What each pattern matches is the start that the names of one such component share.
 _STARTS = {
     Component.VAE: r"(first_stage_model|vae)\.",
@@ -22,7 +24,7 @@ _STARTS = {
     ),
     Component.EMA: r"model_ema\.",
     Component.SCHEDULE: (
-        r"(?=(betas|(\w+_)?alphas_cumprod(_prev)?|posterior_\w+|logvar|lvlb_weights|v_pred|ztsnr|edm_[\w.]+"
+        rf"(?=(betas|(\w+_)?alphas_cumprod(_prev)?|posterior_\w+|logvar|lvlb_weights|{_MARKS}"
         r"|(denoiser|model_sampling)\.(log_)?sigmas)$)"
     ),
 }
@@ -32,6 +34,12 @@ _ANY_START = re.compile("|".join(f"(?P<{component.name}>{pattern})" for componen
 def component_by_name(name: str) -> Component:
     """A name alone never tells a denoiser, which is among the other tensors here."""
     return component_and_start(name)[0]
+
+
+def prediction_mark(name: str) -> str | None:
+    """The name without any prefix, if it is such a mark."""
+    found = re.search(rf"(?:^|\.)({_MARKS})$", name)
+    return found[1] if found else None
 
 
 def component_and_start(name: str) -> tuple[Component, str]:

@@ -95,6 +95,10 @@ WAN = DiffusionFamily(
         "eps": 1e-6,
     },
     advisory={"qk_norm": "rms_norm_across_heads", "rope_max_seq_len": 1024},
-    # diffusers once had a norm for the picture's queries, which it never applied, and its files still have that.
-    unused=(r"blocks\.\d+\.attn2\.norm_added_q\.weight",),
+    unused=(
+        # diffusers once had a norm for the picture's queries, which it never applied, and its files still have that.
+        r"blocks\.\d+\.attn2\.norm_added_q\.weight",
+        # Repackaged files may have a tensor whose name is a label, such as `model_type.Wan2_1-FLF2V-14B-720P`.
+        r"model_type\..+",
+    ),
 )

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from weightcast.common.globs import Globs
+from weightcast.families.diffusion.components import prediction_mark
 from weightcast.families.diffusion.contents import Contents
 from weightcast.families.diffusion.denoiser import Denoiser, why_unknown
 from weightcast.families.diffusion.layers import Layer, Module
@@ -28,8 +29,6 @@ from weightcast.transforms.denoiser_layout import in_diffusers_layout, in_origin
 Kind = DType | BlockType
 
 _SPENT_KEYS = (ARCHITECTURE_KEY, FILE_TYPE_KEY, "general.quantization_version")
-# These tell ComfyUI what a denoiser predicts. It finds them only under the denoiser's prefix.
-_PREDICTION_MARK = re.compile(r"(^|\.)(v_pred|ztsnr|edm_[\w.]+)$")
 # The modulation of the blocks is up to a third of a model. Left dense, it would nearly double a file of four bits.
 _BLOCK_MODULATION = re.compile(r"(\w*blocks|layers)\.[0-9]+\..*(_mod|modulation)\.\w+")
 _VALUES = re.compile(r".*\.(to_v|v)")
@@ -60,7 +59,8 @@ def laid_out(model: Model, context: PlanContext) -> Model | None:
         return None
     if model.has_pinned:
         raise UnsupportedError("it is quantised with scales that no loader of GGUF applies", "Add --dequantize.")
-    marks = {name: mark[2] for name in model.tensors if (mark := _PREDICTION_MARK.search(name))}
+    # ComfyUI-GGUF finds these only under the denoiser's prefix.
+    marks = {name: mark for name in model.tensors if (mark := prediction_mark(name))}
     rest = replace(model, tensors={name: each for name, each in model.tensors.items() if name not in marks})
     rest = replace(in_original_layout(rest, context, alone=True), unselected={}, files={}, config=None)
     denoiser = _known(rest)
@@ -75,11 +75,11 @@ def laid_out(model: Model, context: PlanContext) -> Model | None:
     # diffusers finds a weight only under its first name, which ComfyUI has since changed for some norms.
     first_names = {f"{layer.original}.weight": f"{layer.original}.{layer.weight_name}" for layer in denoiser.layers}
     tensors = [renamed(tensor, prefix + first_names.get(name, name)) for name, tensor in rest.tensors.items()]
-    # ComfyUI-GGUF fails on a tensor without axes.
-    tensors += [renamed(model.tensors[name].reshape(-1), prefix + mark) for name, mark in marks.items()]
+    tensors += [renamed(model.tensors[name], prefix + mark) for name, mark in marks.items()]
     return replace(
         rest,
-        tensors={tensor.name: tensor for tensor in tensors},
+        # ComfyUI-GGUF fails on a tensor without axes.
+        tensors={each.name: each if each.ndim else renamed(each.reshape(1), each.name) for each in tensors},
         metadata={**rest.metadata, ARCHITECTURE_KEY: architecture},
         layout=RuntimeLayout(COMFYUI, architecture),
     )

@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from math import fsum
+from math import fsum, isclose
 
 from weightcast.common.globs import shell_pattern
 from weightcast.families.model_types import facts_of, is_tied_by_config
 from weightcast.formats.common.errors import UnsupportedError, located
 from weightcast.formats.common.remarks import Remark, warning
 from weightcast.formats.common.wording import counted, listed, quoted
-from weightcast.formats.core.roles import TIE_KEY, is_in_a_layer, tie_flag
+from weightcast.formats.core.algebra import concatenate
+from weightcast.formats.core.roles import TIE_KEY, is_in_a_layer, is_latent_input, may_hold_denoiser, tie_flag
 from weightcast.formats.core.tensor import Tensor, computed, origin_of, readable_dtype
 from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.formats.dtypes.dtype import CASTABLE, DType
@@ -51,6 +52,10 @@ from weightcast.transforms.ties import tie_key, ties_in
 _TOPIC = "average"
 _NO_MEAN = "they can't be averaged"
 _ONLY_WEIGHTS = "To average them all the same, name the file of its weights or their index, and not its folder."
+_INPAINTING = (
+    "To make an inpainting model of another, name the inpainting model as the source, then the other and its base with "
+    "--average, and pass --average-weights 1,1,-1."
+)
 _FACTOR_NAMES = ("lora_A", "lora_B", "lora_down", "lora_up")
 _BY_CONFIG = "tie by the config in an average"
 _BY_FILE = "tie in an average"
@@ -73,7 +78,8 @@ def averaged(
     )
     for model in models:
         ensure_numbers(model.tensors.values(), _NO_MEAN)
-    inputs = [_open_other(path, models, context) for path in paths]
+    adds_difference = is_weighted and isclose(weights[0], fsum(weights))
+    inputs = [_open_other(path, models, context, adds_difference) for path in paths]
     results = [_mean_model(model, others, combine, context) for model, *others in zip(models, *inputs, strict=True)]
     shares = f", weighted {', '.join(f'{each / fsum(weights):g}' for each in weights)}" if is_weighted else ""
     context.note("averaged", f"Took the mean of {len(paths) + 1:,} checkpoints{shares}.", count=len(paths) + 1)
@@ -102,7 +108,7 @@ def warnings_of_differences(outcome: Outcome) -> Iterator[Remark]:
         yield _means_differ(names)
 
 
-def _open_other(path: str, models: Sequence[Model], context: PlanContext) -> Sequence[Model]:
+def _open_other(path: str, models: Sequence[Model], context: PlanContext, adds_difference: bool) -> Sequence[Model]:
     """Another checkpoint's Model for each of the source's."""
     source = context.open(path, _variant_of(path, context.source.variant))
     with located(path=source.place.path):
@@ -113,6 +119,8 @@ def _open_other(path: str, models: Sequence[Model], context: PlanContext) -> Seq
                 f"its components are {listed(theirs, 8)}, but the source's are {listed(ours, 8)}",
                 "Average one component's folder at a time.",
             )
+        if adds_difference:
+            others = [_with_input_channels_of(*pair) for pair in zip(models, others, strict=True)]
         for model, other in zip(models, others, strict=True):
             ensure_numbers(other.tensors.values(), _NO_MEAN)
             further = [other.folder + name for name in other.unselected if name not in model.unselected]
@@ -121,6 +129,22 @@ def _open_other(path: str, models: Sequence[Model], context: PlanContext) -> Seq
                 _ensure_same_model(model, other, source, context)
             _counterparts(_with_implied_names(model, [other]), _with_implied_names(other, [model]))
     return others
+
+
+def _with_input_channels_of(model: Model, other: Model) -> Model:
+    """The channels that only an inpainting model has take no part in the difference, so they stay as they are."""
+    widened = {
+        name: concatenate([theirs, ours[:, theirs.shape[1] :]], axis=1)
+        for name, theirs in other.tensors.items()
+        if (ours := model.tensors.get(name)) is not None and _differ_in_input_channels(ours, theirs)
+        if theirs.shape[1] < ours.shape[1]
+    }
+    return replace(other, tensors={**other.tensors, **widened})
+
+
+def _differ_in_input_channels(ours: Tensor, theirs: Tensor) -> bool:
+    rests = {(each.shape[:1], each.shape[2:]) for each in (ours, theirs)}
+    return is_latent_input(ours.name, ours.shape) and len(rests) == 1 and ours.shape != theirs.shape
 
 
 def _ensure_same_model(model: Model, other: Model, source: Source, context: PlanContext) -> None:
@@ -239,14 +263,17 @@ def _counterparts(model: Model, other: Model) -> dict[str, Tensor]:
             remedy = ", or leave those tensors out with --exclude."
         else:
             remedy = ". If only a prefix differs, convert one with --strip-prefix first."
+            if may_hold_denoiser(model.tensors):
+                remedy += " If their layouts differ, convert one with --runtime comfyui or --runtime diffusers first."
         raise UnsupportedError(", and ".join(causes), f"Average checkpoints of one model{remedy}")
     counterparts = {name: tensor for name, tensor in found.items() if tensor is not None}
     for name, theirs in counterparts.items():
         ours = model.tensors[name]
         if ours.shape != theirs.shape or (ours.dtype in CASTABLE) != (theirs.dtype in CASTABLE):
+            remedy = f"Average checkpoints of one model, or add --exclude {shell_pattern(origin_of(ours).name)}."
             raise UnsupportedError(
                 f"it is {theirs.dtype} {list(theirs.shape)} here, but {ours.dtype} {list(ours.shape)} in the source",
-                f"Average checkpoints of one model, or add --exclude {shell_pattern(origin_of(ours).name)}.",
+                _INPAINTING if _differ_in_input_channels(ours, theirs) else remedy,
                 tensor=origin_of(ours).name,
             )
     return counterparts

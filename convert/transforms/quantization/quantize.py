@@ -70,7 +70,7 @@ def _ensure_suits_denoiser(scheme: "Scheme", models: Sequence[Model]) -> None:
         if not any(Contents.of(model).denoiser for model in models):
             raise unknown_denoiser(models[0])
         raise UnsupportedError(
-            f"{scheme.name} is for language models, and this is a diffusion model",
+            "this is a diffusion model, and a scheme for transformers or vLLM would give a file that nothing loads",
             "For ComfyUI's scaled FP8, pass --quantize fp8 --runtime comfyui, and end the destination with "
             ".safetensors. For a file that diffusers loads too, end it with .gguf, and choose q8_0 or a smaller mix.",
         )
