@@ -187,6 +187,14 @@ def test_diff_leaves_out_layers_whose_scales_it_cannot_know(model, tmp_path, ima
     assert {each.name for each in report.tensors} == {"token_embd.weight", "output_norm.weight", "output.weight"}
 
 
+def test_diff_does_not_take_a_second_tuning_for_errors(model, tmp_path):
+    convert_unquantized(model, tmp_path / "once", tune=True)
+    weightcast.convert(tmp_path / "once", tmp_path / "twice.gguf", quantize="q8_0", tune=True)
+    for original in (model, tmp_path / "once"):
+        report = weightcast.diff(original, tmp_path / "twice.gguf")
+        assert {each.name for each in report.tensors} == {"token_embd.weight", "output_norm.weight", "output.weight"}
+
+
 def test_a_program_can_tune_its_own_tensors(model, tmp_path, imatrix):
     options = {"quantize": "q4_0", "imatrix": imatrix, "tune": True}
     with weightcast.create(tmp_path / "out.gguf", files_from=model, **options) as writer:

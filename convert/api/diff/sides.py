@@ -171,11 +171,11 @@ def prepare(left: Side, right: Side, conversion: Conversion) -> None:
 def _must_fold_again(left: Side, right: Side, conversion: Conversion) -> bool:
     """Where only B was tuned and the options don't say so, its layers are compared with A's folded, or not at all."""
     in_a, in_b = ({each.metadata.get(FOLDED_KEY) for each in side.models} - {None} for side in (left, right))
-    if bool(in_a) == bool(in_b) or conversion.tunes:
+    if in_a == in_b or conversion.tunes:
         return False
     if in_b and conversion.is_proof:
         right.context.warn("tuned", "It was tuned, so these options did not make it. Add --tune, and any --imatrix.")
-    elif in_b == {BY_WEIGHTS} and left.source.is_model_folder and not left.runtime.embeds_side_files:
+    elif not in_a and in_b == {BY_WEIGHTS} and left.source.is_model_folder and not left.runtime.embeds_side_files:
         right.context.note("tuned", "It was tuned, so A's columns were scaled in the same way to compare them.")
         return True
     else:

@@ -58,7 +58,8 @@ class Tune(Quantizing):
 
 
 def _recorded(model: Model, has_changed: bool, is_by_weights: bool) -> Model:
-    record = {FOLDED_KEY: BY_WEIGHTS if is_by_weights else BY_OPTIONS}
+    # A model that is folded a second time has other scales than its original gives.
+    record = {FOLDED_KEY: BY_WEIGHTS if is_by_weights and FOLDED_KEY not in model.metadata else BY_OPTIONS}
     return replace(model, metadata={**model.metadata, **record}) if has_changed else model
 
 
