@@ -94,6 +94,8 @@ _ALWAYS_TIED = {
     r"(^|\.)(encoder|decoder)\.embed_tokens\.weight$": r"(^|\.)shared\.weight$",
     r"(predictions|lm_head)\.decoder\.bias$": r"(predictions|lm_head)\.bias$",
 }
+# Older files of ComfyUI's scaled FP8 have this one tensor in place of a mark on each layer.
+SCALED_FP8_MARK = "scaled_fp8"
 # The layer that embeds the timestep, in the denoisers of known families and of many others.
 _TIME_EMBEDDERS = (
     *("time_embed.0.weight", "time_embedding.0.weight", "time_in.in_layer.weight", "t_embedder.mlp.0.weight"),

@@ -16,13 +16,12 @@ from weightcast.families.diffusion.unet import SD1, SDXL
 from weightcast.families.diffusion.wan import WAN
 from weightcast.families.diffusion.z_image import Z_IMAGE
 from weightcast.formats.common.wording import listed, quoted
+from weightcast.formats.core.roles import SCALED_FP8_MARK
 from weightcast.formats.core.tensor import Tensor
 from weightcast.models.config import Config
 
 FAMILIES = (SD1, SDXL, SD3, FLUX, WAN, QWEN_IMAGE, Z_IMAGE)
 CLASS_KEY = "_class_name"
-# The empty tensor that marks the oldest spelling of ComfyUI's scaled FP8.
-_FP8_MARK = "scaled_fp8"
 # Each candidate costs a pass over all names, and a damaged file may have any number of them.
 _MOST_COPIES = 8
 
@@ -58,7 +57,8 @@ class Denoiser:
     @cached_property
     def strangers(self) -> list[str]:
         """The tensors that the family does not have."""
-        names = (self.prefix + name for name in self.stored.tensors if name not in (_FP8_MARK, *self.family.flags))
+        marks = (SCALED_FP8_MARK, *self.family.flags)
+        names = (self.prefix + name for name in self.stored.tensors if name not in marks)
         return [name for name in names if not (self.layer_of(name) or self.is_unused(name))]
 
     @cached_property

@@ -71,12 +71,13 @@ def with_adapters(
             models = [without_file(model, adapter.weights.place, context) for model in models]
     models = [unwrapped(model, [adapter.contents for adapter in adapters], context) for model in models]
     configs, wants = {model.folder: _config_of(model, context) for model in models}, context.earlier(Select).wants
+    base = None if context.source.is_folder else context.source.place.path
     # For each Model, the tensors that earlier adapters have changed.
     changed: dict[str, set[str]] = {folder: set() for folder in configs}
     for number, (adapter, scale) in enumerate(zip(adapters, scales, strict=True)):
         with located(path=adapter.weights.place.path):
             own = (model for model in models if model.folder in configs)
-            candidates = [Weights(each, configs[each.folder], wants, converter, number, scale) for each in own]
+            candidates = [Weights(each, configs[each.folder], wants, converter, number, scale, base) for each in own]
             if patches := adapter.patches or _for_other_layout(adapter, candidates, context):
                 patched = _patched(candidates, patches, adapter, context)
                 models = [patched.get(model.folder, model) for model in models]

@@ -164,7 +164,7 @@ def _updated(name: str, update: Update, weights: Weights, old: Tensor) -> Tensor
 
 
 def _ensure_dense(tensors: Sequence[Tensor], weights: Weights) -> None:
-    with located(path=weights.model.place.path):
+    with located(path=weights.path):
         ensure_numbers(tensors, NO_MERGE)
 
 

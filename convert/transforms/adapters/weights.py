@@ -116,9 +116,12 @@ class Weights:
         converter: DTypeConverter,
         number: int,
         strength: float = 1.0,
+        file: str | None = None,
     ) -> None:
         """`number` is the adapter's place among those that the user gave, and `strength` is its --adapter-scale."""
         self.model = model
+        # Errors name the base by this. A lone `file` is not named by the folder that it lies in.
+        self.path = file or model.place.path
         # A lone file has no config of its own, and then this is the one beside it.
         self.config = config
         self.model_type = str(config.get("model_type", ""))
@@ -148,7 +151,7 @@ class Weights:
         self.changed.add(name)
         if not self.is_wanted(name):
             return None
-        with located(path=self.model.place.path):
+        with located(path=self.path):
             ensure_numbers([self.tensors[name]], NO_MERGE)
         return self.tensors[name]
 
@@ -188,7 +191,7 @@ class Weights:
         module = self.names.common_form(name).rpartition(".")[0]
         # A packed layer has no `weight`, only its codes and scales.
         pinned = (each for each in self.tensors.values() if each.marks.pinned)
-        with located(path=self.model.place.path):
+        with located(path=self.path):
             ensure_numbers((t for t in pinned if self.names.common_form(t.name).startswith(f"{module}.")), NO_MERGE)
         cause = f"the source has no single tensor that {quoted(name)} could mean"
         if source_layout(self.model) is not None:

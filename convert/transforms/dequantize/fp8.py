@@ -6,6 +6,7 @@ from math import prod
 from operator import mod
 
 from weightcast.formats.common.errors import DamagedError, UnsupportedError
+from weightcast.formats.core.roles import SCALED_FP8_MARK
 from weightcast.formats.core.tensor import Tensor, readable_dtype
 from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.formats.dtypes.dtype import CASTABLE, DType
@@ -15,7 +16,7 @@ from weightcast.formats.ops.quantization.block_scales import BlockScale
 from weightcast.formats.streaming.values import Values
 from weightcast.transforms.dequantize.parts import EXPONENTS, FLOATS, powers_of_two
 from weightcast.transforms.dequantize.survey import Survey
-from weightcast.transforms.quantization.comfyui import LAYERS_KEY, OLD_MARK
+from weightcast.transforms.quantization.comfyui import LAYERS_KEY
 from weightcast.transforms.quantization.schemes import FP8, scale_of
 from weightcast.transforms.quantization.settings import START_AGAIN, as_block
 
@@ -27,7 +28,7 @@ _GUESSED_BLOCKS = "No config.json gives the size of the FP8 blocks, so the usual
 
 def find_fp8(survey: Survey) -> None:
     weights = [name for name, tensor in survey.unclaimed.items() if tensor.dtype in FP8]
-    if any(name.endswith(OLD_MARK) for name in survey.tensors):
+    if any(name.endswith(SCALED_FP8_MARK) for name in survey.tensors):
         # In such a file, ComfyUI also scales a weight that was left in a wider type.
         layers = (f"{layer}.weight" for layer in survey.with_ending(".scale_weight"))
         weights += [name for name in layers if name in survey.unclaimed and survey.tensors[name].dtype in FLOATS]

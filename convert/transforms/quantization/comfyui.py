@@ -8,6 +8,7 @@ from typing import Any
 
 from weightcast.formats.common.errors import DamagedError, UnsupportedError
 from weightcast.formats.common.wording import counted, listed, quoted
+from weightcast.formats.core.roles import SCALED_FP8_MARK
 from weightcast.formats.core.tensor import origin_of
 from weightcast.formats.io.strides import dense_strides
 from weightcast.models.model import Model
@@ -20,8 +21,6 @@ LAYER_TENSOR = "comfy_quant"
 SHAPE_PREFIX = "comfy.gguf.orig_shape."
 
 _NEEDED_PARTS = ("weight_scale", "weight_scale_2", "scale_weight", LAYER_TENSOR)
-# Older files have this one tensor in place of a mark on each layer.
-OLD_MARK = "scaled_fp8"
 
 
 def listed_layers(metadata: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -51,10 +50,10 @@ def with_layers(metadata: Mapping[str, Any], layers: Mapping[str, Any]) -> dict[
 def ensure_layers_whole(model: Model) -> None:
     """ComfyUI loads a weight without its scale or its mark, and computes garbage."""
     names = {*model.tensors, *model.unselected}
-    in_header, is_old = listed_layers(model.metadata), any(name.endswith(OLD_MARK) for name in names)
+    in_header, is_old = listed_layers(model.metadata), any(name.endswith(SCALED_FP8_MARK) for name in names)
     for name, tensor in model.unselected.items():
         layer, _, part = name.rpartition(".")
-        if part == OLD_MARK:
+        if part == SCALED_FP8_MARK:
             is_needed = any(each.startswith(layer) and each.endswith(".scale_weight") for each in model.tensors)
         elif layer in in_header:
             is_needed = part in _NEEDED_PARTS and part != LAYER_TENSOR and f"{layer}.weight" in model.tensors

@@ -11,6 +11,7 @@ from weightcast.families.diffusion.contents import Contents
 from weightcast.families.diffusion.denoiser import why_unknown
 from weightcast.formats.common.errors import OptionError, UnsupportedError
 from weightcast.formats.common.wording import counted
+from weightcast.formats.core.roles import SCALED_FP8_MARK
 from weightcast.formats.core.tensor import Tensor, computed, origin_of, readable_dtype, renamed
 from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.formats.dtypes.dtype import WIDE_FLOATS, DType
@@ -19,7 +20,7 @@ from weightcast.formats.streaming.values import Constant
 from weightcast.models.model import Model
 from weightcast.transforms.base import PlanContext, is_kept
 from weightcast.transforms.cast import Cast, rounded
-from weightcast.transforms.quantization.comfyui import LAYERS_KEY, OLD_MARK
+from weightcast.transforms.quantization.comfyui import LAYERS_KEY
 from weightcast.transforms.quantization.scheme import Scheme, ensure_dense
 from weightcast.transforms.quantization.weight_types import as_it_would_load, with_kept_tensors_rounded
 
@@ -74,7 +75,7 @@ class ScaledFp8(Scheme):
             f"Quantised {counted(len(scales), 'linear layer')} of {contents.denoiser.family.title} to ComfyUI's "
             f"scaled FP8. They hold {share:.0%} of the parameters.",
         )
-        mark = contents.denoiser.prefix + OLD_MARK
+        mark = contents.denoiser.prefix + SCALED_FP8_MARK
         tensors[mark] = Tensor(mark, DType.F8_E4M3, (_MARK_LENGTH,), (1,), Constant(bytes(_MARK_LENGTH), mark))
         # Where this key is left over, ComfyUI does not look for the mark.
         metadata = {key: value for key, value in model.metadata.items() if key != LAYERS_KEY}

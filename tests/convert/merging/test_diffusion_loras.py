@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import weightcast
-from support import contents, normal
+from support import GOLDEN, contents, normal
 from support.adapters import arrays_in, save_model
 from support.plain_files import save_safetensors
 from support.remedies import flags_in, follow, refusal, succeed
@@ -246,3 +246,10 @@ def test_a_faulty_layer_is_refused(command, changes, cause):
     _, source, out, _, adapter = command(kohya("lora_unet_a_to_q", **changes))
     with pytest.raises(weightcast.Error, match=cause):
         weightcast.convert(source, out, adapter=adapter)
+
+
+def test_a_quantised_base_is_named_by_its_file(tmp_path):
+    base = GOLDEN / "frozen/wan-fp8.safetensors"
+    lora = {"lora_unet_blocks_0_self_attn_q.diff": np.ones((32, 32), np.float32)}
+    adapter = save_safetensors(tmp_path / "lora.safetensors", lora)
+    assert f"{base}: tensor" in refusal("convert", base, tmp_path / "out.safetensors", "--adapter", adapter)
