@@ -70,11 +70,13 @@ class Dense:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("schemes", nargs="*", default=list(SCHEMES))
+    parser.add_argument("--calibrate", action="store_true", help="make the importance matrix with weightcast")
     add_subject_options(parser, WINDOWS)
     given = parser.parse_args()
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(given.threads)
     subject = subjects_of(given)["smollm2"]
+    matrix = subject.our_matrix if given.calibrate else subject.their_matrix
     dense = Dense(subject.source, given.windows)
 
     def measure(scheme: str, **options: object) -> float:
@@ -88,7 +90,7 @@ def main() -> None:
     print("| Scheme | Plain | `--tune` | `--imatrix --tune` | That over plain |\n|---|--:|--:|--:|--:|")
     for scheme in given.schemes:
         plain, tuned = measure(scheme), measure(scheme, tune=True)
-        weighed = measure(scheme, tune=True, imatrix=subject.their_matrix)
+        weighed = measure(scheme, tune=True, imatrix=matrix)
         print(f"| `{scheme}` | {plain:.3f} | {tuned:.3f} | {weighed:.3f} | {weighed / plain:.2f} |", flush=True)
 
 

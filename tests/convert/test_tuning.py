@@ -70,6 +70,16 @@ def test_each_expert_gets_its_own_sensitivities(model, tmp_path, figures, option
     np.testing.assert_allclose(marked[name], figures[EXPERTS][rows] + 1, rtol=1e-6)
 
 
+def test_a_folders_matrices_are_weighed_by_their_gradients_but_not_its_experts(model, tmp_path, figures):
+    sensitivities = {name: 1 / figures[name] for name in (QUERIES, EXPERTS)}
+    path = save_imatrix(tmp_path / "imatrix.gguf", figures, sensitivities)
+    folder, file = (marked_figures(model, suffix=suffix, imatrix=path) for suffix in ("", ".gguf"))
+    expert = folder["model.layers.1.block_sparse_moe.experts.2.w2.weight"]
+    np.testing.assert_allclose(folder["model.layers.0.self_attn.q_proj.weight"], sensitivities[QUERIES], rtol=1e-6)
+    np.testing.assert_allclose(expert, figures[EXPERTS][[2]], rtol=1e-6)
+    np.testing.assert_allclose(file[QUERIES], figures[QUERIES], rtol=1e-6)
+
+
 def test_the_figures_follow_the_fold(model, tmp_path, figures, imatrix):
     convert_unquantized(model, tmp_path / "folded", imatrix=imatrix, tune=True)
     before, after = (arrays_in(each)["model.layers.0.input_layernorm.weight"] for each in (model, tmp_path / "folded"))

@@ -15,6 +15,7 @@ from weightcast.formats.streaming.read_pass import ReadPass
 from weightcast.models.discovery import Component
 from weightcast.models.open import Source
 from weightcast.transforms.base import PlanContext
+from weightcast.transforms.runtime import runtime_for, runtime_of
 
 _LAYER = re.compile(r"blk\.(\d{1,9})\.")
 # llama.cpp never runs the layer that has this while it measures.
@@ -49,6 +50,8 @@ class MatrixFile:
             self.entries = imatrix.entries_of(source.index)
         # For each stack, the experts that no token reached.
         self.unseen: dict[str, list[int]] = {}
+        # A GGUF file is weighed as llama-quantize would weigh it, so that the two can be compared.
+        self._prefers_gradients = runtime_for(context) is not runtime_of(imatrix.FORMAT)
 
     def measured(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Measured]:
         """The figures for a model whose matrices have these names and shapes in llama.cpp."""
@@ -59,7 +62,14 @@ class MatrixFile:
                 _ensure_fits(name, entry, shapes[name], is_own=name in self.entries)
             unseen = self.place.map(lambda name: _scanned(name, entries[name], shapes[name][-1]), entries)
         self.unseen |= {name: rows for name, rows in zip(entries, unseen, strict=True) if rows and "_exps." in name}
-        return {name: _measured(entry, shapes[name][-1]) for name, entry in entries.items()}
+        return {name: self._figures(entry, shapes[name][-1]) for name, entry in entries.items()}
+
+    def _figures(self, entry: imatrix.Entry, columns: int) -> Measured:
+        sensitivity = Figures(entry.sensitivity.values, columns) if entry.sensitivity else None
+        # It tells what an error costs, which the input's size only suggests. An expert has too few gradients for that.
+        if self._prefers_gradients and sensitivity and sensitivity.rows == 1:
+            return Measured(sensitivity, sensitivity)
+        return Measured(Figures(entry.sums.values, columns).means(Figures(entry.counts.values, 1)), sensitivity)
 
     def _matched(self, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[tuple[str, imatrix.Entry]]:
         for name, entry in self.entries.items():
@@ -117,8 +127,3 @@ def _scanned(name: str, entry: imatrix.Entry, columns: int) -> list[int]:
     # The legacy format has no count for each expert, and gives one that was never reached a mean of 0 or 1 throughout.
     is_blank = (greatest == 0) | ((least == counts) & (greatest == counts))
     return [int(row) for row in np.flatnonzero(is_blank | (counts == 0))]
-
-
-def _measured(entry: imatrix.Entry, columns: int) -> Measured:
-    squares = Figures(entry.sums.values, columns).means(Figures(entry.counts.values, 1))
-    return Measured(squares, Figures(entry.sensitivity.values, columns) if entry.sensitivity else None)

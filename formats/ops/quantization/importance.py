@@ -13,7 +13,7 @@ class Importance(NamedTuple):
     the search heeds only their ratios within a group of columns.
     """
 
-    # The mean square of each column's input. Without it, all columns count alike.
+    # The mean square of each column's input, or its sensitivity. Without it, all columns count alike.
     columns: Values | None = None
     # Whether `columns` was guessed or left out, and not measured. The search then also favours large weights.
     is_guess: bool = False
