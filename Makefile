@@ -121,7 +121,8 @@ clean:
 # for CUDA, and would break transformers. vLLM's own pins would bring in a GPU's libraries.
 .venv-runtimes/installed: | .venv-references/installed
 	$(PYTHON) -m venv $(@D)
-	$(REFERENCES)/python -c '$(SITE)' > "$$($(@D)/bin/python -c '$(SITE)')/references.pth"
+	echo "import site; site.addsitedir('$$($(REFERENCES)/python -c '$(SITE)')')" \
+		> "$$($(@D)/bin/python -c '$(SITE)')/references.pth"
 	$(@D)/bin/python -m pip install --quiet 'pip>=25.1'
 	$(@D)/bin/python -m pip install --quiet --group runtimes
 	$(@D)/bin/python -m pip install --quiet --no-deps vllm==0.36.0 torchvision==0.28.0 xgrammar
