@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from weightcast.common.arguments import SourceLike
-from weightcast.common.options import from_keywords
+from weightcast.common.options import declared, from_keywords
 from weightcast.formats.common.errors import located
 from weightcast.formats.common.remarks import Remark
 from weightcast.formats.core.tensor import Tensor, listed_as, origin_of
@@ -68,8 +68,10 @@ class Driver:
 def configured(kinds: Iterable[type[Transform]], keywords: Mapping[str, Any]) -> list[Transform]:
     """The transforms with their options, which are checked. An option that is not among `keywords` has its default."""
     # Several transforms share an option such as `keep`, and an iterator gives its items only once.
-    keywords = {name: list(value) if isinstance(value, Iterator) else value for name, value in keywords.items()}
-    return [from_keywords(kind, keywords) for kind in kinds]
+    kinds = list(kinds)
+    given = {name: keywords[name] for name in declared(kinds) if name in keywords}
+    given |= {name: list(value) for name, value in given.items() if isinstance(value, Iterator)}
+    return [from_keywords(kind, given) for kind in kinds]
 
 
 def _with_folder(model: Model) -> Iterable[Tensor]:
