@@ -31,8 +31,9 @@ MODELS = {
 # Where the samples are beside the checkout, so is a tiny model of each popular family.
 if (FAMILIES := SAMPLES.parent / "tools/families.py").exists():
     MODELS |= runpy.run_path(str(FAMILIES))["FAMILIES"]
-# Qwen publishes the stacks themselves. The others have tensors that are more than renamed or stacked on loading.
-LEFT_AS_IN_MEMORY = {"qwen3.5-moe", "deepseek-v4", "glm5-next", "kimi-k2.5", "kimi-linear"}
+# Qwen and Mistral publish the stacks. The others have tensors that are more than renamed or stacked on loading.
+LEFT_AS_IN_MEMORY = {"qwen3.5-moe", "qwen4-moe", "mistral4", "deepseek-v4", "glm5-next", "kimi-k2.5"}
+RESPELLED_FOR_VLLM = {"gemma3", "kimi-k2.5", "kimi-linear"}
 
 
 def names_in(folder):
@@ -52,12 +53,15 @@ def test_a_tiny_model_passes_as_a_folder_and_as_a_state_dict(tmp_path, name):
     loader, config = MODELS[name]
     model = getattr(transformers, loader).from_config(config(), dtype=torch.float32)
     model.save_pretrained(saved := tmp_path / "saved")
-    weightcast.convert(saved, copy := tmp_path / "copy", strict=True, fsync=False)
+    weightcast.convert(saved, copy := tmp_path / "copy", runtime="transformers", strict=True, fsync=False)
     assert names_in(copy) == names_in(saved)
+    weightcast.convert(saved, for_both := tmp_path / "for-both", strict=True, fsync=False)
+    assert (names_in(for_both) == names_in(saved)) == (name not in RESPELLED_FOR_VLLM)
     state = {f"module.{key}": tensor for key, tensor in model.state_dict().items()}
     save_file(state, out := tmp_path / "out", files_from=saved, strict=True, fsync=False)
-    assert (names_in(out) == names_in(saved)) == (name not in LEFT_AS_IN_MEMORY)
+    assert (names_in(out) == names_in(for_both)) == (name not in LEFT_AS_IN_MEMORY)
     assert_loads_as(model, out)
+    assert_loads_as(model, for_both)
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ def check_both_ways(model, folder, tolerance=2e-4):
     assert 64 < len(tokens) < 256
     expected = logits(model, tokens)
     assert (there := error(found, expected)) < tolerance, there
-    weightcast.convert(folder / "model.gguf", folder / "back", strict=True)
+    weightcast.convert(folder / "model.gguf", folder / "back", strict=True, runtime="transformers")
     assert (back := error(logits(folder / "back", tokens), expected)) < 2e-4, back
 
 

@@ -158,8 +158,9 @@ class WholeHeadRope(Rope):
         multiplier, factor = keys.get(_MULTIPLIER_KEY) or 0.0, scaling.get("factor", 1)
         if scaling.get("rope_type") != "yarn" or factor < 1:
             raise not_in_transformers(keys, FACTOR)
-        if multiplier and not is_positive_real(multiplier):
-            raise keys.invalid(_MULTIPLIER_KEY, "zero or a positive number")
+        # It is negative where the rotated values are scaled by more than the others.
+        if multiplier and not (isinstance(multiplier, float) and is_positive_real(abs(multiplier))):
+            raise keys.invalid(_MULTIPLIER_KEY, "a number")
         rotated = keys.real(ATTENTION_FACTOR, 1.0) * (1 if multiplier else yarn_attention(factor))
         whole = rotated * (1 + multiplier * math.log(factor))
         strength = round((whole - 1) / (yarn_attention(factor) - 1), 5) or 0
