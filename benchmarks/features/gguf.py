@@ -19,7 +19,11 @@ def llama_cpp(source: str, output: str, mix: str, *options: str) -> None:
     # The script imports its own modules from beside it, and these two libraries on its way.
     sys.path[0] = str(SCRIPT.parent)
     import torch  # noqa: F401
+    from conversion import TextModel
     from transformers import AutoConfig, AutoTokenizer  # noqa: F401
+
+    # The script knows tokenizers by a hash, and would refuse SmolLM2's beside the config of another family.
+    TextModel.get_vocab_base_pre = lambda *_: "smollm"
 
     is_direct = mix in ("bf16", "q8_0")
     written = output if is_direct else output + ".bf16"
