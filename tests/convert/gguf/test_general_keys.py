@@ -122,3 +122,10 @@ def test_inspect_names_the_family_and_its_runtimes(source):
     )
     assert named(edit_config(source, model_type="heron")) == ("heron", ("transformers",))
     assert named(source / "model.safetensors") == (None, ())
+
+
+def test_sampling_and_several_end_tokens_come_back_together(source, tmp_path):
+    (source / "generation_config.json").write_text(json.dumps(given := SAMPLING | {"eos_token_id": [2, 1, 0]}))
+    weightcast.convert(source, tmp_path / "model.gguf")
+    weightcast.convert(tmp_path / "model.gguf", tmp_path / "back")
+    assert json.loads((tmp_path / "back/generation_config.json").read_text()).items() >= given.items()
