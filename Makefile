@@ -81,8 +81,8 @@ sanitize: .venv/installed
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
 		PYTHONMALLOC=malloc PYTHONPATH=build/sanitized $(DEV)/pytest tests/formats/dtypes tests/formats/ops \
 		tests/formats/gguf/test_blocks_decoding.py tests/formats/gguf/test_blocks_encoding.py \
-		tests/formats/ztensor tests/formats/test_native.py tests/convert/test_quantisation.py \
-		tests/convert/test_dequantising.py tests/convert/test_quantize.py tests/convert/merging/test_adapter_kinds.py
+		tests/formats/ztensor tests/formats/test_native.py tests/convert/test_quantization.py \
+		tests/convert/test_dequantizing.py tests/convert/test_quantize.py tests/convert/merging/test_adapter_kinds.py
 
 neon: .venv/installed
 	$(DEV)/pytest tests/arm

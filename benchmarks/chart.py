@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 JOBS = {
     "bf16": ("Cast 1.5 GB to BF16", "torch"),
     "lora": ("Merge LoRA into 1 GB", "peft"),
-    "fp8_dynamic": ("Quantise 1 GB to FP8", "llmcompressor"),
+    "fp8_dynamic": ("Quantize 1 GB to FP8", "llmcompressor"),
     "q4_k_m": ("1 GB to GGUF Q4_K_M", "script and llama-quantize"),
 }
 PANELS = {"Seconds, with start-up": ("seconds", "{:.2f}"), "Peak memory, MiB": ("mib", "{:,.0f}")}

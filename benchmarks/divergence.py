@@ -1,4 +1,4 @@
-"""Measures how far quantised GGUF files stray from the dense model, ours beside llama-quantize's.
+"""Measures how far quantized GGUF files stray from the dense model, ours beside llama-quantize's.
 
     python benchmarks/divergence.py                  the table of ratios, and the chart in docs/quality.md
     python benchmarks/divergence.py smollm2 A.gguf   only these files, which were made from that model

@@ -90,7 +90,7 @@ def torch_convert(source: str, destination: str, dtype: str, synced: str = "") -
         os.fsync(os.open(destination, os.O_RDONLY))
 
 
-def torch_dequantise(source: str, destination: str) -> None:
+def torch_dequantize(source: str, destination: str) -> None:
     import torch
     from safetensors.torch import save_file
 
@@ -142,7 +142,7 @@ CASES = {
         "0.8 GB, block FP8 to BF16",
         {
             "weightcast": ours("block-fp8.pt", "--dequantize --dtype bf16"),
-            "torch": "peer casts.torch_dequantise <block-fp8.pt >out.safetensors",
+            "torch": "peer casts.torch_dequantize <block-fp8.pt >out.safetensors",
         },
         (Target("torch", 3),),
         96,

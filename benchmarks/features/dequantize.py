@@ -1,4 +1,4 @@
-"""Dequantising a model of 1 GB, beside copying its dense result with weightcast.
+"""Dequantizing a model of 1 GB, beside copying its dense result with weightcast.
 
 The codes and scales are random, since the time does not depend on their values.
 """

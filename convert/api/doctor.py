@@ -55,7 +55,7 @@ def doctor() -> DoctorReport:
     advice = []
     if not native.BUILT:
         advice.append(
-            "The C kernels were not built, so casts are several times slower, and merging and quantising many times. "
+            "The C kernels were not built, so casts are several times slower, and merging and quantizing many times. "
             + native.HOW_TO_BUILD
         )
     elif kernel != kernels[0]:

@@ -43,14 +43,14 @@ class Subject:
     def __init__(self, source: Source, device: str | None, threads: int | None, scratch_dir: str | None) -> None:
         self.device = _usable(device)
         config = config_or_empty(source.folder.child(CONFIG_NAME))
-        is_quantised = bool(scheme_in(config)) or any(tensor.block_type for tensor in source.index.tensors)
+        is_quantized = bool(scheme_in(config)) or any(tensor.block_type for tensor in source.index.tensors)
         if config and source.is_folder:
             # An unsuitable model is refused before it is fetched.
             _fields(config)
         with ExitStack() as resources:
             resources.enter_context(_library_settings(threads))
             self._folder = source.place.path
-            if is_quantised or not _is_plain(source):
+            if is_quantized or not _is_plain(source):
                 tell("The model is first copied to the scratch folder, as dense safetensors.")
                 with accessing("make a scratch folder", scratch_dir or tempfile.gettempdir()):
                     scratch = tempfile.TemporaryDirectory(prefix="weightcast-", dir=scratch_dir)
@@ -59,7 +59,7 @@ class Subject:
                     source.place.path,
                     self._folder,
                     variant=source.variant,
-                    dequantize=is_quantised,
+                    dequantize=is_quantized,
                     fsync=False,
                     threads=threads,
                     progress=lambda done, total: stopping.check(),
@@ -127,7 +127,7 @@ def _fields(config: Config) -> Fields:
     if (family := family_as_run(config)) is None:
         raise UnsupportedError(
             f"an importance matrix has GGUF's names, and the model type {quoted(config.get('model_type'))} has none",
-            "Quantise it without one.",
+            "Quantize it without one.",
         )
     if family.model_class and not re.search(GENERATING_CLASS, family.model_class):
         raise UnsupportedError("the model is an encoder, and predicts no next token", "Use llama-imatrix, or --tune.")

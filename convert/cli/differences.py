@@ -60,7 +60,7 @@ def difference_summary(report: DiffReport, unfold: bool = False) -> Iterator[str
     }
     found = ", ".join(f"{len(items):,} {label}" for label, items in counts.items() if items)
     of_files = f"{counted(len(files), 'side file')} not the same" if files else ""
-    of_scheme = "B is quantised" if any(each.code == "still-quantized" for each in report.remarks) else ""
+    of_scheme = "B is quantized" if any(each.code == "still-quantized" for each in report.remarks) else ""
     if files and report.exact:
         yield from paragraph(_FURTHER_OPTIONS)
     yield from paragraph(f"Different: {compared} compared; {'; '.join(filter(None, (found, of_files, of_scheme)))}.")

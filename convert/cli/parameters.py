@@ -13,7 +13,7 @@ OTHER = "Other options"
 _TOPICS = {
     "Comparing": "atol rtol tolerances ignore_extra files unfold",
     "Types": "dtype keep cast on_overflow",
-    "Quantising": "quantize group_size imatrix tune fit dequantize",
+    "Quantizing": "quantize group_size imatrix tune fit dequantize",
     "Merging": "adapter adapter_scale average average_weights",
     "Choosing and naming tensors": "variant key all ema include exclude text_only allow_partial strip_prefix rename",
     "Config, tokenizer and metadata": "files_from exclude_files include_files metadata drop_metadata",

@@ -232,7 +232,7 @@ class Fetcher:
 class DiskCache:
     """A temporary file for the answers that will be read again, once memory has no room for them.
 
-    A quantised weight is such a case: its scales and its codes lie far apart in the output, and both are made from it.
+    A quantized weight is such a case: its scales and its codes lie far apart in the output, and both are made from it.
     This only saves a second download. So where the disk is short of space, or fails, an answer is simply not kept.
     """
 

@@ -40,7 +40,7 @@ def units(tensors: Iterable[Tensor], consumer: Consumer, read_pass: ReadPass) ->
             share = step if step < read_pass.chunk_bytes else read_pass.chunk_bytes
             takes_half_chunks = total > step and 2 * step == read_pass.chunk_bytes
             if takes_half_chunks and taker is not None and tensor.values.input_ratio == 2:
-                # Casting or quantising to half the size is so quick that workers would often wait for each other's turn
+                # Casting or quantizing to half the size is so quick that workers would often wait for each other's turn
                 # in Python. So the pieces are a chunk of the output rather than of the input.
                 step *= 2
             for start, length in pieces(total, step, cut):

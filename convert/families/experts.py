@@ -1,6 +1,6 @@
 """Turns stacks of experts into single ones and back, by a family's rules.
 
-This is for the families whose experts transformers takes only in stacks, and vLLM takes quantised only singly.
+This is for the families whose experts transformers takes only in stacks, and vLLM takes quantized only singly.
 """
 
 import re

@@ -29,7 +29,7 @@ class Facts(NamedTuple):
     head: str = "lm_head"
     # Whether the layers with GPT-2's names are Conv1D.
     has_conv1d: bool | None = None
-    # Some layers are renamed, split or shared on loading, so their names in a file don't tell what a quantiser needs.
+    # Some layers are renamed, split or shared on loading, so their names in a file don't tell what a quantizer needs.
     is_rearranged: bool = False
     # A layer's `weight` is initialised even when loading, and a packed layer has none.
     is_unpackable: bool = False

@@ -1,4 +1,4 @@
-"""What only a model's type tells about how vLLM 0.36 loads it, and above all its quantised layers.
+"""What only a model's type tells about how vLLM 0.36 loads it, and above all its quantized layers.
 
 Many of these types have no family. The names are those of modules, as the model's files spell them.
 """
@@ -33,7 +33,7 @@ class VllmFacts(NamedTuple):
     renames: Mapping[str, str] = {}
     # Whether it numbers the mixers on from the last layer.
     numbers_mixers_apart: bool = False
-    # The endings of further layers that both loaders take quantised, each with the layers that it is fused with.
+    # The endings of further layers that both loaders take quantized, each with the layers that it is fused with.
     further_layers: Mapping[str, tuple[str, ...]] = {}
     # The layers whose rows it reorders on loading, and the ends of the names of those tensors that it then gets wrong.
     reordered: tuple[str, ...] = ()

@@ -12,7 +12,7 @@ from weightcast.formats.dtypes.dtype import WIDE_FLOATS, DType
 from weightcast.places.base import Place
 
 CONFIG_NAME = "config.json"
-# What stands under these keys describes a quantisation scheme, not a sub-model.
+# What stands under these keys describes a quantization scheme, not a sub-model.
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 
 Config = Mapping[str, Any]

@@ -57,7 +57,7 @@ class Model:
 
     @cached_property
     def has_pinned(self) -> bool:
-        """Whether the checkpoint is quantised. Leaving out the quantised tensors doesn't hide that."""
+        """Whether the checkpoint is quantized. Leaving out the quantized tensors doesn't hide that."""
         return any(tensor.marks.pinned for tensor in (*self.tensors.values(), *self.unselected.values()))
 
     @cached_property

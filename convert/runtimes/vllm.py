@@ -1,4 +1,4 @@
-"""vLLM loads transformers' folders, and takes some quantised layers that transformers does not."""
+"""vLLM loads transformers' folders, and takes some quantized layers that transformers does not."""
 
 from weightcast.families.family import family_named
 from weightcast.families.vllm_types import LACKING

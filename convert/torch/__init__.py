@@ -174,7 +174,7 @@ def save_file(
     """Write a state dict as a file, a model folder or to a file object, and report what was done.
 
     Tensors may be Parameters, views of any strides, tied, or on another device, from which they are fetched one at a
-    time. Sparse and quantised tensors are written dense. None of them may change until this returns.
+    time. Sparse and quantized tensors are written dense. None of them may change until this returns.
 
     `destination` is as for `weightcast.create`, and the keywords are as for `weightcast.convert`.
     """

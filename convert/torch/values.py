@@ -124,7 +124,7 @@ def _describe(name: str, tensor: torch.Tensor, shared: dict[Hashable, TorchValue
         # torch counts pairs of F4 values.
         shape = (*shape[:-1], 2 * shape[-1]) if shape else (2,)
     if tensor.is_quantized:
-        layout = Layout(str(tensor.dtype).removeprefix("torch."), "Dequantised")
+        layout = Layout(str(tensor.dtype).removeprefix("torch."), "Dequantized")
     elif tensor.layout != torch.strided:
         layout = Layout(str(tensor.layout).removeprefix("torch.").lstrip("_"), "Densified")
     values = shared.setdefault(_identity(tensor), TorchValues(tensor, dtype.itemsize))

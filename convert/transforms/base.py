@@ -249,7 +249,7 @@ class Arithmetic(Transform):
 class Keeping(Arithmetic):
     """The base of transforms that lose precision, from which the same patterns protect a tensor."""
 
-    keep: Globs = option(TEXTS, "GLOB", "Don't cast or quantise tensors that match.", Globs)
+    keep: Globs = option(TEXTS, "GLOB", "Don't cast or quantize tensors that match.", Globs)
 
 
 def is_kept(tensor: Tensor, keep: Globs) -> bool:

@@ -132,7 +132,7 @@ class Cast(Keeping):
 
     def _target(self, tensor: Tensor, dtype: DType) -> DType:
         if is_kept(tensor, self.keep):
-            # A kept tensor goes back to its stored type if it can. A dequantised one can't, and stays as computed.
+            # A kept tensor goes back to its stored type if it can. A dequantized one can't, and stays as computed.
             return tensor.rounds_to if tensor.rounds_to and tensor.rounds_to is origin_of(tensor).dtype else dtype
         target = self._by_rule(tensor) or self.dtype
         return target if isinstance(target, DType) else tensor.rounds_to or dtype

@@ -89,7 +89,7 @@ def _flushed_share(tensor: Tensor, count: int, scratch_dir: str | None) -> float
 
 
 def _target_of(tensor: Tensor) -> DType | None:
-    """A quantised tensor's codes report on the cast that came before them."""
+    """A quantized tensor's codes report on the cast that came before them."""
     return tensor.rounds_to if tensor.rounds_to and tensor.dtype is not DType.F32 else tensor.dtype
 
 

@@ -147,7 +147,7 @@ def _laid_out(model: Model, denoiser: Denoiser, naming: Naming, prefix: str, con
     if unplaced := [origin_of(each).name for name, each in waiting.items() if not denoiser.is_unused(name)]:
         raise UnsupportedError(
             f"{naming} has no place for {listed(unplaced)}",
-            "If the model is quantised, add --dequantize. Otherwise leave those tensors out with --exclude.",
+            "If the model is quantized, add --dequantize. Otherwise leave those tensors out with --exclude.",
         )
     if unused := [origin_of(each).name for each in waiting.values()]:
         context.note("tensors-left-out", f"Left out what no loader uses: {listed(unused)}.", tensors=unused)
@@ -193,6 +193,6 @@ def _ensure_rows_fit(rule: Rule, tensors: Sequence[Tensor]) -> None:
         if tensor.shape != (wanted := (rows, *tensors[0].shape[1:])):
             raise UnsupportedError(
                 f"its shape is {list(tensor.shape)}, but the model's width calls for {list(wanted)}",
-                "If the model is quantised, add --dequantize. Otherwise leave out --runtime, which keeps its layout.",
+                "If the model is quantized, add --dequantize. Otherwise leave out --runtime, which keeps its layout.",
                 tensor=origin_of(tensor).name,
             )

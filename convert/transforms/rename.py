@@ -140,7 +140,7 @@ def _with_scheme_followed(model: Model, old_names: Iterable[str], head: str, con
 
 
 def _ensure_scales_follow(model: Model, names: Mapping[str, str]) -> None:
-    """A loader looks for a quantised weight's scale in the weight's own layer, and may do without it in silence."""
+    """A loader looks for a quantized weight's scale in the weight's own layer, and may do without it in silence."""
     for name, tensor in model.tensors.items():
         if tensor.dtype in WIDE_FLOATS or (scale := scale_of(name, model.tensors)) is None:
             continue

@@ -99,7 +99,7 @@ class Runtime:
         return {}
 
     def with_own_blocks(self, model: Model, context: PlanContext) -> Model:
-        """Repack the quantised weights that it can hold without loss. No later step changes their type."""
+        """Repack the quantized weights that it can hold without loss. No later step changes their type."""
         return model
 
     def joined(self, models: Sequence[Model]) -> Sequence[Model]:

@@ -1,7 +1,7 @@
 """What a tensor is to its model, and the one place where that is guessed from names.
 
 A known family says what its tensors are, and families/roles.py asks it first. The guesses are cautious: a shape does
-not reveal a layer's class, and a quantised embedding loads without an error and gives garbage. So a layer is called
+not reveal a layer's class, and a quantized embedding loads without an error and gives garbage. So a layer is called
 linear only if its name is listed here. The patterns are kept as text, since most conversions use none of them.
 """
 
@@ -45,7 +45,7 @@ TOKEN_EMBEDDINGS = (
     "token_embd",
 )
 ANY_EMBEDDINGS = (*TOKEN_EMBEDDINGS, "embeddings", "embedding")
-# The modules that may be a head over the vocabulary. Their order is part of a quantised model's config.
+# The modules that may be a head over the vocabulary. Their order is part of a quantized model's config.
 TOKEN_HEADS = (
     *("lm_head", "embed_out", "proj_out", "output_projection", "generator_lm_head", "vocab_projector"),
     *("lm_head.out_proj", "unembedding_projection", "decoder", "output"),

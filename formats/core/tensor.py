@@ -49,11 +49,11 @@ class Layout(str):
 class Marks(NamedTuple):
     """What the steps of a conversion have settled about a tensor. It keeps these when it is renamed or computed."""
 
-    # Why its dtype must not change, as for a quantised weight or its scale.
+    # Why its dtype must not change, as for a quantized weight or its scale.
     pinned: Error | None = None
     # The type that it must get: one that the runtime needs, or that --cast or a mix has chosen.
     final_type: DType | BlockType | None = None
-    # The scheme by which this conversion has quantised it. Codes and scales alike have one.
+    # The scheme by which this conversion has quantized it. Codes and scales alike have one.
     scheme: str | None = None
     # Whether it is a tie that is reported but not written.
     is_dropped: bool = False
@@ -313,7 +313,7 @@ def as_numbers(tensor: Tensor, *, saturate: bool = False, checks_scales: bool = 
     if not is_decodable(tensor):
         refusal = unreadable(tensor) or UnsupportedError(
             f"its values are stored in {tensor.block_type} blocks, which weightcast can copy but not decode",
-            "Use another quantisation of the model, or leave the tensor out with --exclude. The types that can be "
+            "Use another quantization of the model, or leave the tensor out with --exclude. The types that can be "
             f"decoded are {', '.join(sorted(map(str, DECODABLE)))}.",
         )
         raise refusal.at(tensor=origin_of(tensor).name)

@@ -1,4 +1,4 @@
-/* Quantises bands of rows: finds each group's extremes, derives its scale, and then rounds and packs its values.
+/* Quantizes bands of rows: finds each group's extremes, derives its scale, and then rounds and packs its values.
  *
  * A band is treated as one flat run of groups. Each step is a loop without branches, which the compiler vectorises for
  * each instruction set. The weights' type only changes the constants of a `precision`, so that there are few loops.

@@ -1,4 +1,4 @@
-/* Quantises bands of rows without calibration. formats/ops/quantization/portable_quantize.py is the authority for every byte. */
+/* Quantizes bands of rows without calibration. formats/ops/quantization/portable_quantize.py is the authority for every byte. */
 #ifndef WEIGHTCAST_QUANTIZING_H
 #define WEIGHTCAST_QUANTIZING_H
 

@@ -1,4 +1,4 @@
-/* The bindings of the kernels that quantise. */
+/* The bindings of the kernels that quantize. */
 #include "bindings.h"
 
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-/* Turns the packed codes of a quantised matrix into floats. ops/codes.py describes the layouts and the arithmetic. */
+/* Turns the packed codes of a quantized matrix into floats. ops/codes.py describes the layouts and the arithmetic. */
 #ifndef WEIGHTCAST_UNPACKING_H
 #define WEIGHTCAST_UNPACKING_H
 

@@ -1,4 +1,4 @@
-/* The binding of the kernel that unpacks quantised weights. */
+/* The binding of the kernel that unpacks quantized weights. */
 #include "bindings.h"
 #include "unpacking.h"
 

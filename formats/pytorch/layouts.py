@@ -1,4 +1,4 @@
-"""torch's sparse and quantised tensors. These need numpy, so they are imported only when a file has one."""
+"""torch's sparse and quantized tensors. These need numpy, so they are imported only when a file has one."""
 
 import struct
 from dataclasses import dataclass
@@ -130,7 +130,7 @@ def quantized_tensor(rebuilder: Rebuilding, name: str, arguments: tuple[Any, ...
         if not all(readable_dtype(part).numpy_name.startswith(("float", "int")) for part in (scales, zero_points)):
             raise DamagedError("its scales are not real numbers")
     else:
-        raise UnsupportedError(f"its quantiser {quoted(scheme)} is unknown", "Save it again after `.dequantize()`.")
+        raise UnsupportedError(f"its quantizer {quoted(scheme)} is unknown", "Save it again after `.dequantize()`.")
     storage_id = parse_storage_id(arguments[0])
     per_byte = storage_id.codes_per_element
     if per_byte > 1:
@@ -139,9 +139,9 @@ def quantized_tensor(rebuilder: Rebuilding, name: str, arguments: tuple[Any, ...
         arguments = (arguments[0], 0, (-(-prod(shape) // per_byte),), (1,))
     codes = rebuilder.view("", arguments)
     if not storage_id.dtype.is_integer:
-        raise DamagedError("its quantised codes are not integers")
+        raise DamagedError("its quantized codes are not integers")
     values = affine(codes, per_byte, shape, scales, zero_points, axis)
-    return Tensor(name, DType.F32, shape, dense_strides(shape), values, Layout(f"quantised_{scheme}", "Dequantised"))
+    return Tensor(name, DType.F32, shape, dense_strides(shape), values, Layout(f"quantized_{scheme}", "Dequantized"))
 
 
 def _ensure_dense(tensor: Tensor) -> Tensor:

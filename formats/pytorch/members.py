@@ -70,7 +70,7 @@ Member = tuple[str, object, Role]
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _TRANSIENT_BUFFERS = "_non_persistent_buffers_set"
 _TRACED_MODULE = "torch.fx.graph_module.reduce_graph_module"
-# A quantised convolution pickles its state as a tuple, in which the weight and the bias are items 10 and 11.
+# A quantized convolution pickles its state as a tuple, in which the weight and the bias are items 10 and 11.
 _QUANTIZED_CONVOLUTION = r"^torch\.[\w.]{0,40}quantized\.[\w.]{0,40}\.Conv\w+$"
 _CONVOLUTION_STATE = {"10": "weight", "11": "bias"}
 _SCRIPTED = "__torch__."

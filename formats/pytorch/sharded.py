@@ -136,7 +136,7 @@ class ShardedParser:
     def _local(self, node: object) -> Tensor:
         if isinstance(node, Call) and not is_tensor(node):
             raise UnsupportedError(
-                "its piece is a tensor subclass, such as a quantised one, and not a plain tensor", GATHER_REMEDY
+                "its piece is a tensor subclass, such as a quantized one, and not a plain tensor", GATHER_REMEDY
             )
         return self._rebuilder.tensor(node)
 

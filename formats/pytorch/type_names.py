@@ -20,7 +20,7 @@ STORAGE_CLASSES = {
     DType.C128: "ComplexDoubleStorage",
 }
 
-# The integer type of each quantised storage, and how many codes one element holds.
+# The integer type of each quantized storage, and how many codes one element holds.
 QUANTIZED_CLASSES = {
     "QInt8Storage": (DType.I8, 1),
     "QUInt8Storage": (DType.U8, 1),

@@ -1,4 +1,4 @@
-"""Model folders from transformers, adapters from peft, and weights that the quantising libraries have packed."""
+"""Model folders from transformers, adapters from peft, and weights that the quantizing libraries have packed."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-/* Quantises standard input, and writes the result followed by the sums of its error. */
+/* Quantizes standard input, and writes the result followed by the sums of its error. */
 #include <stdio.h>
 #include <stdlib.h>
 

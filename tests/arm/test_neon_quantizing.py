@@ -1,4 +1,4 @@
-"""The kernels that quantise, built for 64-bit Arm and run under qemu-user."""
+"""The kernels that quantize, built for 64-bit Arm and run under qemu-user."""
 
 import subprocess
 
@@ -21,7 +21,7 @@ def program(tmp_path_factory):
 
 @pytest.mark.parametrize("dtype", ["BF16", "F16", "F32"])
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_quantising_gives_the_portable_bytes_and_error(program, scheme, dtype):
+def test_quantizing_gives_the_portable_bytes_and_error(program, scheme, dtype):
     weight = weights(139, 384, FLOATS[dtype], powers=(-9, 3) if dtype == "F16" else (-44, 3))
     grid, overall = PRESETS[scheme].grid(DType(dtype), 384), np.float32(0.75)
     for part in QuantizedPart if scheme == "w4a16_asym" else (QuantizedPart.CODES, QuantizedPart.SCALES):

@@ -1,4 +1,4 @@
-"""The kernel that unpacks quantised weights, built for 64-bit Arm and run under qemu-user."""
+"""The kernel that unpacks quantized weights, built for 64-bit Arm and run under qemu-user."""
 
 import io
 import struct

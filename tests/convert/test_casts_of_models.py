@@ -71,7 +71,7 @@ def test_what_stays_depends_on_the_model_and_the_target(tmp_path, config, name, 
     assert contents(tmp_path / "out")[name][0] == expected
 
 
-def test_a_dequantised_weight_stays_in_f32_too(tmp_path):
+def test_a_dequantized_weight_stays_in_f32_too(tmp_path):
     weight = normal(2, 2, dtype=ml_dtypes.float8_e4m3fn)
     arrays = {"wo.weight": weight, "wo.weight_scale": np.float32([1e6])}
     source = folder(tmp_path, {"model_type": "t5", "dtype": "float16"}, arrays)

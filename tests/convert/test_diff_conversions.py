@@ -1,4 +1,4 @@
-"""`diff` with the options of `convert` proves a conversion, and with --dequantize shows what quantising cost."""
+"""`diff` with the options of `convert` proves a conversion, and with --dequantize shows what quantizing cost."""
 
 import json
 import math
@@ -219,17 +219,17 @@ def test_dequantize_applies_to_both_sides(inputs, tmp_path):
     assert report.warnings == ()
     assert weightcast.diff("fp8", dense, dequantize=True, files=True)
     assert weightcast.diff(dense, "fp8", dequantize=True, files=True)
-    # B is still quantised, so its values agree although no such conversion made it.
+    # B is still quantized, so its values agree although no such conversion made it.
     report = weightcast.diff("fp8", "fp8", dequantize=True, keep="*")
     assert (report.equal, report.exact) == (False, False)
     result = attempt("diff", "fp8", "fp8", "--dequantize", "--keep", "*")
-    assert "compared; B is quantised." in result.stdout
+    assert "compared; B is quantized." in result.stdout
     assert "add --atol 0" in result.stderr
     succeed("diff", "fp8", "fp8", "--dequantize", "--keep", "*", "--atol", "0")
     report = weightcast.diff("model", "fp8", dequantize=True, quantize="fp8_dynamic", atol=0)
     assert (report.equal, report.exact, report.warnings) == (True, False, ())
     assert not weightcast.diff("model", dense, dequantize=True, quantize="fp8_dynamic")
-    assert "found no quantised weights" in warning("diff", "model", "model", "--dequantize")
+    assert "found no quantized weights" in warning("diff", "model", "model", "--dequantize")
 
 
 @pytest.mark.usefixtures("here")

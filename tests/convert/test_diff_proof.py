@@ -154,7 +154,7 @@ SCALED = {"a.weight": np.ones((2, 2), ml_dtypes.float8_e4m3fn), "a.weight_scale"
 SCHEME = {"quantization_config": {"quant_method": "fp8"}, "_pre_quantization_dtype": "float32"}
 
 
-def test_a_scheme_may_go_only_with_the_quantised_weights(tmp_path):
+def test_a_scheme_may_go_only_with_the_quantized_weights(tmp_path):
     source = folder(tmp_path / "in", SCALED, CONFIG | SCHEME)
     (source / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
     (source / "params.json").write_text('{"dim": 2, "quantization": {"qformat_weight": "fp8_e4m3"}}')

@@ -106,7 +106,7 @@ def test_a_vision_part_counts_in_bytes_but_not_in_bits(tmp_path, out):
 
 
 @pytest.mark.parametrize(("name", "options"), [("m.gguf", {}), ("m", MLX)])
-def test_a_size_beyond_the_dense_model_quantises_nothing(source, out, name, options):
+def test_a_size_beyond_the_dense_model_quantizes_nothing(source, out, name, options):
     report = fit(source, out / name, "1TB", strict=True, **options)
     assert not any(tensor.quantized for tensor in report.tensors)
     assert set(types_in(out / name).values()) <= {"BF16", "F32"}

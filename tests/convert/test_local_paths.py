@@ -66,7 +66,7 @@ def test_a_tokenizer_loses_the_paths_of_its_files(converted):
     assert converted("tokenizer_config.json", {"name_or_path": HOME, **paths, **rest}) == rest
 
 
-def test_a_quantisers_record_loses_its_paths(converted):
+def test_a_quantizers_record_loses_its_paths(converted):
     assert converted("quantize_config.json", {"bits": 4, "model_name_or_path": HOME}) == {"bits": 4}
 
 

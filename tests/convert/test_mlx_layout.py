@@ -157,7 +157,7 @@ def test_what_mlx_lm_would_compute_otherwise_is_refused(changes, words, tmp_path
     weightcast.convert(source, tmp_path / "output")
 
 
-def test_a_scheme_of_another_runtime_needs_dequantising(tmp_path):
+def test_a_scheme_of_another_runtime_needs_dequantizing(tmp_path):
     weightcast.convert(save_language_model(tmp_path / "source"), fp8 := tmp_path / "fp8", quantize="fp8_dynamic")
     follow("--dequantize", "convert", fp8, tmp_path / "mlx", "--runtime", "mlx")
 
@@ -200,16 +200,16 @@ def test_an_adapter_of_peft_is_not_merged_into_weights_with_multipliers(tmp_path
     assert_close(arrays_in(tmp_path / "one"), arrays_in(tmp_path / "other"), 1e-6)
 
 
-def test_a_quantised_folder_is_copied_for_mlx_and_dequantised_for_the_others(tmp_path):
+def test_a_quantized_folder_is_copied_for_mlx_and_dequantized_for_the_others(tmp_path):
     source = saved(tmp_path / "source", **HYBRID | {"hidden_size": 64})
-    quantised = for_mlx(source, quantize="8bit")
+    quantized = for_mlx(source, quantize="8bit")
     for runtime in (None, "mlx"):
-        weightcast.convert(quantised, copy := tmp_path / f"copy-{runtime}", runtime=runtime)
-        assert_close(arrays_in(copy), arrays_in(quantised), 0)
+        weightcast.convert(quantized, copy := tmp_path / f"copy-{runtime}", runtime=runtime)
+        assert_close(arrays_in(copy), arrays_in(quantized), 0)
         assert metadata_in(copy)["format"] == "mlx"
-    follow("--dequantize", "convert", quantised, back := tmp_path / "back", "--runtime", "transformers")
+    follow("--dequantize", "convert", quantized, back := tmp_path / "back", "--runtime", "transformers")
     assert_close(arrays_in(back), arrays_in(source), 1 / 100)
-    assert weightcast.diff(source, quantised, quantize="8bit", runtime="mlx").equal
+    assert weightcast.diff(source, quantized, quantize="8bit", runtime="mlx").equal
 
 
 def test_the_experts_of_gpt_oss_keep_their_values_through_mxfp4(tmp_path):

@@ -47,7 +47,7 @@ def test_the_frozen_folders_are_still_written_and_still_open(tmp_path, output, s
     assert hashes(tmp_path / "dense") == expected_hashes(FROZEN)[FROZEN / f"{scheme} dequantised"]
 
 
-def test_every_matrix_is_quantised_and_its_error_reported(model, output):
+def test_every_matrix_is_quantized_and_its_error_reported(model, output):
     report = weightcast.convert(model, output, runtime="mlx", quantize="5BIT")
     errors = {each.name: each.relative_error for each in report.tensors if each.relative_error}
     matrices = {name: array.astype(np.float64).ravel() for name, array in weights().items() if array.ndim == 2}
@@ -110,7 +110,7 @@ def test_rows_that_a_smaller_group_would_fit_are_a_warning(tmp_path, output):
 
 def test_a_group_that_fits_no_row_is_refused(tmp_path, output):
     source = save_language_model(tmp_path / "model", intermediate_size=64)
-    assert "would quantise nothing" in refusal("convert", source, output, *FOUR_BITS, "--group-size", "128")
+    assert "would quantize nothing" in refusal("convert", source, output, *FOUR_BITS, "--group-size", "128")
     follow("--group-size", "convert", source, output, *FOUR_BITS, "--group-size", "128")
 
 
@@ -124,7 +124,7 @@ def test_a_group_that_mlx_lacks_is_refused(model, output, scheme, size, cause):
 
 @pytest.mark.parametrize("scheme", ["4bit", "8bit", "mxfp4"])
 @pytest.mark.parametrize(("value", "cause"), [(np.nan, "NaN or infinite"), (60000, "so near the limit")])
-def test_weights_that_cannot_be_quantised_are_refused(tmp_path, output, scheme, value, cause):
+def test_weights_that_cannot_be_quantized_are_refused(tmp_path, output, scheme, value, cause):
     arrays = weights(np.float16)
     arrays[f"{DOWN}.weight"][3, 5] = value
     command = (
@@ -140,7 +140,7 @@ def test_weights_that_cannot_be_quantised_are_refused(tmp_path, output, scheme, 
     follow("--keep", *command)
 
 
-def test_a_quantised_source_needs_dequantize(model, tmp_path, output):
+def test_a_quantized_source_needs_dequantize(model, tmp_path, output):
     succeed("convert", model, source := tmp_path / "eight", "--runtime", "mlx", "--quantize", "8bit")
     follow("--dequantize", "convert", source, output, *FOUR_BITS)
     assert config_in(output)["quantization"]["bits"] == 4

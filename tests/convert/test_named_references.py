@@ -75,7 +75,7 @@ def test_other_metadata_that_names_a_tensor_is_no_tie(tmp_path, out):
     assert metadata_of(out) == {"content": "latents"}
 
 
-def test_a_recorded_tie_keeps_its_owner_from_being_quantised(tmp_path):
+def test_a_recorded_tie_keeps_its_owner_from_being_quantized(tmp_path):
     names = [f"model.layers.{number}.mlp.up_proj.weight" for number in range(3)]
     (source := tmp_path / "in").mkdir()
     (source / "config.json").write_text('{"model_type": "llama"}')
@@ -153,7 +153,7 @@ def test_a_true_shape_of_another_size_is_refused(tmp_path, out):
 
 
 def renamed_settings(tmp_path, settings, rules, file="config.json", **options):
-    """The model has one quantised layer and two dense ones."""
+    """The model has one quantized layer and two dense ones."""
     arrays = INT4.arrays("net.0.up") | {"net.0.gate.weight": normal(2, 2), "output.weight": normal(2, 2)}
     source = packed.save_folder(tmp_path / "in", arrays, INT4.settings | (settings if file == "config.json" else {}))
     if file != "config.json":
@@ -200,7 +200,7 @@ def test_the_settings_follow_a_key_too(tmp_path):
     ("settings", "rules", "cause"),
     [
         ({"ignore": ["re:.*gate$"]}, {"up": "up_gate"}, "'net.0.up_gate' for dense"),
-        (targets("re:.*up$"), {"gate": "setup"}, "'net.0.setup' for quantised"),
+        (targets("re:.*up$"), {"gate": "setup"}, "'net.0.setup' for quantized"),
         ({"dynamic": {"-:.*gate$": {}}}, {"gate": "router"}, "'dynamic'"),
         ({"modules_in_block_to_quantize": [["up"]]}, {"up": "fc"}, "'modules_in_block_to_quantize'"),
     ],

@@ -119,7 +119,7 @@ def test_fp8_deepseek_leaves_a_fused_set_dense_if_one_of_its_layers_has_a_partia
     assert "2 ragged layers" in " ".join(report.notes)
 
 
-def test_fp8_deepseek_lists_no_name_that_ends_a_quantised_one(tmp_path, output):
+def test_fp8_deepseek_lists_no_name_that_ends_a_quantized_one(tmp_path, output):
     source = save_model(tmp_path / "model", llama() | {"proj.weight": weights(8, 128, seed=99)})
     weightcast.convert(source, output, quantize="fp8_deepseek")
     entries = scheme_in(output)["modules_to_not_convert"]
@@ -203,7 +203,7 @@ def test_deepseeks_layout_lists_the_module_that_holds_kept_experts(tmp_path, out
 
 @pytest.mark.parametrize("is_stacked", [False, True])
 @pytest.mark.parametrize("scheme", SCHEMES_FOR_EXPERTS)
-def test_experts_are_quantised_one_by_one(tmp_path, output, scheme, is_stacked):
+def test_experts_are_quantized_one_by_one(tmp_path, output, scheme, is_stacked):
     arrays = llama(experts=3)
     source = save_model(tmp_path / "model", stacked(arrays, 3) if is_stacked else arrays, model_type="qwen3_moe")
     weightcast.convert(source, output, quantize=scheme)
@@ -231,7 +231,7 @@ def test_weights_wider_than_the_configs_type_get_scales_that_a_loader_will_not_r
 @pytest.mark.parametrize(
     ("first", "second"), [("fp8_block", "nvfp4a16"), ("w4a16_asym", "fp8_deepseek"), ("nvfp4a16", "w4a16_asym")]
 )
-def test_dequantising_and_quantising_at_once_equals_two_runs(tmp_path, model, output, first, second):
+def test_dequantizing_and_quantizing_at_once_equals_two_runs(tmp_path, model, output, first, second):
     weightcast.convert(model, tmp_path / "first", quantize=first)
     weightcast.convert(tmp_path / "first", tmp_path / "dense", dequantize=True)
     weightcast.convert(tmp_path / "dense", tmp_path / "second", quantize=second, keep="*.o_proj.*")
@@ -241,7 +241,7 @@ def test_dequantising_and_quantising_at_once_equals_two_runs(tmp_path, model, ou
 
 
 @pytest.mark.parametrize("scheme", ["fp8_block", "w4a16_asym", "nvfp4a16"])
-def test_a_quantised_base_with_an_adapter_is_quantised_as_their_merged_folder_would_be(tmp_path, model, output, scheme):
+def test_a_quantized_base_with_an_adapter_is_quantized_as_their_merged_folder_would_be(tmp_path, model, output, scheme):
     weightcast.convert(model, base := tmp_path / "base", quantize="w4a16")
     keys = lora("model.layers.0.self_attn.k_proj", 128, 128)[0] | lora("model.layers.0.mlp.down_proj", 128, 256)[0]
     merging = {"dequantize": True, "adapter": save_adapter(tmp_path / "adapter", keys)}
@@ -326,7 +326,7 @@ def modules_loaded_by(*arguments):
 
 
 @pytest.mark.skipif("c" not in weightcast.DTypeConverter.kernels(), reason="the portable kernel needs numpy")
-def test_quantising_loads_no_numpy_and_an_ordinary_conversion_no_scheme(tmp_path, model, output):
+def test_quantizing_loads_no_numpy_and_an_ordinary_conversion_no_scheme(tmp_path, model, output):
     quantizing = modules_loaded_by(model, output, "--quantize", "nvfp4a16")
     assert not quantizing & {"numpy", "ml_dtypes"}
     schemes = {name for name in quantizing if ".quantizing" in name or name.endswith(".quantizer")}

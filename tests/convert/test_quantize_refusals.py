@@ -187,10 +187,10 @@ def test_a_single_file_as_the_destination_is_refused(tmp_path):
         weightcast.convert(save_model(tmp_path / "model", llama()), tmp_path / "out.safetensors", quantize="fp8")
 
 
-def test_a_scheme_that_would_quantise_nothing_is_refused(command):
+def test_a_scheme_that_would_quantize_nothing_is_refused(command):
     arrays = {"wte.weight": weights(16, 128), "h.0.attn.c_attn.weight": weights(128, 384)}
     message = unwrapped(refusal(*command(arrays, "fp8", model_type="gpt2")))
-    assert "would quantise nothing: it has only 1 embedding ('wte'), 1 Conv1D layer" in message
+    assert "would quantize nothing: it has only 1 embedding ('wte'), 1 Conv1D layer" in message
 
 
 def test_keeping_everything_is_refused(command):
@@ -203,7 +203,7 @@ def test_fp8_deepseek_with_only_ragged_layers_is_refused(command, output):
 
 
 @pytest.mark.parametrize("first", ["fp8_dynamic", "w4a16"])
-def test_a_quantised_source_is_refused(tmp_path, output, first):
+def test_a_quantized_source_is_refused(tmp_path, output, first):
     weightcast.convert(save_model(tmp_path / "model", llama()), tmp_path / "first", quantize=first)
     weightcast.convert(tmp_path / "first", tmp_path / "dense", dequantize=True)
     weightcast.convert(tmp_path / "dense", tmp_path / "second", quantize="w8a16")

@@ -87,7 +87,7 @@ def test_a_source_in_plain_fp8_can_be_widened_first(tmp_path, out):
     assert contents(out) == expected({name: each.astype(BF16) for name, each in wan_weights(E4M3).items()})
 
 
-def test_a_source_in_scaled_fp8_can_be_dequantised_first(tmp_path, out):
+def test_a_source_in_scaled_fp8_can_be_dequantized_first(tmp_path, out):
     head = {"head.head.weight": wan_weights(E4M3)["head.head.weight"], "head.head.scale_weight": np.array(1, "f4")}
     source = save_wan(tmp_path, wan_weights() | head | {"scaled_fp8": np.zeros(0, E4M3)})
     follow("--dequantize", "convert", source, out, *FP8)

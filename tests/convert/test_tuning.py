@@ -117,7 +117,7 @@ def test_another_kind_of_file_is_refused(model, tmp_path, data):
 
 def test_a_tensor_that_the_file_lacks_is_reported(command, figures):
     del figures[QUERIES]
-    assert "lacks 1 tensor, quantised without it: 'model.layers.0.self_attn.q_proj" in warning(*command(figures))
+    assert "lacks 1 tensor, quantized without it: 'model.layers.0.self_attn.q_proj" in warning(*command(figures))
 
 
 def test_an_expert_that_no_token_reached_is_reported(command, figures):

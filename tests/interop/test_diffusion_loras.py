@@ -171,7 +171,7 @@ def test_a_dora_in_peft_s_own_folder_reaches_the_original_layout(bases, tmp_path
     assert_merges_give(merged, bases("flux"), tmp_path / "adapter", tmp_path)
 
 
-def test_a_base_in_scaled_fp8_is_dequantised_for_the_merge(bases, tmp_path):
+def test_a_base_in_scaled_fp8_is_dequantized_for_the_merge(bases, tmp_path):
     original, to_fp8 = bases("flux")[1], {"quantize": "fp8", "runtime": "comfyui"}
     base, path, out = (tmp_path / f"{name}.safetensors" for name in ("base", "lora", "out"))
     weightcast.convert(original, base, **to_fp8)

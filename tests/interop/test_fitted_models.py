@@ -28,7 +28,7 @@ def between(source, destination, share, **options):
 def test_llama_cpp_runs_it_as_it_does_the_decoded_weights(tmp_path, name):
     between(tiny_folder(name), fitted := tmp_path / "fitted.gguf", 0.5)
     weightcast.convert(fitted, decoded := tmp_path / "decoded.gguf", dequantize=True, dtype="f32")
-    # llama.cpp also rounds the inputs of quantised matrices.
+    # llama.cpp also rounds the inputs of quantized matrices.
     assert error(llama_cpp_logits(fitted)[1], llama_cpp_logits(decoded)[1]) < 0.5
 
 

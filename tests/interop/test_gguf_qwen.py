@@ -96,7 +96,7 @@ def test_qwen3_next_runs_and_comes_back(case, tmp_path):
     check_both_ways(tiny_model("qwen3_next", DELTA | SHARED | NEXT[case]), tmp_path)
 
 
-def test_qwen3_next_has_the_mixes_of_llama_quantize_and_runs_quantised(tmp_path):
+def test_qwen3_next_has_the_mixes_of_llama_quantize_and_runs_quantized(tmp_path):
     model = tiny_model("qwen3_next", DELTA | SHARED | {"hidden_size": 256, "num_hidden_layers": 8})
     ours, theirs = check_mixes(model, tmp_path, "q8_0 q4_k_s q4_k_m")["q8_0"]
     assert error(llama_cpp_logits(ours)[1], llama_cpp_logits(theirs)[1]) < 1e-3

@@ -86,7 +86,7 @@ def as_torch(arrays):
 BASE, EARLY, LATE = map(as_torch, (manual.BASE, manual.TRAINED[400], manual.TRAINED[500]))
 MERGED = BASE | {f"{manual.ADAPTED}.weight": BASE[f"{manual.ADAPTED}.weight"] + torch.from_numpy(manual.UPDATE)}
 EDITED = LATE | {"lm_head.weight": LATE["lm_head.weight"].index_fill(0, torch.tensor([0]), 0)}
-# For each folder, its weights before they are rounded to BF16, and how far quantising may take them from those.
+# For each folder, its weights before they are rounded to BF16, and how far quantizing may take them from those.
 FOLDERS = {
     "release": (LATE, 0),
     "merged": (MERGED, 0),
@@ -107,7 +107,7 @@ FOLDERS = {
 def test_transformers_loads_the_folder_of_each_recipe_with_the_right_weights(cooked, name):
     expected, most_error = FOLDERS[name]
     model = AutoModelForCausalLM.from_pretrained(cooked / name)
-    # Quantised layers are unpacked when they first run.
+    # Quantized layers are unpacked when they first run.
     assert (
         model(**AutoTokenizer.from_pretrained(cooked / name)("the rain", return_tensors="pt")).logits.isfinite().all()
     )

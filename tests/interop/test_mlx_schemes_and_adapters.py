@@ -64,7 +64,7 @@ def test_mlx_reads_what_we_read_and_it_is_no_worse_than_its_own(tmp_path, mlx_lm
 
 @pytest.mark.parametrize("scheme", ["8bit", "mxfp4"])
 @pytest.mark.parametrize("name", ["deepseek-v3", "qwen3.5-moe", "gpt-oss", "nemotron-h", "granite4-h", "gpt2"])
-def test_a_quantised_family_runs_as_its_dequantised_weights_do(tmp_path, mlx_lm, name, scheme):
+def test_a_quantized_family_runs_as_its_dequantized_weights_do(tmp_path, mlx_lm, name, scheme):
     options = {"runtime": "mlx", "dtype": "f32", "keep": "*.0.self_attn.o_proj.*" if name == "gpt-oss" else ()}
     ours = converted(tiny_folder(name), tmp_path / "ours", quantize=scheme, **options)
     back = converted(ours, tmp_path / "back", runtime="mlx", dequantize=True, dtype="f32")

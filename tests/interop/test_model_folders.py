@@ -68,7 +68,7 @@ def test_sentence_embeddings_survive_a_change_of_sharding(tmp_path, hub_folder):
     assert before.tobytes() == after.tobytes()
 
 
-def test_a_block_fp8_llama_dequantises_to_transformers_values(tmp_path):
+def test_a_block_fp8_llama_dequantizes_to_transformers_values(tmp_path):
     torch.manual_seed(0)
     sizes = {"hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 2, "num_attention_heads": 2}
     transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=128, **sizes)).bfloat16().save_pretrained(

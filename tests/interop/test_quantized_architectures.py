@@ -89,7 +89,7 @@ def can_do_without(model, weights):
 
 
 @pytest.mark.parametrize("model_type", TYPES)
-def test_the_quantised_weights_are_exactly_the_linear_modules_that_are_not_ignored(tmp_path, model_type):
+def test_the_quantized_weights_are_exactly_the_linear_modules_that_are_not_ignored(tmp_path, model_type):
     is_sampled = model_type in SAMPLE.split()
     try:
         save_without_data(model := built(model_type), tmp_path)

@@ -84,7 +84,7 @@ def test_the_scheme_that_vllm_misreads_in_mistral_3_has_two_remedies(vllm_faults
         ("granite4-h", "shared_mlp", {"input_linear", "output_linear"}),
     ],
 )
-def test_the_layers_that_publishers_quantise_run_in_transformers(name, module, layers, scheme, tmp_path):
+def test_the_layers_that_publishers_quantize_run_in_transformers(name, module, layers, scheme, tmp_path):
     succeed("convert", tiny_folder(name), output := tmp_path / "out", "--quantize", scheme)
     assert {key.split(".")[-2] for key in types_in(output) if module in key and "scale" in key} == layers
     succeed("convert", output, dense := tmp_path / "dense", "--dequantize")

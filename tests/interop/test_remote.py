@@ -268,7 +268,7 @@ def test_a_batch_on_a_cluster_survives_a_worker_killed_mid_job(tmp_path, bucket)
     assert weightcast.batch(tmp_path / "cluster.toml").skipped == 4
 
 
-def test_a_quantised_model_goes_from_s3_to_s3_on_two_workers_of_which_one_is_killed(tmp_path, bucket, relay):
+def test_a_quantized_model_goes_from_s3_to_s3_on_two_workers_of_which_one_is_killed(tmp_path, bucket, relay):
     model = save_model(tmp_path / "model", llama(hidden=1024, inner=4096, key_rows=1024, blocks=3), shards=3)
     for name in listing(model):
         bucket.put(f"model/{name}", model / name)

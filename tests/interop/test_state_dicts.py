@@ -232,7 +232,7 @@ def test_ties_are_saved_and_a_folder_gets_shards(tmp_path):
     assert bits({name: tensor for shard in shards for name, tensor in shard.items()}) == bits(state)
 
 
-def test_sparse_and_quantised_tensors_are_saved_dense(tmp_path):
+def test_sparse_and_quantized_tensors_are_saved_dense(tmp_path):
     dense = randn(6, 8).relu()
     codes = torch.quantize_per_channel(dense, torch.full((6,), 0.1), torch.arange(6), 0, torch.qint8)
     state = {"coo": dense.to_sparse(), "csr": dense.to_sparse_csr(), "mkldnn": dense.to_mkldnn(), "codes": codes}
@@ -240,7 +240,7 @@ def test_sparse_and_quantised_tensors_are_saved_dense(tmp_path):
     expected = {"coo": dense, "csr": dense, "mkldnn": dense, "codes": codes.dequantize()}
     assert bits(torch.load(tmp_path / "out.pt")) == bits(expected)
     assert "Densified 1 sparse_coo tensor" in notes
-    assert "Dequantised 1 qint8 tensor" in notes
+    assert "Dequantized 1 qint8 tensor" in notes
 
 
 def test_another_device_is_fetched_from_one_tensor_at_a_time_and_loaded_to(tmp_path, monkeypatch):

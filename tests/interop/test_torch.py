@@ -40,7 +40,7 @@ def test_every_sparse_layout(tmp_path):
     assert_read_as_torch_does(tensors, tmp_path / "in.pt")
 
 
-def test_every_quantiser(tmp_path):
+def test_every_quantizer(tmp_path):
     values, tensors = torch.randn(5, 7, 9), {}
     scales, zeros = torch.rand(7, dtype=torch.float64) / 30, torch.randint(0, 9, (7,))
     for dtype in (torch.qint8, torch.quint8, torch.qint32):
@@ -111,7 +111,7 @@ def test_a_distributed_checkpoint(tmp_path):
     )
 
 
-def test_traced_and_quantised_modules_and_a_pickled_optimizer(tmp_path):
+def test_traced_and_quantized_modules_and_a_pickled_optimizer(tmp_path):
     net = torch.nn.Sequential(torch.nn.Linear(4, 4))
     optimizer = torch.optim.Adam(net.parameters())
     net(torch.ones(4)).sum().backward()

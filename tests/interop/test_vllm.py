@@ -20,7 +20,7 @@ from weightcast.transforms.quantization.presets import PRESETS
 
 NOT_BUILT = {
     "qwen4": "vLLM has no class of its own for it, and its fallback on transformers needs the image processor.",
-    "deepseek-v4": "vLLM takes only DeepSeek's quantised release, whose names transformers doesn't save.",
+    "deepseek-v4": "vLLM takes only DeepSeek's quantized release, whose names transformers doesn't save.",
 }
 FAMILIES = [name for name in CATALOGUE | VARIANTS if name not in NOT_BUILT]
 # For each family and scheme that --runtime vllm refuses, words that both the error and the manual have.
@@ -84,7 +84,7 @@ def test_each_scheme_loads_or_meets_a_limit_of_vllm(name, faults_in, tmp_path):
 
 
 def test_the_manual_names_each_limit():
-    manual = " ".join((ROOT / "docs/quantising.md").read_text().replace("`", "").split())
+    manual = " ".join((ROOT / "docs/quantizing.md").read_text().replace("`", "").split())
     assert [words for limits in LIMITS.values() for words in limits.values() if words not in manual] == []
 
 
@@ -124,7 +124,7 @@ def edited(folder, copy, change):
         ("gemma4-moe", "model.language_model.layers.1.experts.down_proj"),
     ],
 )
-def test_the_remedy_for_a_weight_that_cannot_be_quantised_loads(name, weight, faults_in, tmp_path):
+def test_the_remedy_for_a_weight_that_cannot_be_quantized_loads(name, weight, faults_in, tmp_path):
     source = edited(tiny_folder(name), tmp_path / "source", lambda each: {weight: each[weight].sign() * 2.0**127})
     schemes = "fp8_deepseek", "nvfp4a16"
     for scheme in schemes:

@@ -46,7 +46,7 @@ def test_it_runs_and_comes_back(case, tmp_path):
     check_both_ways(tiny_model(model_type, USUAL | changes), tmp_path)
 
 
-def test_it_has_the_mixes_of_llama_quantize_and_runs_quantised(tmp_path):
+def test_it_has_the_mixes_of_llama_quantize_and_runs_quantized(tmp_path):
     model = tiny_model("qwen4_moe_text", USUAL | TABLE | {"hidden_size": 256})
     ours, theirs = check_mixes(model, tmp_path, "q8_0 q4_k_m")["q8_0"]
     assert error(llama_cpp_logits(ours)[1], llama_cpp_logits(theirs)[1]) < 1e-3

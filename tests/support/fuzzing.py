@@ -98,13 +98,13 @@ def made(save, root, **options):
 
 def awkward_root():
     w, codes = pt.tensor(normal(2, 2)), pt.Storage(np.arange(4, dtype=np.int8), "QInt8")
-    quantiser = (pt.Global("torch.per_channel_affine"), [0.5, 1.0], pt.tensor([1, 2]), 0)
+    quantizer = (pt.Global("torch.per_channel_affine"), [0.5, 1.0], pt.tensor([1, 2]), 0)
     return {
         "model": pt.module({"w": pt.Object("torch._utils._rebuild_parameter", (w, True, None))}, {"b": w}),
         "numpy": [normal(2, 2).T, np.float32(1), collections.deque([1 << 70, b"x", {1.5}])],
         "coo": pt.sparse("sparse_coo", [[0, 1]], normal(2, 2), shape=(2, 2)),
         "bsr": pt.sparse("sparse_bsr", [0, 1], [0], normal(1, 2, 2), shape=(2, 2)),
-        "q": pt.Object("torch._utils._rebuild_qtensor", (codes, 0, (2, 2), (2, 1), quantiser, False, None)),
+        "q": pt.Object("torch._utils._rebuild_qtensor", (codes, 0, (2, 2), (2, 1), quantizer, False, None)),
         "v3": pt.tensor(np.uint16([1]), {"neg": True}),
         "device": pt.Object("torch._utils._rebuild_device_tensor_from_numpy", (normal(2), pt.Global("torch.float16"))),
     }

@@ -1,4 +1,4 @@
-"""Weights that are hard to quantise, and a decoder of GGUF's blocks that finds each value by its own formula."""
+"""Weights that are hard to quantize, and a decoder of GGUF's blocks that finds each value by its own formula."""
 
 import numpy as np
 

@@ -35,7 +35,7 @@ def logits(folder, tokens, destination, adapter=None):
 
 
 def weight_error(folder, dense):
-    """The root of the summed squares, over all quantised tensors. They must have groups of 64."""
+    """The root of the summed squares, over all quantized tensors. They must have groups of 64."""
     found, wanted, total = _stored(folder), _stored(dense), 0.0
     for module in (name.removesuffix(".scales") for name in found if name.endswith(".scales")):
         codes, weight = found[f"{module}.weight"], wanted[f"{module}.weight"]

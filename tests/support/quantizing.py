@@ -1,4 +1,4 @@
-"""What llmcompressor and transformers write for one matrix, in numpy and ml_dtypes, and small models to quantise.
+"""What llmcompressor and transformers write for one matrix, in numpy and ml_dtypes, and small models to quantize.
 
 The arithmetic is done in the weights' own type, as torch does it. The frozen folders and tests/interop hold it to the
 libraries themselves.
@@ -122,7 +122,7 @@ def _mxfp4(weight):
 
 
 def expected_tensors(scheme, arrays, dense=(), group_size=128):
-    """A model's tensors, with each `*_proj.weight` quantised unless its name holds one of the words in `dense`."""
+    """A model's tensors, with each `*_proj.weight` quantized unless its name holds one of the words in `dense`."""
     expected = {}
     for name, array in arrays.items():
         if not name.endswith("_proj.weight") or any(word in name for word in dense):

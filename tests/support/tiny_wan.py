@@ -11,7 +11,7 @@ _INNER = {f"{module}.{each}": (WIDTH, WIDTH) for module in _ATTENTION for each i
 _INNER |= {"blocks.0.ffn.0": (256, WIDTH), "blocks.0.ffn.2": (WIDTH, 256)}
 _OUTER = {f"{module}_embedding.{number}": (WIDTH, WIDTH) for module in ("time", "text") for number in (0, 2)}
 _OUTER |= {"time_projection.1": (6 * WIDTH, WIDTH), "head.head": (16, WIDTH), "patch_embedding": (WIDTH, 4, 1, 2, 2)}
-# The weights that may be quantised.
+# The weights that may be quantized.
 INNER = [f"{name}.weight" for name in _INNER]
 
 

@@ -1,7 +1,7 @@
 """Builds vLLM's own model class for a folder on a CPU, and runs its weight loader. vllm_loader.py starts this program.
 
 Only the choice of GPU kernels is replaced. So names, shapes and loaders are vLLM's own, but no logits are computed.
-vLLM itself checks little of a quantised model, so these count as faults besides its errors:
+vLLM itself checks little of a quantized model, so these count as faults besides its errors:
 
 - unfilled: some part of a parameter was never written.
 - ignored: nothing that the model holds was made from a tensor of the files.

@@ -41,7 +41,7 @@ from weightcast.formats.core.roles import is_in_a_layer
 from weightcast.formats.core.tensor import Tensor
 
 _STILL_QUANTIZED = (
-    "It is quantised, so a conversion with these options did not make it. To compare only the values, add --atol 0."
+    "It is quantized, so a conversion with these options did not make it. To compare only the values, add --atol 0."
 )
 
 

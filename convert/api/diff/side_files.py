@@ -133,7 +133,7 @@ def _compare_folders(a: Side, b: Side, included: Patterns, is_exact: bool, is_pa
     (left, skipped_in_a), (right, skipped_in_b) = _side_files(a, included), _side_files(b, included)
     # A file may be left out on just one side, such as a list of hashes beside the weights that it names.
     right |= {name: b.source.folder.child(name) for name in skipped_in_b if name in left and name not in right}
-    # If so, the weights may have been quantised or dequantised, which adds or removes a scheme.
+    # If so, the weights may have been quantized or dequantized, which adds or removes a scheme.
     types = [{tensor.dtype for model in side.models for tensor in model.tensors.values()} for side in (a, b)]
     types_differ = not is_exact and types[0] != types[1]
     for name in sorted({*left, *right}):

@@ -160,7 +160,7 @@ def prepare(left: Side, right: Side, conversion: Conversion) -> None:
             "compared-in-layout", f"Compared under the names and in the layout of {output.runtime or of_b.name}."
         )
     right.apply(selecting_b)
-    # Where a conversion ends by quantising, its proof is in the codes and scales themselves.
+    # Where a conversion ends by quantizing, its proof is in the codes and scales themselves.
     if conversion.dequantizes and not (conversion.is_proof and conversion.makes_scales):
         _dequantize_results(left, right, conversion)
     # A conversion doesn't restore ties, so here that comes last.
@@ -272,7 +272,7 @@ def _output_like(b: Source, conversion: Conversion) -> Output:
 
 
 def _dequantize_results(left: Side, right: Side, conversion: Conversion) -> None:
-    """A's source has been dequantised. This does the same for B, and for what --quantize has made of A.
+    """A's source has been dequantized. This does the same for B, and for what --quantize has made of A.
 
     Blocks stay as they are, because the comparison decodes them, and reports their types.
     """

@@ -31,7 +31,7 @@ class DiffusionRole(NamedTuple):
 
     @property
     def is_plain_linear(self) -> bool:
-        """Whether it is the weight of a denoiser's Linear that may be quantised."""
+        """Whether it is the weight of a denoiser's Linear that may be quantized."""
         return self.module is Module.LINEAR and not self.stays_dense
 
 

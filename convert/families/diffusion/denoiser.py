@@ -41,7 +41,7 @@ class Denoiser:
         return name.startswith(self.prefix) and name.removeprefix(self.prefix) in self.stored.tensors
 
     def layer_of(self, name: str) -> Layer | None:
-        """The layer of a weight, a bias, a bare parameter, or anything that quantising has put beside a weight."""
+        """The layer of a weight, a bias, a bare parameter, or anything that quantizing has put beside a weight."""
         if not name.startswith(self.prefix):
             return None
         name = name.removeprefix(self.prefix)

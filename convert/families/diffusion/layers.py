@@ -25,7 +25,7 @@ class Naming(StrEnum):
 
 
 class Module(StrEnum):
-    """The class of a layer. A loader can unpack quantised weights only in some of these."""
+    """The class of a layer. A loader can unpack quantized weights only in some of these."""
 
     LINEAR = "linear layer"
     CONV2D = "2-D convolution"

@@ -135,7 +135,7 @@ def _layer(config: Fields, number: int) -> Iterator[Spec]:
 
 
 def _single_experts(config: Fields) -> Iterator[Rule]:
-    """To be quantised, the experts are made into ordinary linear layers, which vLLM loads."""
+    """To be quantized, the experts are made into ordinary linear layers, which vLLM loads."""
     if config.get("enable_moe_block"):
         gate, up, down = (f"experts.{EXPERT}.{name}_proj.weight" for name in ("gate", "up", "down"))
         yield Rule([gate, up], "experts.gate_up_proj", [Inverse(Split(1, [config.count("moe_intermediate_size")] * 2))])

@@ -49,7 +49,7 @@ def _attention(config: Fields) -> Iterator[Spec]:
 
 
 def _single_experts(config: Fields) -> Iterator[Rule]:
-    """To be quantised, the experts are made into ordinary linear layers, which vLLM loads."""
+    """To be quantized, the experts are made into ordinary linear layers, which vLLM loads."""
     gate, up, down = (f"{_MOE}.experts.{EXPERT}.{name}_proj.weight" for name in ("gate", "up", "down"))
     yield Rule([gate, up], f"{_MOE}.input_linear.weight", [Inverse(Split(1, [config.count("intermediate_size")] * 2))])
     yield Rule(down, f"{_MOE}.output_linear.weight")

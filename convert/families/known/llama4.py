@@ -57,7 +57,7 @@ def _parted(config: Fields) -> tuple[Swap, Split]:
 
 
 def _single_experts(config: Fields) -> Iterator[Rule]:
-    """To be quantised, the experts are made into ordinary linear layers. Maverick's FP8 release has them so."""
+    """To be quantized, the experts are made into ordinary linear layers. Maverick's FP8 release has them so."""
     gate, up, down = (f"feed_forward.experts.{EXPERT}.{name}_proj.weight" for name in ("gate", "up", "down"))
     yield Rule([gate, up], _INWARD, [Inverse(each) for each in reversed(_parted(config))])
     yield Rule(down, _OUTWARD, [Swap(1, 2)])

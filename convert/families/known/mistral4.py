@@ -33,7 +33,7 @@ def _layer(config: Fields, number: int) -> Iterator[Spec]:
 
 
 def _single_experts(config: Fields) -> Iterator[Rule]:
-    """To be quantised, the experts are made into ordinary linear layers."""
+    """To be quantized, the experts are made into ordinary linear layers."""
     for rule in parts.stacks_of_experts(config):
         yield Rule(rule.targets, rule.sources, [Inverse(each) for each in rule.operations])
 

@@ -41,7 +41,7 @@ def _layer(config: Fields, number: int) -> Iterator[Spec]:
     hidden, inner = config.counts("hidden_size", "intermediate_size")
     # The embedding's norm serves the first layer.
     norms = [parts.norm(name, hidden) for name in (["attn_norm", "mlp_norm"] if number else ["mlp_norm"])]
-    # In a folder only the first of these is quantised, as it is where the family is not known.
+    # In a folder only the first of these is quantized, as it is where the family is not known.
     attention = parts.linear("attn.Wqkv", 3 * hidden, hidden), parts.linear("attn.Wo", hidden, hidden, Kind.OTHER)
     mlp = parts.linear("mlp.Wi", 2 * inner, hidden, Kind.OTHER), parts.linear("mlp.Wo", hidden, inner, Kind.OTHER)
     yield from _with_bias(config, "norm_bias", *norms)

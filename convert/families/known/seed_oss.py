@@ -17,7 +17,7 @@ def _layer(config: Fields, number: int) -> Iterator[Spec]:
         yield from map(parts.bias, matrices if config.get(switch) else ())
 
 
-# mlx-lm would multiply by the codes of a tied embedding once that is quantised, so the head is always written.
+# mlx-lm would multiply by the codes of a tied embedding once that is quantized, so the head is always written.
 _MLX = MlxLayout([MlxRope()], reads={"attention_out_bias": False, "mlp_bias": False}, needs_head=True)
 FAMILIES = (
     parts.DECODER._replace(

@@ -58,7 +58,7 @@ def laid_out(model: Model, context: PlanContext) -> Model | None:
     if found is None or any(map(found.holds, model.unselected)):
         return None
     if model.has_pinned:
-        raise UnsupportedError("it is quantised with scales that no loader of GGUF applies", "Add --dequantize.")
+        raise UnsupportedError("it is quantized with scales that no loader of GGUF applies", "Add --dequantize.")
     # ComfyUI-GGUF finds these only under the denoiser's prefix.
     marks = {name: mark for name in model.tensors if (mark := prediction_mark(name))}
     rest = replace(model, tensors={name: each for name, each in model.tensors.items() if name not in marks})
@@ -113,7 +113,7 @@ def _known(model: Model) -> Denoiser:
 
 
 def open_to_blocks(model: Model, keep: Globs) -> dict[str, Layer]:
-    """The weights that a mix quantises, unless the user has settled their type."""
+    """The weights that a mix quantizes, unless the user has settled their type."""
     denoiser = _known(model)
     return {
         name: layer

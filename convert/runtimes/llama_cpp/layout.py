@@ -107,7 +107,7 @@ def placed_rules(config: Fields, blocks: Iterable[Block] | None = None) -> Itera
 def as_float(tensor: Tensor) -> Tensor:
     """Only MXFP4 may be in blocks, since others are refused before a model is laid out."""
     if tensor.block_type != MXFP4 and (dtype := readable_dtype(tensor)) not in WIDE_FLOATS:
-        remedy = "If the model is quantised, add --dequantize. Otherwise, start from its float weights."
+        remedy = "If the model is quantized, add --dequantize. Otherwise, start from its float weights."
         cause = f"it is {dtype}, and the architecture needs floats"
         raise UnsupportedError(cause, remedy, tensor=origin_of(tensor).name)
     return tensor

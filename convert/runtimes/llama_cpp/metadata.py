@@ -85,7 +85,7 @@ def out_of_gguf(model: Model, kept: Mapping[str, Any], writer: Writer) -> dict[s
 
 
 def _with_true_file_type(model: Model, kept: Mapping[str, Any]) -> dict[str, Any]:
-    """The key names the type of most weights, so a cast makes it stale. Quantising sets it for itself."""
+    """The key names the type of most weights, so a cast makes it stale. Quantizing sets it for itself."""
     metadata, tensors = dict(kept), model.tensors.values()
     is_sources = FILE_TYPE_KEY in metadata and metadata[FILE_TYPE_KEY] is model.index.metadata.get(FILE_TYPE_KEY)
     is_cast = any(each.dtype is not origin_of(each).dtype for each in tensors)

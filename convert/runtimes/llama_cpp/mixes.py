@@ -77,7 +77,7 @@ class Mix(Scheme):
     def apply(
         self, models: Sequence[Model], keep: Globs, converter: DTypeConverter, context: PlanContext
     ) -> Sequence[Model]:
-        # A vision part is small, and loses much when it is quantised.
+        # A vision part is small, and loses much when it is quantized.
         return [model if model.is_projector else self._with_types_chosen(model, keep, context) for model in models]
 
     def review(self, outcome: Outcome) -> Iterable[Remark]:
@@ -98,7 +98,7 @@ class Mix(Scheme):
                 name: DType.F32 if is_vector(each) else self._type_of(name, sizes) for name, each in tensors.items()
             }
         if not any(isinstance(kind, BlockType) for kind in chosen.values()):
-            cause = f"{self.name} would quantise nothing: no float matrix is left that --keep and --cast don't match"
+            cause = f"{self.name} would quantize nothing: no float matrix is left that --keep and --cast don't match"
             raise UnsupportedError(cause, "Leave out --quantize, or keep fewer tensors.")
         model = with_mix(model, chosen)
         return replace(model, metadata={**model.metadata, FILE_TYPE_KEY: U32(FILE_TYPES[self.name])})
@@ -156,7 +156,7 @@ def open_to_a_mix(model: Model, keep: Globs, flag: str) -> dict[str, Tensor]:
         return {name: model.tensors[name] for name in open_to_blocks(model, keep)}
     if architecture_of(model) and architecture_of(model) not in architectures():
         raise UnsupportedError(
-            f"it is not known which tensors of the architecture {quoted(architecture_of(model))} may be quantised",
+            f"it is not known which tensors of the architecture {quoted(architecture_of(model))} may be quantized",
             f"The known ones are {', '.join(architectures())}. Use llama-quantize, or choose the tensors yourself "
             f"with --cast GLOB=TYPE in place of {flag}.",
         )
@@ -273,7 +273,7 @@ def _describe_types(tensors: Mapping[str, Tensor], quantized: Mapping[str, str],
     weights = sum(tensor.size for tensor in tensors.values())
     bits = 8 * sum(tensor.nbytes for tensor in tensors.values()) / max(weights, 1)
     subject = counted(len(quantized), "tensor") + (f" as {mix}" if mix else "")
-    return f"Quantised {subject}: {types}. The file has {bits:.2f} bits for each weight."
+    return f"Quantized {subject}: {types}. The file has {bits:.2f} bits for each weight."
 
 
 def _describe_fallbacks(fallen: Mapping[Kind, list[str]], tensors: Mapping[str, Tensor]) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Which tensors of an MLX folder a family's tensors become, and what mlx-lm does with each when it quantises."""
+"""Which tensors of an MLX folder a family's tensors become, and what mlx-lm does with each when it quantizes."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence

@@ -41,7 +41,7 @@ class MlxMenu(TypeMenu):
         model = with_kept_tensors_rounded(model, keep, converter)
         if not (chosen := {name: _SCHEMES[kind] for name, kind in types.items() if kind != _DENSE}):
             return model
-        context.note("quantized", f"Quantised {counted(len(chosen), 'layer')}, each to its own bits and group size.")
+        context.note("quantized", f"Quantized {counted(len(chosen), 'layer')}, each to its own bits and group size.")
         [(usual, _)] = Counter(chosen.values()).most_common(1)
         return usual.with_layers_quantized(model, chosen, converter)
 

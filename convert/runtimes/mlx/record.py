@@ -52,7 +52,7 @@ class MlxLayout(NamedTuple):
     # What stands before each name there.
     prefix: str = "language_model."
     # These match the ends of mlx-lm's names: of the modules that get 8 bits in every scheme, of those that it can't
-    # quantise, and of the tensors that keep their type in a cast.
+    # quantize, and of the tensors that keep their type in a cast.
     wide: tuple[str, ...] = ()
     dense: tuple[str, ...] = ()
     uncast: tuple[str, ...] = ()

@@ -101,11 +101,11 @@ class Mlx(Runtime):
 
     def restore(self, model: Model, context: PlanContext) -> Sequence[Model]:
         if model.has_pinned:
-            # Without --runtime, a quantised folder is copied, and stays one for MLX.
+            # Without --runtime, a quantized folder is copied, and stays one for MLX.
             if (wanted := runtime_for(context)) is self or not (context.output and context.output.runtime):
                 return [model]
             raise UnsupportedError(
-                f"the checkpoint is quantised for MLX, which {wanted.name} can't load", "Add --dequantize."
+                f"the checkpoint is quantized for MLX, which {wanted.name} can't load", "Add --dequantize."
             )
         if model.config is None:
             return [model]

@@ -63,7 +63,7 @@ class MlxScheme(Scheme):
         if not chosen:
             cause = f"no row is a multiple of {self.group_size}" if ragged else "every layer is kept"
             remedy = (self._smaller_group(ragged) or "Leave out --quantize.") if ragged else "Keep fewer layers."
-            raise UnsupportedError(f"{self.name} would quantise nothing, since {cause}", remedy)
+            raise UnsupportedError(f"{self.name} would quantize nothing, since {cause}", remedy)
         self._describe(model, chosen, kept, ragged, context)
         return self.with_layers_quantized(model, chosen, converter)
 
@@ -93,7 +93,7 @@ class MlxScheme(Scheme):
         return {"group_size": self.group_size, "bits": self.bits, "mode": self.mode}
 
     def parts(self, weight: Tensor, converter: DTypeConverter) -> Iterator[Tensor]:
-        """A stack of experts is quantised as one matrix of all their rows."""
+        """A stack of experts is quantized as one matrix of all their rows."""
         weight = marked(as_it_would_load(weight, None, converter), scheme=self.name)
         dtype, (*leading, columns) = readable_dtype(weight), weight.shape
         grids: Sequence[Values]
@@ -129,7 +129,7 @@ class MlxScheme(Scheme):
         context: PlanContext,
     ) -> None:
         share = sum(model.tensors[name].size for name in chosen) / sum(each.size for each in model.tensors.values())
-        text = f"Quantised {counted(len(chosen), 'layer')} to {self.name} in groups of {self.group_size}."
+        text = f"Quantized {counted(len(chosen), 'layer')} to {self.name} in groups of {self.group_size}."
         context.note("quantized", f"{text} They hold {share:.0%} of the parameters.")
         if wide := [module_of(name) for name, scheme in chosen.items() if scheme.name != self.name]:
             context.note("quantized", f"Of those, {listed(wide, 2)} got more bits, as mlx-lm gives them.")

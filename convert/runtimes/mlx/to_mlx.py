@@ -24,8 +24,8 @@ def for_mlx(model: Model, config: Config, context: PlanContext, text_only: bool)
     family = _family_for(config)
     if model.has_pinned or scheme_in(config, SIDE_FILE_KEYS):
         raise UnsupportedError(
-            "the checkpoint is quantised, in a scheme that is not one of MLX's",
-            "Add --dequantize. If you then quantise it again, the two errors will add up.",
+            "the checkpoint is quantized, in a scheme that is not one of MLX's",
+            "Add --dequantize. If you then quantize it again, the two errors will add up.",
         )
     model, fields = with_ties_restored(model), Fields(config, family)
     inventory = Inventory(with_roles(model.tensors, config), model.unselected, fields)
@@ -84,7 +84,7 @@ def _laid_out(inventory: Inventory, config: Fields, is_tied: bool) -> dict[str, 
 
 def _as_float(tensor: Tensor) -> Tensor:
     if (dtype := readable_dtype(tensor)) not in WIDE_FLOATS:
-        remedy = "If the model is quantised, add --dequantize. Otherwise, start from its float weights."
+        remedy = "If the model is quantized, add --dequantize. Otherwise, start from its float weights."
         raise UnsupportedError(f"it is {dtype}, and mlx-lm needs floats", remedy, tensor=origin_of(tensor).name)
     return tensor
 

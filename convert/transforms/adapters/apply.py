@@ -265,8 +265,8 @@ def judge_updates(outcome: Outcome, paths: Sequence[str]) -> Iterator[Remark]:
     if any(each.marks.scheme and is_fp8_again(each) for model in denoisers for each in model.tensors.values()):
         yield warning(
             "adapter-erased",
-            "The base was FP8 already, so quantising rounds most merged weights back to what they were. To keep the "
-            "update, leave out --quantize, or merge into the weights from before they were quantised.",
+            "The base was FP8 already, so quantizing rounds most merged weights back to what they were. To keep the "
+            "update, leave out --quantize, or merge into the weights from before they were quantized.",
         )
     for number, path in enumerate(place_at(path).path for path in paths):
         updates = {tensor: each.by_adapter[number] for tensor, each in found.items() if number in each.by_adapter}

@@ -1,4 +1,4 @@
-"""Makes a quantised checkpoint's weights dense, or else protects its weights and scales from being cast.
+"""Makes a quantized checkpoint's weights dense, or else protects its weights and scales from being cast.
 
 A plain cast of such a checkpoint would load without an error, and be wrong.
 """
@@ -27,14 +27,14 @@ _STALE_KEYS = ("general.quantization_version", "general.quantized_by", "quantize
 class Dequantize(Arithmetic):
     """It judges a Model by its unselected tensors too, so that leaving the scales out can't hide them."""
 
-    dequantize: bool = flag("Make quantised weights dense: FP8, GPTQ, AWQ, GGUF, NF4 and more.", reads_config=True)
+    dequantize: bool = flag("Make quantized weights dense: FP8, GPTQ, AWQ, GGUF, NF4 and more.", reads_config=True)
 
     def apply_to_all(self, models: Sequence[Model], context: PlanContext) -> Sequence[Model]:
         if (runtime := runtime_of(context.source.index.format)) is not runtime_for(context):
             models = [runtime.with_true_shapes(model, context) for model in models]
         results = super().apply_to_all(models, context)
         if self.dequantize and all(result is model for result, model in zip(results, models, strict=True)):
-            context.warn("nothing-to-dequantize", "--dequantize found no quantised weights.")
+            context.warn("nothing-to-dequantize", "--dequantize found no quantized weights.")
         return results
 
     def apply(self, model: Model, context: PlanContext) -> Model:
@@ -68,7 +68,7 @@ def _refuse_scales_not_finite(outcome: Outcome) -> None:
         others = f", as in {counted(len(names) - 1, 'other tensor')}" if len(names) > 1 else ""
         raise DamagedError(
             f"one of its scales is NaN or infinite{others}, so its values can't be recovered",
-            "Download the checkpoint again. If it is the same, quantise the original model anew.",
+            "Download the checkpoint again. If it is the same, quantize the original model anew.",
             tensor=names[0],
         )
 
@@ -78,7 +78,7 @@ def _with_blocks_decoded(model: Model, on_overflow: OverflowPolicy, context: Pla
     saturate = on_overflow == "saturate"
     tensors = {name: as_numbers(each, saturate=saturate, checks_scales=True) for name, each in model.tensors.items()}
     context.note(
-        "dequantized", f"Dequantised {counted(len(kinds), 'tensor')} from {', '.join(sorted(set(kinds)))} blocks."
+        "dequantized", f"Dequantized {counted(len(kinds), 'tensor')} from {', '.join(sorted(set(kinds)))} blocks."
     )
     metadata = {key: value for key, value in model.metadata.items() if not key.startswith(_STALE_KEYS)}
     return replace(model, tensors=tensors, metadata=metadata)

@@ -68,7 +68,7 @@ def _decode_4(survey: Survey, name: str, state_ending: str) -> Tensor:
 
 
 def _nested_scales(survey: Survey, name: str, absmax: Tensor, state: Settings) -> Values:
-    """The scales are themselves quantised, to 8 bits."""
+    """The scales are themselves quantized, to 8 bits."""
     block, offset = _block_size(state, "nested_blocksize"), state.get("nested_offset")
     if not isinstance(offset, int | float) or not abs(offset) < 2.0**127:
         raise DamagedError(f"its quant_state gives {quoted(offset)} as the nested_offset")
@@ -96,7 +96,7 @@ def _decode_8(survey: Survey, module: str) -> Tensor:
     if marker and (number := read_descriptor(checked_scalar(marker, (DType.U8,)))[0]):
         layout = quoted(_INT8_LAYOUTS[number] if number < len(_INT8_LAYOUTS) else number)
         raise UnsupportedError(
-            f"bitsandbytes stored it in the layout {layout}, which can't be dequantised", START_AGAIN
+            f"bitsandbytes stored it in the layout {layout}, which can't be dequantized", START_AGAIN
         )
     weight = survey.part(name, (DType.I8,), (None, None))
     scales = as_f32(survey.part(f"{module}.SCB", FLOATS, weight.shape[:1]))

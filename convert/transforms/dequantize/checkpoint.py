@@ -1,6 +1,6 @@
 """Runs the schemes over a Model, and then makes its layers dense or pins them against a cast.
 
-What no scheme has claimed is refused, if it looks like a part of a quantised layer.
+What no scheme has claimed is refused, if it looks like a part of a quantized layer.
 """
 
 import re
@@ -20,7 +20,7 @@ from weightcast.transforms.quantization.comfyui import ensure_layers_whole
 from weightcast.transforms.quantization.schemes import FP8, SCHEMES, WEIGHT_SCALES, Scheme, is_scaled_integer
 from weightcast.transforms.quantization.settings import START_AGAIN, as_dequantized
 
-# These serve quantised inference alone, and go when the weight is dequantised.
+# These serve quantized inference alone, and go when the weight is dequantized.
 _COMPANIONS = (
     "input_scale",
     "input_scale_ub",
@@ -43,7 +43,7 @@ _LIKE_A_SCALE = re.compile(r"scale|scaling|a(bs)?max|(^|[._])(sf|zp|zeros|zero_p
 _LEARNT = re.compile(r"(logit|layer|up|down|multi|time)_?scale|scale_?(shift|emb)", re.IGNORECASE)
 _APPENDED_SCALE = re.compile(r"_(?:[a-z]+_)?q?scal[^.]*$")
 _ASK_ITS_LIBRARY = (
-    "Drop the cast to keep weights and scales as they are, or dequantise it with the library that wrote it."
+    "Drop the cast to keep weights and scales as they are, or dequantize it with the library that wrote it."
 )
 
 
@@ -72,7 +72,7 @@ def protected(model: Model, shown: Sequence[Scheme], context: PlanContext) -> Mo
             tensors=orphans,
         )
     if survey.is_packed():
-        cause = f"the checkpoint is quantised with {_names(schemes)}, and a plain cast would give wrong values"
+        cause = f"the checkpoint is quantized with {_names(schemes)}, and a plain cast would give wrong values"
         refusals = (error.at(tensor=origin_of(survey.tensors[name]).name) for name, error in survey.refusals.items())
         reason = next(refusals, UnsupportedError(cause, _REMEDY))
         return model.with_marks("pinned", dict.fromkeys(model.tensors, reason))
@@ -105,7 +105,7 @@ def dequantized(model: Model, shown: Sequence[Scheme], on_overflow: OverflowPoli
             tensors[name] = tensor
     weights = counted(len(survey.layers.keys() & model.tensors.keys()), f"{_names(schemes)} weight".lstrip())
     context.note(
-        "dequantized", f"Dequantised {weights}, and removed {counted(len(removed), 'tensor')}: {listed(removed)}."
+        "dequantized", f"Dequantized {weights}, and removed {counted(len(removed), 'tensor')}: {listed(removed)}."
     )
     context.remark(survey.warnings)
     metadata = {key: value for key, value in model.metadata.items() if not key.startswith(survey.metadata_prefixes)}
@@ -160,7 +160,7 @@ def _refuse_leftovers(survey: Survey, shown: Sequence[Scheme]) -> None:
     survey.refusals |= _refusals_for_unknown_scales(tensors)
     if not survey.layers and survey.method not in MAY_BE_DENSE and survey.is_whole and not survey.refusals:
         raise UnsupportedError(
-            f"the config says that the checkpoint is quantised with {survey.method}, but no tensor is stored that way",
+            f"the config says that the checkpoint is quantized with {survey.method}, but no tensor is stored that way",
             "If its weights are dense, remove those settings from config.json. Otherwise change only its format.",
         )
 
@@ -172,10 +172,10 @@ def _unclaimed(survey: Survey, tensor: Tensor, schemes: Sequence[Scheme]) -> Uns
         return unreadable_layout("one of ComfyUI's packed layouts that weightcast doesn't know")
     names = " or ".join(scheme.name for scheme in schemes)
     if any(survey.method in scheme.methods or not scheme.needs_settings for scheme in schemes):
-        cause = f"it belongs to a layer that is quantised with {names}, but the rest of that layer is not here"
+        cause = f"it belongs to a layer that is quantized with {names}, but the rest of that layer is not here"
         return UnsupportedError(cause, survey.where_to_look("It"))
     return UnsupportedError(
-        f"the checkpoint seems to be quantised with {names}, but no config.json says so, and layouts look alike",
+        f"the checkpoint seems to be quantized with {names}, but no config.json says so, and layouts look alike",
         "Put the model's own config.json beside it and pass --dequantize, or change only its format.",
     )
 
@@ -189,9 +189,9 @@ def _refuse_orphans(survey: Survey) -> None:
         elif tensor.dtype in FP8 and is_fp8:
             cause, part = "it is a scaled FP8 weight, but its scale is not here", "scale"
         elif _is_integer_weight(tensor):
-            cause, part = "it is a quantised weight, but its scale is not here", "scale"
+            cause, part = "it is a quantized weight, but its scale is not here", "scale"
         elif name.endswith((".weight_shape", ".weight_zero_point")):
-            cause, part = "it describes a quantised weight, which is not here", "weight"
+            cause, part = "it describes a quantized weight, which is not here", "weight"
         elif not is_fp8 and _is_lone_scale(survey, tensor):
             cause, part = "it is a scale, but its weight is not here", "weight"
         else:

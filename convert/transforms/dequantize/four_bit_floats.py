@@ -28,7 +28,7 @@ E4M3_BYTES = (DType.F8_E4M3, DType.U8)
 _LEVELS = {4: levels.E2M1, 6: levels.E2M3, 8: levels.E4M3}
 _BLOCK_BYTES = 16
 
-# None stands for a checkpoint that quantises only its cache.
+# None stands for a checkpoint that quantizes only its cache.
 _MODELOPT_ALGORITHMS = ("NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "MXFP8", "MIXED_PRECISION", None)
 
 

@@ -115,7 +115,7 @@ def find_awq(survey: Survey) -> None:
     # In some models AWQ divides an activation's result by a scale, and multiplies the next layer's weights by it.
     for module in survey.with_ending(".scales"):
         if len(survey.tensors[f"{module}.scales"].shape) == 1:
-            cause = "it scales an activation of a model quantised with AWQ, and a dense model has no place for that"
+            cause = "it scales an activation of a model quantized with AWQ, and a dense model has no place for that"
             survey.refuse([f"{module}.scales"], UnsupportedError(cause, START_AGAIN))
 
 

@@ -77,7 +77,7 @@ class Survey:
         self.refusals: dict[str, Error] = {}
         # The metadata keys that describe the scheme begin so.
         self.metadata_prefixes: tuple[str, ...] = ()
-        # What to tell a user who dequantises.
+        # What to tell a user who dequantizes.
         self.warnings: list[Remark] = []
 
     def with_ending(self, ending: str) -> list[str]:
@@ -117,7 +117,7 @@ class Survey:
 
     def missing(self, name: str) -> UnsupportedError:
         remedy = self.where_to_look("That", "The checkpoint is incomplete. Download it again.")
-        return UnsupportedError(f"it is a part of a quantised layer, but {quoted(name)} is not here", remedy)
+        return UnsupportedError(f"it is a part of a quantized layer, but {quoted(name)} is not here", remedy)
 
     def where_to_look(self, part: str, if_whole: str = START_AGAIN) -> str:
         elsewhere = f"{part} may lie in another shard: convert the whole folder, with --dequantize."
@@ -155,7 +155,7 @@ def sections_in(by_name: object) -> list[Settings]:
 
 def unreadable_layout(description: str) -> UnsupportedError:
     return UnsupportedError(
-        f"the checkpoint is quantised with {description}, which can't be cast or dequantised", START_AGAIN
+        f"the checkpoint is quantized with {description}, which can't be cast or dequantized", START_AGAIN
     )
 
 

@@ -19,7 +19,7 @@ from weightcast.transforms.runtime import runtime_for
 
 
 def as_vllm_loads(model: Model, context: PlanContext) -> Model:
-    """transformers loads the result too. Quantised layers stay, since the config lists them by name."""
+    """transformers loads the result too. Quantized layers stay, since the config lists them by name."""
     fields = described_by(model.config or {}, model.tensors)
     if fields is None:
         return model

@@ -127,7 +127,7 @@ def _holds_all(outer: str, inner: str, names: list[str]) -> bool:
 
 
 def as_published(model: Model, context: PlanContext) -> Model:
-    """Stacks of quantised experts stay, since their scales can't be taken apart in the same way."""
+    """Stacks of quantized experts stay, since their scales can't be taken apart in the same way."""
     if model.has_pinned:
         return model
     fields = described_by(model.config or {}, model.tensors)

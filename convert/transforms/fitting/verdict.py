@@ -129,7 +129,7 @@ def _refuse_unannounced_scales(model: Model) -> None:
         is_packed = name.endswith((".qweight", ".weight_packed", ".absmax", ".SCB"))
         if is_packed or (tensor.dtype not in WIDE_FLOATS and scale_of(name, model.tensors)):
             raise UnsupportedError(
-                f"it is quantised, but {model.folder}{CONFIG_NAME} names no scheme, so a loader would miss its scales",
+                f"it is quantized, but {model.folder}{CONFIG_NAME} names no scheme, so a loader would miss its scales",
                 f"Use the config that was saved with it, or add --dequantize to apply them. {_AS_IT_IS}",
                 tensor=origin_of(tensor).name,
             )

@@ -220,7 +220,7 @@ def _variant_of(path: str, variant: str | None) -> str | None:
 
 
 def _prepared(source: Source, context: PlanContext) -> Sequence[Model]:
-    """Select and dequantise another checkpoint as the source was."""
+    """Select and dequantize another checkpoint as the source was."""
     own = Driver(source)
     if source.is_model_folder:
         own.models = [replace(model, config=config_in(model.place.child(CONFIG_NAME))) for model in own.models]

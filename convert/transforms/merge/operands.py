@@ -22,8 +22,8 @@ def ensure_numbers(tensors: Iterable[Tensor], consequence: str) -> None:
     for tensor in tensors:
         if tensor.marks.pinned or tensor.block_type:
             raise UnsupportedError(
-                f"the weights are quantised, so {consequence}",
-                "Add --dequantize, or use the weights from before they were quantised.",
+                f"the weights are quantized, so {consequence}",
+                "Add --dequantize, or use the weights from before they were quantized.",
                 tensor=origin_of(tensor).name,
             )
         readable_dtype(tensor)

@@ -1,4 +1,4 @@
-"""Settles which layers of a Model are quantised, and refuses a choice that a loader could not follow."""
+"""Settles which layers of a Model are quantized, and refuses a choice that a loader could not follow."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -70,7 +70,7 @@ def fused_sets(weights: Mapping[str, Tensor]) -> list[list[str]]:
 
 
 def inseparable_sets(weights: Mapping[str, Tensor]) -> list[list[str]]:
-    """The names in sets that must be all quantised or all dense: the fused ones, and each layer's experts."""
+    """The names in sets that must be all quantized or all dense: the fused ones, and each layer's experts."""
     sets: dict[str, list[str]] = {}
     for fused in fused_sets(weights):
         sets.setdefault(experts_of(fused[0]) or fused[0], []).extend(fused)
@@ -131,7 +131,7 @@ def _obstacle(weight: Tensor, uses: int, has_partners: bool, loaders: Loaders) -
 def _partly_kept(missed: Tensor, whole_sets: Sequence[Tensor], model: Model) -> UnsupportedError:
     partner = "another expert of its layer" if experts_of(missed.name) else "a layer that vLLM fuses with it"
     return UnsupportedError(
-        f"it is not kept, but {partner} is, and such a set must be all quantised or all dense",
+        f"it is not kept, but {partner} is, and such a set must be all quantized or all dense",
         f"Add {keep_flags(patterns_for(whole_sets, model))}, or keep none of the set.",
         tensor=origin_of(missed).name,
     )

@@ -1,8 +1,8 @@
 """The `quantization_config` that tells a loader the scheme, and which layers stayed dense.
 
-A loader quantises every linear layer that is not listed as dense, and it compares the list with the names of its own
+A loader quantizes every linear layer that is not listed as dense, and it compares the list with the names of its own
 modules. So each dense layer is listed under its name in the file, and under those that vLLM gives it by renaming and
-fusing. Loaders also change prefixes, so each name comes with a pattern for its shortest ending that no quantised layer
+fusing. Loaders also change prefixes, so each name comes with a pattern for its shortest ending that no quantized layer
 has under any of its names.
 """
 
@@ -41,7 +41,7 @@ def quantization_config(loaders: Loaders, choice: Choice) -> dict[str, Any]:
     of_experts = (rf"(.*\.)?{ending}(\..*)?$" for ending in _own_endings(dense_experts, quantized_experts))
     patterns = sorted({*_patterns(dense, modules), *of_experts})
     if preset.format is None:
-        # transformers also takes each name for an ending, so one that ends a quantised name has only its pattern.
+        # transformers also takes each name for an ending, so one that ends a quantized name has only its pattern.
         endings = "\n".join([*modules, ""])
         listed = [name if name + "\n" not in endings else re.escape(name) + "$" for name in names]
         return {
@@ -93,7 +93,7 @@ def _inputs(preset: Preset) -> dict[str, Any]:
 
 
 def _patterns(dense: Mapping[str, Kind | Dense], quantized: Collection[str]) -> Iterator[str]:
-    """Regular expressions that match from the start of a module's name. None matches a quantised layer."""
+    """Regular expressions that match from the start of a module's name. None matches a quantized layer."""
     # A head that is tied to the embedding is a linear layer too, but no file has its weight.
     heads, others = list(map(re.escape, TOKEN_HEADS)), []
     yield rf"(.*\.)?({'|'.join(heads)})$"
@@ -109,7 +109,7 @@ def _patterns(dense: Mapping[str, Kind | Dense], quantized: Collection[str]) -> 
 
 
 def _own_endings(dense: Iterable[str], quantized: Iterable[str]) -> Iterator[str]:
-    """For each dense module, a pattern for its most general ending that no quantised one has."""
+    """For each dense module, a pattern for its most general ending that no quantized one has."""
     taken = {ending for module in quantized for ending in _endings(module)}
     for module in dense:
         if ending := next((each for each in _endings(module) if each not in taken), None):
@@ -117,7 +117,7 @@ def _own_endings(dense: Iterable[str], quantized: Iterable[str]) -> Iterator[str
 
 
 def _expert_modules(names: Iterable[str]) -> set[str]:
-    """Loaders hold a layer's experts in one module, however the file stores them, and quantise it as a whole."""
+    """Loaders hold a layer's experts in one module, however the file stores them, and quantize it as a whole."""
     return {found[1] for name in names if (found := _EXPERTS.match(name))}
 
 

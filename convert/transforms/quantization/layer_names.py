@@ -1,4 +1,4 @@
-"""Keeps the settings of a quantised model true when its layers get new names.
+"""Keeps the settings of a quantized model true when its layers get new names.
 
 Settings name the layers that are dense, and those that a scheme applies to. Each layer must stay on the side that its
 tensors show. The settings may already be written for the new names, so only a change for the worse is acted on.
@@ -53,7 +53,7 @@ def with_layers_renamed(model: Model, old_names: Iterable[str], head: str, conte
                 files[path] = json_bytes(edited)
                 changed.append(path)
     if changed:
-        text = f"Gave the layers their new names in the quantisation settings of {listed(changed)}."
+        text = f"Gave the layers their new names in the quantization settings of {listed(changed)}."
         context.note("layers-renamed", text, files=changed)
     return replace(model, files=files)
 
@@ -125,7 +125,7 @@ class _Layers:
         for old, new in self._moves.items():
             is_stranger = old in self._leaves and old not in members
             if is_stranger and after(new) and not before(old) and not (is_targets and is_dense(new)):
-                raise _misjudged(key, new, "quantised, but it is dense" if is_targets else "dense, but it is quantised")
+                raise _misjudged(key, new, "quantized, but it is dense" if is_targets else "dense, but it is quantized")
         return edited
 
     def _ensure_gptq_rules_hold(self, settings: Mapping[str, Any]) -> None:
@@ -176,6 +176,6 @@ def _regex_matcher(patterns: Iterable[str]) -> _Matcher:
 
 def _misjudged(key: str, layer: str, verdict: str) -> UnsupportedError:
     return UnsupportedError(
-        f"under its new name, {quoted(key)} in the quantisation settings would take {quoted(layer)} for {verdict}",
+        f"under its new name, {quoted(key)} in the quantization settings would take {quoted(layer)} for {verdict}",
         f"Write {quoted(key)} for the new names in the source's settings first, or add --dequantize.",
     )

@@ -1,4 +1,4 @@
-"""What transformers and vLLM can each load of a quantised model. Without --runtime, it must suit both."""
+"""What transformers and vLLM can each load of a quantized model. Without --runtime, it must suit both."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -63,7 +63,7 @@ class Loaders(NamedTuple):
             if facts_of(name).is_rearranged and (self.transformers or not is_known):
                 raise UnsupportedError(
                     f"transformers rearranges the layers of {quoted(name)} models as it loads them, "
-                    "so they can't be quantised by their names in the file",
+                    "so they can't be quantized by their names in the file",
                     FOR_VLLM if is_known else "Use a tool that loads the model, such as llmcompressor.",
                 )
             if facts_of(name).is_unpackable and preset.is_packed and self.transformers:
@@ -135,7 +135,7 @@ class Loaders(NamedTuple):
             )
         if self.vllm and self.facts.needs_packed_experts and preset.is_packed and weights and not has_experts:
             raise UnsupportedError(
-                f"vLLM loads {preset.name} layers in this model only if some of its experts are quantised too",
+                f"vLLM loads {preset.name} layers in this model only if some of its experts are quantized too",
                 f"Keep fewer experts, or pass {self._instead('fp8_dynamic')}.",
             )
         if misfits := [each for each in weights if not preset.fits([each.shape[1]])]:

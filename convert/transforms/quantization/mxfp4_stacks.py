@@ -39,7 +39,7 @@ CODES, EXPONENTS, _METHOD = "_blocks", "_scales", "mxfp4"
 PRESET = PRESETS["mxfp4a16"]
 # MLX calls the scheme by the name of the method.
 _SCHEMES = {PRESET.name, _METHOD}
-# transformers quantises every other module.
+# transformers quantizes every other module.
 _DENSE_MODULES = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
 
 
@@ -110,7 +110,7 @@ def quantized_stacks(model: Model, keep: Globs, converter: DTypeConverter, conte
     kept = [stack for stack in stacks if is_kept(stack, keep)]
     if len(kept) == len(stacks):
         return None
-    remedy = f"To leave the experts dense and quantise the rest, add {keep_flags(patterns_for(stacks, model))}."
+    remedy = f"To leave the experts dense and quantize the rest, add {keep_flags(patterns_for(stacks, model))}."
     if kept:
         raise UnsupportedError("only some experts are kept, but this layout has all or none in MXFP4", remedy)
     for stack in stacks:

@@ -26,7 +26,7 @@ class Preset(NamedTuple):
     # The columns and rows that share a scale. No width means a whole row.
     width: int | None = None
     height: int = 1
-    # Whether the server is to quantise the layers' inputs too, as they arrive.
+    # Whether the server is to quantize the layers' inputs too, as they arrive.
     quantizes_inputs: bool = False
     # transformers 5.27 restores routed experts with code of its own, which knows only some schemes. It fails on the
     # others, or for NVFP4 drops the global scale and gives garbage.

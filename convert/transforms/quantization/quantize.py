@@ -77,12 +77,12 @@ def _ensure_suits_denoiser(scheme: "Scheme", models: Sequence[Model]) -> None:
 
 
 def _scheme_help() -> str:
-    return f"Quantise the linear layers: {', '.join(_scheme_names())}. The q*, iq* and *_moe names are for GGUF."
+    return f"Quantize the linear layers: {', '.join(_scheme_names())}. The q*, iq* and *_moe names are for GGUF."
 
 
 @dataclass(frozen=True, eq=False)
 class Quantizing(Keeping, RuntimeOption, FitOption):
-    """The base of the transforms that must know how the weights will be quantised."""
+    """The base of the transforms that must know how the weights will be quantized."""
 
     needs_output = True
 
@@ -106,7 +106,7 @@ class Quantizing(Keeping, RuntimeOption, FitOption):
 
 
 class Quantize(Quantizing):
-    """This runs after casts and renaming, so it gives what quantising their output in a second run would."""
+    """This runs after casts and renaming, so it gives what quantizing their output in a second run would."""
 
     def apply_to_all(self, models: Sequence[Model], context: PlanContext) -> Sequence[Model]:
         if self.fit:

@@ -1,4 +1,4 @@
-"""Quantises each Model of a folder with one preset: its layers, its config, and what the report says of them."""
+"""Quantizes each Model of a folder with one preset: its layers, its config, and what the report says of them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -76,11 +76,11 @@ class Quantizer(Scheme):
                 "Convert the model's whole folder, or name a folder that has its config with --files-from.",
             )
         if not any(types_in(model.config) for model in models):
-            cause = f"its {CONFIG_NAME} names no model_type, so no loader of quantised models would take it"
-            raise UnsupportedError(cause, "Only models for transformers can be quantised.")
+            cause = f"its {CONFIG_NAME} names no model_type, so no loader of quantized models would take it"
+            raise UnsupportedError(cause, "Only models for transformers can be quantized.")
         results = [self._apply_to(model, keep, converter, context, len(models) == 1) for model in models]
         if not any(tensor.marks.scheme for model in results for tensor in model.tensors.values()):
-            raise UnsupportedError(f"{self.name} would quantise nothing in any component", "Leave out --quantize.")
+            raise UnsupportedError(f"{self.name} would quantize nothing in any component", "Leave out --quantize.")
         return results
 
     def kept_along(self, model: Model, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -135,7 +135,7 @@ class Quantizer(Scheme):
             for each in made.get(name, (tensor,)):
                 if tensors.setdefault(each.name, each) is not each:
                     pattern = shell_pattern(origin_of(model.tensors[each.name]).name)
-                    remedy = f"If it is left over from an earlier quantisation, add --exclude {pattern}."
+                    remedy = f"If it is left over from an earlier quantization, add --exclude {pattern}."
                     raise UnsupportedError(f"{self.name} needs this name for itself", remedy, tensor=each.name)
         quantized = {each.name: self.name for parts in made.values() for each in parts}
         return replace(model, tensors=tensors).with_marks("scheme", quantized)
@@ -152,7 +152,7 @@ def _nothing_to_quantize(scheme: str, choice: Choice) -> UnsupportedError:
     remedy = "Keep fewer layers." if Dense.KEPT in choice.dense.values() else "Leave out --quantize."
     if Dense.RAGGED in choice.dense.values():
         remedy = "Pass --quantize fp8_dynamic, which has no blocks."
-    return UnsupportedError(f"{scheme} would quantise nothing: {found}", remedy)
+    return UnsupportedError(f"{scheme} would quantize nothing: {found}", remedy)
 
 
 def _kinds(dense: Mapping[str, Kind | Dense]) -> str:
@@ -169,7 +169,7 @@ def _describe(loaders: Loaders, model: Model, choice: Choice) -> Iterator[str]:
     groups = f" in groups of {preset.width}" if preset.format == PACKED_INTEGERS else ""
     where = f" of {quoted(model.folder)}" if model.folder else ""
     amount = counted(len(choice.quantized), "linear layer")
-    yield f"Quantised {amount}{where} to {preset.name}{groups}. They hold {share:.0%} of the parameters."
+    yield f"Quantized {amount}{where} to {preset.name}{groups}. They hold {share:.0%} of the parameters."
     if choice.dense:
         yield f"Left dense: {_kinds(choice.dense)}."
     yield from (text for why, text in _EXPLANATIONS.items() if why in choice.dense.values())

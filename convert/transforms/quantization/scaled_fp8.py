@@ -62,17 +62,17 @@ class ScaledFp8(Scheme):
                 tensors[name], scales[name] = _codes_and_scale(as_it_would_load(tensor, None, converter))
                 tensors[scales[name].name] = _ensure_free(scales[name], model)
             elif tensor.dtype is DType.F32 and origin_of(tensor).dtype not in WIDE_FLOATS and not has_own_type:
-                # It was dequantised, and F32 would make the result larger than the model that it came from.
+                # It was dequantized, and F32 would make the result larger than the model that it came from.
                 tensors[name] = tensor if tensor.marks.final_type else rounded(tensor, DType.BF16, converter)
             else:
                 tensors[name] = tensor
         if not scales:
-            cause = "fp8 would quantise nothing: no linear layer is left that --keep and --cast don't match"
+            cause = "fp8 would quantize nothing: no linear layer is left that --keep and --cast don't match"
             raise UnsupportedError(cause, "Leave out --quantize, or keep fewer tensors.")
         share = sum(tensors[name].size for name in scales) / sum(each.size for each in model.tensors.values())
         context.note(
             "quantized",
-            f"Quantised {counted(len(scales), 'linear layer')} of {contents.denoiser.family.title} to ComfyUI's "
+            f"Quantized {counted(len(scales), 'linear layer')} of {contents.denoiser.family.title} to ComfyUI's "
             f"scaled FP8. They hold {share:.0%} of the parameters.",
         )
         mark = contents.denoiser.prefix + SCALED_FP8_MARK
@@ -85,7 +85,7 @@ class ScaledFp8(Scheme):
 
 def unknown_denoiser(model: Model) -> UnsupportedError:
     return UnsupportedError(
-        "it is not a denoiser that weightcast knows, so it can't tell which layers may be quantised",
+        "it is not a denoiser that weightcast knows, so it can't tell which layers may be quantized",
         f"{why_unknown(model.tensors, model.config)} "
         "Leave out --quantize. ComfyUI can round any model to FP8 as it loads it, with its setting weight_dtype.",
     )
@@ -103,6 +103,6 @@ def _codes_and_scale(weight: Tensor) -> tuple[Tensor, Tensor]:
 def _ensure_free(scale: Tensor, model: Model) -> Tensor:
     if (other := model.tensors.get(scale.name)) is not None:
         pattern = shell_pattern(origin_of(other).name)
-        remedy = f"If it is left over from an earlier quantisation, add --exclude {pattern}."
+        remedy = f"If it is left over from an earlier quantization, add --exclude {pattern}."
         raise UnsupportedError("fp8 needs this name for itself", remedy, tensor=scale.name)
     return scale

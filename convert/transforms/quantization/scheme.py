@@ -31,7 +31,7 @@ class Scheme(ABC):
 
     # Whether the scales lie inside blocks, and not in tensors of their own.
     makes_blocks = False
-    # Whether it can quantise the denoiser of a diffusion model, in one file.
+    # Whether it can quantize the denoiser of a diffusion model, in one file.
     suits_denoisers = False
 
     @property
@@ -57,7 +57,7 @@ class Scheme(ABC):
         raise OptionError(f"{self.name} has no group size to choose", "Leave out --group-size.")
 
     def kept_along(self, model: Model, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        """All that --keep must match for these quantised tensors of the Model to stay dense."""
+        """All that --keep must match for these quantized tensors of the Model to stay dense."""
         return tensors
 
     def review(self, outcome: Outcome) -> Iterable[Remark]:
@@ -66,10 +66,10 @@ class Scheme(ABC):
 
 
 def ensure_dense(model: Model) -> None:
-    """A source's own blocks are pinned. Those that the runtime has repacked are not, and the rest may be quantised."""
+    """A source's own blocks are pinned. Those that the runtime has repacked are not, and the rest may be quantized."""
     if model.has_pinned or scheme_in(model.config, SIDE_FILE_KEYS):
         raise UnsupportedError(
-            "the checkpoint is quantised already",
+            "the checkpoint is quantized already",
             "Start from the model that it was made from. Or add --dequantize, and the two errors will add up.",
         )
 
@@ -88,7 +88,7 @@ def has_calibration(weights: Iterable[Tensor]) -> bool:
 def refuse_unfit(
     outcome: Outcome, kept_along: Callable[[Model, Sequence[Tensor]], Sequence[Tensor]] = lambda model, own: own
 ) -> None:
-    """Refuse the conversion if a kernel met weights that it could not quantise."""
+    """Refuse the conversion if a kernel met weights that it could not quantize."""
     found = outcome.found(Distortion)
     unfit = [tensor for tensor, each in found.items() if each.is_not_finite or each.is_too_large]
     if not unfit:
@@ -98,11 +98,11 @@ def refuse_unfit(
         own = [tensor for tensor in unfit if model.tensors.get(tensor.name) is tensor]
         patterns += patterns_for(kept_along(model, own), model)
     if found[unfit[0]].is_not_finite:
-        cause = "it holds NaN or infinite weights, which can't be quantised"
+        cause = "it holds NaN or infinite weights, which can't be quantized"
     else:
         cause = "it holds weights so near the limit of their type or its scales that they could come back as infinity"
     if others := len(unfit) - 1:
-        cause += f"; {counted(others, 'more tensor')} can't be quantised either"
+        cause += f"; {counted(others, 'more tensor')} can't be quantized either"
     remedy = f"The checkpoint may be damaged. To leave that dense, add {keep_flags(patterns)}."
     raise UnsupportedError(cause, remedy, tensor=origin_of(unfit[0]).name)
 

@@ -1,4 +1,4 @@
-"""The table of the quantisation schemes that can be read, and the quick look for signs of them.
+"""The table of the quantization schemes that can be read, and the quick look for signs of them.
 
 Every conversion imports this module. A scheme's own module in dequantize/ is imported only if a checkpoint shows signs
 of that scheme. dequantize/survey.py describes what it does.
@@ -61,7 +61,7 @@ class Scheme(NamedTuple):
     holds_codes: Callable[[Tensor, Tensors], bool] = lambda tensor, tensors: False
     # Whether other layouts have the same names and shapes, so that it is read only where settings name it.
     needs_settings: bool = True
-    # Whether its library quantises a Conv1D as the linear layer that it stands for, and so transposes its weight.
+    # Whether its library quantizes a Conv1D as the linear layer that it stands for, and so transposes its weight.
     transposes_conv1d: bool = False
 
     def is_shown_by(self, tensor: Tensor, tensors: Tensors) -> bool:
@@ -110,7 +110,7 @@ _ENDINGS = (*(ending for scheme in SCHEMES for ending in scheme.endings), *_DOUB
 
 
 def signs_in(tensors: Tensors) -> tuple[list[Scheme], bool]:
-    """The schemes that show, and whether some tensor could be a part of a quantised layer although it shows none.
+    """The schemes that show, and whether some tensor could be a part of a quantized layer although it shows none.
 
     An ordinary checkpoint costs one look at each tensor.
     """

@@ -1,4 +1,4 @@
-"""The files that describe a quantisation scheme: config.json, Mistral's params.json and the libraries' own files."""
+"""The files that describe a quantization scheme: config.json, Mistral's params.json and the libraries' own files."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,20 +14,20 @@ from weightcast.transforms.base import PlanContext
 Settings = Mapping[str, Any]
 
 MISTRAL_SETTINGS = "params.json"
-# This file holds nothing but the scheme, and servers take its mere presence to mean that the weights are quantised.
+# This file holds nothing but the scheme, and servers take its mere presence to mean that the weights are quantized.
 MODELOPT_SETTINGS = "hf_quant_config.json"
 # These hold nothing but the scheme either. Each comes with the method that it stands for if it names none.
 OWN_SETTINGS = {"quantize_config.json": "gptq", "quant_config.json": "awq", "quantization_config.json": None}
 SIDE_FILE_KEYS = ("quantization", *QUANTIZATION_KEYS)
 # MLX uses the first of the side files' keys in config.json too.
 CONFIG_KEYS = (*SIDE_FILE_KEYS, "_pre_quantization_dtype")
-START_AGAIN = "Change only its format, or start from the model that it was quantised from."
+START_AGAIN = "Change only its format, or start from the model that it was quantized from."
 
 _LARGEST_NUMBER = 1 << 62
 
 
 def scheme_in(config: Config | None, keys: tuple[str, ...] = QUANTIZATION_KEYS) -> Settings:
-    """What the config says of quantisation, which is empty if it says nothing."""
+    """What the config says of quantization, which is empty if it says nothing."""
     found = (section.get(key) for section in sections(config or {}) for key in keys)
     return next((value for value in found if value and isinstance(value, dict)), {})
 
@@ -72,13 +72,13 @@ def as_dequantized(model: Model, context: PlanContext) -> Model:
         if files.pop(path := model.folder + name, None) is not None:
             context.remarks.leave_out_file(path)
             context.note(
-                "files-left-out", f"Left out {quoted(path)}, which describes the quantised weights.", files=[path]
+                "files-left-out", f"Left out {quoted(path)}, which describes the quantized weights.", files=[path]
             )
     if (content := files.get(path := model.folder + MISTRAL_SETTINGS)) is not None:
         found = config_in(content)
         if found and (edited := without_scheme(found, SIDE_FILE_KEYS)) != found:
             files[path] = json_bytes(edited)
-            context.note("scheme-removed", f"Removed the quantisation scheme from {quoted(path)}.", file=path)
+            context.note("scheme-removed", f"Removed the quantization scheme from {quoted(path)}.", file=path)
     model = replace(model, files=files)
     return model if model.config is None else model.with_config(without_scheme(model.config, CONFIG_KEYS))
 
@@ -94,7 +94,7 @@ def whole_number(settings: Settings, *keys: str) -> int | None:
     for key in keys:
         if (value := settings.get(key)) is not None:
             if type(value) not in (int, float) or not abs(value) < _LARGEST_NUMBER or value != int(value):
-                raise misfit(f"the quantisation setting {quoted(key)} is {quoted(value)}, which is no whole number")
+                raise misfit(f"the quantization setting {quoted(key)} is {quoted(value)}, which is no whole number")
             return int(value)
     return None
 

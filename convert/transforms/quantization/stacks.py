@@ -1,4 +1,4 @@
-"""Loaders take quantised experts only one by one, so each expert of a stack gets weights of its own."""
+"""Loaders take quantized experts only one by one, so each expert of a stack gets weights of its own."""
 
 from collections.abc import Mapping
 
@@ -37,7 +37,7 @@ def unstacked(model: Model, keep: Globs, loaders: Loaders, context: PlanContext)
         for each in map(_with_own_importance, singles[name]) if name in singles else (tensor,):
             if tensors.setdefault(each.name, each) is not each:
                 raise UnsupportedError("this expert is stored both alone and in a stack", tensor=each.name)
-    text = f"Split {counted(len(wanted), 'stack')} of experts, since loaders take quantised experts singly."
+    text = f"Split {counted(len(wanted), 'stack')} of experts, since loaders take quantized experts singly."
     context.note("experts-split", text)
     return tensors
 
@@ -62,14 +62,14 @@ def _single_experts(stacks: dict[str, Tensor], model: Model, loaders: Loaders) -
     if suits_vllm and not loaders.transformers:
         return singles
     flags = keep_flags(patterns_for(list(stacks.values()), model))
-    limit = "transformers can't load quantised" if suits_vllm else "can't be quantised"
+    limit = "transformers can't load quantized" if suits_vllm else "can't be quantized"
     if family and family.publishes_mxfp4:
-        limit, other_way = "loaders take quantised only in MXFP4", "Pass --quantize mxfp4a16 for that layout. Or add"
+        limit, other_way = "loaders take quantized only in MXFP4", "Pass --quantize mxfp4a16 for that layout. Or add"
     else:
         other_way = f"{FOR_VLLM} Or add" if suits_vllm else "Add"
     raise UnsupportedError(
         f"it holds stacked experts in the layout of {quoted(config.get('model_type'))}, which {limit}",
-        f"{other_way} {flags} to quantise only the other layers.",
+        f"{other_way} {flags} to quantize only the other layers.",
         tensor=origin_of(stacks[unknown[0]]).name,
     )
 

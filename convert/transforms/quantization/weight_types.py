@@ -1,4 +1,4 @@
-"""The types that weights have by the time that they are quantised, or kept dense."""
+"""The types that weights have by the time that they are quantized, or kept dense."""
 
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ from weightcast.transforms.cast import rounded
 
 
 def with_kept_tensors_rounded(model: Model, keep: Globs, converter: DTypeConverter) -> Model:
-    """A cast leaves a kept tensor in F32 if it was dequantised. Here keeping only means that it is not quantised."""
+    """A cast leaves a kept tensor in F32 if it was dequantized. Here keeping only means that it is not quantized."""
     kept = {
         name: rounded(tensor, tensor.rounds_to, converter)
         for name, tensor in model.tensors.items()
@@ -30,6 +30,6 @@ def as_it_would_load(weight: Tensor, loaded_as: DType | None, converter: DTypeCo
     if dtype not in CASTABLE or dtype.bits < 16:
         is_float = dtype in CASTABLE
         remedy = "Pass --dtype bf16 to widen it first." if is_float else "Start from the model's float weights."
-        raise UnsupportedError(f"it is {dtype}, which can't be quantised", remedy, tensor=origin_of(weight).name)
+        raise UnsupportedError(f"it is {dtype}, which can't be quantized", remedy, tensor=origin_of(weight).name)
     target = loaded_as if loaded_as and loaded_as.bits < dtype.bits else dtype
     return rounded(weight, DType.F32 if target is DType.F64 else target, converter)

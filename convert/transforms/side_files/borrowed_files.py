@@ -99,10 +99,10 @@ class Lender:
             if is_own or any(dtype not in _NEVER_PACKED for dtype in sizes):
                 return config
             self._context.note(
-                "scheme-removed", f"Removed the quantisation scheme from {CONFIG_NAME}, since these weights are dense."
+                "scheme-removed", f"Removed the quantization scheme from {CONFIG_NAME}, since these weights are dense."
             )
             config = without_scheme(config)
-        # Among quantised weights, the type of the scales says nothing of the model's.
+        # Among quantized weights, the type of the scales says nothing of the model's.
         most = max(sizes, key=sizes.__getitem__, default=None)
         return with_dtype(config, most) if most in WIDE_FLOATS else config
 

@@ -117,7 +117,7 @@ def _edited_settings(path: str, data: bytes, files: Collection[str], context: Pl
                 continue
             is_absolute = re.fullmatch(_ABSOLUTE, value)
             is_local = re.fullmatch(_PLAINLY_LOCAL, value) or (is_absolute and key.endswith(("_path", "_dir", "_file")))
-            # A quantiser's settings only record how it was run, and a tokenizer finds its own files by their names.
+            # A quantizer's settings only record how it was run, and a tokenizer finds its own files by their names.
             is_needless = (
                 start.startswith(QUANTIZATION_KEYS)
                 or file == "quantize_config.json"

@@ -58,7 +58,7 @@ class _Fit:
 
     @cached_property
     def candidates(self) -> dict[str, dict[str, Candidate]]:
-        """A vision part is small, and loses much when it is quantised, so it has none."""
+        """A vision part is small, and loses much when it is quantized, so it has none."""
         found = {}
         for model in self._without_projector(self.models):
             ensure_dense(model)
@@ -114,7 +114,7 @@ class _Fit:
 
         dense = {name: max(each.values(), key=lambda kind: kind.nbytes).name for name, each in self.candidates.items()}
         if self._bytes_of(dense) <= self.limit and (size := size_with(dense)) <= self.limit:
-            self._note("Nothing had to be quantised", dense, size)
+            self._note("Nothing had to be quantized", dense, size)
             return dense
         if (least := size_with(self.smallest)) > self.limit:
             raise self._too_small(least)

@@ -17,7 +17,7 @@ class Candidate(NamedTuple):
     name: str
     # All that the tensor then takes, with its scales and padding.
     nbytes: int
-    # How to quantise a sample. A float type has none.
+    # How to quantize a sample. A float type has none.
     recipe: Recipe | None = None
     # For a float type, the mean square of its rounding errors as a part of that of the weights.
     noise: float = 0.0

@@ -1,4 +1,4 @@
-"""--imatrix and --tune, in three steps: before the runtime's layout, before quantising, and after it.
+"""--imatrix and --tune, in three steps: before the runtime's layout, before quantizing, and after it.
 
 The code that does the work is imported only when one of the options is given.
 """
@@ -85,7 +85,7 @@ class MarkImportance(Transform):
 
 
 class RecordTuning(Transform):
-    """Only now is it known which tensors are quantised, whichever option chose them."""
+    """Only now is it known which tensors are quantized, whichever option chose them."""
 
     needs_output = True
 

@@ -76,7 +76,7 @@ class Tuner:
         if not (any(map(_quantized, models)) or context.earlier(Quantize).fit):
             flag = "--imatrix" if self._file else "--tune"
             raise OptionError(
-                f"{flag} improves quantisation, and nothing is being quantised",
+                f"{flag} improves quantization, and nothing is being quantized",
                 f"Add a scheme, such as --quantize {runtime_for(context).usual_4_bit_scheme}, or leave out {flag}.",
             )
         return [self._with_file_recorded(model, context) if _quantized(model) else model for model in models]
@@ -91,7 +91,7 @@ class Tuner:
         }
         context.note("imatrix-used", f"Weighed the errors of {counted(len(weighed), 'tensor')} by {name}.")
         if lacking := [origin for origin, each in quantized.items() if origin not in weighed and _is_measurable(each)]:
-            text = f"The importance matrix lacks {counted(len(lacking), 'tensor')}, quantised without it"
+            text = f"The importance matrix lacks {counted(len(lacking), 'tensor')}, quantized without it"
             context.warn("imatrix-lacks-tensors", f"{text}: {listed(lacking, 2)}.", tensors=lacking)
         if file.unseen:
             experts = {(stack.split(".")[1], row): None for stack, rows in file.unseen.items() for row in rows}
@@ -110,7 +110,7 @@ class Tuner:
 
 
 def _quantized(model: Model) -> dict[str, Tensor]:
-    """One tensor for each of the source's that this conversion has quantised."""
+    """One tensor for each of the source's that this conversion has quantized."""
     made = (tensor for tensor in model.tensors.values() if tensor.marks.scheme and tensor.marks.importance)
     return {origin_of(tensor).name: tensor for tensor in made}
 

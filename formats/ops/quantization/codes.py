@@ -1,4 +1,4 @@
-"""The packed codes of a quantised matrix, turned into F32. Every scheme with a grid of scales is a case of this node.
+"""The packed codes of a quantized matrix, turned into F32. Every scheme with a grid of scales is a case of this node.
 
 A code stands for a level: a whole number, or an entry in a table. Its value is `(level - zero) * scale + bias`, where
 the zero, the scale and the bias are those of the block that the code lies in. Each step is rounded to F32.

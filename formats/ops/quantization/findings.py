@@ -1,4 +1,4 @@
-"""What quantising and dequantising find: how far the codes lie from the weights, and scales that are not finite."""
+"""What quantizing and dequantizing find: how far the codes lie from the weights, and scales that are not finite."""
 
 import math
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ class Distortion(NamedTuple):
 
     squared_error: int = 0
     squared_weights: int = 0
-    # Whether some weights could not be quantised. Their codes mean nothing, and the conversion must be refused.
+    # Whether some weights could not be quantized. Their codes mean nothing, and the conversion must be refused.
     is_not_finite: bool = False
     is_too_large: bool = False
 

@@ -1,4 +1,4 @@
-"""How one matrix is quantised: the kind of code, and which values share a scale."""
+"""How one matrix is quantized: the kind of code, and which values share a scale."""
 
 from enum import IntEnum
 from typing import NamedTuple
@@ -56,7 +56,7 @@ class Grid(NamedTuple):
 
     @property
     def band_rows(self) -> int:
-        """The rows that are quantised together, and whose errors are summed together."""
+        """The rows that are quantized together, and whose errors are summed together."""
         return self.height if self.height > 1 else ZERO_POINTS_PER_WORD
 
     @property

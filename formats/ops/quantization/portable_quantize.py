@@ -1,4 +1,4 @@
-"""The arithmetic of quantising, in numpy. It is the authority for the C kernels, and their fallback.
+"""The arithmetic of quantizing, in numpy. It is the authority for the C kernels, and their fallback.
 
 compressed-tensors computes in the weights' own type, so to give its bits each step here is rounded to that type.
 """

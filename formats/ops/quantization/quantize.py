@@ -1,4 +1,4 @@
-"""The values of a quantised matrix.
+"""The values of a quantized matrix.
 
 Its codes, scales and zero points lie at different places in a file, so each is a node of its own that reads the weights
 and finds their scales again. That costs little beside the rounding, and nothing has to be kept in between.
@@ -36,7 +36,7 @@ def quantized(
     """One part of a matrix that is not empty. The codes report its `Distortion`, and the findings of `weights`.
 
     Equal nodes are tied, and a loader needs every part under each layer's own name. So each node holds that name.
-    `earlier` has the weights of an earlier quantisation, and this part of it. A group that is unchanged keeps that.
+    `earlier` has the weights of an earlier quantization, and this part of it. A group that is unchanged keeps that.
     """
     row_bytes = grid.dtype.nbytes(grid.columns)
     band_bytes, part_bytes = grid.band_rows * row_bytes, grid.nbytes(part, grid.band_rows)

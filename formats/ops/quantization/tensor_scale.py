@@ -1,6 +1,6 @@
 """FP8 with one F32 scale for a whole matrix, which brings its largest magnitude to 448.
 
-The kernel that quantises rows takes each row's scale from that row. So each span of the matrix is given to it as a row
+The kernel that quantizes rows takes each row's scale from that row. So each span of the matrix is given to it as a row
 that ends with the matrix's largest magnitude, and they all get the same scale.
 """
 

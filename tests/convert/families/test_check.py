@@ -153,7 +153,7 @@ def test_an_exclusion_does_not_excuse_another_fault(tmp_path, out):
 
 
 @pytest.mark.parametrize("scheme", ["fp8_dynamic", "w4a16", "nvfp4a16"])
-def test_a_quantised_model_is_checked_and_needs_its_scheme(tmp_path, out, scheme):
+def test_a_quantized_model_is_checked_and_needs_its_scheme(tmp_path, out, scheme):
     group = {"group_size": 32} if scheme == "w4a16" else {}
     weightcast.convert(folder(tmp_path), packed := tmp_path / "packed", quantize=scheme, **group)
     succeed("convert", packed, out, "--strict", "--dry-run")

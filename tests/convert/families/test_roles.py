@@ -59,7 +59,7 @@ def test_a_role_travels_through_the_algebra(tmp_path):
 
 @pytest.mark.parametrize("model_type", model_types())
 def test_a_family_has_the_linear_layers_that_their_names_suggest(model_type):
-    """Otherwise adding a family would change which layers of its models are quantised."""
+    """Otherwise adding a family would change which layers of its models are quantized."""
     family = family_named(model_type)
     sizes = SIZES | {"num_hidden_layers": 4, "num_kv_shared_layers": 0}
     config = Fields(sizes | ({family.section: sizes} if family.section else {}), family)

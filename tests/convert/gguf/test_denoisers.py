@@ -59,7 +59,7 @@ def test_a_mix_takes_only_the_inner_linear_layers(tmp_path, out, runtime):
     assert "bit for bit" in succeed("diff", source, out, *MIX, *runtime)
 
 
-def test_a_dense_file_can_be_quantised_and_copied(tmp_path, out):
+def test_a_dense_file_can_be_quantized_and_copied(tmp_path, out):
     succeed("convert", save_wan(tmp_path), dense := tmp_path / "dense.gguf")
     succeed("convert", dense, out, *MIX)
     assert_is_q4_k_m(out)
@@ -89,7 +89,7 @@ def test_it_comes_back_as_a_single_file(tmp_path):
     assert contents(back) == as_f32(assert_is_q4_k_m(frozen))
 
 
-def test_scaled_fp8_must_be_dequantised(tmp_path, out):
+def test_scaled_fp8_must_be_dequantized(tmp_path, out):
     follow("--dequantize", "convert", GOLDEN / "frozen/wan-fp8.safetensors", out, *MIX)
     assert types_in(out).keys() == wan_weights().keys()
 
@@ -106,7 +106,7 @@ def test_it_is_never_split(tmp_path, out):
     [
         (("--cast", "blocks.0.ffn.2.weight=mxfp4"), "can't unpack MXFP4 blocks"),
         (("--quantize", "mxfp4_moe"), "is for experts"),
-        ((*MIX, "--keep", "blocks.*"), "would quantise nothing"),
+        ((*MIX, "--keep", "blocks.*"), "would quantize nothing"),
     ],
     ids=str,
 )
@@ -114,7 +114,7 @@ def test_what_no_loader_unpacks_is_refused(tmp_path, out, options, cause):
     assert cause in refusal("convert", save_wan(tmp_path), out, *options)
 
 
-def test_an_unknown_denoiser_is_quantised_only_where_the_user_says(tmp_path, out):
+def test_an_unknown_denoiser_is_quantized_only_where_the_user_says(tmp_path, out):
     source = save_wan(tmp_path, wan_weights() | {"vace_blocks.0.q.weight": normal(4, 32)})
     assert "resembles Wan, but has 'vace_blocks.0.q.weight'" in refusal("convert", source, out, *MIX)
     assert "not the whole denoiser of a known family" in warning("convert", source, tmp_path / "bare.gguf")

@@ -177,7 +177,7 @@ def test_longrope_comes_back_as_transformers_4_demands_it(tmp_path):
     assert (config["rope_scaling"], config["original_max_position_embeddings"]) == (scaling, 64)
 
 
-def test_files_lent_by_a_quantised_copy_do_not_describe_the_result_as_quantised(tmp_path):
+def test_files_lent_by_a_quantized_copy_do_not_describe_the_result_as_quantized(tmp_path):
     path = gguf_of(tmp_path, {"quantize": "q8_0"})
     lender = edit_config(tmp_path / "source", quantization_config={"quant_method": "awq", "bits": 4})
     (lender / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')

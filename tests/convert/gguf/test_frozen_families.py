@@ -1,4 +1,4 @@
-"""Each architecture has a quantised file in golden/frozen/, which must keep coming back as the model that it holds."""
+"""Each architecture has a quantized file in golden/frozen/, which must keep coming back as the model that it holds."""
 
 import pytest
 

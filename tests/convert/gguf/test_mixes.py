@@ -89,7 +89,7 @@ def test_a_mix_is_refused_for_an_architecture_that_is_not_known(source, output, 
     assert types_in(output)["blk.0.ffn_up.weight"] == "Q8_0"
 
 
-def test_bare_weights_are_quantised_where_their_rows_allow(tmp_path, output):
+def test_bare_weights_are_quantized_where_their_rows_allow(tmp_path, output):
     arrays = {
         "wide": normal(2, 256),
         "narrow": normal(2, 32),
@@ -120,7 +120,7 @@ def test_weights_that_no_block_can_hold_are_refused(value, words, flags, tmp_pat
         ("out.gguf", ("--quantize", "w4a16"), "choose from q8_0"),
         ("out.gguf", ("--quantize", "iq2_xs"), "unknown scheme"),
         ("out.gguf", ("--quantize", "q8_0", "--group-size", "64"), "no group size"),
-        ("out.gguf", ("--quantize", "q8_0", "--keep", "*"), "would quantise nothing"),
+        ("out.gguf", ("--quantize", "q8_0", "--keep", "*"), "would quantize nothing"),
         ("out.gguf", ("--cast", "*=iq3_s"), "can't make 'iq3_s' blocks"),
         ("out.gguf", ("--dtype", "q8_0"), "--quantize q8_0"),
         ("out.gguf", ("--dtype", "f64"), "can't compute with"),

@@ -86,7 +86,7 @@ def test_what_llama_cpp_needs_in_f32_stays_so(config, name, options, convert, ou
     assert {kind for each, kind in types_in(output).items() if each.endswith(name)} == {"F32"}
 
 
-def test_deepseeks_fp8_release_is_dequantised_and_loses_only_its_speculative_layer(convert, output):
+def test_deepseeks_fp8_release_is_dequantized_and_loses_only_its_speculative_layer(convert, output):
     arrays = family_weights(DEEPSEEK | {"num_hidden_layers": 3})
     arrays["model.layers.2.eh_proj.weight"] = normal(HIDDEN, 2 * HIDDEN, dtype=np.float32)
     for name in [name for name in arrays if "_proj" in name and "eh_proj" not in name]:
@@ -124,7 +124,7 @@ def test_a_files_speculative_layer_is_left_out_on_the_way_back(convert, output, 
     assert arrays_in(tmp_path / "back").keys() == family_weights(QWEN).keys()
 
 
-def test_gpt_oss_mxfp4_release_is_dequantised_into_gates_and_ways_up(convert, output):
+def test_gpt_oss_mxfp4_release_is_dequantized_into_gates_and_ways_up(convert, output):
     levels = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
     arrays, dense = family_weights(GPT_OSS), {}
     for seed, name in enumerate([name for name in arrays if name.endswith("_proj")]):

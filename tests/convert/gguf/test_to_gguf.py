@@ -317,7 +317,7 @@ def test_an_adapter_that_adds_tokens_brings_its_tokenizer(source, output, tmp_pa
     assert keys["tokenizer.chat_template"].startswith("Adapted")
 
 
-def test_dequantising_on_the_way_equals_dequantising_first(source, output, tmp_path):
+def test_dequantizing_on_the_way_equals_dequantizing_first(source, output, tmp_path):
     weightcast.convert(source, tmp_path / "fp8", quantize="fp8_dynamic")
     weightcast.convert(tmp_path / "fp8", tmp_path / "dense", dequantize=True)
     weightcast.convert(tmp_path / "dense", tmp_path / "later.gguf", quantize="q5_k_m")
@@ -347,7 +347,7 @@ def test_a_dtype_given_as_a_scheme_is_sent_to_its_own_flag(source, output):
     assert metadata_in(output)["general.file_type"] == 1
 
 
-def test_quantising_again_drops_the_record_of_an_importance_matrix(source, output, tmp_path):
+def test_quantizing_again_drops_the_record_of_an_importance_matrix(source, output, tmp_path):
     weightcast.convert(source, output, quantize="q8_0", metadata={"quantize.imatrix.file": "imatrix.dat"})
     assert "quantize.imatrix.file" in metadata_in(output)
     weightcast.convert(output, tmp_path / "again.gguf", dequantize=True, quantize="q4_0")

@@ -27,7 +27,7 @@ def out(tmp_path):
     return tmp_path / "out"
 
 
-def test_only_the_language_model_is_quantised_and_gets_the_users_keys(source, out):
+def test_only_the_language_model_is_quantized_and_gets_the_users_keys(source, out):
     report = weightcast.convert(source, out / "m.gguf", quantize="q8_0", metadata={"general.name": "Own"}, strict=True)
     assert listing(out) == BOTH
     assert {file.name: file.size for file in report.files} == {name: (out / name).stat().st_size for name in BOTH}

@@ -100,7 +100,7 @@ def test_ministral_has_its_rope_under_ollamas_names_too(beta, source, output, tm
     assert "scaling_beta" in refusal("convert", tmp_path / "edited.gguf", tmp_path / "other")
 
 
-def test_only_the_matrices_of_a_tower_are_cast_and_none_is_quantised(source, output):
+def test_only_the_matrices_of_a_tower_are_cast_and_none_is_quantized(source, output):
     weightcast.convert(source, output, dtype="bf16", quantize="q8_0")
     types = types_in(mmproj_of(output))
     assert [types[f"{name}.weight"] for name in ("v.patch_embd", "v.pre_ln", "mm.1")] == ["F32", "F32", "BF16"]
@@ -213,6 +213,6 @@ class TestStoredFiles:
         with pytest.raises(weightcast.UnsupportedError, match="only a model's vision tower"):
             weightcast.convert(self.mmproj, tmp_path / "back")
 
-    def test_an_mmproj_is_not_quantised_by_a_mix(self, output):
+    def test_an_mmproj_is_not_quantized_by_a_mix(self, output):
         with pytest.raises(weightcast.UnsupportedError, match="which tensors of the architecture 'clip'"):
             weightcast.convert(self.mmproj, output, quantize="q8_0")

@@ -145,7 +145,7 @@ def test_other_names_are_mended_with_rename(command, tmp_path):
     assert contents(tmp_path / "out") == described({"core.q.weight": W + DELTA})
 
 
-def test_quantised_weights_need_dequantize(command, tmp_path):
+def test_quantized_weights_need_dequantize(command, tmp_path):
     codes = W.astype(ml_dtypes.float8_e4m3fn)
     config = {"dtype": "bfloat16", "quantization_config": {"quant_method": "fp8"}}
     follow("--dequantize", *command(base={"q.weight": codes, "q.weight_scale": np.float32([0.3])}, config=config))
@@ -153,9 +153,9 @@ def test_quantised_weights_need_dequantize(command, tmp_path):
     assert contents(tmp_path / "out") == described({"q.weight": expected})
 
 
-def test_a_packed_layer_is_called_quantised_and_not_missing(command):
+def test_a_packed_layer_is_called_quantized_and_not_missing(command):
     base = {"q.qweight": np.ones((2, 5), "i4"), "q.scales": np.ones((1, 5), "f2"), "q.qzeros": np.ones((1, 1), "i4")}
-    assert "are quantised" in refusal(*command(base=base, config={"quantization_config": {"quant_method": "gptq"}}))
+    assert "are quantized" in refusal(*command(base=base, config={"quantization_config": {"quant_method": "gptq"}}))
 
 
 @pytest.mark.usefixtures("either_kernel")

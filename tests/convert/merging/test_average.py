@@ -131,7 +131,7 @@ def test_a_prefix_can_be_stripped_first(command, tmp_path):
 
 
 @pytest.mark.parametrize("side", [0, 1])
-def test_quantised_inputs_need_dequantize(command, tmp_path, side):
+def test_quantized_inputs_need_dequantize(command, tmp_path, side):
     codes = A.astype(ml_dtypes.float8_e4m3fn)
     checkpoints = [{"q.weight": B}] * 2
     checkpoints[side] = {"q.weight": codes, "q.weight_scale": np.float32([0.5])}

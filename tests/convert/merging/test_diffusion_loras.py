@@ -248,7 +248,7 @@ def test_a_faulty_layer_is_refused(command, changes, cause):
         weightcast.convert(source, out, adapter=adapter)
 
 
-def test_a_quantised_base_is_named_by_its_file(tmp_path):
+def test_a_quantized_base_is_named_by_its_file(tmp_path):
     base = GOLDEN / "frozen/wan-fp8.safetensors"
     lora = {"lora_unet_blocks_0_self_attn_q.diff": np.ones((32, 32), np.float32)}
     adapter = save_safetensors(tmp_path / "lora.safetensors", lora)

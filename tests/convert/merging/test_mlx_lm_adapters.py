@@ -118,7 +118,7 @@ def test_any_output_is_that_of_the_merged_model(base, tmp_path, run):
 
 
 @pytest.mark.parametrize("how", ["--runtime mlx --quantize 8bit", "--quantize w8a16 --group-size 64"])
-def test_a_quantised_base_needs_dequantize(base, tmp_path, output, run, how):
+def test_a_quantized_base_needs_dequantize(base, tmp_path, output, run, how):
     succeed("convert", base, source := tmp_path / "quantized", *how.split())
     follow("--dequantize", "convert", source, output, "--adapter", run(factors()))
     assert_close(arrays_in(output), MERGED, 0.01)

@@ -98,7 +98,7 @@ def test_no_level_is_wasted_on_a_group_of_one_sign(bits, offset):
 
 @pytest.mark.parametrize("bits", [4, 6])
 @pytest.mark.parametrize(("value", "is_finite"), [(np.nan, False), (-np.inf, False), (40000, True)])
-def test_what_cannot_be_quantised_is_found(bits, value, is_finite):
+def test_what_cannot_be_quantized_is_found(bits, value, is_finite):
     weight = weights(9, 64, np.float16)
     weight[8, 5] = value
     found = distortion(weight, bits)

@@ -1,4 +1,4 @@
-"""Sparse, quantised and joined tensors."""
+"""Sparse, quantized and joined tensors."""
 
 import itertools
 
@@ -51,21 +51,21 @@ def test_a_coordinate_out_of_range_is_refused(tmp_path, index):
             read(path)
 
 
-def quantised(codes, kind, *quantiser, shape=None):
+def quantized(codes, kind, *quantizer, shape=None):
     shape = shape or codes.shape
     strides = tuple(int(np.prod(shape[axis + 1 :])) for axis in range(len(shape)))
-    scheme = pt.Global("torch.per_tensor_affine" if len(quantiser) == 2 else "torch.per_channel_affine")
-    arguments = (pt.Storage(codes.reshape(-1), kind), 0, shape, strides, (scheme, *quantiser), False, None)
+    scheme = pt.Global("torch.per_tensor_affine" if len(quantizer) == 2 else "torch.per_channel_affine")
+    arguments = (pt.Storage(codes.reshape(-1), kind), 0, shape, strides, (scheme, *quantizer), False, None)
     return pt.Object("torch._utils._rebuild_qtensor", arguments)
 
 
-def test_quantised_tensors_become_f32_and_are_noted(tmp_path):
+def test_quantized_tensors_become_f32_and_are_noted(tmp_path):
     codes = np.arange(-12, 12, dtype=np.int8).reshape(2, 3, 4)
     scales, zeros = np.array([0.5, 0.25, 2.0]), np.array([1, -2, 3])
     root = {
-        "whole": quantised(codes, "QInt8", 0.5, 3),
-        "by_channel": quantised(codes, "QInt8", pt.tensor(scales), pt.tensor(zeros), 1),
-        "packed": quantised(np.uint8([0x21, 0x0F]), "QUInt4x2", 2.0, 1, shape=(3,)),
+        "whole": quantized(codes, "QInt8", 0.5, 3),
+        "by_channel": quantized(codes, "QInt8", pt.tensor(scales), pt.tensor(zeros), 1),
+        "packed": quantized(np.uint8([0x21, 0x0F]), "QUInt4x2", 2.0, 1, shape=(3,)),
     }
     expected = {
         "whole": (codes - 3) * 0.5,
@@ -75,7 +75,7 @@ def test_quantised_tensors_become_f32_and_are_noted(tmp_path):
     path = pt.save(tmp_path / "in.pt", root)
     for chunk_bytes in (4, 20, 1000):
         assert contents(path, chunk_bytes) == described({name: np.float32(each) for name, each in expected.items()})
-    assert "Dequantised 2 quantised_per_tensor_affine" in " ".join(weightcast.convert(path, tmp_path / "out.zt").notes)
+    assert "Dequantized 2 quantized_per_tensor_affine" in " ".join(weightcast.convert(path, tmp_path / "out.zt").notes)
 
 
 def grid(*cuts):

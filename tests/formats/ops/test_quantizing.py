@@ -1,4 +1,4 @@
-"""The kernels that quantise, and their nodes."""
+"""The kernels that quantize, and their nodes."""
 
 import struct
 
@@ -111,7 +111,7 @@ class TestArithmetic:
             expected = np.linalg.norm(reference(scheme, weight).restored - exact) / np.linalg.norm(exact)
             assert distortion(scheme, weight).relative_rms == pytest.approx(expected, rel=1e-5)
 
-    def test_weights_that_cannot_be_quantised_are_found(self, scheme, dtype):
+    def test_weights_that_cannot_be_quantized_are_found(self, scheme, dtype):
         large = 2.0**15 if dtype is np.float16 else 2.0**127
         for value in (np.nan, np.inf, -np.inf, -large):
             weight = weights(139, 128, dtype)

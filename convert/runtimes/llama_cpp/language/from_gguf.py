@@ -46,7 +46,7 @@ _SPENT_KEYS = (
 def for_transformers(model: Model, architecture: object, context: PlanContext) -> Model:
     family = family_in_file(architecture, model.metadata)
     left, keeps_blocks = dict(model.tensors), _keeps_blocks(model.tensors, family)
-    # The side files may have been lent by a quantised copy of the model, and these weights are dense.
+    # The side files may have been lent by a quantized copy of the model, and these weights are dense.
     model = as_dequantized(model, context)
     heads: dict[str, Tensor] = {}
     rebuilt = _config_of(model, left, heads, family)

@@ -37,8 +37,8 @@ def for_llama_cpp(model: Model, config: Config, context: PlanContext, text_only:
     family = family_for(config)
     if model.has_pinned or scheme_in(config, SIDE_FILE_KEYS):
         raise UnsupportedError(
-            "the checkpoint is quantised, in a scheme that llama.cpp can't read",
-            "Add --dequantize. If you then quantise it again, the two errors will add up.",
+            "the checkpoint is quantized, in a scheme that llama.cpp can't read",
+            "Add --dequantize. If you then quantize it again, the two errors will add up.",
         )
     model = with_ties_restored(model)
     fields, architecture = Fields(config, family), layout_of(family).name

@@ -1,4 +1,4 @@
-"""What the search must know of each way to quantise: the numbers that can be stored, and which scales to try.
+"""What the search must know of each way to quantize: the numbers that can be stored, and which scales to try.
 
 In every one of them, a weight is `scale * level + offset`, and a group of weights shares its scale and its offset. A
 stored scale may count in a unit that several groups share, and so may a stored offset.

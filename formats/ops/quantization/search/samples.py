@@ -7,7 +7,7 @@ from weightcast.formats.ops.quantization.search.recipes import Recipe
 
 
 def restored(rows: Floats, recipe: Recipe, importance: Floats | None = None, is_guess: bool = False) -> Floats:
-    """The values that these rows stand for once they are quantised. `importance` has a figure for each column."""
+    """The values that these rows stand for once they are quantized. `importance` has a figure for each column."""
     figures = np.ones(rows.shape[1]) if importance is None else importance
     columns = Columns(np.asarray(figures, np.float32).reshape(1, -1), is_guess or importance is None)
     return search(np.asarray(rows, np.float32), recipe, columns, restores=True).restored.reshape(rows.shape)

@@ -20,10 +20,10 @@ def compressed(**weights):
     }
 
 
-def folder(tmp_path, shards, quantisation):
+def folder(tmp_path, shards, quantization):
     save_sharded(tmp_path / "in", shards)
     (tmp_path / "in/config.json").write_text(
-        json.dumps({"dtype": "bfloat16", "quantization_config": quantisation, "x": 1})
+        json.dumps({"dtype": "bfloat16", "quantization_config": quantization, "x": 1})
     )
     return tmp_path / "in"
 
@@ -122,7 +122,7 @@ def test_scales_that_do_not_fit_are_refused(tmp_path):
 def test_packed_checkpoints_can_change_format_but_not_dtype(tmp_path, name, config, method):
     source = folder(tmp_path, [{name: np.arange(4)}, {"x.scales": normal(2)}], config)
     for options in ({"dtype": "bf16"}, {"dequantize": True}):
-        with pytest.raises(weightcast.UnsupportedError, match=f"quantised with .*{method}"):
+        with pytest.raises(weightcast.UnsupportedError, match=f"quantized with .*{method}"):
             weightcast.convert(source, tmp_path / "out", allow_partial=True, **options)
     weightcast.convert(source, tmp_path / "out", allow_partial=config is None)
     assert contents(tmp_path / "out") == contents(source)

@@ -1,4 +1,4 @@
-"""Packed checkpoints that can't be cast or dequantised as they are, and the remedies that their errors give."""
+"""Packed checkpoints that can't be cast or dequantized as they are, and the remedies that their errors give."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""Dequantised folders load in transformers as dense models, with the weights that each scheme's own library derives."""
+"""Dequantized folders load in transformers as dense models, with the weights that each scheme's own library derives."""
 
 import json
 
@@ -46,7 +46,7 @@ def with_settings(folder, settings):
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
 
 
-def quantised_by_bitsandbytes(tmp_path, options, kind="llama"):
+def quantized_by_bitsandbytes(tmp_path, options, kind="llama"):
     """The folder, and the dense weights as bitsandbytes derives them in F32."""
     from bitsandbytes import functional
 
@@ -78,7 +78,7 @@ def assert_has(model, weights):
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 @pytest.mark.parametrize("options", BITSANDBYTES.values(), ids=BITSANDBYTES)
 def test_bitsandbytes(tmp_path, options, kind):
-    source, weights = quantised_by_bitsandbytes(tmp_path, options, kind)
+    source, weights = quantized_by_bitsandbytes(tmp_path, options, kind)
     weightcast.convert(source, tmp_path / "out", dequantize=True)
     assert_has(dense_model(tmp_path / "out"), weights)
 
@@ -86,7 +86,7 @@ def test_bitsandbytes(tmp_path, options, kind):
 def test_a_qlora_run_becomes_the_model_that_peft_merges(tmp_path):
     import peft
 
-    source, weights = quantised_by_bitsandbytes(tmp_path, BITSANDBYTES["nf4"])
+    source, weights = quantized_by_bitsandbytes(tmp_path, BITSANDBYTES["nf4"])
     base = transformers.AutoModelForCausalLM.from_pretrained(source, device_map="cpu")
     lora = peft.LoraConfig(r=4, lora_alpha=8, target_modules="all-linear", init_lora_weights=False)
     peft.get_peft_model(base, lora).save_pretrained(tmp_path / "adapter")
@@ -100,7 +100,7 @@ def test_a_qlora_run_becomes_the_model_that_peft_merges(tmp_path):
 def test_a_qlora_run_becomes_a_served_model_in_one_pass(tmp_path):
     import peft
 
-    source, _ = quantised_by_bitsandbytes(tmp_path, BITSANDBYTES["nf4"])
+    source, _ = quantized_by_bitsandbytes(tmp_path, BITSANDBYTES["nf4"])
     base = transformers.AutoModelForCausalLM.from_pretrained(source, device_map="cpu")
     lora = peft.LoraConfig(r=4, lora_alpha=8, target_modules="all-linear", init_lora_weights=False)
     untuned = base(TOKENS).logits.float()

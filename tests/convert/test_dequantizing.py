@@ -1,4 +1,4 @@
-"""Packed checkpoints become dense ones. test_dequantising_refusals.py has those that must not."""
+"""Packed checkpoints become dense ones. test_dequantizing_refusals.py has those that must not."""
 
 import json
 import subprocess
@@ -215,7 +215,7 @@ def test_stacked_mlx_experts_stay_stacked_with_a_warning(tmp_path):
     assert contents(tmp_path / "out") == described(layer.expected())
 
 
-def test_the_dense_format_and_a_quantised_cache_lose_only_their_scales(tmp_path):
+def test_the_dense_format_and_a_quantized_cache_lose_only_their_scales(tmp_path):
     weights = {"x.weight": normal(3, 4, dtype=BF16)}
     scales = {"x.weight_scale": normal(3, 1), "x.input_scale": normal(1), "attention.k_scale": normal(4)}
     settings = packed.compressed_settings("dense", num_bits=8) | {"kv_cache_scheme": {"num_bits": 8}}
