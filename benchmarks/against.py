@@ -5,11 +5,10 @@ import sys
 import tempfile
 from math import comb
 from pathlib import Path
-from statistics import median
 
-from case import Case
+from case import Case, Result
 from inputs import FOLDER, HERE
-from run import CASES, INSTALL, Command, Run, delete_large_inputs, prepare
+from run import CASES, INSTALL, Command, delete_large_inputs, prepare, summary
 
 # How rarely chance alone may give a verdict.
 CHANCE = 0.05
@@ -40,7 +39,7 @@ def in_turns(text: str, case: Case, other: Path) -> list[str]:
         # A case may have gained a command with an option that the other commit lacks.
         return [""] * 5 + ["fails at that commit"]
     command.run(INSTALL)
-    runs: dict[Path, list[Run]] = {other: [], INSTALL: []}
+    runs: dict[Path, list[Result]] = {other: [], INSTALL: []}
     for pair in range(2 * case.runs):
         for side in reversed(runs) if pair % 2 else runs:
             runs[side].append(command.run(side))
@@ -56,8 +55,8 @@ def verdict(wins: int, pairs: int) -> str:
     return "faster" if 2 * wins > pairs else "**slower**"
 
 
-def cells(before: list[Run], now: list[Run]) -> list[str]:
-    old, new = (Run(*map(median, zip(*runs, strict=True))) for runs in (before, now))
+def cells(before: list[Result], now: list[Result]) -> list[str]:
+    old, new = summary(before), summary(now)
     wins = sum(ours.seconds < theirs.seconds for theirs, ours in zip(before, now, strict=True))
     return [
         f"{old.seconds:.3f}",

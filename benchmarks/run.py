@@ -1,15 +1,16 @@
 """Times the named cases, or all, prints a Markdown table, and draws the chart. docs/benchmarks.md gives the method."""
 
+import operator
 import os
+import re
 import shlex
-import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import NamedTuple
+from statistics import median
 
-from case import AFTER_IMPORTS, Case
+from case import AFTER_IMPORTS, Case, Figure, Result
 from inputs import FOLDER, HERE, declared, delete, files_of, input_path, size_of
 
 CASES = declared("CASES")
@@ -25,22 +26,8 @@ PROGRAMS = {
 INSTALL = FOLDER / "installed"
 # Larger inputs are deleted after their case.
 LARGEST_KEPT_INPUT = 2_000_000_000
-
-
-class Result(NamedTuple):
-    seconds: float
-    mib: float
-    # Zero unless the program prints it.
-    seconds_after_imports: float
-    output_bytes: int
-
-
-class Run(NamedTuple):
-    seconds: float
-    mib: float
-    seconds_after_imports: float
-    # User and system time of the whole process.
-    cpu_seconds: float
+# A command is run no further once it has taken this long. A slow peer's time varies little.
+ENOUGH_SECONDS = 10
 
 
 class Command:
@@ -55,7 +42,7 @@ class Command:
         program, *arguments = (str(paths.get(word, word)) for word in words)
         self._arguments = [*PROGRAMS.get(program, [program]), *arguments]
 
-    def run(self, install: Path = INSTALL) -> Run:
+    def run(self, install: Path = INSTALL) -> Result:
         # Only now: a virtual machine hands idle memory back to its host, and is then slow to get it again.
         for path in self._outputs.values():
             delete(path)
@@ -72,28 +59,48 @@ class Command:
         seconds = time.perf_counter() - started
         if status:
             raise subprocess.CalledProcessError(os.waitstatus_to_exitcode(status), shlex.join(self._arguments))
-        after_imports = float(printed.split(AFTER_IMPORTS)[1].split()[0]) if AFTER_IMPORTS in printed else 0
+        reported = {name: float(value) for name, value in re.findall(r"(?m)^figure\t(.*)\t(.*)$", printed)}
         seconds = float(printed) if self._case.self_timed else seconds
-        return Run(seconds, usage.ru_maxrss / 1024, after_imports, usage.ru_utime + usage.ru_stime)
+        size = sum(size_of(path) for path in self._outputs.values() if path.exists())
+        return Result(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024, size, reported)
 
-    def clear_outputs(self) -> int:
-        """Return their size. If they stayed, the system would write them to disk during the next command's turn."""
-        size = sum(map(size_of, self._outputs.values()))
+    def clear_outputs(self) -> None:
+        """If they stayed, the system would write them to disk during the next command's turn."""
         for path in self._outputs.values():
             if path.stem != "packed":
                 delete(path)
-        return size
 
 
-def measure_command(text: str, case: Case) -> Result:
-    command = Command(text, case)
-    runs = [command.run() for _ in range(1 + case.runs)]
-    seconds, mib, after_imports, _ = zip(*runs[1:], strict=True)
-    return Result(statistics.median(seconds), max(mib), statistics.median(after_imports), command.clear_outputs())
+def summary(runs: list[Result]) -> Result:
+    seconds, cpu_seconds, mib, sizes, reported = zip(*runs, strict=True)
+    medians = {name: median(each[name] for each in reported) for name in reported[0]}
+    return Result(median(seconds), median(cpu_seconds), max(mib), sizes[-1], medians)
+
+
+def measure_alone(command: Command, count: int) -> Result:
+    command.run()
+    runs = [command.run()]
+    while len(runs) < count and sum(each.seconds for each in runs) < ENOUGH_SECONDS:
+        runs.append(command.run())
+    command.clear_outputs()
+    return summary(runs)
+
+
+def measure_in_turns(commands: dict[str, Command], count: int) -> dict[str, Result]:
+    runs: dict[str, list[Result]] = {label: [] for label in commands}
+    for _ in range(1 + count):
+        for label, command in commands.items():
+            runs[label].append(command.run())
+            command.clear_outputs()
+    return {label: summary(each[1:]) for label, each in runs.items()}
 
 
 def measure(case: Case) -> dict[str, Result]:
-    results = {label: measure_command(command, case) for label, command in case.commands.items()}
+    commands = {label: Command(text, case) for label, text in case.commands.items()}
+    if case.in_turns:
+        results = measure_in_turns(commands, case.runs)
+    else:
+        results = {label: measure_alone(command, case.runs) for label, command in commands.items()}
     delete_large_inputs()
     return results
 
@@ -117,17 +124,24 @@ def verdicts(case: Case, results: dict[str, Result], label: str) -> list[str]:
         speedup = results[target.peer].seconds / results[label].seconds
         missed = "" if speedup >= target.speedup else ", **missed**"
         found.append(f"{speedup:.2f}× {target.peer} (target {target.speedup:.3g}{missed})")  # noqa: RUF001
-        if working := results[target.peer].seconds_after_imports:
+        if working := results[target.peer].reported.get(AFTER_IMPORTS):
             found.append(f"{working / results[label].seconds:.2f}× its time after imports")  # noqa: RUF001
-    if results[label].seconds_after_imports:
-        found.append(f"{results[label].seconds_after_imports:.3f} s after imports")
+    if working := results[label].reported.get(AFTER_IMPORTS):
+        found.append(f"{working:.3f} s after imports")
     if case.most_mib and label.startswith("weightcast") and results[label].mib > case.most_mib:
         found.append(f"**over {case.most_mib} MiB**")
-    if label.endswith(" packs"):
-        found.append(
-            f"{results[label].output_bytes / input_path('distilgpt2.safetensors').stat().st_size:.2%} of the size"
-        )
     return found
+
+
+def figure_verdict(figure: Figure, results: dict[str, Result]) -> str:
+    value = figure.compute(results)
+    shown = f"{figure.title}: {figure.style.format(value)}"
+    for bound, word, compare in ((figure.least, "least", operator.ge), (figure.most, "most", operator.le)):
+        if bound is not None:
+            shown += (
+                f" (target at {word} {figure.style.format(bound)}{'' if compare(value, bound) else ', **missed**'})"
+            )
+    return shown
 
 
 def main() -> None:
@@ -141,6 +155,8 @@ def main() -> None:
         for row, (label, result) in enumerate(results.items()):
             cells = "" if row else case.title, label, f"{result.seconds:.3f}", f"{result.mib:,.0f}"
             print(f"| {' | '.join(cells)} | {'; '.join(verdicts(case, results, label))} |", flush=True)
+        for figure in case.figures:
+            print(f"| | | | | {figure_verdict(figure, results)} |", flush=True)
     # Only now, because a child's peak memory starts at this process's.
     import chart
 

@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from case import Case, Target
+from case import Case, Figure, Target
 
 
 def distilgpt2(path: Path) -> None:
@@ -43,9 +43,15 @@ def planes(threads: int) -> Case:
         "ZipNN unpacks": f"peer planes.zipnn decompress packed.znn >out.safetensors {threads}",
     }
     targets = tuple(Target(f"ZipNN {way}", 1, f"weightcast {way}") for way in ("packs", "unpacks"))
-    return Case(
-        f"planes on distilgpt2 as BF16, {threads} thread{'s' * (threads > 1)}", commands, targets, self_timed=True
-    )
+    title = f"planes on distilgpt2 as BF16, {threads} thread{'s' * (threads > 1)}"
+    return Case(title, commands, targets, self_timed=True, figures=(packed_share("weightcast"), packed_share("ZipNN")))
+
+
+def packed_share(program: str) -> Figure:
+    def share(results: dict) -> float:
+        return results[f"{program} packs"].output_bytes / results["ZipNN unpacks"].output_bytes
+
+    return Figure(f"Size with {program}", share, "{:.1%}")
 
 
 CASES = {"planes-1": planes(1), "planes-2": planes(2)}
