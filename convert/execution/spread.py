@@ -18,7 +18,8 @@ from typing import Any
 from weightcast import __version__
 from weightcast.common.options import from_keywords
 from weightcast.engine.pipeline import Pipeline
-from weightcast.execution.shard_task import ShardResult, ShardTask, file_digest, input_versions, write_shard
+from weightcast.execution.fingerprints import file_digest, input_versions
+from weightcast.execution.shard_task import ShardResult, ShardTask, write_shard
 from weightcast.execution.write_file import FileResult, storages_of
 from weightcast.formats.common.errors import CancelledError, Error, OptionError
 from weightcast.formats.common.wording import quoted
