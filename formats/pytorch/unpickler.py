@@ -116,6 +116,13 @@ class Dialect:
     def referred_to(self, persistent: Persistent) -> object:
         return persistent
 
+    def take_shortcut(self, data: bytes, position: int, stack: list[object], memo: list[object]) -> tuple[int, int]:
+        """After an object has got its state, do at once what the next operations in `data` would do one by one.
+
+        Return the position at which the pickle goes on, and the memory that the new objects take.
+        """
+        return position, 0
+
 
 class UnfinishedPickleError(DamagedError):
     """The data ended before the pickle did."""
@@ -322,8 +329,12 @@ class _Machine:
         if self.dialect is None:
             return position
         self.stack[-1], offset = self.dialect.built(target, self.base + position)
-        self.skipped += offset - self.base - position
-        return offset - self.base
+        if offset != self.base + position or self.scattered_memo:
+            self.skipped += offset - self.base - position
+            return offset - self.base
+        position, cost = self.dialect.take_shortcut(self.data, position, self.stack, self.memo)
+        self.spent += cost
+        return position
 
 
 # Takes the data and a position, and returns a value and the position after it.
