@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 from weightcast.api.reader_files import ReaderFiles, lenders_of
 from weightcast.api.selected import open_selected
 from weightcast.api.write_tensor import stream_tensor
-from weightcast.common.arguments import BinaryOutput, DTypeName, PathLike, Patterns, Rules, SourceLike
+from weightcast.common.arguments import BinaryOutput, DTypeName, PathLike, Paths, Patterns, Rules, SourceLike
 from weightcast.engine.pipeline import Pipeline
 from weightcast.formats.common.errors import (
     MissingTensorError,
@@ -160,6 +160,7 @@ def open(
     strip_prefix: Patterns = None,
     rename: Rules = None,
     variant: str | None = None,
+    base: Paths = None,
     scratch_dir: PathLike | None = None,
 ) -> Checkpoint:
     """Open a weights file, an index, a model folder or a seekable binary file object. The content tells the format.

@@ -21,6 +21,7 @@ from weightcast.common.arguments import (
     FormatName,
     OverflowPolicy,
     PathLike,
+    Paths,
     Patterns,
     Rules,
     SchemeName,
@@ -49,7 +50,7 @@ if TYPE_CHECKING:
 
 _TYPE_OPTIONS = ("dtype", "cast", "dequantize", "quantize", "fit")
 # With these, nothing can be written until there is a plan.
-_PLANNED_OPTIONS = (*_TYPE_OPTIONS, "imatrix", "tune", "runtime", "files_from", "verify")
+_PLANNED_OPTIONS = (*_TYPE_OPTIONS, "imatrix", "tune", "runtime", "files_from", "verify", "delta_from")
 
 
 class CheckpointWriter:
@@ -262,6 +263,8 @@ def create(
     to: FormatName | None = None,
     compress: CompressionName | None = None,
     level: int | None = None,
+    delta_from: PathLike | None = None,
+    base: Paths = None,
     tied: TiePolicy = "copy",
     max_shard_size: int | str | None = None,
     save_variant: str | None = None,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from weightcast.api.selected import open_selected
-from weightcast.common.arguments import PathLike, Patterns, Rules, SourceLike
+from weightcast.common.arguments import PathLike, Paths, Patterns, Rules, SourceLike
 from weightcast.common.reports import Report, remark_fields
 from weightcast.common.stopping import cancellable
 from weightcast.engine.consumers import Hashing
@@ -115,6 +115,7 @@ def inspect(
     all: bool = False,
     ema: bool = False,
     variant: str | None = None,
+    base: Paths = None,
     include: Patterns = None,
     exclude: Patterns = None,
     strip_prefix: Patterns = None,

@@ -18,7 +18,7 @@ from weightcast.formats.common.errors import explaining_shortages, located
 from weightcast.formats.common.remarks import texts
 from weightcast.formats.core.tensor import Tensor, as_numbers, origin_of, unreadable
 from weightcast.models.model import Model
-from weightcast.models.open import SumsOption, VariantOption
+from weightcast.models.open import OpeningOptions, SumsOption
 from weightcast.planning.plan import ConsumedInputs
 from weightcast.transforms.driver import Driver, configured
 from weightcast.transforms.order import TRANSFORMS
@@ -36,7 +36,7 @@ def load(
     with (
         cancellable(keywords.get("cancel")),
         explaining_shortages(),
-        closing(Driver(source, from_keywords(VariantOption, keywords).variant, loads=True)) as driver,
+        closing(Driver(source, from_keywords(OpeningOptions, keywords).variant, loads=True)) as driver,
         located(path=driver.source.place.path),
     ):
         driver.apply(transforms)

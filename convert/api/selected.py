@@ -7,7 +7,7 @@ from typing import Any
 from weightcast.common.arguments import SourceLike
 from weightcast.common.logs import log_remarks
 from weightcast.common.options import from_keywords
-from weightcast.models.open import VariantOption
+from weightcast.models.open import OpeningOptions
 from weightcast.transforms.base import Transform
 from weightcast.transforms.driver import Driver, configured
 from weightcast.transforms.select import Select
@@ -23,7 +23,7 @@ def open_selected(
 ) -> Iterator[Driver]:
     """`keywords` has the options for opening, for selecting, and for the transforms to apply after that."""
     transforms = configured((*SELECTING, *then), keywords)
-    with closing(Driver(path, from_keywords(VariantOption, keywords).variant)) as driver:
+    with closing(Driver(path, from_keywords(OpeningOptions, keywords).variant)) as driver:
         driver.apply(transforms)
         log_remarks(driver.remarks.all())
         yield driver

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 
 from weightcast.api.selected import open_selected
-from weightcast.common.arguments import PathLike, SourceLike
+from weightcast.common.arguments import PathLike, Paths, SourceLike
 from weightcast.common.globs import shell_pattern, shell_word
 from weightcast.common.reports import Report, checked_and_unchecked_bytes, remark_fields
 from weightcast.common.stopping import cancellable
@@ -52,6 +52,7 @@ def verify(
     path: SourceLike,
     *,
     variant: str | None = None,
+    base: Paths = None,
     ignore_sums: bool = False,
     threads: int | None = None,
     chunk_bytes: int | str | None = None,

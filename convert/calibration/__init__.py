@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from weightcast.common import extras, stopping
-from weightcast.common.arguments import DestinationLike, PathLike
+from weightcast.common.arguments import DestinationLike, PathLike, Paths
 from weightcast.common.logs import log_remarks
 from weightcast.common.options import NUMBER, PATH, TEXT, flag, from_keywords, option
 from weightcast.common.reports import Report, remark_fields
 from weightcast.formats.common.errors import OptionError, explaining_shortages, located
 from weightcast.formats.common.remarks import Remark
-from weightcast.models.open import Source, VariantOption
+from weightcast.models.open import OpeningOptions, Source
 from weightcast.places import place_at
 from weightcast.places.base import Place
 
@@ -28,7 +28,7 @@ _LEAST_WINDOW = 2
 
 
 @dataclass(frozen=True, eq=False)
-class Calibration(VariantOption):
+class Calibration(OpeningOptions):
     """The options of `calibrate`."""
 
     tokens: int | None = option(NUMBER, "N", f"The most tokens to take from TEXT.  [default: {TOKENS}]")
@@ -63,6 +63,7 @@ def calibrate(
     output: DestinationLike,
     *,
     variant: str | None = None,
+    base: Paths = None,
     tokens: int | None = None,
     window: int | None = None,
     device: str | None = None,

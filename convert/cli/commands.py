@@ -45,9 +45,9 @@ def _output_options() -> list[click.Option]:
 def _reading_options(*transforms: type) -> list[click.Option]:
     """The options of a command that opens a source, applies these transforms, and reads the tensors."""
     from weightcast.engine.pipeline import Tuning
-    from weightcast.models.open import VariantOption
+    from weightcast.models.open import OpeningOptions
 
-    return [*click_options(declared((VariantOption, *transforms, Tuning))), *_output_options()]
+    return [*click_options(declared((OpeningOptions, *transforms, Tuning))), *_output_options()]
 
 
 @click.group(cls=DiscreetGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})

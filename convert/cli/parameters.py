@@ -15,6 +15,7 @@ _TOPICS = {
     "Types": "dtype keep cast on_overflow",
     "Quantizing": "quantize group_size imatrix tune fit dequantize",
     "Merging": "adapter adapter_scale average average_weights",
+    "Deltas": "delta_from base",
     "Choosing and naming tensors": "variant key all ema include exclude text_only allow_partial strip_prefix rename",
     "Config, tokenizer and metadata": "files_from exclude_files include_files metadata drop_metadata",
     "Format of the output": "to runtime max_shard_size save_variant tied compress level",

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 
 from weightcast.common.logs import INFO, log
-from weightcast.common.options import TEXT, flag, option
+from weightcast.common.options import PATHS, TEXT, flag, option
 from weightcast.formats.common.errors import (
     DamagedError,
     MissingFileError,
@@ -45,10 +45,11 @@ _MOST_OPENED_EARLY = 256
 
 
 @dataclass(frozen=True, eq=False)
-class VariantOption:
-    """The options that say which weights of a folder to open."""
+class OpeningOptions:
+    """The options that say how to open a source."""
 
     variant: str | None = option(TEXT, "NAME", "Take this variant of a folder's weights, such as fp16.")
+    base: tuple[str, ...] = option(PATHS, "PATH", "What a delta was made from: a checkpoint, and any deltas between.")
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ import re
 from copy import copy
 from dataclasses import dataclass
 
-from weightcast.common.options import NUMBER, SIZE, TEXT, flag, flag_name, option
+from weightcast.common.options import NUMBER, PATH, SIZE, TEXT, flag, flag_name, option
 from weightcast.common.reports import Strictness
 from weightcast.formats.common.errors import OptionError
 from weightcast.formats.common.wording import quoted
@@ -51,6 +51,7 @@ class OutputOptions(Strictness):
     to: str | None = option(TEXT, "FORMAT", _describe_formats)
     compress: str | None = option(TEXT, "zstd|planes", "zTensor only. planes is smaller, but only weightcast reads it.")
     level: int | None = option(NUMBER, "N", "The zstd level.  [default: 3]", TEXT.parse)
+    delta_from: str | None = option(PATH, "PATH", "Write a zTensor file of only the difference from this checkpoint.")
     max_shard_size: int | None = option(SIZE, "SIZE", "Write shards of at most this size.  [default in a folder: 5GB]")
     save_variant: str | None = option(TEXT, "NAME", "Write a folder with model.NAME.safetensors.", _parse_variant)
     overwrite: bool = flag("Replace an existing destination.", changes_output=False)

@@ -15,7 +15,7 @@ from weightcast.formats.common.wording import listed, quoted
 from weightcast.formats.streaming.view import View
 from weightcast.models.file_names import MODULES_NAME, SUMS_NAME, SUMS_SUFFIX
 from weightcast.models.model import Model
-from weightcast.models.open import Source, SumsOption, VariantOption
+from weightcast.models.open import OpeningOptions, Source, SumsOption
 from weightcast.places import place_at
 from weightcast.places.base import Guard, Place
 from weightcast.planning.destination import DEFAULT_SHARD_BYTES, Destination, OutputOptions
@@ -42,7 +42,7 @@ class Options(NamedTuple):
 
     # A Source is given as it is only for tensors that a program has passed.
     source: SourceLike | Source
-    opening: VariantOption
+    opening: OpeningOptions
     checking: SumsOption
     transforms: tuple[Transform, ...]
     destination: Destination
@@ -56,7 +56,7 @@ class Options(NamedTuple):
 
 def convert_options() -> dict[str, Option]:
     """Every option of `convert`, in the order in which they take effect."""
-    return declared((VariantOption, SumsOption, RuntimeOption, *TRANSFORMS, OutputOptions, Tuning))
+    return declared((OpeningOptions, SumsOption, RuntimeOption, *TRANSFORMS, OutputOptions, Tuning))
 
 
 def parse_options(
@@ -69,7 +69,7 @@ def parse_options(
     writing = from_keywords(OutputOptions, keywords)
     options = Options(
         source,
-        from_keywords(VariantOption, keywords),
+        from_keywords(OpeningOptions, keywords),
         from_keywords(SumsOption, keywords),
         tuple(configured(transforms, keywords)),
         Destination(place_at(destination, writing=True), writing),

@@ -118,6 +118,7 @@ def diff(
     all: bool = False,
     ema: bool = False,
     variant: str | None = None,
+    base: Paths = None,
     include: Patterns = None,
     exclude: Patterns = None,
     strip_prefix: Patterns = None,
