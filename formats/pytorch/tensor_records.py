@@ -11,20 +11,20 @@ from functools import lru_cache
 from weightcast.formats.pytorch.pickle_budget import OBJECT_COSTS, OPERATION_COST
 
 # BININT1, BININT2 or BININT.
-_INT = rb"(?:K.|M..|J....)"
+INT = rb"(?:K.|M..|J....)"
 # A tuple of one to eight of those.
-_COUNTS = rb"(%s(?:\x85|%s(?:\x86|%s\x87))|\(%s{4,8}t)" % ((_INT,) * 4)
+COUNTS = rb"(%s(?:\x85|%s(?:\x86|%s\x87))|\(%s{4,8}t)" % ((INT,) * 4)
 # BINGET or LONG_BINGET.
-_GET = rb"(h.|j....)"
+GET = rb"(h.|j....)"
 # LONG_BINPUT.
 _PUT = rb"r(....)"
 _RECORD = re.compile(
     # The persistent id: "storage", the storage's class, its key, its device and its size.
-    rb"\(\(" + _GET + _GET + rb"X(.)\0\0\0([0-9]{1,20})" + _PUT + _GET + rb"(" + _INT + rb")t" + _PUT + rb"Q"
+    rb"\(\(" + GET + GET + rb"X(.)\0\0\0([0-9]{1,20})" + _PUT + GET + rb"(" + INT + rb")t" + _PUT + rb"Q"
     # The offset, the shape, the strides and `requires_grad`.
-    rb"(" + _INT + rb")" + _COUNTS + _PUT + _COUNTS + _PUT + rb"([\x88\x89])"
+    rb"(" + INT + rb")" + COUNTS + _PUT + COUNTS + _PUT + rb"([\x88\x89])"
     # The call that makes the empty dict of hooks, and the end of the arguments.
-    + _GET + rb"\)R" + _PUT + rb"t" + _PUT,
+    + GET + rb"\)R" + _PUT + rb"t" + _PUT,
     re.DOTALL,
 )  # fmt: skip
 _MEMO_KEYS = struct.Struct("<6I")
@@ -70,20 +70,20 @@ def match_record(data: bytes, start: int, memo: list[object]) -> Record | None:
 def _decoded(*operations: bytes) -> tuple[int, int, int, int, int, Layout, int]:
     """Tensors of one type and shape differ in nothing here."""
     tag, kind, device, size, offset, shape, strides, grad, hooks = operations
-    (counts, shape_cost), (steps, strides_cost) = _counts(shape), _counts(strides)
-    places = _number(tag), _number(kind), _number(device), _number(hooks)
+    (counts, shape_cost), (steps, strides_cost) = decoded_counts(shape), decoded_counts(strides)
+    places = decoded_number(tag), decoded_number(kind), decoded_number(device), decoded_number(hooks)
     cost = _RECORD_COST + shape_cost + strides_cost
-    return *places, _number(size), (_number(offset), counts, steps, grad == _NEWTRUE), cost
+    return *places, decoded_number(size), (decoded_number(offset), counts, steps, grad == _NEWTRUE), cost
 
 
-def _number(operation: bytes) -> int:
+def decoded_number(operation: bytes) -> int:
     """The argument that follows an opcode. Only BININT's has a sign."""
     return int.from_bytes(operation[1:], "little", signed=operation.startswith(b"J"))
 
 
 @lru_cache(maxsize=256)
-def _counts(operations: bytes) -> tuple[tuple[int, ...], int]:
+def decoded_counts(operations: bytes) -> tuple[tuple[int, ...], int]:
     """A tuple of numbers, and its cost. Tensors of one shape share it, which also saves memory."""
-    numbers = re.findall(_INT, operations[:-1].removeprefix(b"("), re.DOTALL)
+    numbers = re.findall(INT, operations[:-1].removeprefix(b"("), re.DOTALL)
     opcodes = bytes(number[0] for number in numbers) + (b"(t" if operations.startswith(b"(") else operations[-1:])
-    return tuple(map(_number, numbers)), _cost(opcodes)
+    return tuple(map(decoded_number, numbers)), _cost(opcodes)

@@ -22,6 +22,8 @@ from weightcast.formats.streaming.values import Read, Values
 # Proving that the parts fit together takes 2 to this power steps for each.
 _MOST_SPLIT_AXES = 8
 
+_CornerAndShape = tuple[tuple[int, ...], tuple[int, ...]]
+
 
 class Box(NamedTuple):
     """A box of the whole tensor: the index of its first element, its shape, and its row-major values."""
@@ -33,12 +35,12 @@ class Box(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Concat(Values):
-    """Build one with `concat` or `end_to_end`, which check that the parts cover the whole exactly once."""
+    """Build one with `concat` or `end_to_end`, or else prove with `split_axes_of` that the parts cover the whole."""
 
     shape: tuple[int, ...]
     item_size: int
     # In the order of their corners. None of them is empty.
-    parts: tuple[Box, ...]
+    parts: Sequence[Box]
     # The axes along which some part is smaller than the whole.
     split_axes: tuple[int, ...]
 
@@ -75,13 +77,18 @@ class Concat(Values):
 
 
 def concat(shape: tuple[int, ...], item_size: int, parts: Sequence[Box]) -> Values:
-    if any(not len(part.corner) == len(part.shape) == len(shape) for part in parts):
-        raise DamagedError("a chunk's rank differs from the tensor's")
     filled = sorted((part for part in parts if prod(part.shape)), key=lambda part: part.corner)
     if any(part.values.size != prod(part.shape) * item_size for part in filled):
         raise DamagedError("a chunk's size does not match its shape")
-    split_axes = (0,) if _are_all_rows(shape, filled) else _axes_of_tiling(shape, filled)
+    split_axes = split_axes_of(shape, [part[:2] for part in filled])
     return filled[0].values if len(filled) == 1 else Concat(shape, item_size, tuple(filled), split_axes)
+
+
+def split_axes_of(shape: tuple[int, ...], parts: Sequence[_CornerAndShape]) -> tuple[int, ...]:
+    """Check that the parts, sorted and none of them empty, cover the whole exactly once."""
+    if any(not len(corner) == len(size) == len(shape) for corner, size in parts):
+        raise DamagedError("a chunk's rank differs from the tensor's")
+    return (0,) if _are_all_rows(shape, parts) else _axes_of_tiling(shape, parts)
 
 
 def end_to_end(inputs: Iterable[Values], item_size: int) -> Values:
@@ -93,28 +100,28 @@ def end_to_end(inputs: Iterable[Values], item_size: int) -> Values:
     return concat((count,), item_size, parts)
 
 
-def _are_all_rows(shape: tuple[int, ...], parts: Sequence[Box]) -> bool:
+def _are_all_rows(shape: tuple[int, ...], parts: Sequence[_CornerAndShape]) -> bool:
     """The usual case is quick to prove: each part begins at the row where the one before it ends."""
     if not shape:
         return False
     row, row_shape, zeros = 0, shape[1:], (0,) * (len(shape) - 1)
-    for corner, size, _ in parts:
+    for corner, size in parts:
         if corner != (row, *zeros) or size[1:] != row_shape:
             return False
         row += size[0]
     return row == shape[0]
 
 
-def _axes_of_tiling(shape: tuple[int, ...], parts: Sequence[Box]) -> tuple[int, ...]:
+def _axes_of_tiling(shape: tuple[int, ...], parts: Sequence[_CornerAndShape]) -> tuple[int, ...]:
     """The axes that the parts are split on, once it is proved that they cover each element exactly once.
 
     That is so if, and only if, their corners, counted with alternating signs, cancel down to those of the whole.
     """
-    split = [axis for axis, count in enumerate(shape) if any(p.corner[axis] or p.shape[axis] != count for p in parts)]
+    split = [axis for axis, count in enumerate(shape) if any(at[axis] or n[axis] != count for at, n in parts)]
     if len(split) > _MOST_SPLIT_AXES:
         raise UnsupportedError(f"it is split on more than {_MOST_SPLIT_AXES} axes", "Save it in fewer chunks.")
     corners: Counter[tuple[int, ...]] = Counter()
-    boxes = [(1, part.corner, part.shape) for part in parts] + [(-1, (0,) * len(shape), shape)] * bool(prod(shape))
+    boxes = [(1, *part) for part in parts] + [(-1, (0,) * len(shape), shape)] * bool(prod(shape))
     for sign, low, size in boxes:
         for far in product((0, 1), repeat=len(split)):
             corner = tuple(low[axis] + is_far * size[axis] for axis, is_far in zip(split, far, strict=True))
