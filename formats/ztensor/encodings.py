@@ -189,27 +189,31 @@ class PlanesCursor(FrameCursor):
     """Reads a blob in the planes encoding, and checks the checksum of each frame."""
 
     def _decode(self, out: memoryview, frame: memoryview, work: Work) -> None:
-        malformed = DamagedError("one of its compressed frames is malformed")
-        if len(frame) < _HEAD.size:
-            raise malformed
-        checksum, width, rotation = _HEAD.unpack_from(frame)
-        if xxhash.xxh3_64_intdigest(frame[_CHECKSUM_BYTES:]) != checksum:
-            raise DamagedError("one of its compressed frames fails its XXH3 checksum")
-        position = _HEAD.size + 4 * width
-        if width not in _WIDTHS or rotation > (width > 1) or len(out) % width or len(frame) < position:
-            raise malformed
-        count, lengths = len(out) // width, struct.unpack_from(f"<{width}I", frame, _HEAD.size)
-        if max(lengths) > count or position + sum(lengths) != len(frame):
-            raise malformed
-        planes: list[bytes | memoryview] = []
-        for length in lengths:
-            stored = frame[position : position + length]
-            planes.append(stored if length == count else decompress_exactly(stored, count, work))
-            position += length
-        if width == 1:
-            out[:] = planes[0]
-        else:
-            (native.kernels.join_planes if native.enabled() else _join_portably)(out, tuple(planes), bool(rotation))
+        decode_planes(out, frame, work)
+
+
+def decode_planes(out: memoryview, frame: memoryview, work: Work) -> None:
+    malformed = DamagedError("one of its compressed frames is malformed")
+    if len(frame) < _HEAD.size:
+        raise malformed
+    checksum, width, rotation = _HEAD.unpack_from(frame)
+    if xxhash.xxh3_64_intdigest(frame[_CHECKSUM_BYTES:]) != checksum:
+        raise DamagedError("one of its compressed frames fails its XXH3 checksum")
+    position = _HEAD.size + 4 * width
+    if width not in _WIDTHS or rotation > (width > 1) or len(out) % width or len(frame) < position:
+        raise malformed
+    count, lengths = len(out) // width, struct.unpack_from(f"<{width}I", frame, _HEAD.size)
+    if max(lengths) > count or position + sum(lengths) != len(frame):
+        raise malformed
+    planes: list[bytes | memoryview] = []
+    for length in lengths:
+        stored = frame[position : position + length]
+        planes.append(stored if length == count else decompress_exactly(stored, count, work))
+        position += length
+    if width == 1:
+        out[:] = planes[0]
+    else:
+        (native.kernels.join_planes if native.enabled() else _join_portably)(out, tuple(planes), bool(rotation))
 
 
 def _split_portably(out: memoryview, data: memoryview, width: int, rotate: bool) -> None:

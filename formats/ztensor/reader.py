@@ -107,7 +107,18 @@ class _ManifestParser:
         # The manifest is sorted by name, so the order of writing is taken from where the data lies.
         tensors.sort(key=lambda tensor: (tensor.values.find_storages()[0].find_offset(), tensor.nbytes > 0))
         tensors = manifest.with_ties(tensors, metadata.pop(rules.TIES, None))
+        if any(tensor.layout == rules.DELTA for tensor in tensors):
+            return self._delta(objects, metadata)
         return Index(_FORMAT, tensors, metadata, other_storages=[shard.whole for shard in self._shards.values()])
+
+    def _delta(self, objects: dict[str, Any], metadata: dict[str, Any]) -> Index:
+        from weightcast.formats.ztensor.delta_file import read_delta
+
+        if len(objects) > 1 or self._shards:
+            raise DamagedError("a delta must be the only object of its file, and have no shards")
+        [(name, entry)] = objects.items()
+        parts = {role: self._part(name, part, False).storage for role, part in entry["parts"].items()}
+        return read_delta(parts, required(entry.get("attributes"), "index_length", int), metadata)
 
     def _object(self, name: str, entry: object) -> Tensor:
         shape, layout = checked_shape(required(entry, "shape", list)), required(entry, "layout", str)

@@ -19,6 +19,8 @@ LONGEST_NAME = 1024
 # weightcast lists each group of tied names in this file attribute, in source order. A shared blob does not prove a
 # tie, because zTensor's own writer merges any tensors that have equal bytes.
 TIES = "weightcast.ties"
+# The name and the layout of the one object of a delta.
+DELTA = "weightcast.delta/1"
 
 NUMERIC = {name: DType(name) for name in "f64 f32 f16 bf16 i64 i32 i16 i8 u64 u32 u16 u8".split()}  # noqa: SIM905
 
