@@ -112,6 +112,17 @@ def flag_name(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def repeatable(keywords: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """The keywords with these names, with plain lists and dicts that can be read twice, and be pickled."""
+
+    def plain(value: object) -> object:
+        if isinstance(value, Mapping):
+            return dict(value)
+        return list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else value
+
+    return {name: plain(keywords[name]) for name in names if name in keywords}
+
+
 def from_keywords(group: type[_Group], keywords: Mapping[str, Any]) -> _Group:
     """Build one dataclass of options. Keywords that belong to others are ignored."""
     values = {}

@@ -1,11 +1,15 @@
 """One shard of a conversion, as a worker writes it. The task holds options and no plan, so the worker plans again.
 
+A process does that once for all its shards. They share the plan as the files of a local run do: a storage that has
+passed its checks for one shard has passed them for all. Everything else that writing changes lies in a task's scratch.
+
 By short descriptions, the two processes tell that they see the same inputs and have made the same plan.
 """
 
 import socket
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 from weightcast import __version__
@@ -54,6 +58,13 @@ def write_shard(task: ShardTask, watch: Watch) -> ShardResult:
             f"{_this_worker()} has weightcast {__version__}, and the caller has {task.version}",
             "Install the same version everywhere.",
         )
+    with watch.shared(partial(_planned_again, task)) as planned:
+        return _write(_narrowed(planned, task), task, watch)
+
+
+@contextmanager
+def _planned_again(task: ShardTask) -> Iterator[Plan]:
+    """The whole plan, once it is known to be made from the caller's inputs. Those stay open at these versions."""
     with ExitStack() as resources:
         try:
             planned = resources.enter_context(plan(parse_options(task.source, task.destination, task.keywords)))
@@ -64,18 +75,18 @@ def write_shard(task: ShardTask, watch: Watch) -> ShardResult:
             error.cause = f"{_this_worker()} can't plan what the caller could: {error.cause}"
             error.remedy = _SAME_INPUTS
             raise
-        return _write(_narrowed(planned, task, inputs), task, watch)
+        if inputs != task.inputs:
+            paths = [task.source, *(place.path for place, _ in planned.other_inputs)]
+            pairs = zip(paths, inputs, task.inputs, strict=False)
+            path = next((path for path, ours, theirs in pairs if ours != theirs), task.source)
+            raise UnsupportedError(
+                f"{_this_worker()} and the caller see different versions of this", _SAME_INPUTS, path=path
+            )
+        yield planned
 
 
-def _narrowed(planned: Plan, task: ShardTask, inputs: list[str]) -> Plan:
+def _narrowed(planned: Plan, task: ShardTask) -> Plan:
     """The plan with only the task's shard, once that is known to be the shard that the caller planned."""
-    if inputs != task.inputs:
-        paths = [task.source, *(place.path for place, _ in planned.other_inputs)]
-        pairs = zip(paths, inputs, task.inputs, strict=False)
-        path = next((path for path, ours, theirs in pairs if ours != theirs), task.source)
-        raise UnsupportedError(
-            f"{_this_worker()} and the caller see different versions of this", _SAME_INPUTS, path=path
-        )
     content = planned.files.get(task.name)
     if not isinstance(content, WeightsFile) or file_digest(content) != task.digest:
         raise UnsupportedError(
@@ -92,11 +103,13 @@ def _write(planned: Plan, task: ShardTask, watch: Watch) -> ShardResult:
         # Other shards take the rest of a flat buffer, so this worker must not read that just to check it.
         scratch.needed_later = lambda: scratch.part_checks
         result = write_file(planned, task.name, staged, pipeline, scratch)
-        for source in planned.inputs:
-            source.ensure_unchanged()
+        storages = list(enumerate(storages_of(planned.files[task.name])))
+        # The caller looks at all the inputs before it publishes.
+        for file in {storage.source.underlying()[0] for _, storage in storages}:
+            file.ensure_unchanged()
         watch.ensure_wanted()
         staged.publish()
-    storages, begun = list(enumerate(storages_of(planned.files[task.name]))), scratch.part_checks
+    begun = scratch.part_checks
     verified = [number for number, storage in storages if storage.verified]
     parts = {number: begun[storage].measured() for number, storage in storages if storage in begun}
     return ShardResult(result, watch.done, verified, parts)

@@ -9,14 +9,14 @@ inputs and plan, so they write the same bytes, and a file reaches the staged fol
 """
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from weightcast import __version__
-from weightcast.common.options import from_keywords
+from weightcast.common.options import from_keywords, repeatable
 from weightcast.engine.pipeline import Pipeline
 from weightcast.execution.fingerprints import file_digest, input_versions
 from weightcast.execution.shard_task import ShardResult, ShardTask, write_shard
@@ -46,7 +46,7 @@ class Spreading:
             raise OptionError("give only one of --scheduler and an executor")
         self._executor = keywords["scheduler"] if executor is None else executor
         # The caller must plan from these too, since an iterator gives its items only once.
-        self.keywords = {name: _repeatable(keywords[name]) for name in convert_options()}
+        self.keywords = repeatable(keywords, convert_options())
 
     def check(self, plan: Plan) -> None:
         if isinstance(plan.inputs[0].place, Nowhere):
@@ -81,12 +81,6 @@ class Spreading:
         pipeline.shares_buffers = bool(tasks)
         with tasks_on(self._executor, folder.shared_dir()) as running:
             yield Shards(plan, folder, pipeline, running, tasks)
-
-
-def _repeatable(value: object) -> Any:
-    if isinstance(value, Mapping):
-        return dict(value)
-    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else value
 
 
 def _absolute(path: str | os.PathLike[str]) -> str:

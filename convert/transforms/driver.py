@@ -1,10 +1,10 @@
 """Takes a source through transforms. Converting, loading, comparing, inspecting and opening all begin here."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from weightcast.common.arguments import SourceLike
-from weightcast.common.options import declared, from_keywords
+from weightcast.common.options import declared, from_keywords, repeatable
 from weightcast.formats.common.errors import located
 from weightcast.formats.common.remarks import Remark
 from weightcast.formats.core.tensor import Tensor, listed_as, origin_of
@@ -69,8 +69,7 @@ def configured(kinds: Iterable[type[Transform]], keywords: Mapping[str, Any]) ->
     """The transforms with their options, which are checked. An option that is not among `keywords` has its default."""
     # Several transforms share an option such as `keep`, and an iterator gives its items only once.
     kinds = list(kinds)
-    given = {name: keywords[name] for name in declared(kinds) if name in keywords}
-    given |= {name: list(value) for name, value in given.items() if isinstance(value, Iterator)}
+    given = repeatable(keywords, declared(kinds))
     return [from_keywords(kind, given) for kind in kinds]
 
 

@@ -11,7 +11,7 @@ from distributed import Client, get_client, get_worker
 from distributed.worker_state_machine import TaskState
 
 from weightcast.formats.common.errors import FileAccessError
-from weightcast.workers.channels import Channel, TaskEnd
+from weightcast.workers.channels import Channel, TaskEnd, new_name
 
 _CONNECT_SECONDS = 15
 # A scheduler that is silent for this long counts as dead.
@@ -56,7 +56,8 @@ def _ask(client: Client, question: str, *keys: str, **more: object) -> Any:
 class DaskChannel(Channel):
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._name = os.urandom(8).hex()
+        self._name = new_name()
+        self._beats = 0
         self._address = getattr(client.scheduler, "address", None)
         self._is_lost = False
         self.task_end = _DaskEnd(self._name)
@@ -68,6 +69,14 @@ class DaskChannel(Channel):
         if not reports and self._ask("get_metadata", "running", default=None) is None:
             raise self._lost()
         return dict(reports or {})
+
+    def message(self, key: str) -> bytes | None:
+        message: bytes | None = self._ask("get_metadata", "messages", key, default=None)
+        return message
+
+    def beat(self) -> None:
+        self._beats += 1
+        self._ask("set_metadata", "beats", value=self._beats)
 
     def stop(self) -> None:
         self._ask("set_metadata", "running", value=False)
@@ -90,19 +99,31 @@ class DaskChannel(Channel):
 
 class _DaskEnd(TaskEnd):
     def __init__(self, name: str, client: Client | None = None, task: TaskState | None = None) -> None:
-        self._name = name
+        self.name = name
         self._client = client
         self._task = task
 
     def connect(self) -> TaskEnd:
         worker = get_worker()
-        return _DaskEnd(self._name, get_client(), worker.state.tasks[worker.get_current_task()])
+        return _DaskEnd(self.name, get_client(), worker.state.tasks[worker.get_current_task()])
 
     def report(self, key: str, done: int) -> bool:
-        assert self._client is not None
         assert self._task is not None
-        _ask(self._client, "set_metadata", self._name, "reports", key, value=done)
-        # A task that is cut off from the scheduler stops, since it is redone elsewhere or no longer wanted.
-        is_running = _ask(self._client, "get_metadata", self._name, "running", default=False) == [True]
+        self._ask("set_metadata", "reports", key, value=done)
         # A caller that was killed gave no order. Dask then marks its tasks as cancelled, but lets them run on.
-        return is_running and self._task.state != "cancelled"
+        return self._is_running() and self._task.state != "cancelled"
+
+    def pulse(self) -> int | None:
+        return (self._ask("get_metadata", "beats", default=0) or 0) if self._is_running() else None
+
+    def post(self, key: str, message: bytes) -> None:
+        self._ask("set_metadata", "messages", key, value=message)
+
+    def _is_running(self) -> bool:
+        # A task that is cut off from the scheduler stops, since it is redone elsewhere or no longer wanted.
+        return bool(self._ask("get_metadata", "running", default=False))
+
+    def _ask(self, question: str, *keys: str, **more: object) -> Any:
+        assert self._client is not None
+        answer = _ask(self._client, question, self.name, *keys, **more)
+        return answer and answer[0]

@@ -20,6 +20,8 @@ _GRACE_SECONDS = 10
 
 _Argument = TypeVar("_Argument")
 _Result = TypeVar("_Result")
+# Takes a key and a message.
+Post = Callable[[str, bytes], None]
 
 
 class WorkerDiedError(Error):
@@ -33,15 +35,24 @@ class Processes:
         self._idle: list[subprocess.Popen[bytes]] = []
         self._stopped = False
 
-    def run(self, function: Callable[[_Argument, threading.Event], _Result], argument: _Argument) -> _Result:
-        """Call a function in an idle process. It is also given an event, which is set when it should stop."""
+    def run(
+        self, function: Callable[[_Argument, threading.Event, Post], _Result], argument: _Argument, post: Post
+    ) -> _Result:
+        """Call a function in an idle process.
+
+        It is also given an event, which is set when it should stop, and a function whose calls reach `post`.
+        """
         process = self._take()
         assert process.stdin
         assert process.stdout
         try:
             process.stdin.write(pickle.dumps((function, argument)))
             process.stdin.flush()
-            outcome: _Result = pickle.load(process.stdout)
+            key, answer = pickle.load(process.stdout)
+            while key is not None:
+                post(key, answer)
+                key, answer = pickle.load(process.stdout)
+            outcome: _Result = answer
         except (OSError, EOFError, ValueError, pickle.UnpicklingError):
             status = process.wait()
             if self._stopped:
@@ -115,10 +126,15 @@ def main() -> None:
     signal.signal(signal.SIGTERM, stop)
     threading.Thread(target=listen, daemon=True).start()
     with suppress(BrokenPipeError), open(answers, "wb") as output:
+
+        def send(key: str | None, answer: object) -> None:
+            """Only a task's result has no key."""
+            output.write(pickle.dumps((key, answer)))
+            output.flush()
+
         while (task := tasks.get()) is not None:
             function, argument = task
-            output.write(pickle.dumps(function(argument, cancel)))
-            output.flush()
+            send(None, function(argument, cancel, send))
 
 
 if __name__ == "__main__":

@@ -3,11 +3,14 @@
 Beside each running task, a thread reports its progress, and cancels it on the caller's order.
 """
 
+import pickle
 import sys
 import threading
+import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,23 +19,35 @@ from weightcast.common.stopping import cancellable
 from weightcast.formats.common.errors import CancelledError, Error, OptionError, explaining_shortages
 from weightcast.places.stores import is_forked_after_store_use
 from weightcast.workers.channels import Channel, FolderChannel, MemoryChannel, TaskEnd
-from weightcast.workers.processes import Processes
+from weightcast.workers.kept import KEPT
+from weightcast.workers.processes import Post, Processes
 
 _REPORT_SECONDS = 0.2
+_BEAT_SECONDS = 1
 # How long a task that was told to stop may take to clean up.
 _GRACE_SECONDS = 15
 
 _Argument = TypeVar("_Argument")
+_Thing = TypeVar("_Thing")
 
 
 class Watch:
     """What a running task knows of its caller."""
 
-    def __init__(self, task_end: TaskEnd, key: str, cancel: threading.Event) -> None:
+    def __init__(self, task_end: TaskEnd, key: str, cancel: threading.Event, post: Post | None = None) -> None:
         self.cancel = cancel
         self.done = 0
         self._task_end = task_end
         self._key = key
+        self._post = post or task_end.post
+
+    def shared(self, make: Callable[[], AbstractContextManager[_Thing]]) -> AbstractContextManager[_Thing]:
+        """The one thing that all of the caller's tasks in this process share. The first of them makes it."""
+        return KEPT.using(self._task_end, make)
+
+    def send_ahead(self, number: int, part: object) -> None:
+        """Tell the caller a part of the result now, in case this task never ends. Parts are numbered from 0."""
+        self._post(f"{self._key}.{number}", pickle.dumps(part))
 
     def progress(self, done: int, total: int) -> None:
         self.done = done
@@ -59,15 +74,17 @@ class TaskCall(NamedTuple):
     task_end: TaskEnd
 
 
-def run_call(call: TaskCall, cancel: threading.Event | None = None) -> object:
+def run_call(call: TaskCall, cancel: threading.Event | None = None, post: Post | None = None) -> object:
     """Return the function's result or its refusal. Whatever is raised instead says that the attempt went wrong."""
     try:
         with explaining_shortages():
+            task_end = call.task_end.connect()
+            watch = Watch(task_end, call.key, cancel or threading.Event(), post)
             if is_forked_after_store_use():
                 # obstore does not work in this process, but does in one that starts afresh.
-                with closing(Processes()) as processes:
-                    return processes.run(run_call, call)
-            return _watched(call, Watch(call.task_end.connect(), call.key, cancel or threading.Event()))
+                with watch.shared(lambda: closing(Processes())) as processes:
+                    return processes.run(run_call, call, task_end.post)
+            return _watched(call, watch)
     except Error as error:
         return error.with_traceback(None)
 
@@ -99,6 +116,8 @@ class RunningTasks:
         self._channel = channel
         self._knows_what_runs = knows_what_runs
         self._keys: dict[Future[Any], str] = {}
+        self._parts_received = Counter[Future[Any]]()
+        self._next_beat = 0.0
 
     def submit(self, function: Callable[[_Argument, Watch], object], argument: _Argument) -> Future[Any]:
         """The future's result is what the function returns, or the `Error` that it raises."""
@@ -113,9 +132,21 @@ class RunningTasks:
         return future
 
     def progress(self) -> dict[Future[Any], int]:
-        """How far each task that has begun has come. This raises if the scheduler has died."""
+        """How far each task that has begun has come. This raises if the scheduler has died.
+
+        It also tells the workers that the caller is alive, so call it often.
+        """
+        if time.monotonic() > self._next_beat:
+            self._next_beat = time.monotonic() + _BEAT_SECONDS
+            self._channel.beat()
         reports = self._channel.reports()
         return {future: reports[key] for future, key in self._keys.items() if key in reports}
+
+    def sent_ahead(self, future: Future[Any]) -> Iterator[Any]:
+        """The parts of its result that a task has sent since this was last asked."""
+        while message := self._channel.message(f"{self._keys[future]}.{self._parts_received[future]}"):
+            self._parts_received[future] += 1
+            yield pickle.loads(message)
 
     def close(self) -> None:
         begun: dict[Future[Any], int] = {}
@@ -130,6 +161,7 @@ class RunningTasks:
                 future.cancel()
             with suppress(Error):
                 self._channel.close()
+            KEPT.close_if_unused(self._channel.task_end.name)
 
 
 @contextmanager
@@ -149,10 +181,16 @@ def tasks_on(executor: object, shared_folder: str | None = None) -> Iterator[Run
 
 @contextmanager
 def tasks_on_processes(count: int) -> Iterator[RunningTasks]:
-    """Each of these local processes has a copy of the channel, and is stopped through its pipe instead."""
+    """Each of these local processes has a channel of its own, and is stopped through its pipe instead."""
+    channel = MemoryChannel()
     with closing(Processes()) as processes, ThreadPoolExecutor(count, "weightcast-batch") as pool:
         try:
-            yield RunningTasks(lambda function, call: pool.submit(processes.run, function, call), MemoryChannel())
+            yield RunningTasks(
+                lambda function, call: pool.submit(
+                    processes.run, function, call._replace(task_end=MemoryChannel(channel.name)), channel.post
+                ),
+                channel,
+            )
         finally:
             processes.stop()
 

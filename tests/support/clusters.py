@@ -1,6 +1,8 @@
 """Work on other processes: slow models, what a folder holds, and a Dask cluster that listens on 127.0.0.1 only."""
 
 import contextlib
+import logging
+import os
 import pickle
 import sys
 from concurrent.futures import Executor, Future
@@ -80,3 +82,28 @@ def busy_workers(client):
         return any(thread.name == "weightcast-report" for thread in threading.enumerate()) and dask_worker.name
 
     return set(filter(None, client.run(name_if_busy).values()))
+
+
+class OpeningCounter(logging.Handler):
+    """Counts the sources that a worker's process opens, which is once for each plan."""
+
+    count = 0
+
+    @classmethod
+    def install(cls):
+        logger = logging.getLogger("weightcast")
+        logger.setLevel(logging.INFO)
+        logger.addHandler(cls())
+
+    @classmethod
+    def total(cls):
+        return cls.count
+
+    def emit(self, record):
+        OpeningCounter.count += record.getMessage().startswith("Opened")
+
+
+def open_files(below, process="self"):
+    """The files at or below this path for which a process holds a descriptor."""
+    paths = [os.path.realpath(f"/proc/{process}/fd/{each}") for each in os.listdir(f"/proc/{process}/fd")]
+    return [path for path in paths if path.startswith(str(below))]

@@ -13,6 +13,7 @@ from support.mock_s3 import MockS3
 from support.plain_files import save_safetensors
 from support.training_files import save_zero
 from weightcast.execution.shard_task import write_shard
+from weightcast.workers.channels import MemoryChannel
 from weightcast.workers.tasks import TaskCall, run_call
 
 WEIGHTS = {f"w{number}": normal(400_001, seed=number) for number in range(4)}
@@ -73,10 +74,7 @@ def test_after_cancelling_nothing_is_left_and_a_late_task_adds_nothing(s3, sourc
 
 
 def test_a_task_that_was_suspended_asks_before_it_publishes(s3, source, monkeypatch):
-    class WantedOnlyAtFirst:
-        def connect(self):
-            return self
-
+    class WantedOnlyAtFirst(MemoryChannel):
         def report(self, key, done):
             return done == 0
 
