@@ -1,7 +1,7 @@
 """Writes a delta, and reads its index.
 
 zTensor aligns each blob to 4,096 bytes, which is more than most tensors of a delta take. So the file has one object,
-with all frames in one blob and its own index in another. No other reader can take that object for a tensor.
+with all frames in one blob and its own index in an attribute. No other reader can take that object for a tensor.
 """
 
 from collections.abc import Mapping, Sequence
@@ -130,13 +130,11 @@ class DeltaWriter(Generation2Writer):
     def finish(self) -> None:
         import zstandard
 
-        frames = self._part(self._frames_offset, self.sink.size - self._frames_offset, self._digest.hexdigest())
+        blob = [self._frames_offset, self.sink.size - self._frames_offset]
+        parts = {"frames": {"dtype": "u8", "blob": blob, "digest": f"xxh3:{self._digest.hexdigest()}"}}
         index = cbor.encode([self._entry(tensor) for tensor in self._tensors])
         limits.INDEX_BYTES.enforce_on_output(len(index), limits.FEWER_TENSORS)
-        packed, offset = zstandard.compress(index, _INDEX_LEVEL), self.align()
-        self.sink.write(packed)
-        parts = {"frames": frames, "index": self._part(offset, len(packed), xxhash.xxh3_64_hexdigest(packed))}
-        attributes = {"index_length": len(index)}
+        attributes = {"index": zstandard.compress(index, _INDEX_LEVEL), "index_length": len(index)}
         self.write_manifest({DELTA: {"shape": [], "layout": DELTA, "attributes": attributes, "parts": parts}}, [])
 
     def _entry(self, tensor: Tensor) -> dict[str, object]:
@@ -144,17 +142,15 @@ class DeltaWriter(Generation2Writer):
         attributes = self._held_attributes(tensor)
         return {"name": tensor.name, **entry, **({"attributes": attributes} if attributes else {})}
 
-    @staticmethod
-    def _part(offset: int, length: int, digest: str) -> dict[str, object]:
-        return {"dtype": "u8", "blob": [offset, length], "digest": f"xxh3:{digest}"}
 
-
-def read_delta(parts: Mapping[str, Storage], index_length: int, metadata: Mapping[str, Any]) -> Index:
-    """List the tensors of a delta. `parts` are those of its one object."""
-    if parts.keys() != {"frames", "index"} or any(part.decoder for part in parts.values()):
-        raise DamagedError("a delta must have the raw parts 'frames' and 'index', and no others")
-    frames = parts["frames"]
-    entries = _read_entries(parts["index"], index_length)
+def read_delta(frames: Storage, attributes: Mapping[str, Any], metadata: Mapping[str, Any]) -> Index:
+    """List the tensors of a delta, from the part and the attributes of its one object."""
+    length = required(attributes, "index_length", int)
+    limits.INDEX_BYTES.enforce(length)
+    index = decompress_exactly(memoryview(required(attributes, "index", bytes)), length, Work())
+    entries = cbor.decode(index, deterministic=True)
+    if not isinstance(entries, list):
+        raise DamagedError("the delta's index is not an array")
     limits.TENSORS.enforce(len(entries))
     tensors: dict[str, Tensor] = {}
     offset = frames.find_offset()
@@ -170,22 +166,6 @@ def read_delta(parts: Mapping[str, Storage], index_length: int, metadata: Mappin
     if len(listed) != len(entries):
         raise DamagedError("the delta's index lists a name twice")
     return Index(delta.FORMAT, list(listed.values()), metadata, other_storages=[frames])
-
-
-def _read_entries(storage: Storage, length: int) -> list[Any]:
-    limits.INDEX_BYTES.enforce(max(length, storage.size))
-    packed = memoryview(storage.source.read(storage.find_offset(), storage.size))
-    if not storage.checksum:
-        raise DamagedError("the delta's index has no digest")
-    with located(tensor=DELTA):
-        for check in storage.checks:
-            running = check.start()
-            running.absorb(packed, running.measure(packed))
-            running.finish()
-        entries = cbor.decode(decompress_exactly(packed, length, Work()), deterministic=True)
-    if not isinstance(entries, list):
-        raise DamagedError("the delta's index is not an array")
-    return entries
 
 
 def _tensor(name: str, entry: object, storage: Storage) -> Tensor:

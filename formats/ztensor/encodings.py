@@ -148,13 +148,13 @@ class PlanesEncoder(threading.local):
 
     encoding = "weightcast.planes/1"
 
-    def __init__(self, level: int | None = None) -> None:
+    def __init__(self, level: int | None = None, window_log: int = 17) -> None:
         import zstandard
 
         # In a plane some byte values are common, but sequences seldom repeat. A tiny hash table keeps zstd from
         # spending time on the search for repeats, and leaves the work to its Huffman coder.
         parameters = zstandard.ZstdCompressionParameters(
-            strategy=zstandard.STRATEGY_FAST, window_log=17, hash_log=6, min_match=7, write_content_size=True
+            strategy=zstandard.STRATEGY_FAST, window_log=window_log, hash_log=6, min_match=7, write_content_size=True
         )
         self._compressor = zstandard.ZstdCompressor(compression_params=parameters)
 

@@ -35,7 +35,7 @@ def explain_lost_footer(source: ByteSource, magic: bytes) -> DamagedError:
 
 
 _Value = TypeVar("_Value")
-_KINDS = {str: "text", int: "a whole number that is not negative", dict: "a map", list: "an array"}
+_KINDS = {str: "text", int: "a whole number that is not negative", dict: "a map", list: "an array", bytes: "bytes"}
 _DIGEST_DIGITS = {"crc32c": 8, "xxh3": 16, "sha256": 64}
 _DIGEST = re.compile("[a-z0-9]+:[0-9a-f]+")
 

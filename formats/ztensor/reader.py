@@ -114,11 +114,11 @@ class _ManifestParser:
     def _delta(self, objects: dict[str, Any], metadata: dict[str, Any]) -> Index:
         from weightcast.formats.ztensor.delta_file import read_delta
 
-        if len(objects) > 1 or self._shards:
-            raise DamagedError("a delta must be the only object of its file, and have no shards")
-        [(name, entry)] = objects.items()
-        parts = {role: self._part(name, part, False).storage for role, part in entry["parts"].items()}
-        return read_delta(parts, required(entry.get("attributes"), "index_length", int), metadata)
+        (name, entry), *others = objects.items()
+        if others or self._shards or entry["parts"].keys() != {"frames"} or "encoding" in entry["parts"]["frames"]:
+            raise DamagedError("a delta must be the only object of its file, with one raw part and no shards")
+        frames = self._part(name, entry["parts"]["frames"], odd_count=False).storage
+        return read_delta(frames, required(entry, "attributes", dict), metadata)
 
     def _object(self, name: str, entry: object) -> Tensor:
         shape, layout = checked_shape(required(entry, "shape", list)), required(entry, "layout", str)
