@@ -12,12 +12,10 @@ from typing import Any, NamedTuple
 
 from weightcast.families.family import family_of
 from weightcast.formats.core.algebra import split
-from weightcast.formats.core.roles import TIE_KEY, is_filled_by_tie, is_in_a_tower, tie_flag
+from weightcast.formats.core.roles import TIE_KEY, in_first_expert, is_filled_by_tie, is_in_a_tower, tie_flag
 from weightcast.formats.core.tensor import Tensor, renamed
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.models.config import Config, sections
-
-_EXPERT_NUMBER = re.compile(r"experts\.\d+\.")
 
 
 class Facts(NamedTuple):
@@ -157,8 +155,7 @@ class KeptInF32:
     def holds_for(self, name: str, target: DType) -> bool:
         """Whether this tensor stays in F32 when its model is cast. What F16 can't hold, FP8 can't hold either."""
         pattern = self._for_bf16 if target is DType.BF16 else self._for_narrower
-        # All experts of a layer are alike, and there may be hundreds.
-        return bool(pattern) and target.bits <= 16 and self._matches(pattern, _EXPERT_NUMBER.sub("experts.0.", name))
+        return bool(pattern) and target.bits <= 16 and self._matches(pattern, in_first_expert(name))
 
     def _matches_in_memory(self, pattern: str, name: str) -> bool:
         if self._spellings.has_renames:

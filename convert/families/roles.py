@@ -11,7 +11,7 @@ from functools import cache
 from weightcast.families.family import EXPERT, Fields, family_of
 from weightcast.families.model_types import has_conv1d
 from weightcast.formats.common.errors import Error
-from weightcast.formats.core.roles import Kind, Role, guessed_role
+from weightcast.formats.core.roles import Kind, Role, guessed_role, in_first_expert
 from weightcast.formats.core.tensor import Tensor, with_role
 from weightcast.models.config import Config
 
@@ -25,13 +25,17 @@ class Roles:
         self._config, self._family, self._has_conv1d = config or {}, family_of(config), has_conv1d(config)
         # Only the layers that are asked about are worked out. None stands for the tensors outside the layers.
         self._described = cache(self._of_layer)
+        self._by_name = cache(self._worked_out)
 
     def of(self, tensor: Tensor) -> Role:
-        return tensor.role or self._by_family(tensor.name) or guessed_role(tensor.name, tensor.shape, self._has_conv1d)
+        return tensor.role or self._by_name(in_first_expert(tensor.name), tensor.shape)
 
     def name_of(self, kind: Kind) -> str | None:
         """The family's name for its first tensor of this kind outside the layers."""
         return next((name for name, role in self._described(None).items() if role.kind is kind), None)
+
+    def _worked_out(self, name: str, shape: tuple[int, ...]) -> Role:
+        return self._by_family(name) or guessed_role(name, shape, self._has_conv1d)
 
     def _by_family(self, name: str) -> Role | None:
         if self._family is None:

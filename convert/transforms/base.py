@@ -254,4 +254,4 @@ class Keeping(Arithmetic):
 
 def is_kept(tensor: Tensor, keep: Globs) -> bool:
     """A stack has one type, so to keep one of its experts is to keep them all."""
-    return any(keep.matches(origin.name) for origin in origins_of(tensor))
+    return bool(keep.patterns) and any(keep.matches(origin.name) for origin in origins_of(tensor))

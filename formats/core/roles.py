@@ -2,7 +2,7 @@
 
 A known family says what its tensors are, and families/roles.py asks it first. The guesses are cautious: a shape does
 not reveal a layer's class, and a quantized embedding loads without an error and gives garbage. So a layer is called
-linear only if its name is listed here. The patterns are kept as text, since most conversions use none of them.
+linear only if its name is listed here. Most patterns are kept as text, since few conversions use them.
 """
 
 import re
@@ -66,6 +66,8 @@ EXPERT_STACKS = {
     "down_proj": (("down_proj",), ("w2",)),
 }
 
+_EXPERT_NUMBER = re.compile(r"\.experts\.\d+\.")
+_IN_EXPERT = re.compile(r"(.*\.experts)\.\d+\.")
 # vLLM joins each of these into one matrix.
 _FUSED = (
     *EXPERT_STACKS["gate_up_proj"],
@@ -153,8 +155,16 @@ def is_expert_stack(name: str, shape: tuple[int, ...]) -> bool:
 
 def experts_of(name: str) -> str | None:
     """The module that holds this routed expert and its fellows, if it is one that is stored singly."""
-    found = re.match(r"(.*\.experts)\.\d+\.", name)
+    found = _IN_EXPERT.match(name)
     return found[1] if found else None
+
+
+def in_first_expert(name: str) -> str:
+    """The name that a routed expert's tensor has in its layer's first expert. Any other name stays as it is.
+
+    A layer may have hundreds of experts, so whatever doesn't depend on their numbers is worked out for this name alone.
+    """
+    return _EXPERT_NUMBER.sub(".experts.0.", name)
 
 
 def is_weight_of(name: str, modules: Iterable[str]) -> bool:

@@ -251,7 +251,11 @@ def with_role(tensor: Tensor, role: Role) -> Tensor:
 
 def marked(tensor: Tensor, **marks: Any) -> Tensor:
     """The same tensor, with these fields of its `Marks` set."""
-    return _copy(tensor, tensor.name, tensor.tied_to, tensor.origins, tensor.role, tensor.marks._replace(**marks))
+    return with_marks(tensor, tensor.marks._replace(**marks))
+
+
+def with_marks(tensor: Tensor, marks: Marks) -> Tensor:
+    return _copy(tensor, tensor.name, tensor.tied_to, tensor.origins, tensor.role, marks)
 
 
 def _copy(
@@ -274,13 +278,17 @@ def computed(
     *,
     shape: tuple[int, ...] | None = None,
     rounds_to: DType | None = None,
+    suffix: str = "",
+    marks: Marks | None = None,
 ) -> Tensor:
-    """A tensor of the same name, origins, role and marks, with values that a transform has made from it."""
+    """A tensor with values that a transform has made from this one, whose origins and role it has.
+
+    It also has its name, followed by any `suffix`, and its marks unless others are given.
+    """
     shape = tensor.shape if shape is None else shape
     dtype, block_type = (None, kind) if isinstance(kind, BlockType) else (kind, None)
-    described = dtype, shape, dense_strides(shape), values, DENSE, tensor.attributes
-    origins = origins_of(tensor)
-    return Tensor(tensor.name, *described, None, block_type, origins, rounds_to, tensor.role, tensor.marks)
+    described = tensor.name + suffix, dtype, shape, dense_strides(shape), values, DENSE, tensor.attributes
+    return Tensor(*described, None, block_type, origins_of(tensor), rounds_to, tensor.role, marks or tensor.marks)
 
 
 def unreadable(tensor: Tensor) -> Error | None:

@@ -2,7 +2,9 @@
 
 import re
 from dataclasses import replace
+from functools import lru_cache
 from math import prod
+from typing import NamedTuple
 
 from weightcast.formats.common import limits
 from weightcast.formats.common.errors import DamagedError, Error, UnsupportedError
@@ -10,10 +12,12 @@ from weightcast.formats.common.remarks import warning
 from weightcast.formats.common.strict_json import parse_object
 from weightcast.formats.common.wording import quoted
 from weightcast.formats.core.reader import Index, Partial, Reader
-from weightcast.formats.core.tensor import Tensor, checked_counts, checked_shape
+from weightcast.formats.core.tensor import DENSE, NO_ATTRIBUTES, Tensor, checked_counts, checked_shape, ensure_size
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.io.byte_source import ByteSource, ensure_ends_at
+from weightcast.formats.io.strides import dense_strides
 from weightcast.formats.streaming.storage import Storage
+from weightcast.formats.streaming.view import Whole
 
 LENGTH_BYTES = 8
 METADATA_KEY = "__metadata__"
@@ -85,34 +89,54 @@ class SafetensorsReader(Reader):
         if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
             raise DamagedError(f"{METADATA_KEY} must map text to text")
         limits.TENSORS.enforce(len(header))
-        tensors, ranges = [], []
+        tensors, ranges, data_start = [], [], offset + LENGTH_BYTES + length
         for name, entry in header.items():
             try:
-                dtype, shape, start, stop = _parse_entry(entry)
-                storage = Storage(source, offset + LENGTH_BYTES + length + start, stop - start)
-                tensors.append(Tensor.contiguous(name, dtype, shape, storage))
+                (dtype, shape, strides, size), start, stop = _parse_entry(entry)
+                if stop - start != size:
+                    ensure_size(Storage(source, 0, stop - start), dtype, prod(shape))
+                storage = Storage(source, data_start + start, size)
+                tensors.append(Tensor(name, dtype, shape, strides, Whole(storage), DENSE, NO_ATTRIBUTES))
             except Error as error:
                 raise error.at(tensor=name) from None
             ranges.append((start, stop, name))
-        end = offset + LENGTH_BYTES + length + _covered_bytes(ranges)
-        ensure_ends_at(source, end)
+        ensure_ends_at(source, data_start + _covered_bytes(ranges))
         index = Index("safetensors", tensors, metadata)
         return judged(index, source.path) if SHARDING_KEY in metadata else index
 
 
-def _parse_entry(entry: object) -> tuple[DType, tuple[int, ...], int, int]:
+class _Form(NamedTuple):
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    nbytes: int
+
+
+# A model has many tensors but few forms, so each is checked once and shared. The types count too, since 1.0 equals 1.
+@lru_cache(maxsize=256, typed=True)
+def _form(dtype: DType, *counts: object) -> _Form:
+    shape = checked_shape(counts)
+    if prod(shape) * dtype.bits % 8:
+        raise DamagedError(f"its {dtype} values don't fill whole bytes")
+    return _Form(dtype, shape, dense_strides(shape), dtype.nbytes(prod(shape)))
+
+
+def _parse_entry(entry: object) -> tuple[_Form, int, int]:
     if not isinstance(entry, dict) or not isinstance(entry.get("dtype"), str):
         raise DamagedError("its header entry must have dtype, shape and data_offsets")
     dtype = DTYPES.get(entry["dtype"])
     if dtype is None:
         raise UnsupportedError(f"its dtype {quoted(entry['dtype'])} is unknown", "A newer weightcast may know it.")
-    shape = checked_shape(entry.get("shape"))
+    shape = entry.get("shape")
+    try:
+        form = _form(dtype, *shape if isinstance(shape, list) else checked_shape(shape))
+    except TypeError:
+        # Only a list or an object can't be hashed, and neither is a count.
+        form = _form(dtype, *checked_shape(shape))
     offsets = checked_counts(entry.get("data_offsets"), "data_offsets")
     if len(offsets) != 2 or offsets[0] > offsets[1]:
         raise DamagedError("its data_offsets must be a start and an end, in that order")
-    if prod(shape) * dtype.bits % 8:
-        raise DamagedError(f"its {dtype} values don't fill whole bytes")
-    return dtype, shape, offsets[0], offsets[1]
+    return form, offsets[0], offsets[1]
 
 
 def _covered_bytes(ranges: list[tuple[int, int, str]]) -> int:

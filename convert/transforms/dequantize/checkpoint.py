@@ -5,10 +5,11 @@ What no scheme has claimed is refused, if it looks like a part of a quantized la
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from importlib import import_module
 
-from weightcast.formats.common.errors import Error, UnsupportedError, located
+from weightcast.formats.common.errors import Error, UnsupportedError
 from weightcast.formats.common.wording import counted, listed, quoted
 from weightcast.formats.core.tensor import Tensor, origin_of, renamed
 from weightcast.formats.dtypes.converter import OverflowPolicy
@@ -56,10 +57,18 @@ def protected(model: Model, shown: Sequence[Scheme], context: PlanContext) -> Mo
     except Error as refusal:
         # A change of format needs no settings, and an unreadable file may have nothing to do with these weights.
         return model.with_marks("pinned", dict.fromkeys(model.tensors, refusal))
+    with closing(survey):
+        pinned = _reasons_to_pin(model, survey, schemes, context)
+    return model.with_marks("pinned", pinned)
+
+
+def _reasons_to_pin(
+    model: Model, survey: Survey, schemes: Mapping[str, Scheme], context: PlanContext
+) -> dict[str, Error]:
     if orphans := [
         origin_of(model.tensors[name]).name
         for name, layer in survey.layers.items()
-        if name in model.tensors and any(part in model.unselected for part in layer.parts)
+        if name in model.tensors and not model.unselected.keys().isdisjoint(layer.parts)
     ]:
         if survey.settings and context.output and context.output.is_folder:
             raise UnsupportedError(
@@ -75,17 +84,20 @@ def protected(model: Model, shown: Sequence[Scheme], context: PlanContext) -> Mo
         cause = f"the checkpoint is quantized with {_names(schemes)}, and a plain cast would give wrong values"
         refusals = (error.at(tensor=origin_of(survey.tensors[name]).name) for name, error in survey.refusals.items())
         reason = next(refusals, UnsupportedError(cause, _REMEDY))
-        return model.with_marks("pinned", dict.fromkeys(model.tensors, reason))
+        return dict.fromkeys(model.tensors, reason)
     weight, scale = (
         UnsupportedError(f"it is {role}, and a plain cast would give wrong values", _REMEDY)
         for role in ("a scaled FP8 weight", "a scale of an FP8 weight")
     )
-    pinned = dict.fromkeys(survey.auxiliaries, scale) | dict.fromkeys(survey.layers, weight) | survey.refusals
-    return model.with_marks("pinned", pinned)
+    return dict.fromkeys(survey.auxiliaries, scale) | dict.fromkeys(survey.layers, weight) | survey.refusals
 
 
 def dequantized(model: Model, shown: Sequence[Scheme], on_overflow: OverflowPolicy, context: PlanContext) -> Model:
-    schemes = _run_schemes(survey := Survey(model, context, on_overflow), shown)
+    with closing(Survey(model, context, on_overflow)) as survey:
+        return _decoded(model, survey, _run_schemes(survey, shown), context)
+
+
+def _decoded(model: Model, survey: Survey, schemes: Mapping[str, Scheme], context: PlanContext) -> Model:
     for name, error in survey.refusals.items():
         if name in model.tensors:
             raise error.at(tensor=origin_of(model.tensors[name]).name)
@@ -97,8 +109,11 @@ def dequantized(model: Model, shown: Sequence[Scheme], on_overflow: OverflowPoli
         if name in survey.auxiliaries:
             removed.append(origin_of(tensor).name)
         elif layer := survey.layers.get(name):
-            with located(tensor=origin_of(tensor).name):
+            try:
                 weight = renamed(layer.decode(), layer.name)
+            except Error as error:
+                error.at(tensor=origin_of(tensor).name)
+                raise
             is_transposed = schemes[name].transposes_conv1d and survey.is_conv1d(layer.name) and weight.ndim == 2
             tensors[layer.name] = weight.T if is_transposed else weight
         else:
@@ -132,10 +147,11 @@ def _names(schemes: Mapping[str, Scheme]) -> str:
 def _drop_companions(survey: Survey) -> None:
     if not survey.layers and not survey.auxiliaries and not survey.settings.get("kv_cache_scheme"):
         return
+    has_companions = any(name.endswith(_COMPANIONS) for name in survey.unclaimed)
     # Fused experts share a module, so each appends the companion to its own name.
     stems = {
         stem
-        for name, *_ in survey.layers.values()
+        for name, *_ in (survey.layers.values() if has_companions else ())
         for stem in (name[: name.rfind(".") + 1], name.removesuffix("_weight") + "_")
     }
     for name, tensor in list(survey.unclaimed.items()):
@@ -155,8 +171,8 @@ def _refuse_leftovers(survey: Survey, shown: Sequence[Scheme]) -> None:
     if survey.settings:
         _refuse_orphans(survey)
     _refuse_strangers(survey)
-    known = survey.auxiliaries | survey.refusals.keys()
-    tensors = {name: tensor for name, tensor in survey.tensors.items() if name not in known}
+    claimed, refused = survey.auxiliaries, survey.refusals
+    tensors = {name: each for name, each in survey.tensors.items() if name not in claimed and name not in refused}
     survey.refusals |= _refusals_for_unknown_scales(tensors)
     if not survey.layers and survey.method not in MAY_BE_DENSE and survey.is_whole and not survey.refusals:
         raise UnsupportedError(
@@ -228,15 +244,14 @@ def _refusals_for_unknown_scales(tensors: Mapping[str, Tensor]) -> dict[str, Err
     Every library names its scales differently, and a weight that is cast without its scale is thousands of times too
     large yet still loads. So the looks of a name are enough to refuse a cast.
     """
+    # No scheme scales FP8 by FP8. Such a neighbour is a parameter that was cast along with all the others.
+    others = {name: tensor for name, tensor in tensors.items() if tensor.dtype not in FP8}
     by_module: dict[str, list[str]] = {}
     for name, tensor in tensors.items():
         if tensor.dtype in FP8:
             by_module.setdefault(name.rpartition(".")[0], []).append(name)
     refusals: dict[str, Error] = {}
-    for name, tensor in tensors.items() if by_module else ():
-        # No scheme scales FP8 by FP8. Such a neighbour is a parameter that was cast along with all the others.
-        if tensor.dtype in FP8:
-            continue
+    for name, tensor in others.items() if by_module else ():
         for weight in (*_weights_beside(name, by_module), *_weights_named_in(name, tensor, by_module)):
             scale_name, weight_name = quoted(origin_of(tensor).name), quoted(origin_of(tensors[weight]).name)
             cause = f"it is FP8, and {scale_name} looks like its scale, in a scheme that weightcast doesn't know"

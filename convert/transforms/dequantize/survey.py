@@ -80,6 +80,10 @@ class Survey:
         # What to tell a user who dequantizes.
         self.warnings: list[Remark] = []
 
+    def close(self) -> None:
+        """Each layer refers to this survey, and that cycle would keep all of them until a garbage collection."""
+        self.layers.clear()
+
     def with_ending(self, ending: str) -> list[str]:
         """What comes before this ending in the names of unclaimed tensors."""
         return [name.removesuffix(ending) for name in self.unclaimed if name.endswith(ending)]
@@ -95,9 +99,9 @@ class Survey:
     ) -> None:
         """A layer that lacks its codes or one of its `parts` is refused instead."""
         needed = [codes, *parts]
-        present = [each for each in (*needed, *optional) if each in self.tensors]
-        if missing := [each for each in needed if each not in self.tensors]:
-            self.refuse(present, self.missing(missing[0]))
+        present = list(filter(self.tensors.__contains__, (*needed, *optional)))
+        if present[: len(needed)] != needed:
+            self.refuse(present, self.missing(next(each for each in needed if each not in self.tensors)))
         elif name != codes and name in self.tensors:
             cause = f"it is a packed form of {quoted(origin_of(self.tensors[name]).name)}, which is also here"
             self.refuse(present, UnsupportedError(cause, START_AGAIN))
@@ -108,7 +112,9 @@ class Survey:
 
     def drop(self, names: Iterable[str]) -> None:
         """Take those of these tensors that exist for auxiliaries."""
-        self.auxiliaries.update([name for name in names if self.unclaimed.pop(name, None)])
+        for name in names:
+            if self.unclaimed.pop(name, None):
+                self.auxiliaries.add(name)
 
     def refuse(self, names: Iterable[str], error: Error) -> None:
         for name in names:

@@ -1,7 +1,6 @@
 """Settles which layers of a Model are quantized, and refuses a choice that a loader could not follow."""
 
-from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from enum import StrEnum
 from typing import NamedTuple
@@ -16,7 +15,7 @@ from weightcast.transforms.base import PlanContext, is_kept
 from weightcast.transforms.quantization.loaders import WEIGHT, Loaders, is_speculative, leaf_of, parent_of
 from weightcast.transforms.quantization.scheme import patterns_for
 from weightcast.transforms.quantization.stacks import unstacked
-from weightcast.transforms.ties import tie_key
+from weightcast.transforms.ties import ties_in
 
 
 class Dense(StrEnum):
@@ -34,6 +33,8 @@ class Choice(NamedTuple):
 
     quantized: dict[str, Tensor]
     dense: dict[str, Kind | Dense]
+    # The names of the quantized ones, as `fused_sets` gives them.
+    fused_sets: list[list[str]]
 
 
 def prepared(model: Model, keep: Globs, loaders: Loaders, context: PlanContext) -> Model:
@@ -41,11 +42,11 @@ def prepared(model: Model, keep: Globs, loaders: Loaders, context: PlanContext) 
     loaders.ensure_take(model)
     tensors = with_roles(unstacked(model, keep, loaders, context), model.config)
     # Kimi's linear attention has layers with the names of ordinary attention, and vLLM fuses them with its gates.
-    mixers = {parent_of(name) for name in tensors if leaf_of(name) == "A_log"}
+    mixers = {parent_of(name) for name in tensors if "A_log" in name and leaf_of(name) == "A_log"}
     roles = {
         name: Role(Kind.MIXER)
         for name, each in tensors.items()
-        if each.role and each.role.fused and parent_of(name) in mixers
+        if mixers and each.role and each.role.fused and parent_of(name) in mixers
     }
     roles |= _further_layers(tensors, loaders)
     return replace(model, tensors=tensors | {name: with_role(tensors[name], role) for name, role in roles.items()})
@@ -65,15 +66,16 @@ def fused_sets(weights: Mapping[str, Tensor]) -> list[list[str]]:
     """The names in sets that vLLM joins into one matrix. A weight that stands alone is a set of one."""
     sets: dict[object, list[str]] = {}
     for name, weight in weights.items():
-        sets.setdefault((parent_of(name), (weight.role and weight.role.fused) or name), []).append(name)
+        key = (parent_of(name), weight.role.fused) if weight.role and weight.role.fused else name
+        sets.setdefault(key, []).append(name)
     return list(sets.values())
 
 
-def inseparable_sets(weights: Mapping[str, Tensor]) -> list[list[str]]:
+def inseparable_sets(fused: Iterable[list[str]]) -> list[list[str]]:
     """The names in sets that must be all quantized or all dense: the fused ones, and each layer's experts."""
     sets: dict[str, list[str]] = {}
-    for fused in fused_sets(weights):
-        sets.setdefault(experts_of(fused[0]) or fused[0], []).extend(fused)
+    for names in fused:
+        sets.setdefault(experts_of(names[0]) or names[0], []).extend(names)
     return list(sets.values())
 
 
@@ -83,13 +85,14 @@ def choose(model: Model, keep: Globs, loaders: Loaders) -> Choice:
     }
     reasons = {name: _why_dense(each) for name, each in weights.items()}
     linear = {name: weights[name] for name, why in reasons.items() if why is None}
-    uses = Counter(map(tie_key, weights.values()))
+    tied = {name for pair in ties_in(weights).items() for name in pair}
+    fused = fused_sets(linear)
     partly_kept: list[Tensor] = []
     missed: list[Tensor] = []
-    for names in inseparable_sets(linear):
+    for names in inseparable_sets(fused):
         members = [weights[name] for name in names]
         unkept = [each for each in members if not is_kept(each, keep)]
-        obstacles = [_obstacle(each, uses[tie_key(each)], len(members) > 1, loaders) for each in members]
+        obstacles = _obstacles(members, tied, loaders)
         if not unkept:
             reasons |= dict.fromkeys(names, Dense.KEPT)
         elif any(obstacles):
@@ -100,7 +103,8 @@ def choose(model: Model, keep: Globs, loaders: Loaders) -> Choice:
     if missed:
         raise _partly_kept(missed[0], partly_kept, model)
     quantized = {name: weight for name, weight in linear.items() if not reasons[name]}
-    choice = Choice(quantized, {name: why for name, why in reasons.items() if why})
+    dense = {name: why for name, why in reasons.items() if why}
+    choice = Choice(quantized, dense, [names for names in fused if names[0] in quantized])
     if choice.quantized:
         loaders.ensure_take_dense([weights[name] for name, why in choice.dense.items() if why is not Kind.TOWER])
     loaders.ensure_take_quantized(list(quantized.values()))
@@ -119,10 +123,18 @@ def _why_dense(weight: Tensor) -> Kind | Dense | None:
     return kind
 
 
-def _obstacle(weight: Tensor, uses: int, has_partners: bool, loaders: Loaders) -> Dense | None:
-    if uses > 1:
-        # A loader would tie the codes, but not the scales.
-        return Dense.TIED
+def _obstacles(members: Sequence[Tensor], tied: Collection[str], loaders: Loaders) -> list[Dense | None]:
+    """For each member of an inseparable set. A loader would tie the codes of a tied weight, but not its scales."""
+    # The experts of a layer have only a few forms among them.
+    forms = [(leaf_of(each.name), each.shape, each.role) for each in members]
+    found = {
+        form: _obstacle(each, len(members) > 1, loaders)
+        for form, each in dict(zip(forms, members, strict=True)).items()
+    }
+    return [Dense.TIED if each.name in tied else found[form] for form, each in zip(forms, members, strict=True)]
+
+
+def _obstacle(weight: Tensor, has_partners: bool, loaders: Loaders) -> Dense | None:
     if loaders.is_misread(weight):
         return Dense.REORDERED
     return Dense.RAGGED if loaders.is_ragged(weight, has_partners) else None

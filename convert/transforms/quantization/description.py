@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from weightcast.families.model_types import Spellings
-from weightcast.formats.core.roles import TOKEN_HEADS, TOWER, Kind
+from weightcast.formats.core.roles import TOKEN_HEADS, TOWER, Kind, in_first_expert
 from weightcast.formats.ops.quantization.grid import Method
 from weightcast.transforms.quantization.choice import Choice, Dense
 from weightcast.transforms.quantization.loaders import WEIGHT, Loaders
@@ -24,7 +24,10 @@ _SCALE_TYPES = {Method.NVFP4: "torch.float8_e4m3fn", Method.MXFP4: "torch.uint8"
 
 
 def quantization_config(loaders: Loaders, choice: Choice) -> dict[str, Any]:
-    layers = {found[0] for name in (*choice.quantized, *choice.dense) if (found := _NUMBER.search(name))}
+    alike: dict[str, list[str]] = {}
+    for name in choice.quantized:
+        alike.setdefault(in_first_expert(name), []).append(name)
+    layers = {found[0] for name in (*alike, *choice.dense) if (found := _NUMBER.search(name))}
     preset, spellings = loaders.preset, Spellings(loaders.config)
 
     def names_of(name: str) -> Iterator[str]:
@@ -32,8 +35,14 @@ def quantization_config(loaders: Loaders, choice: Choice) -> dict[str, Any]:
         for spelling in {name, spellings.in_memory(name)}:
             yield from loaders.facts.names_of(spelling.removesuffix(WEIGHT), len(layers))
 
-    modules = {each for name in choice.quantized for each in names_of(name)}
-    dense = {each: why for name, why in choice.dense.items() for each in names_of(name) if each not in modules}
+    dense = {each: why for name, why in choice.dense.items() for each in names_of(name)}
+    dense_leaves = set(map(_leaf, dense))
+    modules: set[str] = set()
+    for like_names in alike.values():
+        # One expert stands for all, unless a dense layer's name may end as one of theirs does.
+        is_apart = dense_leaves.isdisjoint(map(_leaf, names_of(like_names[0])))
+        modules.update(each for name in like_names[: 1 if is_apart else None] for each in names_of(name))
+    dense = {name: why for name, why in dense.items() if name not in modules}
     quantized_experts = _expert_modules(modules)
     dense_experts = _expert_modules(dense) - quantized_experts
     names = sorted({"lm_head", *(name for name, why in dense.items() if why is not Kind.NORM), *dense_experts})
@@ -119,6 +128,10 @@ def _own_endings(dense: Iterable[str], quantized: Iterable[str]) -> Iterator[str
 def _expert_modules(names: Iterable[str]) -> set[str]:
     """Loaders hold a layer's experts in one module, however the file stores them, and quantize it as a whole."""
     return {found[1] for name in names if (found := _EXPERTS.match(name))}
+
+
+def _leaf(module: str) -> str:
+    return _NUMBER.sub("#", module.rpartition(".")[2])
 
 
 def _endings(module: str) -> Iterator[str]:

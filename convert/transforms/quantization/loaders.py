@@ -125,26 +125,26 @@ class Loaders(NamedTuple):
 
     def ensure_take_quantized(self, weights: Sequence[Tensor]) -> None:
         preset, widths = self.preset, {each.shape[1] for each in weights}
-        has_experts = any(experts_of(each.name) for each in weights)
-        experts = [each for each in weights if self.transformers and experts_of(each.name)]
-        if experts and not preset.serves_experts:
+        expert = next((each for each in weights if experts_of(each.name)), None)
+        if expert and self.transformers and not preset.serves_experts:
             raise UnsupportedError(
                 f"it is a routed expert, and transformers can't restore those from {preset.name}",
                 f"{self._fitting_remedy(widths, restores_experts=True)} {FOR_VLLM}",
-                tensor=origin_of(experts[0]).name,
+                tensor=origin_of(expert).name,
             )
-        if self.vllm and self.facts.needs_packed_experts and preset.is_packed and weights and not has_experts:
+        if self.vllm and self.facts.needs_packed_experts and preset.is_packed and weights and not expert:
             raise UnsupportedError(
                 f"vLLM loads {preset.name} layers in this model only if some of its experts are quantized too",
                 f"Keep fewer experts, or pass {self._instead('fp8_dynamic')}.",
             )
-        if misfits := [each for each in weights if not preset.fits([each.shape[1]])]:
+        if not preset.fits(widths):
+            misfit = next(each for each in weights if not preset.fits([each.shape[1]]))
             unit = "blocks" if preset.height > 1 else "groups"
             raise UnsupportedError(
-                f"its rows have {misfits[0].shape[1]:,} values, which {preset.name} can't divide into {unit} of "
+                f"its rows have {misfit.shape[1]:,} values, which {preset.name} can't divide into {unit} of "
                 f"{preset.width}",
-                self._fitting_remedy(widths, bool(experts)),
-                tensor=origin_of(misfits[0]).name,
+                self._fitting_remedy(widths, bool(expert) and self.transformers),
+                tensor=origin_of(misfit).name,
             )
 
     def _fitting_remedy(self, widths: Collection[int], restores_experts: bool) -> str:

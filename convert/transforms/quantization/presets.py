@@ -2,15 +2,15 @@
 
 import struct
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
-from weightcast.formats.core.tensor import Tensor, computed, readable_dtype, renamed
+from weightcast.formats.core.tensor import Marks, Tensor, computed, readable_dtype
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.ops.quantization.grid import ZERO_POINTS_PER_WORD, Grid, Method, QuantizedPart
 from weightcast.formats.ops.quantization.quantize import nvfp4_global_scale, quantized
 from weightcast.formats.ops.quantization.search.parts import NVFP4_TOP_SCALE, searched_grid
-from weightcast.formats.streaming.values import Constant, Values
+from weightcast.formats.streaming.values import Constant
 from weightcast.transforms.quantization.scheme import for_search
 
 PACKED_INTEGERS = "pack-quantized"
@@ -58,6 +58,17 @@ class Preset(NamedTuple):
         return Grid(self.method, dtype, columns, self.height, self.width or columns)
 
 
+class _Part(NamedTuple):
+    """One of the tensors that a weight becomes."""
+
+    which: QuantizedPart
+    # What follows the weight's name.
+    suffix: str
+    dtype: DType
+    shape: tuple[int, int]
+    rounds_to: DType | None = None
+
+
 PRESETS = {
     preset.name: preset
     for preset in (
@@ -74,10 +85,30 @@ PRESETS = {
 }
 
 
-def quantized_tensors(weight: Tensor, fused: Sequence[Tensor], preset: Preset) -> Iterator[Tensor]:
+@lru_cache(maxsize=256)
+def _parts(preset: Preset, dtype: DType, shape: tuple[int, ...]) -> tuple[Grid, Sequence[_Part]]:
+    """How every weight of this type and shape is stored. The codes come first."""
+    rows, columns = shape
+    grid = preset.grid(dtype, columns)
+    if preset.format == PACKED_INTEGERS:
+        suffix, stored = "_packed", DType.I32
+    elif preset.is_packed:
+        suffix, stored = "_packed", DType.U8
+    else:
+        suffix, stored = "", DType.I8 if preset.method is Method.INT8 else DType.F8_E4M3
+    # The codes also report what was lost in rounding the weights to their type.
+    parts = [_Part(QuantizedPart.CODES, suffix, stored, (rows, columns * preset.method.bits // stored.bits), dtype)]
+    suffix = "_scale_inv" if preset.method is Method.FP8_BY_INVERSE else "_scale"
+    parts.append(_Part(QuantizedPart.SCALES, suffix, grid.scale_dtype, (-(-rows // grid.height), grid.across)))
+    if preset.method is Method.UINT4_ASYMMETRIC:
+        words = -(-rows // ZERO_POINTS_PER_WORD)
+        parts.append(_Part(QuantizedPart.ZERO_POINTS, "_zero_point", DType.I32, (words, grid.across)))
+    return grid, parts
+
+
+def quantized_tensors(weight: Tensor, fused: Sequence[Tensor], preset: Preset, marks: Marks) -> Iterator[Tensor]:
     """The codes come first. `fused` has the weights that a server joins into one matrix, this one among them."""
-    rows, columns = weight.shape
-    grid = preset.grid(readable_dtype(weight), columns)
+    grid, parts = _parts(preset, weight.dtype or readable_dtype(weight), weight.shape)
     # A scale that whole blocks of rows share has nothing to gain from a search.
     is_searched = preset.height == 1 and any(each.marks.importance for each in fused)
     global_scale = None
@@ -85,28 +116,11 @@ def quantized_tensors(weight: Tensor, fused: Sequence[Tensor], preset: Preset) -
         matrices = [(each.values, readable_dtype(each)) for each in fused]
         global_scale = nvfp4_global_scale(matrices, weight.name, NVFP4_TOP_SCALE if is_searched else None)
     searched = searched_grid(for_search(weight), grid, weight.name, global_scale) if is_searched else None
-
-    def part(which: QuantizedPart) -> Values:
-        return searched[which] if searched else quantized(weight.values, grid, which, weight.name, global_scale)
-
-    def named(suffix: str, values: Values, dtype: DType, *shape: int) -> Tensor:
-        return renamed(computed(weight, values, dtype, shape=shape), weight.name + suffix)
-
+    for which, suffix, dtype, shape, rounds_to in parts:
+        values = searched[which] if searched else quantized(weight.values, grid, which, weight.name, global_scale)
+        yield computed(weight, values, dtype, shape=shape, rounds_to=rounds_to, suffix=suffix, marks=marks)
     if preset.format == PACKED_INTEGERS:
-        suffix, dtype = "_packed", DType.I32
-    elif preset.is_packed:
-        suffix, dtype = "_packed", DType.U8
-    else:
-        suffix, dtype = "", DType.I8 if preset.method is Method.INT8 else DType.F8_E4M3
-    codes = named(suffix, part(QuantizedPart.CODES), dtype, rows, columns * preset.method.bits // dtype.bits)
-    # The codes also report what was lost in rounding the weights to this type.
-    yield replace(codes, rounds_to=grid.dtype)
-    suffix = "_scale_inv" if preset.method is Method.FP8_BY_INVERSE else "_scale"
-    yield named(suffix, part(QuantizedPart.SCALES), grid.scale_dtype, -(-rows // grid.height), grid.across)
-    if preset.method is Method.UINT4_ASYMMETRIC:
-        words = -(-rows // ZERO_POINTS_PER_WORD)
-        yield named("_zero_point", part(QuantizedPart.ZERO_POINTS), DType.I32, words, grid.across)
-    if preset.format == PACKED_INTEGERS:
-        yield named("_shape", Constant(struct.pack("<2q", rows, columns), weight.name), DType.I64, 2)
+        sizes = Constant(struct.pack("<2q", *weight.shape), weight.name)
+        yield computed(weight, sizes, DType.I64, shape=(2,), suffix="_shape", marks=marks)
     if global_scale is not None:
-        yield named("_global_scale", global_scale, DType.F32, 1)
+        yield computed(weight, global_scale, DType.F32, shape=(1,), suffix="_global_scale", marks=marks)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 from weightcast.common.globs import Globs, shell_pattern
 from weightcast.families.model_types import types_in
@@ -88,7 +89,7 @@ class Quantizer(Scheme):
             return [each for name, each in model.tensors.items() if name.endswith(mxfp4_stacks.CODES)]
         # The codes of `X.weight` are called that, or `X.weight_packed`.
         codes = {name.removesuffix("_packed"): each for name, each in model.tensors.items() if each.marks.scheme}
-        sets = inseparable_sets({name: each for name, each in codes.items() if name.endswith(WEIGHT)})
+        sets = inseparable_sets(fused_sets({name: each for name, each in codes.items() if name.endswith(WEIGHT)}))
         wanted = set(tensors)
         return [codes[name] for names in sets if not wanted.isdisjoint(map(codes.get, names)) for name in names]
 
@@ -101,7 +102,7 @@ class Quantizer(Scheme):
         ):
             return own
         config = model.config or {}
-        choice, loaders = Choice({}, {}), Loaders.of(model, self.preset, context)
+        choice, loaders = Choice({}, {}, []), Loaders.of(model, self.preset, context)
         if types_in(config):
             model = prepared(model, keep, loaders, context)
             choice = choose(model, keep, loaders)
@@ -127,9 +128,11 @@ class Quantizer(Scheme):
     def _with_layers_quantized(self, model: Model, choice: Choice, converter: DTypeConverter) -> Model:
         loaded_as = config_dtype(model.config)
         made: dict[str, list[Tensor]] = {}
-        for names in fused_sets(choice.quantized):
+        with_scheme = cache(lambda marks: marks._replace(scheme=self.name))
+        for names in choice.fused_sets:
             fused = [as_it_would_load(model.tensors[name], loaded_as, converter) for name in names]
-            made |= {weight.name: list(quantized_tensors(weight, fused, self.preset)) for weight in fused}
+            for weight in fused:
+                made[weight.name] = list(quantized_tensors(weight, fused, self.preset, with_scheme(weight.marks)))
         tensors: dict[str, Tensor] = {}
         for name, tensor in model.tensors.items():
             for each in made.get(name, (tensor,)):
@@ -137,8 +140,7 @@ class Quantizer(Scheme):
                     pattern = shell_pattern(origin_of(model.tensors[each.name]).name)
                     remedy = f"If it is left over from an earlier quantization, add --exclude {pattern}."
                     raise UnsupportedError(f"{self.name} needs this name for itself", remedy, tensor=each.name)
-        quantized = {each.name: self.name for parts in made.values() for each in parts}
-        return replace(model, tensors=tensors).with_marks("scheme", quantized)
+        return replace(model, tensors=tensors)
 
 
 SCHEMES: Mapping[str, Scheme] = {

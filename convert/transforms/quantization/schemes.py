@@ -26,13 +26,13 @@ _PLAIN_FLOATS = frozenset(CASTABLE) - FP8
 def scale_of(name: str, tensors: Tensors) -> str | None:
     """The name of this weight's scale, if it has one."""
     if name == "weight" or name.endswith(".weight"):
-        candidates = [name.removesuffix("weight") + scale for scale in WEIGHT_SCALES]
-        plain = tensors.get(plain_name := name.removesuffix("weight") + _PLAIN_SCALE)
-        if plain is not None and plain.dtype not in FP8 and len(tensors[name].shape) >= 2:
-            candidates.append(plain_name)
-    else:
-        candidates = [name + ending for ending in _APPENDED_SCALES]
-    return next((candidate for candidate in candidates if candidate in tensors), None)
+        stem = name.removesuffix("weight")
+        for ending in WEIGHT_SCALES:
+            if stem + ending in tensors:
+                return stem + ending
+        plain = tensors.get(stem + _PLAIN_SCALE)
+        return stem + _PLAIN_SCALE if plain is not None and plain.dtype not in FP8 and tensors[name].ndim >= 2 else None
+    return next((name + ending for ending in _APPENDED_SCALES if name + ending in tensors), None)
 
 
 def is_scaled_integer(tensor: Tensor, tensors: Tensors) -> bool:
@@ -57,7 +57,7 @@ class Scheme(NamedTuple):
     methods: tuple[str | None, ...]
     # A tensor whose name ends so is a sign of the scheme.
     endings: tuple[str, ...] = ()
-    # So is one for which this holds. It is not asked about floats of 16 bits or more.
+    # So is one for which this holds. It is not asked about floats of 16 bits or more, and of FP8 sees only the type.
     holds_codes: Callable[[Tensor, Tensors], bool] = lambda tensor, tensors: False
     # Whether other layouts have the same names and shapes, so that it is read only where settings name it.
     needs_settings: bool = True
@@ -114,7 +114,12 @@ def signs_in(tensors: Tensors) -> tuple[list[Scheme], bool]:
 
     An ordinary checkpoint costs one look at each tensor.
     """
-    unusual = [each for name, each in tensors.items() if each.dtype not in _PLAIN_FLOATS or name.endswith(_ENDINGS)]
+    # Floats of one type whose names end alike show the same signs, so one of them stands for all.
+    unusual = {
+        (each.dtype, name.rpartition(".")[1:]) if each.dtype in CASTABLE else name: each
+        for name, each in tensors.items()
+        if each.dtype not in _PLAIN_FLOATS or name.endswith(_ENDINGS)
+    }.values()
     shown = [scheme for scheme in SCHEMES if any(scheme.is_shown_by(tensor, tensors) for tensor in unusual)]
     has_codes = any(each.dtype in _DOUBTFUL_WEIGHTS and each.name.endswith("weight") for each in unusual)
     return shown, has_codes or any(each.name.endswith(_DOUBTFUL_ENDINGS) for each in unusual)

@@ -19,14 +19,14 @@ def with_kept_tensors_rounded(model: Model, keep: Globs, converter: DTypeConvert
         for name, tensor in model.tensors.items()
         if tensor.rounds_to and is_kept(tensor, keep)
     }
-    return replace(model, tensors={**model.tensors, **kept})
+    return replace(model, tensors={**model.tensors, **kept}) if kept else model
 
 
 def as_it_would_load(weight: Tensor, loaded_as: DType | None, converter: DTypeConverter) -> Tensor:
     """Scales have the weights' type, and a loader rounds them to the config's. So a wider weight is rounded first."""
     if refusal := weight.values.refusal():
         raise refusal.at(tensor=origin_of(weight).name)
-    dtype = readable_dtype(weight)
+    dtype = weight.dtype or readable_dtype(weight)
     if dtype not in CASTABLE or dtype.bits < 16:
         is_float = dtype in CASTABLE
         remedy = "Pass --dtype bf16 to widen it first." if is_float else "Start from the model's float weights."
