@@ -5,7 +5,6 @@ Usually each chunk is a zip checkpoint of its own. With safetensors payloads, on
 """
 
 from dataclasses import replace
-from functools import partial
 from math import prod
 from typing import NamedTuple
 
@@ -77,12 +76,12 @@ class StoredItem(NamedTuple):
         # A zip is longer than the data in it, so a length of exactly that size means safetensors.
         if self.length != size:
             extent = self.file.source, self.offset, self.offset + self.length
-            return Deferred(size, partial(self._load_zip, dtype, shape), extent)
+            return Deferred(size, _ZipChunk(self, dtype, shape), extent)
         with located(path=self.file.source.path):
             chunk = self.file.safetensors_chunks(self.offset).get((name, corner))
         return self._ensure_described([chunk] if chunk else [], dtype, shape)
 
-    def _load_zip(self, dtype: DType, shape: _Counts) -> Values:
+    def load_zip(self, dtype: DType, shape: _Counts) -> Values:
         with located(path=self.file.source.path):
             archive = Archive(self.file.source, self.offset, self.length)
             data = next((record for name, record in archive.records.items() if name.endswith("/data/0")), None)
@@ -111,3 +110,14 @@ class StoredItem(NamedTuple):
                 path=self.file.source.path,
             )
         return tensors[0].values
+
+
+class _ZipChunk(NamedTuple):
+    """Loads a chunk when it is called. There is one for every chunk, and a `partial` would take four times the room."""
+
+    item: StoredItem
+    dtype: DType
+    shape: _Counts
+
+    def __call__(self) -> Values:
+        return self.item.load_zip(self.dtype, self.shape)

@@ -1,35 +1,34 @@
-"""torch.distributed.checkpoint (DCP): pickled `.metadata` files, which say where each tensor's chunks lie."""
+"""torch.distributed.checkpoint (DCP): pickled `.metadata` files, which say where each tensor's chunks lie.
+
+Most of a training run's chunks belong to the optimizer, and are not wanted. So opening checks only the index, and the
+nodes for a tensor's chunks are made once something asks for them.
+"""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, partial
+from typing import Any, NamedTuple
 
 from weightcast.formats.common import limits
 from weightcast.formats.common.errors import DamagedError, MissingFileError, UnsupportedError, located
 from weightcast.formats.common.remarks import warning
 from weightcast.formats.common.wording import listed, quoted
 from weightcast.formats.core.reader import Claim, Folder, FolderReader, Index, Reader, read_each
-from weightcast.formats.core.tensor import BARE_NAME, Tensor, checked_counts, listed_as
-from weightcast.formats.dtypes.dtype import DType
-from weightcast.formats.io.byte_source import ByteSource, MemorySource
+from weightcast.formats.core.tensor import BARE_NAME, Tensor, listed_as
+from weightcast.formats.io.byte_source import ByteSource
 from weightcast.formats.io.checksums import Check
 from weightcast.formats.io.strides import dense_strides
-from weightcast.formats.ops.layout.concat import Box, concat
-from weightcast.formats.pytorch import unpickler
-from weightcast.formats.pytorch.arguments import dtype_of, size_of
-from weightcast.formats.pytorch.members import key_text, mapping_items, members
+from weightcast.formats.ops.layout.concat import Box, Concat, split_axes_of
+from weightcast.formats.pytorch.members import key_text
 from weightcast.formats.pytorch.other_zips import MAIN_PICKLE
 from weightcast.formats.pytorch.tree import DEEPEST_CONTAINER, STEP_KEYS, default_key
-from weightcast.formats.pytorch.unpickler import Call, Dict
 from weightcast.formats.streaming.storage import Storage
-from weightcast.formats.streaming.values import Unreadable
+from weightcast.formats.streaming.values import Unreadable, Values
 from weightcast.formats.training import ranks
 from weightcast.formats.training.dcp_data import DataFile, LastChunk, StoredItem
-
-# Identifies a stored item: a tensor's name with the corner of one chunk, or another value's name with None.
-_Key = tuple[str, tuple[int, ...] | None]
+from weightcast.formats.training.dcp_index import Chunk, Counts, read_tables
 
 
 class DistributedReader(Reader):
@@ -42,45 +41,43 @@ class DistributedReader(Reader):
 
 def parse_distributed(sources: Sequence[ByteSource], open_data: Callable[[int, str], ByteSource]) -> Index:
     """`sources` is the one metadata file, or one for each rank. `open_data` opens a file that one of those names."""
-    items: dict[str, list[tuple[_Metadata, object]]] = {}
+    items: dict[str, list[_Metadata]] = {}
     paths: dict[str, object] = {}
     classes: set[str] = set()
     last_chunk = LastChunk()
+    tiling_of = cache(_tiling)
 
     def load(number: int) -> _Metadata:
         with located(path=sources[number].path):
             return _Metadata(sources[number], partial(open_data, number), last_chunk)
 
     for metadata in sources[0].map(load, range(len(sources))):
-        for name, description in metadata.descriptions:
-            items.setdefault(name, []).append((metadata, description))
+        for name in metadata.descriptions:
+            items.setdefault(name, []).append(metadata)
         paths |= metadata.paths
         classes.update(metadata.classes)
 
     def join(name: str) -> tuple[Tensor, bool]:
         with located(tensor=name):
-            limits.NAME_LENGTH.enforce(len(name))
-            return _tensor(name, items[name])
+            return _tensor(name, items[name], tiling_of)
 
     # Comparing the ranks' replicas reads the index of each, so remote ones are joined side by side.
     are_remote_ranks = len(sources) > 1 and not sources[0].reads_are_cheap
-    early = [name for name, described in items.items() if not _is_bytes(described[0][1])] if are_remote_ranks else []
+    early = [name for name, saves in items.items() if saves[0].descriptions[name]] if are_remote_ranks else []
     joined = dict(zip(early, sources[0].map(join, early), strict=True))
     tensors: list[Tensor] = []
     other_storages: list[Storage] = []
     other_values, top_level, unlike = [], [], []
-    for name, described in items.items():
-        metadata, description = described[0]
+    for name, saves in items.items():
         with located(tensor=name):
-            limits.NAME_LENGTH.enforce(len(name))
-            if _is_bytes(description):
-                item = metadata.take((name, None)).parse_archive()
+            if saves[0].descriptions[name] is None:
+                item = saves[0].parse_value(name)
                 found = [listed_as(each, f"{name}.{each.name}".removesuffix(f".{BARE_NAME}")) for each in item.tensors]
                 other_storages += item.other_storages
                 if name in STEP_KEYS:
-                    _ensure_one_step(name, item, [each for each, _ in described])
+                    _ensure_one_step(name, item, saves)
             else:
-                tensor, replicas_differ = joined.get(name) or _tensor(name, described)
+                tensor, replicas_differ = joined.get(name) or join(name)
                 found = [tensor]
                 if replicas_differ:
                     unlike.append(name)
@@ -112,25 +109,18 @@ class _Metadata:
     """One metadata file."""
 
     def __init__(self, source: ByteSource, open_data: Callable[[str], ByteSource], last_chunk: LastChunk) -> None:
-        limits.PICKLE_BYTES.enforce(source.size)
-        pickle = unpickler.read(MemorySource(source.read(0, source.size), source.path))
-        fields = _fields(pickle.root, "state_dict_metadata", "storage_data")
         self.name = source.path.rpartition("/")[2]
-        self.descriptions = list(mapping_items(fields["state_dict_metadata"]))
-        self.paths = dict(mapping_items(fields.get("planner_data")))
-        self.classes = pickle.names
-        self._places = dict(_places(fields["storage_data"]))
+        self.descriptions, self._places, self._extensions, self.paths, self.classes = read_tables(source)
         self._open_data = cache(lambda name: DataFile(open_data(name), last_chunk))
         if not source.reads_are_cheap:
             self._open_early(source)
 
     def _open_early(self, source: ByteSource) -> None:
-        """Open remote data files side by side. `take` meets any fault again, and knows which tensor it concerns."""
-        offsets: dict[str, Counter[int]] = {}
-        for place in self._places.values():
-            fields = _fields(place)
-            if isinstance(name := fields.get("relative_path"), str) and isinstance(offset := fields.get("offset"), int):
-                offsets.setdefault(name, Counter())[offset] += 1
+        """Open remote data files side by side. `ensure_stored` meets any fault again, and knows its tensor."""
+        offsets: dict[str, Counter[int]] = defaultdict(Counter)
+        for places in self._places.values():
+            for place in places.values():
+                offsets[place.file][place.offset] += 1
 
         def open_file(name: str) -> None:
             [(offset, count)] = offsets[name].most_common(1)
@@ -142,40 +132,27 @@ class _Metadata:
 
         source.map(open_file, offsets)
 
-    def take(self, key: _Key) -> StoredItem:
-        """Find an item and remove it from the table, so that a file can't multiply our work by repeating a chunk."""
-        if key not in self._places:
-            raise DamagedError(f"its chunk at {list(key[1] or ())} is stored in no file")
-        fields = _fields(self._places.pop(key), "relative_path", "offset", "length")
-        offset, length = checked_counts([fields["offset"], fields["length"]], "chunk's place")
-        if not isinstance(fields["relative_path"], str):
-            raise DamagedError("its chunk's file has no name")
-        if transforms := [value for _, value, _ in members(fields.get("transform_descriptors"))]:
+    def ensure_stored(self, name: str, corners: Iterable[Counts | None]) -> None:
+        """Each of these items must lie within a file that is there."""
+        if name in self._extensions:
             raise UnsupportedError(
-                f"its chunks are saved through the extension {quoted(transforms[0])}", "Save it without extensions."
+                f"its chunks are saved through the extension {quoted(self._extensions[name])}",
+                "Save it without extensions.",
             )
-        file = self._open_data(fields["relative_path"])
-        file.source.require(offset, length)
-        return StoredItem(file, offset, length)
+        # Each place serves once, so that a file can't multiply our work by repeating a chunk.
+        unused = dict(self._places.get(name, {}))
+        for corner in corners:
+            if (place := unused.pop(corner, None)) is None:
+                raise DamagedError(f"its chunk at {list(corner or ())} is stored in no file")
+            self._open_data(place.file).source.require(place.offset, place.length)
 
+    def item(self, name: str, corner: Counts | None) -> StoredItem:
+        place = self._places[name][corner]
+        return StoredItem(self._open_data(place.file), place.offset, place.length)
 
-def _is_bytes(description: object) -> bool:
-    return isinstance(description, Call) and description.name.endswith(".BytesStorageMetadata")
-
-
-def _fields(node: object, *required: str) -> dict[str, object]:
-    fields = {key: value for key, value, _ in members(node)}
-    for name in required:
-        if name not in fields:
-            raise DamagedError(f"the distributed checkpoint's metadata lacks {name}")
-    return fields
-
-
-def _places(table: object) -> Iterator[tuple[_Key, object]]:
-    for key, place in table.pairs() if isinstance(table, Dict) else ():
-        fields = _fields(key, "fqn")
-        if isinstance(fields["fqn"], str):
-            yield (fields["fqn"], None if fields.get("offset") is None else size_of(fields["offset"])), place
+    def parse_value(self, name: str) -> Index:
+        self.ensure_stored(name, [None])
+        return self.item(name, None).parse_archive()
 
 
 def _containers(paths: Iterable[object]) -> list[str]:
@@ -198,50 +175,90 @@ def _ensure_one_step(name: str, first: Index, saves: Sequence[_Metadata]) -> Non
         return [storage.checks for storage in item.other_storages if storage.label.endswith(MAIN_PICKLE)]
 
     for metadata in saves[1:]:
-        if checksums(metadata.take((name, None)).parse_archive()) != checksums(first):
+        if checksums(metadata.parse_value(name)) != checksums(first):
             raise ranks.foreign(metadata.name, f"its value differs in {quoted(saves[0].name)}")
 
 
-def _differ(first: Box, copy: Box) -> bool:
+def _differ(first: Values, copy: Values) -> bool:
     """Whether the stored checksums show that two copies of a chunk hold different bytes."""
-    ours, theirs = (
-        [storage.checks for storage in part.values.find_storages() if storage.checks] for part in (first, copy)
-    )
+    ours, theirs = ([storage.checks for storage in each.find_storages() if storage.checks] for each in (first, copy))
     return bool(ours and theirs) and ours != theirs
 
 
-def _tensor(name: str, described: Sequence[tuple[_Metadata, object]]) -> tuple[Tensor, bool]:
+class _Tiling(NamedTuple):
+    """How chunks cover a shape. Most tensors are cut like many others, and share one."""
+
+    # In the order of their corners, and none of them empty.
+    chunks: Sequence[Chunk]
+    split_axes: tuple[int, ...]
+
+
+def _tiling(shape: Counts, chunks: tuple[Chunk, ...]) -> _Tiling:
+    filled = sorted({chunk for chunk in chunks if 0 not in chunk.shape})
+    return _Tiling(filled, split_axes_of(shape, filled))
+
+
+class _Parts(Sequence[Box]):
+    """The parts of a tensor, which are made when they are first asked for."""
+
+    def __init__(self, chunks: Sequence[Chunk], values_of: Callable[[Chunk], Values]) -> None:
+        self._chunks = chunks
+        self._values_of = values_of
+        self._made: list[list[Box]] = []
+
+    def _boxes(self) -> list[Box]:
+        # If two threads make them at once, both go on with the first result.
+        if not self._made:
+            self._made.append([Box(*chunk, self._values_of(chunk)) for chunk in self._chunks])
+        return self._made[0]
+
+    def __len__(self) -> int:
+        return len(self._chunks)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._boxes()[index]
+
+    def __iter__(self) -> Iterator[Box]:
+        return iter(self._boxes())
+
+
+def _tensor(
+    name: str, saves: Sequence[_Metadata], tiling_of: Callable[[Counts, tuple[Chunk, ...]], _Tiling]
+) -> tuple[Tensor, bool]:
     """Join a tensor's chunks, and say whether its replicas differ.
 
     Where each rank has its own metadata, each lists its own chunks, replicas included.
     """
-    kinds = [_dtype_and_shape(description) for _, description in described]
-    dtype, shape = kinds[0]
+    first = saves[0].descriptions[name]
+    assert first
+    dtype, shape, _ = first
     if dtype.bits < 8:
         refusal = UnsupportedError(
             f"{dtype} in a distributed checkpoint is not supported", "Save it with torch.save, or use --exclude."
         )
         return Tensor(name, dtype, shape, dense_strides(shape), Unreadable(refusal)), False
-    chunks: list[Box] = []
-    for (metadata, description), kind in zip(described, kinds, strict=True):
-        if kind != kinds[0]:
-            raise ranks.foreign(metadata.name, f"its dtype or shape differs in {quoted(described[0][0].name)}")
-        for _, node, _ in members(_fields(description)["chunks"]):
-            chunk = _fields(node, "offsets", "sizes")
-            corner, size = size_of(chunk["offsets"]), size_of(chunk["sizes"])
-            if 0 not in size:
-                chunks.append(Box(corner, size, metadata.take((name, corner)).values(name, dtype, corner, size)))
-    distinct = {(chunk.corner, chunk.shape): chunk for chunk in reversed(chunks)}
-    copies = ((distinct[chunk.corner, chunk.shape], chunk) for chunk in chunks)
-    replicas_differ = any(first is not copy and _differ(first, copy) for first, copy in copies)
-    values = concat(shape, dtype.itemsize, list(distinct.values()))
+    # The metadata that lists each chunk, where that is not the first.
+    holders: dict[Chunk, _Metadata] = {}
+    replicas_differ = False
+
+    def values_of(chunk: Chunk, holder: _Metadata | None = None) -> Values:
+        with located(tensor=name):
+            return (holder or holders.get(chunk, saves[0])).item(name, chunk.corner).values(name, dtype, *chunk)
+
+    original = cache(values_of)
+    for metadata in saves:
+        description = metadata.descriptions[name]
+        if description is None or description[:2] != (dtype, shape):
+            raise ranks.foreign(metadata.name, f"its dtype or shape differs in {quoted(saves[0].name)}")
+        filled = [chunk for chunk in description.chunks if 0 not in chunk.shape]
+        metadata.ensure_stored(name, [chunk.corner for chunk in filled])
+        for chunk in filled if len(saves) > 1 else ():
+            if holders.setdefault(chunk, metadata) is not metadata:
+                replicas_differ = replicas_differ or _differ(original(chunk), values_of(chunk, metadata))
+    chunks, split_axes = tiling_of(shape, tuple(holders) or first.chunks)
+    parts = _Parts(chunks, values_of)
+    values = parts[0].values if len(parts) == 1 else Concat(shape, dtype.itemsize, parts, split_axes)
     return Tensor(name, dtype, shape, dense_strides(shape), values), replicas_differ
-
-
-def _dtype_and_shape(description: object) -> tuple[DType, tuple[int, ...]]:
-    fields = _fields(description, "properties", "size", "chunks")
-    properties = _fields(fields["properties"])
-    return dtype_of(properties.get("dtype", properties.get("0"))), size_of(fields["size"])
 
 
 # accelerate and the Trainer save the model in such a subfolder, beside one for the optimizer.
