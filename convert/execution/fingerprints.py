@@ -1,7 +1,7 @@
 """Short descriptions by which two processes tell that they see the same inputs, and have made the same plan."""
 
 import hashlib
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import fields, is_dataclass
 from enum import Enum
 
@@ -59,7 +59,7 @@ class _Describer:
             return [self.digest(each) for item in value.items() for each in item]
         if isinstance(value, Set):
             return sorted(map(self.digest, value))
-        if isinstance(value, list | tuple):
+        if isinstance(value, Sequence):
             return list(map(self.digest, value))
         if is_dataclass(value):
             names = [each.name for each in fields(value) if each.init and each.name not in _KERNEL_CHOICES]
