@@ -73,7 +73,7 @@ CASES = {
             "torch, the index alone": "peer many_ranks.read_index <dcp-128",
         },
         (Target("torch, the index alone", 1.5, "weightcast --dry-run"),),
-        192,
+        96,
         runs=3,
     )
 }

@@ -77,25 +77,27 @@ class Archive:
                 raise _overlap(name)
             end = header
 
-    def storage(self, record: Record, *, has_crc: bool) -> Storage:
+    def storage(self, record: Record, *, has_crc: bool, twin: tuple[ByteSource, int] | None = None) -> Storage:
+        """With `twin`, the record is that of another zip, which begins there and is laid out exactly like this one."""
+        source, start = twin or (self.source, self._start)
         header, name, flags, method, crc, stored_size, size = record
         if flags & _ENCRYPTED_FLAG or method not in (_STORED, _DEFLATED):
             fault = "encrypted" if flags & _ENCRYPTED_FLAG else f"compressed by method {method}"
             raise UnsupportedError(
                 f"the zip record {quoted(name)} is {fault}", "Unzip the file, and zip it again with `zip -0 -r`."
             )
-        finder = _DataFinder(self.source, self._start + header, name, self._room[header])
+        finder = _DataFinder(source, start + header, name, self._room[header])
         checks = (Checksum("crc32", crc),) if has_crc else ()
         if method == _DEFLATED:
             from weightcast.formats.streaming.decompress import DEFLATE_RATIO, DeflateCursor, ensure_plausible
 
             ensure_plausible(size, stored_size, DEFLATE_RATIO)
             return Storage(
-                self.source, finder, size, checks=checks, decoder=DeflateCursor, stored_size=stored_size, label=name
+                source, finder, size, checks=checks, decoder=DeflateCursor, stored_size=stored_size, label=name
             )
         if size != stored_size:
             raise DamagedError(f"the zip record {quoted(name)} is not compressed, but its two sizes differ")
-        return Storage(self.source, finder, size, checks=checks, label=name)
+        return Storage(source, finder, size, checks=checks, label=name)
 
     def ensure_named_truly(self, records: Iterable[Record]) -> None:
         """No CRC covers a name, so one that makes a Reader pass over its record is compared with the local header."""
