@@ -8,6 +8,7 @@ whoever starts one hands them on with `inheriting`. `Threads` and `side_by_side`
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from contextvars import copy_context
 from functools import partial
 from typing import ParamSpec, TypeVar
 
@@ -76,7 +77,7 @@ def cancellable(cancel: threading.Event | None) -> AbstractContextManager[None]:
 
 
 class Threads:
-    """Threads that inherit their starter's reasons to stop, and that `close` stops and waits for."""
+    """Threads that inherit their starter's context and reasons to stop, and that `close` stops and waits for."""
 
     def __init__(self) -> None:
         self.is_closed = False
@@ -93,7 +94,9 @@ class Threads:
                 done.set()
 
         thread = threading.Thread(
-            target=run, name="weightcast" if is_needed else "weightcast-fetch", daemon=not is_needed
+            target=partial(copy_context().run, run),
+            name="weightcast" if is_needed else "weightcast-fetch",
+            daemon=not is_needed,
         )
         # It is listed first, because Ctrl-C may interrupt `start` when the thread is already running.
         self._threads = [*(each for each in self._threads if each[0].is_alive()), (thread, done)]

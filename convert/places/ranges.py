@@ -8,7 +8,6 @@ and drops what was used least recently:
 - A reader that says how far it will go has that range fetched ahead, in parallel parts.
 """
 
-import mmap
 import threading
 from bisect import bisect_right
 from collections import OrderedDict
@@ -21,6 +20,7 @@ from weightcast.common.stopping import Threads
 from weightcast.engine import fetcher
 from weightcast.engine.remote import OPEN_SOURCES, RemoteSource
 from weightcast.formats.io.byte_source import ByteSource, changed
+from weightcast.places import downloads
 from weightcast.places.base import Place
 from weightcast.places.siblings import TOLD_OF_FORKS, PlacedSource
 
@@ -42,12 +42,9 @@ Fetch = Callable[[ByteSource, int, int], memoryview]
 
 
 def collect(pieces: Iterable[Any], size: int) -> memoryview:
-    """Join the pieces of a response that should have `size` bytes. The result shows if it has fewer or more.
-
-    Large buffers are mapped, because the allocator would hold on to the freed ones of each of the many threads.
-    """
+    """Join the pieces of a response that should have `size` bytes. The result shows if it has fewer or more."""
     room = size + 1
-    out = memoryview(bytearray(room) if size < PIECE_BYTES else mmap.mmap(-1, room, mmap.MAP_PRIVATE))
+    out = downloads.buffer_of(room)
     used = 0
     for piece in pieces:
         stopping.check()
@@ -146,8 +143,10 @@ def _cost(extent: _Extent) -> int:
 class RangedSource(PlacedSource, RemoteSource):
     """A remote file with caching and read-ahead."""
 
-    def __init__(self, place: Place, size: int, cache: RangeCache, fetch: Fetch) -> None:
+    def __init__(self, place: Place, size: int, cache: RangeCache, fetch: Fetch, version: str) -> None:
         super().__init__(place, size)
+        self._version = version
+        self._downloads = downloads.CURRENT.get()
         self._fetch = fetch
         self._cache = cache
         self._close_misses = self._position = 0
@@ -155,6 +154,12 @@ class RangedSource(PlacedSource, RemoteSource):
         OPEN_SOURCES.add(self)
 
     def fetch_exactly(self, start: int, stop: int) -> memoryview:
+        if self._downloads is None:
+            return self._request(start, stop)
+        pieces = list(self._downloads.pieces((self.path, self._version), self.size, start, stop, self._request))
+        return pieces[0] if len(pieces) == 1 else collect(pieces, stop - start)
+
+    def _request(self, start: int, stop: int) -> memoryview:
         data = self._fetch(self, start, stop)
         if len(data) != stop - start:
             raise changed(self)

@@ -48,6 +48,7 @@ Code = Literal[
     "data-left-out",
     "data-shard",
     "dequantized",
+    "download-not-kept",
     "dual-chunk-ignored",
     "dynamic-rope-ignored",
     "ema-found",

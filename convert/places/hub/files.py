@@ -42,7 +42,7 @@ class HubFile:
         def fetch(source: ByteSource, start: int, stop: int) -> memoryview:
             return retries.retrying(lambda: self._request(source, start, stop))
 
-        return RangedSource(place, retries.retrying(self._ask_size) if size is None else size, cache, fetch)
+        return RangedSource(place, retries.retrying(self._ask_size) if size is None else size, cache, fetch, self._url)
 
     @property
     def tag(self) -> str:

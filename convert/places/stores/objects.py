@@ -79,7 +79,7 @@ class ObjectPlace(Place):
 
             return self._bucket.request("read", self._key, attempt)
 
-        return RangedSource(self, found["size"], self._bucket.cache, fetch)
+        return RangedSource(self, found["size"], self._bucket.cache, fetch, _version(found))
 
     def remove(self) -> None:
         self._bucket.delete([self._key])
