@@ -149,7 +149,9 @@ class WholeGrainsCursor(Cursor):
         stop = start + len(out)
         first = self._round_up(start) if self._in_order else start - start % self._grain
         last = self._round_up(stop)
-        if first < stop or not self._size:
+        if (first, last) == (start, stop) and out:
+            self._inner.fill(out, start, work)
+        elif first < stop or not self._size:
             made = work.borrow(last - first)
             self._inner.fill(made, first, work)
             own = max(first, start)

@@ -26,6 +26,7 @@ from weightcast.formats.streaming.cursor import Cursor, WholeGrainsCursor, Work
 from weightcast.formats.streaming.read_pass import ReadPass
 from weightcast.formats.streaming.storage import Storage
 from weightcast.formats.streaming.values import Read, Values
+from weightcast.formats.streaming.view import Whole
 
 # What `Index.format` says of a delta.
 FORMAT = "ztensor-delta"
@@ -73,9 +74,10 @@ class Rebuilt(Values):
         return () if self.base is None else (self.base,)
 
     def reads(self, in_order: bool) -> Iterable[Read | Extent]:
-        storages = (link.storage for link in self.links)
-        extents = [(each.source, each.find_offset(), each.find_offset() + each.size) for each in storages]
-        return [*(Read(node, in_order) for node in self.inputs), *extents]
+        yield from (Read(node, in_order) for node in self.inputs)
+        for storage in (link.storage for link in self.links):
+            start = storage.find_offset()
+            yield (storage.source, start, start + storage.size) if in_order else Read(Whole(storage), False)
 
     def find_storages(self) -> Sequence[Storage]:
         return [*(self.base.find_storages() if self.base else ()), *(link.storage for link in self.links)]
@@ -123,11 +125,12 @@ def _wrong_base(base_path: str, link: Link) -> DamagedError:
 class _Table:
     """Where a link's frames lie, and their digests."""
 
-    def __init__(self, link: Link, size: int) -> None:
+    def __init__(self, link: Link, size: int, read_pass: ReadPass, in_order: bool) -> None:
         self.link = link
-        self.source, start = link.storage.source, link.storage.find_offset()
+        self.path = link.storage.source.path
+        self._source, start = read_pass.locate(link.storage, scattered=not in_order)
         end = start + link.storage.size - table_bytes(size)
-        rows = list(ROW.iter_unpack(self.source.read(end, table_bytes(size))))
+        rows = list(ROW.iter_unpack(self._source.read(end, table_bytes(size))))
         self.starts = array("Q", accumulate((row[0] for row in rows), initial=start))
         self.before, self.after = array("Q", [row[1] for row in rows]), array("Q", [row[2] for row in rows])
         if (
@@ -136,14 +139,14 @@ class _Table:
             or digest_of_frames(self.after) != link.digest
             or link.base_digest not in (None, digest_of_frames(self.before))
         ):
-            raise DamagedError("its table of frames fails its check", path=self.source.path)
+            raise DamagedError("its table of frames fails its check", path=self.path)
 
     def read(self, number: int) -> memoryview:
         start, stop = self.starts[number : number + 2]
         if start == stop:
             return memoryview(b"")
-        self.source.read_ahead(start, self.starts[-1])
-        return memoryview(self.source.read(start, stop - start))
+        self._source.read_ahead(start, self.starts[-1])
+        return memoryview(self._source.read(start, stop - start))
 
 
 class _LastFrame:
@@ -159,8 +162,8 @@ class _RebuildingCursor(Cursor):
     def __init__(self, node: Rebuilt, read_pass: ReadPass, in_order: bool) -> None:
         self._node = node
         self._read_pass = read_pass
-        self._tables = [_Table(link, node.size) for link in node.links]
-        self._base = node.base.open(read_pass, in_order, FRAME_BYTES) if node.base else None
+        self._tables = [_Table(link, node.size, read_pass, in_order) for link in node.links]
+        self._base = unreported(node.base).open(read_pass, in_order, FRAME_BYTES) if node.base else None
         self.step = max(1, read_pass.chunk_bytes // FRAME_BYTES) * FRAME_BYTES
 
     def fill(self, out: memoryview, start: int, work: Work) -> None:
@@ -213,7 +216,7 @@ class _RebuildingCursor(Cursor):
         decoder = FrameDecoder(out, self._node.kind, work)
         for table in tables:
             self._read_pass.ensure_running()
-            with located(path=table.source.path):
+            with located(path=table.path):
                 decoder.apply(table.read(number))
                 if (checks_each or table is tables[-1]) and xxh3_64_intdigest(out) != table.after[number]:
                     raise DamagedError("one of its frames fails its XXH3 checksum")

@@ -4,6 +4,7 @@ zTensor aligns each blob to 4,096 bytes, which is more than most tensors of a de
 with all frames in one blob and its own index in an attribute. No other reader can take that object for a tensor.
 """
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import prod
@@ -181,7 +182,9 @@ def _tensor(name: str, entry: object, storage: Storage) -> Tensor:
     if storage.size < delta.table_bytes(size):
         raise DamagedError(f"{storage.size:,} stored bytes can't hold the {size:,} that the index declares")
     digests = required(entry, "digest", int), optional(entry, "base_digest", int)
-    values = Rebuilt(size, kind, (Link(storage, *digests, optional(entry, "base_name", str) or name),))
+    # The links of a long chain then share one string.
+    base_name = sys.intern(optional(entry, "base_name", str) or name)
+    values = Rebuilt(size, kind, (Link(storage, *digests, base_name),))
     return Tensor(name, dtype, shape, dense_strides(shape), values, DENSE, block_type=block_type)
 
 

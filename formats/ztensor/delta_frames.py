@@ -29,6 +29,10 @@ _POSITION_MASK = (1 << _POSITION_BITS) - 1
 # A prime, so that a sample doesn't keep to a few columns.
 _SAMPLE_STRIDE = 127
 
+# glibc returns freed memory to the system unless it has seen a much larger block freed. Without this one, which is
+# never touched, every frame would fault its temporary arrays in anew, and take twice as long.
+np.empty(16 << 20, np.uint8)
+
 _MANTISSA_BITS: dict[DType | BlockType, int] = {
     **dict.fromkeys((DType.F64, DType.C128), 52),
     **dict.fromkeys((DType.F32, DType.C64), 23),
@@ -146,7 +150,11 @@ def _encode_sparse(form: _Words, old: _Array, new: _Array, changed: _Array) -> b
         return None
     long = np.flatnonzero(sizes > 1)
     head = _SPARSE + _SPARSE_HEAD.pack(ceiling, len(slots), len(long))
-    return head + np.packbits(steps < 0, bitorder="little").tobytes() + rice.encode([_gaps(slots), _gaps(long), sizes[long] - 2])
+    return (
+        head
+        + np.packbits(steps < 0, bitorder="little").tobytes()
+        + rice.encode([_gaps(slots), _gaps(long), sizes[long] - 2])
+    )
 
 
 def _gaps(ascending: _Array) -> _Array:
