@@ -50,7 +50,8 @@ def taken_apart(found: Outcome, review: Callable[[Outcome], object], pipeline: P
 
 def _is_refused(found: Outcome, key: ModelKey, name: str, review: Callable[[Outcome], object]) -> bool:
     alone = Findings()
-    alone.totals[name] = found.findings.get(key, alone).totals.get(name, {})
+    for finding in found.findings.get(key, alone).about(name):
+        alone.add(name, finding)
     try:
         review(found._replace(findings={key: alone}))
     except Error:

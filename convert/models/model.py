@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from weightcast.formats.core.reader import Index
-from weightcast.formats.core.tensor import Tensor, marked
+from weightcast.formats.core.tensor import Marks, Tensor, with_marks
 from weightcast.models.config import CONFIG_NAME, Config, json_bytes
 from weightcast.places.base import InMemory, Place
 
@@ -68,9 +68,15 @@ class Model:
     def with_marks(self, mark: str, values: Mapping[str, object]) -> "Model":
         """Set one field of `Marks` on each tensor that `values` names."""
 
+        # Tensors that are marked alike share their marks.
+        @cache
+        def set_in(marks: Marks, value: Any) -> Marks:
+            return marks._replace(**{mark: value})
+
         def changed(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-            return {**tensors} | {
-                name: marked(tensors[name], **{mark: values[name]}) for name in values.keys() & tensors
+            return {
+                name: with_marks(each, set_in(each.marks, values[name])) if name in values else each
+                for name, each in tensors.items()
             }
 
         return replace(self, tensors=changed(self.tensors), unselected=changed(self.unselected)) if values else self

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from io import BytesIO
+from json.encoder import encode_basestring
 from typing import NamedTuple
 
 from weightcast.common.globs import flags_for
@@ -100,6 +102,22 @@ def numbered_parts(
     return dict([*others, first])
 
 
+def _index(shards: Mapping[str, WeightsFile], dropped_ties: Mapping[str, str]) -> bytes:
+    """As `json_bytes` would give it. That takes several times the memory of its result, so it does only the frame."""
+    total_size = sum(each.nbytes for shard in shards.values() for each in shard.tensors if each.tied_to is None)
+    frame = json_bytes({"metadata": {**dropped_ties, "total_size": total_size}, "weight_map": {}})
+    before, _, after = frame.rpartition(b"{}")
+    homes = {tensor.name: file for file, shard in shards.items() for tensor in shard.tensors}
+    text, separator = BytesIO(), "{"
+    text.write(before)
+    for name in sorted(homes):
+        entry = f"{separator}\n    {encode_basestring(name)}: {encode_basestring(homes[name])}"
+        text.write(entry.encode(errors="backslashreplace"))
+        separator = ","
+    text.write(b"\n  }" + after)
+    return text.getvalue()
+
+
 class _Naming:
     """The names of one Model's weights files, which are those that its runtime looks for."""
 
@@ -131,13 +149,7 @@ class _Naming:
         if self._format.self_contained or len(shards) == 1:
             return numbered_parts(shards, model.folder + stem, suffix, self._variant)
         named = dict(zip(file_names.shard_names(stem, suffix, len(shards), self._variant), shards, strict=True))
-        tensors = [(tensor, name) for name, shard in named.items() for tensor in shard.tensors]
-        total_size = sum(tensor.nbytes for tensor, _ in tensors if tensor.tied_to is None)
-        index = {
-            "metadata": {**model.dropped_ties, "total_size": total_size},
-            "weight_map": dict(sorted((tensor.name, name) for tensor, name in tensors)),
-        }
-        text = json_bytes(index)
+        text = _index(named, model.dropped_ties)
         limits.INDEX_BYTES.enforce_on_output(len(text), limits.FEWER_TENSORS)
         files: dict[str, Content] = {**named, file_names.index_name(stem, suffix, self._variant): text}
         return {model.folder + name: content for name, content in files.items()}

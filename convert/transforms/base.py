@@ -202,9 +202,9 @@ class Outcome(NamedTuple):
         return {
             tensor: finding
             for model in self.models
-            if (findings := self.findings.get(model.key))
+            if (findings := self.findings.get(model.key)) and (totals := findings.of_kind(kind))
             for tensor in model.tensors.values()
-            if (finding := findings.get(tensor.owner, kind)) is not None
+            if (finding := totals.get(tensor.owner)) is not None
         }
 
 

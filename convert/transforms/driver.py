@@ -46,11 +46,11 @@ class Driver:
     def review(self, findings: Findings, scratch_dir: str | None = None) -> list[Remark]:
         """Let each transform judge what a run over `tensors()` has found. Return their warnings."""
         shares = {model.key: Findings() for model in self.models}
-        if totals := findings.totals:
+        if findings:
             tensors = self.tensors()
             for model in self.models:
                 for name, listed in zip(model.tensors, _with_folder(model), strict=True):
-                    for finding in (totals.get(listed.name) or totals.get(tensors[listed.name].owner, {})).values():
+                    for finding in findings.about(listed.name) or findings.about(tensors[listed.name].owner):
                         shares[model.key].add(name, finding)
         outcome = Outcome(self.models, shares, scratch_dir)
         with located(path=self.source.place.path):

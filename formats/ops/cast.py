@@ -1,7 +1,7 @@
 """Each value in another form: cast to another float type, with its bytes swapped, or with its sign flipped."""
 
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from weightcast.formats.common.errors import UnsupportedError
@@ -37,11 +37,18 @@ def cast(values: Values, source: DType, target: DType, converter: DTypeConverter
     if target.bits < source.bits and type(values) is Blockwise:
         inner: Any = values.kernel
         if source is DType.F32 and inner.can_round:
-            fused, ratio = replace(inner, target=target, saturate=saturate), source.itemsize // target.itemsize
-            return replace(values, kernel=fused, out_bytes=values.out_bytes // ratio, ragged_size=values.size // ratio)
+            fused, ratio = _rounding(inner, target, saturate), source.itemsize // target.itemsize
+            out_bytes, size = values.out_bytes // ratio, values.size // ratio
+            return Blockwise(values.streams, values.in_bytes, out_bytes, fused, values.tables, size, values.first_block)
         values = replace(values, kernel=values.kernel.before_narrowing())
     kernel = _cast_kernel(source, target, converter.kernel, saturate)
     return Blockwise((values,), _IN_BYTES[source], target.itemsize, kernel)
+
+
+@lru_cache(maxsize=256)
+def _rounding(kernel: Any, target: DType, saturate: bool) -> Any:
+    """The tensors that share a kernel then share this one."""
+    return replace(kernel, target=target, saturate=saturate)
 
 
 def with_losses(copy: Values, losses: Losses) -> Values:

@@ -1,6 +1,8 @@
 """An FP8 weight times its scales, in F32. One scale serves each block of a matrix; edge blocks may be partial."""
 
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
 
 from weightcast.formats import native
 from weightcast.formats.dtypes.converter import cast_into, native_codes
@@ -13,6 +15,32 @@ from weightcast.formats.streaming.cursor import Work
 
 # The length of a row, a block's height and width, and the first value's row and column within its block.
 _Grid = tuple[int, int, int, int, int]
+
+
+class _Box(NamedTuple):
+    """The same range of one or more matrices. It is part of one row or is whole rows, so its scales lie together."""
+
+    values: int
+    grid: _Grid
+    # In bytes of the table, with a start for each matrix.
+    scale_starts: range
+    scale_bytes: int
+
+
+# Weights of one shape are cut into the same pieces.
+@lru_cache(maxsize=256)
+def _boxes(shape: tuple[int, ...], block: tuple[int, int], start: int, count: int) -> list[_Box]:
+    (height, width), boxes = block, []
+    across = -(-shape[2] // width)
+    matrix_bytes = -(-shape[1] // height) * across * F32_BYTES
+    for _, (matrix, row, column), (matrices, rows, columns) in row_major_boxes(shape, start, start + count):
+        first = row // height * across + column // width
+        last = (row + rows - 1) // height * across + (column + columns - 1) // width
+        begins = matrix * matrix_bytes + first * F32_BYTES
+        starts = range(begins, begins + matrices * matrix_bytes, matrix_bytes)
+        grid = columns, height, width, row % height, column % width
+        boxes.append(_Box(rows * columns, grid, starts, (last - first + 1) * F32_BYTES))
+    return boxes
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,28 +57,18 @@ class BlockScale(Kernel):
     reports = True
 
     def apply(self, out: memoryview, blocks: Blocks) -> Losses | ScaleNotFinite | None:
-        data, losses, is_finite = blocks.inputs[0], Losses(), True
-        boxes = row_major_boxes(self.shape, blocks.first, blocks.first + len(out) // self.target.itemsize)
-        for _, (first_matrix, row, column), (matrices, rows, columns) in boxes:
-            out_bytes, in_bytes = rows * columns * self.target.itemsize, rows * columns * self.dtype.itemsize
-            grid = columns, *self.block, row % self.block[0], column % self.block[1]
-            for matrix in range(first_matrix, first_matrix + matrices):
-                scales = self._scales((matrix, row, column), rows, columns, blocks)
+        data, work, overflowed, flushed, is_finite = blocks.inputs[0], blocks.work, 0, 0, True
+        for box in _boxes(self.shape, self.block, blocks.first, len(data) // self.dtype.itemsize):
+            out_bytes, in_bytes = box.values * self.target.itemsize, box.values * self.dtype.itemsize
+            for start in box.scale_starts:
+                scales = blocks.tables[0].read(start, box.scale_bytes, work)
                 is_finite = is_finite and are_finite(scales)
-                losses = losses.plus(Losses(*self._scale(out[:out_bytes], data[:in_bytes], scales, grid, blocks.work)))
+                lost = self._scale(out[:out_bytes], data[:in_bytes], scales, box.grid, work)
+                overflowed, flushed = overflowed + lost[0], flushed + lost[1]
                 out, data = out[out_bytes:], data[in_bytes:]
         if not is_finite:
             return ScaleNotFinite()
-        return losses if any(losses) else None
-
-    def _scales(self, corner: tuple[int, int, int], rows: int, columns: int, blocks: Blocks) -> memoryview:
-        """A box is part of one row or is whole rows, so its scales lie together."""
-        (matrix, row, column), (height, width) = corner, self.block
-        grid_rows, grid_columns = -(-self.shape[1] // height), -(-self.shape[2] // width)
-        first = row // height * grid_columns + column // width
-        last = (row + rows - 1) // height * grid_columns + (column + columns - 1) // width
-        start = matrix * grid_rows * grid_columns + first
-        return blocks.tables[0].read(start * F32_BYTES, (last - first + 1) * F32_BYTES, blocks.work)
+        return Losses(overflowed, flushed) if overflowed or flushed else None
 
     def _scale(self, out: memoryview, data: memoryview, scales: memoryview, grid: _Grid, work: Work) -> tuple[int, int]:
         if self.implementation != native.PORTABLE:

@@ -10,6 +10,8 @@ from weightcast.formats.dtypes.dtype import CASTABLE, DType
 # Sums are whole numbers of the inverse of this, so adding them is exact and their order does not matter. It is fine
 # enough for the square of the smallest F32.
 _STEPS = 2.0**360
+# Python adds up this many sooner than it calls a kernel.
+_FEW_SCALES_BYTES = 256
 
 
 class Distortion(NamedTuple):
@@ -24,8 +26,8 @@ class Distortion(NamedTuple):
     @classmethod
     def of_sums(cls, squared_errors: Iterable[float], squared_weights: Iterable[float]) -> "Distortion":
         """Each sum must be finite, and cover a part of the tensor that does not depend on the size of the pieces."""
-        error, weights = (sum(map(int, map(_STEPS.__mul__, sums))) for sums in (squared_errors, squared_weights))
-        return cls(error, weights)
+        in_steps = _STEPS.__mul__
+        return cls(sum(map(int, map(in_steps, squared_errors))), sum(map(int, map(in_steps, squared_weights))))
 
     def plus(self, later: "Distortion") -> "Distortion":
         return Distortion(
@@ -53,6 +55,8 @@ class ScaleNotFinite(NamedTuple):
 
 
 def are_finite(scales: memoryview, dtype: DType = DType.F32) -> bool:
+    if dtype is DType.F32 and len(scales) <= _FEW_SCALES_BYTES:
+        return math.isfinite(sum(scales.cast("f")))
     return math.isfinite(largest_magnitude(scales, dtype))
 
 

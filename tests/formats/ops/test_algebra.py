@@ -158,7 +158,7 @@ def test_the_slices_of_a_cast_report_each_overflow_once(is_cut_before_the_cast):
     # These rows begin in the middle of the joined ones, so they can't be handed to the parts.
     whole = halves if is_cut_before_the_cast else concatenate([halves[:, :2], halves[:, 2:]], 1).reshape(2, 15)
     findings = read(list(whole))[1]
-    assert sum(each[Losses].overflowed for each in findings.totals.values()) == 30
+    assert sum(each.overflowed for each in findings.of_kind(Losses).values()) == 30
 
 
 def test_a_result_keeps_its_name_attributes_rounding_and_origins():
