@@ -58,10 +58,6 @@ class _StoredRange(NamedTuple):
 _Reads = list[tuple[_StoredRange | Extent, _Time]]
 
 
-class _RepeatableReads(_Reads):
-    """A sweep that may be made more than once."""
-
-
 def forecast(runs: Sequence[Sequence[Tensor]], verify: bool, shares_buffers: bool = False) -> list[Sweep]:
     """The sweeps of several runs that share one scratch. Tensors are numbered through all the runs."""
     walk, found = _Walk(verify), defaultdict[int, list[_Reads]](list)
@@ -107,8 +103,8 @@ class _Walk:
         rest = gaps(sorted(self._shares[storage]), 0, storage.size) if self._needs_check(storage) else ()
         return (_StoredRange(storage, *gap) for gap in rest)
 
-    def sweep(self, values: Values, kind: type[_Reads] = list) -> None:
-        self.sweeps.append(kind(self._walk(values, True, _THROUGHOUT)))
+    def sweep(self, values: Values) -> None:
+        self.sweeps.append(self._walk(values, True, _THROUGHOUT))
 
     def _walk(self, node: Values, in_order: bool, time: _Time) -> _Reads:
         if isinstance(node, View):
@@ -119,14 +115,17 @@ class _Walk:
                 self.sweep(node)
         reads: _Reads = []
         for read in node.reads(in_order):
+            if isinstance(read, Read | ReadAhead) and read.key is not None:
+                if read.key in self._kept:
+                    continue
+                self._kept.add(read.key)
             if isinstance(read, Read):
                 begins, ends = (time[0] + (time[1] - time[0]) * fraction for fraction in read.during)
                 reads += self._walk(read.values, read.in_order, (begins, ends))
-            elif not isinstance(read, ReadAhead):
+            elif isinstance(read, ReadAhead):
+                self.sweep(read.values)
+            else:
                 reads.append((read, time))
-            elif read.key not in self._kept:
-                self._kept.add(read.key)
-                self.sweep(read.values, _RepeatableReads if read.may_repeat else list)
         return reads
 
     def _walk_view(self, view: View, in_order: bool, time: _Time) -> _Reads:
@@ -195,7 +194,7 @@ def _placed(reads: _Reads) -> Iterator[list[Need]]:
             tail_start = max(head_stop, stop - _EDGE_BYTES)
             headers += [Need(source, *edge, _THROUGHOUT, False) for edge in ((start, head_stop), (tail_start, stop))]
             start, stop = head_stop, tail_start
-        data.append(Need(source, start, stop, time, not isinstance(reads, _RepeatableReads)))
+        data.append(Need(source, start, stop, time, True))
     for needs in (headers, data):
         if filled := [need for need in needs if need.start < need.stop]:
             yield filled

@@ -201,13 +201,8 @@ class ScratchFile(DescriptorSource):
             write_all(self._descriptor, data)
         self.size += len(data)
 
-    def reserve(self, size: int) -> int:
-        """Leave room at the end for `write_at`, and say where it begins."""
-        self.size += size
-        return os.lseek(self._descriptor, size, os.SEEK_CUR) - size
-
     def write_at(self, data: memoryview, offset: int) -> None:
-        """Threads may call this at once, and while another one appends."""
+        """Threads may call this at once. It does not change `size`, so a file is either appended to or written so."""
         with accessing(_WRITE_SCRATCH, self.path):
             while data:
                 count = os.pwrite(self._descriptor, data, offset)

@@ -33,6 +33,10 @@ class Deferred(Values):
             return [ReadAhead(self, key=self)]
         return [self.extent] if self.extent else []
 
+    @property
+    def is_cheap_to_read_again(self) -> bool:
+        return self._load_once().is_cheap_to_read_again
+
     def _make_cursor(self, read_pass: ReadPass, in_order: bool, cut: int) -> Cursor:
         return self._load_once().open(read_pass, in_order, cut)
 

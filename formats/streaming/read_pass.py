@@ -3,10 +3,13 @@
 Each storage is checked once. A storage that a tensor covers whole is checked as it streams by. So is a flat
 buffer, part by part. Any other gets a preliminary read of its own, which the pipeline runs ahead of that tensor. Only
 one thread at a time opens cursors, so nothing here needs a lock.
+
+A cursor may wait for a promised result only if the pieces that make it are handed to workers before its own. That holds
+for the promises of earlier tensors and of preliminary reads. A spill is read at once, so it waits only for its own.
 """
 
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 
@@ -15,6 +18,7 @@ from weightcast.formats.io.byte_source import ByteSource
 from weightcast.formats.io.local_file import ScratchFile
 from weightcast.formats.streaming.cursor import Cursor, FunctionCursor, RawCursor, Work, pieces
 from weightcast.formats.streaming.findings import Findings, Tally
+from weightcast.formats.streaming.kept import Promise, Room, Store
 from weightcast.formats.streaming.storage import CheckingCursor, PartChecks, Storage, can_check_in_parts
 
 
@@ -28,10 +32,14 @@ class Scratch:
         self.offsets: dict[Hashable, int] = {}
         # The findings of each node that has been opened.
         self.tallies: dict[Hashable, Tally] = {}
-        # For each spilled or reduced node, the tallies of the nodes that were read to make it, and whether in slices.
+        # For each spilled or promised result, the tallies of the nodes that were read for it, and whether in slices.
         self.tallies_below: dict[Hashable, list[tuple[Tally, bool]]] = {}
-        # The results of `Reduced` nodes, which are small enough for memory.
-        self.reduced: dict[Hashable, bytes] = {}
+        self.promises: dict[Hashable, Promise] = {}
+        # Parts may wait for the end of a file, and measured inputs only until their parts are made.
+        self.parts = Store(folder, reuses_files=False)
+        self.measured_inputs = Store(folder, reuses_files=True)
+        # For each computation with several parts, a bit for each part that has been streamed or promised.
+        self.parts_begun: dict[Hashable, int] = {}
         # For each storage, about how many bytes have been read in vain for views of a few of its columns.
         self.wasted: dict[Storage, int] = {}
         # The storages that lie here transposed for such views, each with the size of an item and of a row.
@@ -49,9 +57,14 @@ class Scratch:
     def release_unless_needed(self, storages: Iterable[Storage]) -> None:
         """Give the disk space back, unless one of these storages, which are still to be read, lies in it."""
         if self._file is not None and not any(each in self.offsets or each in self.transposed for each in storages):
-            self.close()
+            self._close_file()
 
     def close(self) -> None:
+        self._close_file()
+        self.parts.close()
+        self.measured_inputs.close()
+
+    def _close_file(self) -> None:
         if self._file is not None:
             self._file.close()
         self._file = None
@@ -62,6 +75,8 @@ class Scratch:
 DEFAULT_CHUNK_BYTES = 1 << 20
 # Strided reads need far more than a chunk at a time to be efficient. All threads together get this many chunks.
 _BAND_CHUNKS = 64
+# Stands for a tensor's name while a result is opened that other tensors will use too.
+_ANY_TENSOR = "\0any tensor"
 
 # Is shown each piece of a file that streams by, with its offset, at that piece's commit.
 Follower = Callable[[int, memoryview], None]
@@ -79,6 +94,7 @@ class ReadPass:
         verify: bool = True,
     ) -> None:
         self.chunk_bytes = chunk_bytes
+        self.threads = threads
         # The most that one worker should hold for a node that needs more than a chunk.
         self.band_bytes = chunk_bytes * max(1, _BAND_CHUNKS // max(2, threads))
         self.scratch = scratch or Scratch()
@@ -95,6 +111,9 @@ class ReadPass:
         # Each time that a tensor opens a node: its name, the node's tally, and whether it takes only a slice.
         self._tallies: list[tuple[str, Tally, bool]] = []
         self._preliminary: list[tuple[Cursor, int, int]] = []
+        # The promises of the tensor that is being opened, and the mark of those that its cursors may wait for.
+        self._new_promises: list[Promise] = []
+        self._scope = object()
 
     def claim_findings(self, node: Hashable) -> Tally | None:
         """Give the current tensor this node's findings.
@@ -108,10 +127,44 @@ class ReadPass:
 
     def open_to_keep(self, key: Hashable, start: Callable[[], Cursor]) -> Cursor:
         """Open a cursor whose result will be kept under `key`, and remember which nodes with findings it reads."""
-        earlier = len(self._tallies)
-        cursor = start()
-        self.scratch.tallies_below[key] = list(dict.fromkeys(each[1:] for each in self._tallies[earlier:]))
+        earlier, name, self.tensor_name = len(self._tallies), self.tensor_name, _ANY_TENSOR
+        try:
+            cursor = start()
+        finally:
+            self.tensor_name = name
+        below = (each[1:] for each in self._tallies[earlier:] if each[0] == _ANY_TENSOR)
+        self.scratch.tallies_below[key] = list(dict.fromkeys(below))
+        del self._tallies[earlier:]
+        self.reuse(key)
         return cursor
+
+    def open_to_promise(self, promises: Mapping[Hashable, Promise], start: Callable[[], Cursor]) -> Cursor:
+        """Open a cursor that fulfils these promises as it is read. Later tensors find them under their keys."""
+        cursor = self.open_to_keep(first := next(iter(promises)), start)
+        self.scratch.tallies_below |= dict.fromkeys(promises, self.scratch.tallies_below[first])
+        self.scratch.promises |= promises
+        self._new_promises += promises.values()
+        return cursor
+
+    def allow_waiting_for(self, promises: Iterable[Promise]) -> None:
+        """Call this once the cursor that fulfils them is sure to be read before any that is opened from now on."""
+        for promise in promises:
+            promise.scope = self._scope
+
+    def find_promise(self, key: Hashable) -> Promise | None:
+        """A result that is there or may be waited for. The current tensor gets the findings behind it."""
+        promise = self.scratch.promises.get(key)
+        if promise is None or not (promise.is_fulfilled or promise.scope is self._scope):
+            return None
+        self.reuse(key)
+        return promise
+
+    def take(self, key: Hashable) -> Cursor | None:
+        """Open a result in scratch, for a caller that will read all of it once. It is then forgotten."""
+        if not isinstance(room := self.find_promise(key), Room):
+            return None
+        del self.scratch.promises[key], self.scratch.tallies_below[key]
+        return room.open(self)
 
     def reuse(self, key: Hashable) -> None:
         """Give the current tensor the findings behind a kept result, as if it had computed that itself."""
@@ -186,20 +239,34 @@ class ReadPass:
         if key in self.scratch.offsets:
             self.reuse(key)
         else:
-            # Opening the cursor may itself spill something, so the offset is taken afterwards.
-            cursor = self.open_to_keep(key, start)
-            offset = file.size
-            for piece in self.read_now(cursor, size, cut):
-                file.write(piece)
+            with self._own_scope():
+                # Opening the cursor may itself spill something, so the offset is taken afterwards.
+                cursor = self.open_to_keep(key, start)
+                offset = file.size
+                for piece in self.read_now(cursor, size, cut):
+                    file.write(piece)
             self.scratch.offsets[key] = offset
         return file, self.scratch.offsets[key]
+
+    @contextmanager
+    def _own_scope(self) -> Iterator[None]:
+        """Set aside the reads and promises so far, which may depend on pieces that no worker has yet."""
+        preliminary, promises, scope = self._preliminary, self._new_promises, self._scope
+        self._preliminary, self._new_promises, self._scope = [], [], object()
+        try:
+            yield
+        finally:
+            self._preliminary, self._new_promises, self._scope = preliminary + self._preliminary, promises, scope
 
     def read_first(self, cursor: Cursor, size: int, cut: int = 1) -> None:
         """Have a cursor read through for what it does on the way, ahead of the tensor that is being opened."""
         self._preliminary.append((cursor, size, cut))
 
     def take_preliminary_reads(self) -> list[tuple[Cursor, int, int]]:
-        """Each cursor with its size and cut. The caller must read them all."""
+        """Each cursor with its size and cut. The caller must read them all, and then the cursor that it opened."""
+        if self._new_promises:
+            self.allow_waiting_for(self._new_promises)
+            self._new_promises = []
         reads = self._preliminary
         if reads:
             self._preliminary = []

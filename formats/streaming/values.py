@@ -44,6 +44,8 @@ class Read(NamedTuple):
     values: "Values"
     in_order: bool
     during: tuple[float, float] = (0, 1)
+    # Of the nodes that give one key, only the first to be opened reads the input.
+    key: Hashable = None
 
 
 class ReadAhead(NamedTuple):
@@ -51,8 +53,6 @@ class ReadAhead(NamedTuple):
 
     values: "Values"
     key: Hashable
-    # Whether each tensor that is opened before the result is there reads the input for itself.
-    may_repeat: bool = False
 
 
 class Values(ABC):
@@ -78,6 +78,11 @@ class Values(ABC):
     def input_ratio(self) -> int:
         """About how many bytes of input a worker holds for each byte that it makes. It is large for a row's scale."""
         return max((node.input_ratio for node in self.inputs), default=1)
+
+    @property
+    def is_cheap_to_read_again(self) -> bool:
+        """Whether a second read costs no more than one of a scratch file would, as for a plain local tensor."""
+        return False
 
     @property
     def has_findings(self) -> bool:

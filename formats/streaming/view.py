@@ -34,6 +34,10 @@ class View(Values):
     # Whether other tensors take the rest of the storage, so that its checksum can be put together from theirs.
     is_share = False
 
+    @property
+    def is_cheap_to_read_again(self) -> bool:
+        return not self.axes and self.storage.decoder is None and self.storage.source.reads_are_cheap
+
     def _make_cursor(self, read_pass: ReadPass, in_order: bool, cut: int) -> Cursor:
         if in_order and not self.axes and self.size == self.storage.size:
             return read_pass.stream(self.storage)

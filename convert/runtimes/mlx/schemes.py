@@ -12,7 +12,7 @@ from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.ops.quantization.affine import affine
 from weightcast.formats.ops.quantization.affine_grid import AffineGrid
-from weightcast.formats.ops.quantization.grid import Grid, Method, QuantizedPart
+from weightcast.formats.ops.quantization.grid import Grid, Method
 from weightcast.formats.ops.quantization.quantize import quantized
 from weightcast.formats.ops.quantization.search.parts import searched_affine, searched_grid
 from weightcast.formats.streaming.values import Values
@@ -106,8 +106,7 @@ class MlxScheme(Scheme):
             grid = AffineGrid(dtype, columns, self.group_size, self.bits)
             codes, *grids = affine(weight.values, grid, weight.name, converter)
         else:
-            parts = QuantizedPart.CODES, QuantizedPart.SCALES
-            codes, *grids = (quantized(weight.values, blocks, part, weight.name) for part in parts)
+            codes, *grids = quantized(weight.values, blocks, weight.name)
         # The codes also report what was lost in rounding the weights to their type.
         yield computed(weight, codes, DType.U32, shape=(*leading, columns * self.bits // 32), rounds_to=dtype)
         kind, shape = dtype if self.mode == _AFFINE else DType.U8, (*leading, columns // self.group_size)

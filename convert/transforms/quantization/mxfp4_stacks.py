@@ -20,7 +20,7 @@ from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.ops.merging.low_rank import Update, Updates, sampled_rows
 from weightcast.formats.ops.quantization.findings import Distortion
-from weightcast.formats.ops.quantization.grid import TOO_LARGE, QuantizedPart
+from weightcast.formats.ops.quantization.grid import TOO_LARGE
 from weightcast.formats.ops.quantization.mxfp4 import CODE_BYTES
 from weightcast.formats.ops.quantization.quantize import quantized
 from weightcast.formats.ops.quantization.search.parts import searched_grid
@@ -161,15 +161,10 @@ def _with_stacks_packed(
 def _quantized(stack: Tensor, earlier: Sequence[Tensor]) -> list[Tensor]:
     """`earlier` is empty, or has the source's weights, codes and exponents."""
     grid = PRESET.grid(readable_dtype(stack), stack.shape[-1])
-
-    def part(which: QuantizedPart) -> Values:
-        before = (earlier[0].values, earlier[1 + which].values) if earlier else None
-        return quantized(stack.values, grid, which, stack.name, earlier=before)
-
     if stack.marks.importance and not earlier:
         parts = as_parts(stack, *searched_grid(for_search(stack), grid, stack.name))
     else:
-        parts = as_parts(stack, part(QuantizedPart.CODES), part(QuantizedPart.SCALES))
+        parts = as_parts(stack, *quantized(stack.values, grid, stack.name, earlier=[each.values for each in earlier]))
     return [marked(each, scheme=PRESET.name) for each in parts]
 
 

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from weightcast.formats.core.tensor import Marks, Tensor, computed, readable_dtype
 from weightcast.formats.dtypes.dtype import DType
+from weightcast.formats.ops.parts import leading
 from weightcast.formats.ops.quantization.grid import ZERO_POINTS_PER_WORD, Grid, Method, QuantizedPart
-from weightcast.formats.ops.quantization.quantize import nvfp4_global_scale, quantized
+from weightcast.formats.ops.quantization.quantize import largest_in, nvfp4_global_scale, quantized
 from weightcast.formats.ops.quantization.search.parts import NVFP4_TOP_SCALE, searched_grid
 from weightcast.formats.streaming.values import Constant
 from weightcast.transforms.quantization.scheme import for_search
@@ -111,16 +112,20 @@ def quantized_tensors(weight: Tensor, fused: Sequence[Tensor], preset: Preset, m
     grid, parts = _parts(preset, weight.dtype or readable_dtype(weight), weight.shape)
     # A scale that whole blocks of rows share has nothing to gain from a search.
     is_searched = preset.height == 1 and any(each.marks.importance for each in fused)
-    global_scale = None
+    values, global_scale = weight.values, None
     if preset.method is Method.NVFP4:
         matrices = [(each.values, readable_dtype(each)) for each in fused]
         global_scale = nvfp4_global_scale(matrices, weight.name, NVFP4_TOP_SCALE if is_searched else None)
-    searched = searched_grid(for_search(weight), grid, weight.name, global_scale) if is_searched else None
+        values = largest_in(values, grid.dtype).input_again()
+    if is_searched:
+        made = searched_grid(for_search(weight)._replace(values=values), grid, weight.name, global_scale)
+    else:
+        made = quantized(values, grid, weight.name, global_scale)
     for which, suffix, dtype, shape, rounds_to in parts:
-        values = searched[which] if searched else quantized(weight.values, grid, which, weight.name, global_scale)
-        yield computed(weight, values, dtype, shape=shape, rounds_to=rounds_to, suffix=suffix, marks=marks)
+        yield computed(weight, made[which], dtype, shape=shape, rounds_to=rounds_to, suffix=suffix, marks=marks)
     if preset.format == PACKED_INTEGERS:
         sizes = Constant(struct.pack("<2q", *weight.shape), weight.name)
         yield computed(weight, sizes, DType.I64, shape=(2,), suffix="_shape", marks=marks)
     if global_scale is not None:
+        global_scale = leading(global_scale, made[QuantizedPart.CODES])
         yield computed(weight, global_scale, DType.F32, shape=(1,), suffix="_global_scale", marks=marks)

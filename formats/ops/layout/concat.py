@@ -56,6 +56,10 @@ class Concat(Values):
     def grain(self) -> int:
         return self.item_size
 
+    @property
+    def is_cheap_to_read_again(self) -> bool:
+        return all(part.values.is_cheap_to_read_again for part in self.parts)
+
     def parts_in_rows(self, first: int, last: int) -> Sequence[Box]:
         """At least those that reach into these rows. A stack may have hundreds of parts, of which a slice takes one."""
         if self.split_axes != (0,):

@@ -1,21 +1,18 @@
-"""The values of a quantized matrix.
-
-Its codes, scales and zero points lie at different places in a file, so each is a node of its own that reads the weights
-and finds their scales again. That costs little beside the rounding, and nothing has to be kept in between.
-"""
+"""The values of a quantized matrix: its codes, its scales, and any zero points and global scale."""
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from weightcast.formats import native
 from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.formats.dtypes.dtype import CASTABLE, DType
 from weightcast.formats.ops.blockwise import Blocks, Blockwise, Kernel
+from weightcast.formats.ops.parts import PartsKernel, parts_of
 from weightcast.formats.ops.passthrough import unreported
 from weightcast.formats.ops.quantization.findings import Distortion, largest_magnitude
-from weightcast.formats.ops.quantization.grid import TOO_LARGE, Grid, QuantizedPart
+from weightcast.formats.ops.quantization.grid import TOO_LARGE, Grid, Method, QuantizedPart
 from weightcast.formats.ops.reduced import Fold, Reduced
 from weightcast.formats.streaming.cursor import Work
 from weightcast.formats.streaming.values import Values
@@ -23,37 +20,29 @@ from weightcast.formats.streaming.values import Values
 _F32 = struct.Struct("<f")
 _SUMS = struct.Struct("<2d")
 _LARGEST_E4M3, _LARGEST_E2M1 = 448, 6
+_PARTS = tuple(QuantizedPart)
 
 
 def quantized(
-    weights: Values,
-    grid: Grid,
-    part: QuantizedPart,
-    layer: str,
-    global_scale: Values | None = None,
-    earlier: tuple[Values, Values] | None = None,
-) -> Values:
-    """One part of a matrix that is not empty. The codes report its `Distortion`, and the findings of `weights`.
+    weights: Values, grid: Grid, layer: str, global_scale: Values | None = None, earlier: Sequence[Values] = ()
+) -> list[Values]:
+    """Each `QuantizedPart` of a matrix that is not empty. The codes report its `Distortion` and the weights' findings.
 
     Equal nodes are tied, and a loader needs every part under each layer's own name. So each node holds that name.
-    `earlier` has the weights of an earlier quantization, and this part of it. A group that is unchanged keeps that.
+    `earlier` has the weights of an earlier quantization, and then its parts. A group that is unchanged keeps those.
     """
     row_bytes = grid.dtype.nbytes(grid.columns)
-    band_bytes, part_bytes = grid.band_rows * row_bytes, grid.nbytes(part, grid.band_rows)
-    values = Blockwise(
-        (weights, *(earlier or ())),
-        (band_bytes, band_bytes, part_bytes) if earlier else (band_bytes,),
-        part_bytes,
-        _Quantize(grid, part, layer),
-        () if global_scale is None else (global_scale,),
-        ragged_size=grid.nbytes(part, weights.size // row_bytes),
-    )
-    return values if part is QuantizedPart.CODES else unreported(values)
+    rows, band_bytes = weights.size // row_bytes, grid.band_rows * row_bytes
+    parts = _PARTS if grid.method is Method.UINT4_ASYMMETRIC else _PARTS[:2]
+    sizes = tuple((grid.nbytes(part, grid.band_rows), grid.nbytes(part, rows)) for part in parts)
+    in_bytes = (band_bytes, band_bytes, *(size for size, _ in sizes)) if earlier else (band_bytes,)
+    tables = () if global_scale is None else (global_scale,)
+    return parts_of((weights, *earlier), in_bytes, sizes, _Quantize(grid, layer), tables)
 
 
-def largest_in(values: Values, dtype: DType) -> Values:
-    """The largest magnitude as one F32, which is infinite if any value is not finite."""
-    return Reduced(values, dtype.itemsize, _LargestMagnitude(dtype), _F32.size)
+def largest_in(values: Values, dtype: DType) -> Reduced:
+    """The largest magnitude as one F32, which is infinite if any value is not finite. Quantize its `input_again`."""
+    return Reduced(values, dtype.itemsize, _LargestMagnitude(dtype), _F32.size, keeps_input=True)
 
 
 def nvfp4_global_scale(matrices: Sequence[tuple[Values, DType]], layer: str, top_scale: int | None = None) -> Values:
@@ -67,23 +56,18 @@ def nvfp4_global_scale(matrices: Sequence[tuple[Values, DType]], layer: str, top
 
 
 @dataclass(frozen=True, slots=True)
-class _Quantize(Kernel):
+class _Quantize(PartsKernel):
     grid: Grid
-    part: QuantizedPart
     layer: str
 
-    @property
-    def reports(self) -> bool:
-        return self.part is QuantizedPart.CODES
-
-    def apply(self, out: memoryview, blocks: Blocks) -> Distortion | None:
-        if not out:
-            return None
+    def apply(self, outs: Mapping[int, memoryview], blocks: Blocks) -> Distortion | None:
         global_scale = bytes(blocks.tables[0].read_all(blocks.work)) if blocks.tables else b""
-        found = quantize_into(out, blocks.inputs[0], self.grid, self.part, blocks.work, global_scale)
-        if len(blocks.inputs) > 1:
-            _keep_unchanged_groups(out, self.grid, *blocks.inputs)
-        return found if self.reports else None
+        (weights, *earlier), found = blocks.inputs, {}
+        for number, out in outs.items():
+            found[number] = quantize_into(out, weights, self.grid, _PARTS[number], blocks.work, global_scale)
+            if earlier:
+                _keep_unchanged_groups(out, self.grid, weights, earlier[0], earlier[1 + number])
+        return found.get(QuantizedPart.CODES)
 
 
 def quantize_into(

@@ -4,11 +4,13 @@ The kernel that quantizes rows takes each row's scale from that row. So each spa
 that ends with the matrix's largest magnitude, and they all get the same scale.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.formats.dtypes.dtype import F32_BYTES, DType
 from weightcast.formats.ops.blockwise import Blocks, Blockwise, Kernel
+from weightcast.formats.ops.parts import PartsKernel, leading, parts_of
 from weightcast.formats.ops.passthrough import unreported
 from weightcast.formats.ops.quantization.findings import Distortion
 from weightcast.formats.ops.quantization.grid import Grid, Method, QuantizedPart
@@ -22,10 +24,10 @@ _SPAN = 1 << 18
 
 def fp8_with_one_scale(weights: Values, dtype: DType, layer: str) -> tuple[Values, Values]:
     """The codes and the scale of a matrix that is not empty. Each holds the layer's name, so that none are tied."""
-    largest = unreported(largest_in(weights, dtype))
-    count = weights.size // dtype.itemsize
-    codes = Blockwise((weights,), (dtype.nbytes(_SPAN),), _SPAN, _Codes(dtype, layer), (largest,), ragged_size=count)
-    return codes, Blockwise((largest,), (F32_BYTES,), F32_BYTES, _Scale(layer))
+    largest, sizes = largest_in(weights, dtype), ((_SPAN, weights.size // dtype.itemsize),)
+    kernel, tables = _Codes(dtype, layer), (unreported(largest),)
+    (codes,) = parts_of((largest.input_again(),), (dtype.nbytes(_SPAN),), sizes, kernel, tables)
+    return codes, leading(Blockwise((largest,), (F32_BYTES,), F32_BYTES, _Scale(layer)), codes)
 
 
 def _row(dtype: DType, length: int) -> Grid:
@@ -42,15 +44,12 @@ class _Scale(Kernel):
 
 
 @dataclass(frozen=True, slots=True)
-class _Codes(Kernel):
+class _Codes(PartsKernel):
     dtype: DType
     layer: str
 
-    reports = True
-
-    def apply(self, out: memoryview, blocks: Blocks) -> Distortion | None:
-        if not out:
-            return None
+    def apply(self, outs: Mapping[int, memoryview], blocks: Blocks) -> Distortion:
+        out = outs[QuantizedPart.CODES]
         largest, size = blocks.tables[0].read_all(blocks.work), self.dtype.itemsize
         ending = DTypeConverter("ieee").convert(bytes(largest), DType.F32, self.dtype)
         square = Distortion.of_sums([0], [min(largest.cast("f")[0], 2.0**128) ** 2]).squared_weights

@@ -34,7 +34,7 @@ def node(leaves, scheme, weight, suffix, group_size=None):
     preset, dtype = PRESETS[scheme], DType(LABELS[weight.dtype])
     grid = preset._replace(width=group_size or preset.width).grid(dtype, weight.shape[1])
     overall = nvfp4_global_scale([(leaves.values(weight), dtype)], "x") if scheme == "nvfp4a16" else None
-    return overall if suffix == "_global_scale" else quantized(leaves.values(weight), grid, PARTS[suffix], "x", overall)
+    return overall if suffix == "_global_scale" else quantized(leaves.values(weight), grid, "x", overall)[PARTS[suffix]]
 
 
 def distortion(scheme, weight, **tuning):

@@ -11,7 +11,7 @@ from support.nodes import Collecting, Leaves, NodeContract, run
 from weightcast import DType, Tensor
 from weightcast.engine.pipeline import Pipeline
 from weightcast.formats.ops.quantization.findings import Distortion
-from weightcast.formats.ops.quantization.grid import Grid, Method, QuantizedPart
+from weightcast.formats.ops.quantization.grid import Grid, Method
 from weightcast.formats.ops.quantization.importance import Importance
 from weightcast.formats.ops.quantization.quantize import nvfp4_global_scale, quantized
 from weightcast.formats.ops.quantization.search import groups
@@ -80,9 +80,7 @@ def test_each_scheme_errs_less_than_its_usual_rounding_and_reports_its_error(met
     overall = [np.frombuffer(run(each)[0], np.float32) if each else 1 for each in (ours, usual)]
     parts, distortion = run_together(searched_grid(weights, grid, "layer", ours))
     found = values_of(grid, *parts, overall=overall[0])
-    rounded = run_together(
-        [quantized(weights.values, grid, each, "layer", usual) for each in QuantizedPart][: len(parts)]
-    )
+    rounded = run_together(quantized(weights.values, grid, "layer", usual))
     # A whole row in 8 bits, or a power of two, leaves little choice.
     most = 0.98 if method in (Method.INT8, Method.MXFP4) else 0.9
     assert weighted_error(found, dtype) < most * weighted_error(values_of(grid, *rounded[0], overall=overall[1]), dtype)
@@ -105,9 +103,9 @@ def test_the_parts_are_searched_once_and_are_the_same_in_any_order(order, monkey
     alone = [run(each)[0] for each in searched_grid(given(Leaves(), "BF16"), grid, "layer")]
     searched, search = [], groups.search
 
-    def counting(values, *arguments, known):
-        searched.append(values.size * (known is None))
-        return search(values, *arguments, known=known)
+    def counting(values, *arguments):
+        searched.append(values.size)
+        return search(values, *arguments)
 
     monkeypatch.setattr(groups, "search", counting)
     parts = searched_grid(given(Leaves(), "BF16"), grid, "layer")

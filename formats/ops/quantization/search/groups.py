@@ -55,19 +55,8 @@ class Found(NamedTuple):
         return Distortion.of_sums(*sums)
 
 
-def search(
-    values: Floats,
-    recipe: Recipe,
-    columns: Columns,
-    unit: float = 1,
-    *,
-    known: Floats | None = None,
-    restores: bool = False,
-) -> Found:
-    """`values` are whole groups, no larger than `recipe.largest`. Scales that share no unit of F16 count in `unit`.
-
-    `known` has a row for each group, with the scale and any offset from an earlier search. Then nothing is searched.
-    """
+def search(values: Floats, recipe: Recipe, columns: Columns, unit: float = 1, *, restores: bool = False) -> Found:
+    """`values` are whole groups, no larger than `recipe.largest`. Scales that share no unit of F16 count in `unit`."""
     width, importance = recipe.form.width, columns.importance
     values = values.reshape(-1, width)
     count, padded_width = len(values), width + -width % COUNT
@@ -78,10 +67,7 @@ def search(
         importance = np.pad(importance.reshape(-1, width), ((0, 0), (0, -width % COUNT)))
     codes, restored = np.empty(values.shape, np.uint8), np.empty((len(values) * restores, padded_width), np.float32)
     found = np.empty((kernels.FIELDS, len(values)), np.float32)
-    if known is not None:
-        found[:2] = 0
-        found[: known.shape[1], :count] = known.T
-    tries = _as_array(recipe.tries if known is None else ())
+    tries = _as_array(recipe.tries)
     job = columns.is_guess, recipe.form._replace(width=padded_width), tries, unit
     outputs = _aligned(2 * COUNT * padded_width), codes.ravel(), found.ravel(), restored.ravel()
     with _compiling:

@@ -47,8 +47,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Nothing here allocates, so counting references would only cost time.
 OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-# `search` finds each of these for every group. The two sums of squares are in units of the peak's square.
-SCALE, OFFSET, SCALE_UNIT, OFFSET_UNIT, PEAK, SQUARED_ERROR, SQUARED_WEIGHTS = range(7)
+# `search` finds this many numbers for every group, in the order that `Found` has them.
 FIELDS = 7
 
 _INFINITY = float("inf")
@@ -375,10 +374,7 @@ def search(
     found: _Array,
     restored: _Array,
 ) -> None:
-    """Search whole tiles of groups. `scratch` holds two tiles, and `restored` is filled unless it is empty.
-
-    Without any tries, `found` has the scales and offsets already, and the values are only rounded.
-    """
+    """Search whole tiles of groups. `scratch` holds two tiles, and `restored` is filled unless it is empty."""
     width, size = form.width, form.width * COUNT
     x, weights = scratch[:size], scratch[size:]
     for tile in range(len(values) // size):
@@ -391,15 +387,11 @@ def search(
             transpose(scratch, at)
 
         first, groups = tile * COUNT, len(found) // FIELDS
-        if len(tries):
-            weighed = _weigh(x, weights, width, is_guess)
-            stored = _best_stored(x, weights, _best_fit(x, weights, weighed, form, tries), form, unit)
-            scale, offset, scale_unit, offset_unit, _ = stored
-            if form.sharing > 1:
-                scale_unit, offset_unit = _best_units(x, weights, weighed, stored, form)
-        else:
-            scale, offset = load(found, first + SCALE * groups), load(found, first + OFFSET * groups)
-            scale_unit, offset_unit = filled(unit), filled(1.0)
+        weighed = _weigh(x, weights, width, is_guess)
+        stored = _best_stored(x, weights, _best_fit(x, weights, weighed, form, tries), form, unit)
+        scale, offset, scale_unit, offset_unit, _ = stored
+        if form.sharing > 1:
+            scale_unit, offset_unit = _best_units(x, weights, weighed, stored, form)
         step = scale * scale_unit
         sums = _round(x, weights, step, offset * (-step if form.offset_kind == ZERO_POINT else offset_unit), form)
         for field, result in enumerate((scale, offset, scale_unit, offset_unit, sums[0], sums[1], sums[2])):

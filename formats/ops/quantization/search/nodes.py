@@ -15,7 +15,7 @@ from weightcast.formats.ops.quantization.search.recipes import BLOCKS, Recipe
 from weightcast.formats.streaming.values import Values
 
 if TYPE_CHECKING:
-    from weightcast.formats.ops.quantization.search.groups import Floats, Found
+    from weightcast.formats.ops.quantization.search.groups import Found
 
 # The error is summed over spans of about this many values, so a tensor is only ever cut between two of them.
 _SPAN = 8192
@@ -74,7 +74,7 @@ class Search(NamedTuple):
             return None
         return Distortion(0, 0, not math.isfinite(largest), math.isfinite(largest))
 
-    def run(self, blocks: Blocks, unit: float = 1, known: "Floats | None" = None) -> "Found":
+    def run(self, blocks: Blocks, unit: float = 1) -> "Found":
         import numpy as np
 
         from weightcast.formats.ops.quantization.search.groups import Columns, search
@@ -87,7 +87,7 @@ class Search(NamedTuple):
         if self.dtype is not DType.F32:
             data = blocks.work.borrow(2 * len(data))
             cast_into(data, blocks.inputs[0], self.dtype, DType.F32, DTypeConverter().kernel)
-        return search(np.frombuffer(data, np.float32), self.recipe, columns, unit, known=known)
+        return search(np.frombuffer(data, np.float32), self.recipe, columns, unit)
 
 
 @dataclass(frozen=True, slots=True)

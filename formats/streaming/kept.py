@@ -1,0 +1,165 @@
+"""Results that one tensor's workers make on their way, and that a later tensor takes instead of computing them again.
+
+A result is promised when its maker is opened, so a taker may be opened, and wait, while workers are still writing it.
+Large results lie in scratch files. Each is taken once, and its room is then given back.
+"""
+
+import os
+import threading
+from collections.abc import Iterator
+
+from weightcast.formats.common.errors import Error
+from weightcast.formats.io.local_file import ScratchFile
+from weightcast.formats.streaming.cursor import POLL_SECONDS, Cursor, FunctionCursor, RunningPass, Work
+
+# A store holds no more than this, which is more than a usual shard, and leaves at least half of the free disk space.
+_MOST_BYTES = 8 << 30
+# Disk space is given back a volume at a time. Volumes grow with the store, so that they take few descriptors.
+_SMALLEST_VOLUME = 8 << 20
+_VOLUME_SHARE = 1 / 2
+# The system lets only one thread at a time write to a file, so a volume is striped over several.
+_MOST_FILES = 4
+_STRIPE_BYTES = 1 << 20
+
+
+class Promise:
+    """A result that workers are making."""
+
+    __slots__ = ("_latch", "is_fulfilled", "scope")
+
+    def __init__(self) -> None:
+        self.is_fulfilled = False
+        # `ReadPass` sets this, to tell which cursors may wait for the result.
+        self.scope: object = None
+        # A plain lock takes a 20th of an event's memory, and there is one for each matrix of a shard.
+        self._latch = threading.Lock()
+        self._latch.acquire()
+
+    def fulfil(self) -> None:
+        self.is_fulfilled = True
+        self._latch.release()
+
+    def wait(self, read_pass: RunningPass) -> None:
+        # If a worker that should make the result has failed, it never comes.
+        while not self.is_fulfilled:
+            read_pass.ensure_running()
+            if self._latch.acquire(timeout=POLL_SECONDS):
+                self._latch.release()
+
+
+def _free_bytes(folder: str) -> int:
+    disk = os.statvfs(folder)
+    return disk.f_bavail * disk.f_frsize
+
+
+class _Volume:
+    """Some scratch files that serve as one."""
+
+    def __init__(self, folder: str | None, file_count: int) -> None:
+        self.files = [ScratchFile(folder) for _ in range(file_count)]
+        self.used = 0
+        self.rooms = 0
+
+    def stripes(self, data: memoryview, offset: int) -> Iterator[tuple[ScratchFile, memoryview, int]]:
+        """Each part of `data`, with its file and its offset there."""
+        while data:
+            stripe, within = divmod(offset, _STRIPE_BYTES)
+            row, number = divmod(stripe, len(self.files))
+            length = _STRIPE_BYTES - within
+            yield self.files[number], data[:length], row * _STRIPE_BYTES + within
+            data, offset = data[length:], offset + length
+
+    def close(self) -> None:
+        for file in self.files:
+            file.close()
+
+
+class Store:
+    """Gives out rooms in scratch files. Results that are taken at about the same time should share a store."""
+
+    def __init__(self, folder: str | None, *, reuses_files: bool) -> None:
+        """Writing over an emptied file is quicker than making one, but its disk space stays taken until `close`."""
+        self._folder = folder
+        self._reuses_files = reuses_files
+        self._volumes: list[_Volume] = []
+        self._filling: _Volume | None = None
+        self._held = 0
+        self._most = _MOST_BYTES
+        self.lock = threading.Lock()
+
+    def reserve(self, size: int, threads: int) -> "Room | None":
+        """None means that there is no room, and the result must be computed again."""
+        with self.lock:
+            volume = self._filling
+            if volume is None or volume.used >= max(_SMALLEST_VOLUME, self._held * _VOLUME_SHARE):
+                volume = self._filling = self._empty_volume(threads)
+            if volume is None or self._held + size > self._most:
+                return None
+            room = Room(self, volume, volume.used, size)
+            volume.used += size
+            volume.rooms += 1
+            self._held += size
+            return room
+
+    def _empty_volume(self, threads: int) -> _Volume | None:
+        volume = next((each for each in self._volumes if not each.rooms), None)
+        try:
+            if volume is None:
+                self._volumes.append(volume := _Volume(self._folder, min(threads, _MOST_FILES)))
+            free = _free_bytes(volume.files[0].path)
+        except (Error, OSError):
+            return None
+        self._most = min(_MOST_BYTES, (self._held + free) // 2)
+        return volume
+
+    def give_back(self, volume: _Volume, size: int) -> None:
+        with self.lock:
+            self._held -= size
+            volume.rooms -= 1
+            if volume.rooms:
+                return
+            used, volume.used = volume.used, 0
+            if self._reuses_files or (volume is self._filling and used < _SMALLEST_VOLUME):
+                return
+            if volume is self._filling:
+                self._filling = None
+            self._volumes.remove(volume)
+        volume.close()
+
+    def close(self) -> None:
+        for volume in self._volumes:
+            volume.close()
+
+
+class Room(Promise):
+    """Each of its bytes is written once and then read once, by any workers and in any order."""
+
+    __slots__ = ("_offset", "_size", "_store", "_unread", "_unwritten", "_volume")
+
+    def __init__(self, store: Store, volume: _Volume, offset: int, size: int) -> None:
+        super().__init__()
+        self._store = store
+        self._volume = volume
+        self._offset = offset
+        self._size = self._unwritten = self._unread = size
+
+    def write(self, data: memoryview, start: int) -> None:
+        for file, part, offset in self._volume.stripes(data, self._offset + start):
+            file.write_at(part, offset)
+        with self._store.lock:
+            self._unwritten -= len(data)
+            if not self._unwritten and not self.is_fulfilled:
+                self.fulfil()
+
+    def open(self, read_pass: RunningPass) -> Cursor:
+        def fill(out: memoryview, start: int, work: Work) -> None:
+            self.wait(read_pass)
+            for file, part, offset in self._volume.stripes(out, self._offset + start):
+                file.read_into(part, offset)
+            with self._store.lock:
+                self._unread -= len(out)
+                is_last = bool(out) and not self._unread
+            if is_last:
+                self._store.give_back(self._volume, self._size)
+
+        return FunctionCursor(fill, read_pass.chunk_bytes)

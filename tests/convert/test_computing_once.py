@@ -1,0 +1,220 @@
+"""How often a weight is read, and so computed, when it is quantized, and how much waits in scratch meanwhile."""
+
+import io
+import itertools
+from collections import Counter
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+import weightcast
+from support import normal, quantizing
+from support.adapters import save_adapter
+from support.clusters import Inline, files_of
+from support.imatrix_files import figures_for, save_imatrix
+from support.language_models import save_language_model
+from support.nodes import Collecting, Leaves
+from support.tiny_wan import INNER, save_wan, wan_weights
+from weightcast import DType, Tensor
+from weightcast.engine.pipeline import Pipeline
+from weightcast.formats.io.local_file import FileSource, ScratchFile
+from weightcast.formats.ops.passthrough import Spilled
+from weightcast.formats.ops.quantization.grid import Grid, Method
+from weightcast.formats.ops.quantization.quantize import quantized
+from weightcast.formats.streaming.read_pass import Scratch
+
+ARRAYS = quantizing.llama(blocks=2)
+MATRICES = [name for name in ARRAYS if name.endswith("_proj.weight")]
+# Several workers are then in each matrix, and later tensors are opened while they are.
+TUNING = {"threads": 4, "chunk_bytes": 16 << 10}
+# How often a plain stored weight is read. Its codes are never kept, so it is read for each part that precedes them.
+PLAIN_READS = {"fp8_dynamic": 2, "fp8_block": 2, "fp8_deepseek": 2, "w8a8": 2, "mxfp4a16": 1, "nvfp4a16": 3}
+
+
+@pytest.fixture
+def times_read(monkeypatch):
+    """Gives the distinct numbers of times that some tensors of a file have been read, and starts counting anew."""
+    reads, read_into = [], FileSource.read_into
+
+    def counting(source, out, offset):
+        reads.append((source.path, offset, offset + len(out)))
+        read_into(source, out, offset)
+
+    def count(path, names=MATRICES):
+        made, times = [each[1:] for each in reads if each[0] == str(path)], set()
+        with weightcast.open(path) as checkpoint:
+            for tensor in (each for each in checkpoint if each.name in names):
+                (storage,) = tensor.values.find_storages()
+                low, high = storage.find_offset(), storage.find_offset() + storage.stored_size
+                times.add(sum(max(0, min(stop, high) - max(start, low)) for start, stop in made) / (high - low))
+        reads.clear()
+        return times
+
+    monkeypatch.setattr(FileSource, "read_into", counting)
+    return count
+
+
+@pytest.fixture
+def source(tmp_path):
+    return quantizing.save_model(tmp_path / "source", ARRAYS)
+
+
+@pytest.fixture
+def weights(source):
+    return source / "model.safetensors"
+
+
+@pytest.fixture
+def adapter(tmp_path):
+    return adapter_for(tmp_path / "adapter", {name: ARRAYS[name] for name in MATRICES})
+
+
+def adapter_for(folder, matrices, use_dora=False):
+    factors = {}
+    for seed, (name, matrix) in enumerate(matrices.items()):
+        module, (rows, columns) = name.removesuffix(".weight"), matrix.shape
+        factors[f"{module}.lora_A.weight"] = normal(2, columns, seed=seed)
+        factors[f"{module}.lora_B.weight"] = normal(rows, 2, seed=seed)
+        if use_dora:
+            factors[f"{module}.lora_magnitude_vector"] = normal(rows, seed=seed)
+    return save_adapter(folder, factors, r=2, use_dora=use_dora)
+
+
+def errors_in(report):
+    return {each.name: each.relative_error for each in report.tensors}
+
+
+@pytest.mark.parametrize("scheme", quantizing.SCHEMES)
+def test_a_merge_is_computed_once(scheme, source, weights, adapter, times_read, tmp_path):
+    together = weightcast.convert(source, tmp_path / "together", adapter=adapter, quantize=scheme, **TUNING)
+    assert times_read(weights) == {1}
+    weightcast.convert(source, tmp_path / "merged", adapter=adapter)
+    apart = weightcast.convert(tmp_path / "merged", tmp_path / "apart", quantize=scheme)
+    assert quantizing.tensors_in(tmp_path / "together") == quantizing.tensors_in(tmp_path / "apart")
+    assert errors_in(together) == errors_in(apart)
+
+
+@pytest.mark.parametrize("scheme", quantizing.SCHEMES)
+def test_a_plain_weight_is_read_again_rather_than_kept(scheme, source, weights, times_read, tmp_path):
+    weightcast.convert(source, tmp_path / "out", quantize=scheme, **TUNING)
+    assert times_read(weights) == {PLAIN_READS.get(scheme, 1)}
+
+
+@pytest.mark.parametrize("kind", ["dora", "average", "cast", "dequantize"])
+def test_any_costly_input_is_computed_once(kind, source, times_read, tmp_path):
+    if kind == "cast":
+        source, options = quantizing.save_model(tmp_path / "wide", quantizing.llama("f4", blocks=2)), {"dtype": "bf16"}
+    elif kind == "dora":
+        options = {"adapter": adapter_for(tmp_path / "dora", {name: ARRAYS[name] for name in MATRICES}, use_dora=True)}
+    elif kind == "average":
+        options = {"average": quantizing.save_model(tmp_path / "other", ARRAYS)}
+    else:
+        weightcast.convert(source, source := tmp_path / "fp8", quantize="fp8_block")
+        options = {"dequantize": True}
+    weightcast.convert(source, tmp_path / "out", quantize="nvfp4a16", **options, **TUNING)
+    assert times_read(source / "model.safetensors") == {1}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"quantize": scheme, "runtime": "mlx"} for scheme in ("4bit", "6bit", "mxfp4")),
+        {"quantize": "4bit", "runtime": "mlx", "imatrix": True},
+        *({"quantize": scheme, "imatrix": True} for scheme in ("nvfp4a16", "w8a8")),
+    ],
+    ids=str,
+)
+def test_mlx_and_searched_schemes_compute_once(options, times_read, tmp_path):
+    source, other = (save_language_model(tmp_path / name) for name in ("source", "other"))
+    if "imatrix" in options:
+        pytest.importorskip("numba")
+        options = options | {"imatrix": save_imatrix(tmp_path / "imatrix.gguf", figures_for(source))}
+    weightcast.convert(source, tmp_path / "out", average=other, **options, **TUNING)
+    assert times_read(source / "model.safetensors") == {1}
+
+
+def test_comfyuis_fp8_is_computed_once_into_a_pipe(times_read, tmp_path):
+    class Pipe(io.BytesIO):
+        def seekable(self):
+            return False
+
+    source, pipe = save_wan(tmp_path, wan_weights("f4")), Pipe()
+    options = {"quantize": "fp8", "runtime": "comfyui", "dtype": "bf16", "to": "safetensors"}
+    weightcast.convert(source, pipe, **options, **TUNING)
+    assert times_read(source, INNER) == {1}
+
+
+@pytest.mark.parametrize("scheme", ["nvfp4a16", "fp8_dynamic", "w4a16_asym"])
+def test_shards_and_diff_compute_once(scheme, source, weights, adapter, times_read, tmp_path):
+    options = {"adapter": adapter, "quantize": scheme, **TUNING}
+    # Shards of this size part fused layers, and codes from their scales.
+    weightcast.convert(source, tmp_path / "out", max_shard_size=9000, **options)
+    assert times_read(weights) == {1}
+    assert weightcast.diff(source, tmp_path / "out", **options).equal
+    assert times_read(weights) == {1}
+
+
+def test_tasks_give_the_same_shards_and_compute_again_only_what_they_share(
+    source, weights, adapter, times_read, tmp_path
+):
+    options = {"adapter": adapter, "quantize": "nvfp4a16", "max_shard_size": 90_000}
+    weightcast.convert(source, tmp_path / "spread", executor=Inline(), **options)
+    assert times_read(weights, [name for name in MATRICES if ".0.self_attn" in name]) == {1}
+    weightcast.convert(source, tmp_path / "alone", **options)
+    assert files_of(tmp_path / "spread") == files_of(tmp_path / "alone")
+
+
+@pytest.mark.parametrize("scheme", ["nvfp4a16", "fp8_dynamic"])
+def test_each_layer_reports_only_its_own_losses(scheme, tmp_path):
+    arrays = {name: normal(*array.shape) for name, array in ARRAYS.items()}
+    for count, name in enumerate(MATRICES):
+        arrays[name][0, :count] = 1e-20
+    source = quantizing.save_model(tmp_path / "source", arrays)
+    report = weightcast.convert(source, tmp_path / "out", quantize=scheme, dtype="f16", **TUNING)
+    assert sorted(each.flushed for each in report.tensors if each.flushed) == list(range(1, len(MATRICES)))
+
+
+def test_scratch_holds_the_quantized_parts_but_few_dense_weights(monkeypatch, tmp_path):
+    monkeypatch.setattr("weightcast.formats.streaming.kept._SMALLEST_VOLUME", 64 << 10)
+    arrays, sizes, held, write_at = quantizing.llama(np.float32, blocks=12), Counter(), [], ScratchFile.write_at
+
+    def measuring(file, data, offset):
+        write_at(file, data, offset)
+        sizes[file] = max(sizes[file], offset + len(data))
+
+    def progress(done, total):
+        held.append(sum(size for file, size in list(sizes.items()) if not file._closed))
+
+    monkeypatch.setattr(ScratchFile, "write_at", measuring)
+    source = quantizing.save_model(tmp_path / "source", arrays)
+    weightcast.convert(source, tmp_path / "out", quantize="nvfp4a16", dtype="bf16", threads=1, progress=progress)
+    dense_block = sum(array.nbytes for array in arrays.values()) / 2 / 12
+    assert max(held) < (tmp_path / "out/model.safetensors").stat().st_size + 2 * dense_block
+    assert held[-1] < 2 * dense_block
+
+
+@pytest.mark.parametrize("free_bytes", [0, 200_000])
+def test_without_room_the_weights_are_computed_again(free_bytes, source, weights, adapter, times_read, tmp_path):
+    options = {"adapter": adapter, "quantize": "nvfp4a16", "scratch_dir": tmp_path, **TUNING}
+    roomy = weightcast.convert(source, tmp_path / "roomy", **options)
+    times_read(weights)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("weightcast.formats.streaming.kept._free_bytes", lambda folder: free_bytes)
+        tight = weightcast.convert(source, tmp_path / "tight", **options)
+    assert 1 < max(times_read(weights)) <= 3
+    assert files_of(tmp_path / "tight") == files_of(tmp_path / "roomy")
+    assert (errors_in(tight), tight.remarks) == (errors_in(roomy), roomy.remarks)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
+def test_a_spill_does_not_wait_for_parts_that_no_worker_has_begun(order, threads):
+    weight, grid = ARRAYS[MATRICES[0]], Grid(Method.UINT4_ASYMMETRIC, DType.BF16, 128, 1, 128)
+    parts = quantized(Leaves("deflated").values(weight), grid, "layer")
+    first, second, third = (parts[number] for number in order)
+    tensors = [Tensor("t", DType.U8, (each.size,), (1,), each) for each in (first, Spilled(second), third)]
+    with closing(Scratch()) as scratch:
+        Pipeline.of(threads=threads).run(tensors, collected := Collecting(), scratch)
+    expected = quantizing.reference("w4a16_asym", weight).tensors
+    assert collected.data == b"".join(expected[("_packed", "_scale", "_zero_point")[each]].tobytes() for each in order)
