@@ -66,12 +66,12 @@ class FilesRead:
 
     def __init__(self, source: Source) -> None:
         _REFUSED.clear()
-        self._source = source
+        self._sources = source.behind or [source]
         self._files: dict[str, FileWithSum] = {}
         self._names: dict[str, tuple[_Folder, str]] | None = None
         self._working_folder = ""
         # A relative path may mean something else later, whereas a request is worth putting off.
-        if isinstance(source.folder, LocalPlace):
+        if any(isinstance(each.folder, LocalPlace) for each in self._sources):
             self._listed()
 
     def add_tensor(self, tensor: Tensor) -> list[FileWithSum]:
@@ -97,11 +97,12 @@ class FilesRead:
     def _listed(self) -> dict[str, tuple[_Folder, str]]:
         """The folder and name of each file that may have a sum, by its path."""
         if self._names is None:
-            self._names = self._find_sums()
+            found = map(self._find_sums, self._sources)
+            self._names = {path: file for files in found for path, file in files.items()}
         return self._names
 
-    def _find_sums(self) -> dict[str, tuple[_Folder, str]]:
-        source, place = self._source, self._source.folder
+    def _find_sums(self, source: Source) -> dict[str, tuple[_Folder, str]]:
+        place = source.folder
         try:
             lists = source.sums_files()
         except (FileAccessError, UnsupportedError) as error:
@@ -110,7 +111,8 @@ class FilesRead:
         if not (lists or place.records_sums):
             return {}
         if isinstance(place, LocalPlace):
-            self._working_folder = "/" if os.path.isabs(place.path) else os.getcwd()
+            is_absolute = all(os.path.isabs(each.folder.path) for each in self._sources)
+            self._working_folder = "/" if is_absolute else os.getcwd()
             place = LocalPlace(os.path.join(self._working_folder, place.path))
         files = set(source.list_files()) if source.is_listed else source.weight_files()
         folder = _Folder(place, lists, files, source.is_listed)

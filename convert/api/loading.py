@@ -33,10 +33,11 @@ def load(
     """
     transforms = configured((kind for kind in TRANSFORMS if not kind.needs_output), keywords)
     pipeline, strictness = Pipeline.of(**keywords), from_keywords(Strictness, keywords)
+    opening = from_keywords(OpeningOptions, keywords)
     with (
         cancellable(keywords.get("cancel")),
         explaining_shortages(),
-        closing(Driver(source, from_keywords(OpeningOptions, keywords).variant, loads=True)) as driver,
+        closing(Driver(source, opening.variant, opening.base, loads=True)) as driver,
         located(path=driver.source.place.path),
     ):
         driver.apply(transforms)

@@ -48,7 +48,7 @@ class PendingConversion:
         self.options = parsed._replace(transforms=transforms, destination=self._destination(place))
         is_relative = isinstance(place, LocalPlace) and not os.path.isabs(place.path)
         self._imatrix = next(each.imatrix for each in parsed.transforms if isinstance(each, Tune))
-        has_paths = self._files_from or self._imatrix or keywords.get("scratch_dir")
+        has_paths = self._files_from or self._imatrix or keywords.get("scratch_dir") or parsed.writing.delta_from
         self._working_folder = os.getcwd() if is_relative or has_paths else None
 
     def check(self) -> Plan:
@@ -111,6 +111,13 @@ class PendingConversion:
             options = _changed(options, SideFiles, files_from=os.path.join(folder, self._files_from))
         if self._imatrix and not is_url(self._imatrix):
             options = _changed(options, Tune, imatrix=os.path.join(folder, self._imatrix))
+        if isinstance(base := options.writing.delta_from, str):
+            paths = [each if is_url(each) else os.path.join(folder, each) for each in (base, *options.opening.base)]
+            writing, opening = (
+                replace(options.writing, delta_from=paths[0]),
+                replace(options.opening, base=(*paths[1:],)),
+            )
+            options = options._replace(writing=writing, opening=opening)
         if scratch_dir := options.tuning.scratch_dir:
             options = options._replace(tuning=replace(options.tuning, scratch_dir=os.path.join(folder, scratch_dir)))
         return options

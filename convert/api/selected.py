@@ -23,7 +23,8 @@ def open_selected(
 ) -> Iterator[Driver]:
     """`keywords` has the options for opening, for selecting, and for the transforms to apply after that."""
     transforms = configured((*SELECTING, *then), keywords)
-    with closing(Driver(path, from_keywords(OpeningOptions, keywords).variant)) as driver:
+    opening, reads_values = from_keywords(OpeningOptions, keywords), keywords.get("hash") or keywords.get("stats")
+    with closing(Driver(path, opening.variant, opening.base, only_lists=not reads_values)) as driver:
         driver.apply(transforms)
         log_remarks(driver.remarks.all())
         yield driver

@@ -71,7 +71,7 @@ def verify(
     with (
         cancellable(cancel),
         _without_exclude(),
-        open_selected(path, {"variant": variant, "all": True}) as selected,
+        open_selected(path, {"variant": variant, "base": base, "all": True}) as selected,
         located(path=selected.source.place.path),
     ):
         source, remarks, tensors = selected.source, selected.remarks, selected.tensors().values()
@@ -83,11 +83,14 @@ def verify(
             with located(tensor=tensor.name):
                 for storage in tensor.values.find_storages():
                     owners.setdefault(storage, tensor.name)
-        sums_files = [] if ignore_sums else source.sums_files()
-        has_sums = sums_files or (source.place.records_sums and not ignore_sums)
-        sums = _find_sums(source, sums_files, owners, remarks) if has_sums else None
+        sums = None if ignore_sums else _all_sums(source, owners, remarks)
         everything = dict.fromkeys(source.index.other_storages, "") | owners
         checks = [_check(name, storage) for storage, name in everything.items() if _has_checks(storage)]
+        lacks_base = remarks.has("delta-needs-base")
+        # A delta has digests of the values that it gives.
+        digested = [each for each in tensors if each.tied_to is None] if source.is_delta else []
+        rebuilt = [each for each in digested if not each.values.refusal()]
+        checks += rebuilt
         # The sums take what they can from the reads of the other checks.
         to_hash = sums.unhashed_bytes() if sums else 0
         pipeline.expect(sum(check.nbytes for check in checks) + to_hash)
@@ -101,15 +104,21 @@ def verify(
             for tensor in (each for each in tensors if each.layout != DENSE):
                 with located(tensor=tensor.name):
                     tensor.values.validate(ReadPass(pipeline.chunk_bytes, pipeline.threads, scratch, cancel, True))
+        _check_carried_files(source, lacks_base)
         source.ensure_unchanged()
         checked, unchecked = checked_and_unchecked_bytes(owners, sums.covers if sums else None)
+        if digested:
+            checked = sum(each.nbytes for each in rebuilt)
+            unchecked = sum(each.nbytes for each in digested) - checked
         summed = sums.paths(checked=True) if sums else ()
-        stored = {storage.checksum for storage in owners if storage.checksum}
+        stored = {storage.checksum for storage in (everything if source.is_delta else owners) if storage.checksum}
         algorithms = tuple(sorted(stored | {"sha256"} if summed else stored))
         notes = [*source.index.notes, *(sums.describe() if sums else ())]
-        if ignore_sums:
-            notes.append(SUMS_IGNORED)
-        if opaque := [tensor.name for tensor in tensors if tensor.values.refusal()]:
+        notes += [SUMS_IGNORED] * ignore_sums
+        if lacks_base:
+            text = "The delta's own bytes are sound, but without --base the values that it gives were not checked."
+            notes.append(warning("delta-needs-base", text))
+        elif opaque := [tensor.name for tensor in tensors if tensor.values.refusal()]:
             text = f"weightcast can't interpret {counted(len(opaque), 'tensor')}: {listed(opaque)}."
             notes.append(note("opaque-tensors", text, tensors=opaque))
         found = len(tensors), checked, unchecked, algorithms
@@ -143,9 +152,27 @@ def _check(name: str, storage: Storage) -> Tensor:
     return Tensor.of_bytes(name, storage)
 
 
-def _find_sums(source: Source, sums_files: list[str], storages: Iterable[Storage], said: Remarks) -> SumChecks:
+def _check_carried_files(source: Source, lacks_base: bool) -> None:
+    """A side file inside a delta is checked when it is opened."""
+    if source.is_delta and source.is_folder and not lacks_base:
+        for file in source.list_files():
+            source.folder.child(file).open().close()
+
+
+def _all_sums(source: Source, storages: Iterable[Storage], said: Remarks) -> SumChecks | None:
+    """The sums of the source, or of a delta and each of its bases."""
+    checks = None
+    for each in source.behind or [source]:
+        if (sums_files := each.sums_files()) or each.place.records_sums:
+            checks = checks or SumChecks()
+            _find_sums(checks, each, sums_files, storages, said)
+    return checks
+
+
+def _find_sums(
+    checks: SumChecks, source: Source, sums_files: list[str], storages: Iterable[Storage], said: Remarks
+) -> None:
     """A folder answers for all that its lists name, and a file only for itself. `storages` are the tensors'."""
-    checks = SumChecks()
     files = set(source.list_files()) if source.is_folder else source.weight_files()
     lists: dict[str, Listed] = {}
     for name in sums_files:
@@ -177,7 +204,6 @@ def _find_sums(source: Source, sums_files: list[str], storages: Iterable[Storage
         path = printable(source.folder.child(SUMS_NAME).path)
         text = f"'{path}' has no sum for {counted(len(names), 'file')}: {listed(names, 5)}."
         said.records.append(warning("files-without-sums", text, files=names))
-    return checks
 
 
 def _is_meant_for_weights(source: Source, list_name: str, found: Listed) -> bool:

@@ -16,6 +16,7 @@ from weightcast.common.options import NUMBER, PATH, TEXT, flag, from_keywords, o
 from weightcast.common.reports import Report, remark_fields
 from weightcast.formats.common.errors import OptionError, explaining_shortages, located
 from weightcast.formats.common.remarks import Remark
+from weightcast.models.deltas import open_source
 from weightcast.models.open import OpeningOptions, Source
 from weightcast.places import place_at
 from weightcast.places.base import Place
@@ -90,7 +91,7 @@ def calibrate(
 
     place = place_at(model)
     with stopping.cancellable(cancel), explaining_shortages(), located(path=place.path):
-        with closing(Source(place, options.variant)) as source:
+        with closing(open_source(place, options.variant, options.base)) as source:
             # What can be refused at once comes before the slow imports.
             _ensure_own_file(place_at(output, writing=True), source, place_at(text))
             create(output, to=FORMAT, overwrite=overwrite).discard()
@@ -98,7 +99,7 @@ def calibrate(
             from weightcast.calibration.loading import Subject
             from weightcast.calibration.recording import record
 
-            subject = Subject(source, options.device, options.threads, options.scratch_dir)
+            subject = Subject(source, options.base, options.device, options.threads, options.scratch_dir)
         with closing(subject):
             windows = sample.windows(subject.tokenizer(), min(options.window or WINDOW, subject.context_length))
             network = subject.network()
@@ -125,5 +126,6 @@ def calibrate(
 def _ensure_own_file(output: Place, source: Source, text: Place) -> None:
     if not output.is_stream and (output.is_marked_as_folder() or output.is_folder()):
         raise OptionError("the output is a folder", "Name a file, such as model.imatrix.gguf.", path=output.path)
-    if any(map(output.holds, (text, *map(source.folder.child, source.weight_files())))):
+    weights = (each.folder.child(file) for each in (source, *source.behind) for file in each.weight_files())
+    if any(map(output.holds, (text, *weights))):
         raise OptionError("the output would replace an input", "Give it another name.", path=output.path)

@@ -3,7 +3,7 @@
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -40,7 +40,9 @@ _REPORTING = {"output_loading_info": True, "ignore_mismatched_sizes": True}
 class Subject:
     """The model that is calibrated. Closing this removes any copy of it, and puts back the libraries' settings."""
 
-    def __init__(self, source: Source, device: str | None, threads: int | None, scratch_dir: str | None) -> None:
+    def __init__(
+        self, source: Source, bases: Sequence[str], device: str | None, threads: int | None, scratch_dir: str | None
+    ) -> None:
         self.device = _usable(device)
         config = config_or_empty(source.folder.child(CONFIG_NAME))
         is_quantized = bool(scheme_in(config)) or any(tensor.block_type for tensor in source.index.tensors)
@@ -59,6 +61,7 @@ class Subject:
                     source.place.path,
                     self._folder,
                     variant=source.variant,
+                    base=bases,
                     dequantize=is_quantized,
                     fsync=False,
                     threads=threads,

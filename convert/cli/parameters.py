@@ -50,6 +50,23 @@ class LazyCommand(click.Command):
             self._pending = None
         return super().get_params(ctx)
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """A shell turns `--base deltas/*` into many words. They are all bases, once no argument is left to fill."""
+        words: list[str] = []
+        is_filled = False
+        for word in args:
+            if words[-2:-1] == ["--base"] and not word.startswith("-"):
+                is_filled = is_filled or self._has_all_arguments(ctx, words)
+                words += ["--base"] * is_filled
+            words.append(word)
+        return super().parse_args(ctx, words)
+
+    def _has_all_arguments(self, ctx: click.Context, words: list[str]) -> bool:
+        given = self.make_parser(ctx).parse_args([*words])[0]
+        return all(
+            isinstance(given.get(each.name or ""), str) for each in self.params if isinstance(each, click.Argument)
+        )
+
 
 class CommandWithTopics(LazyCommand):
     """A command with so many options that its help groups them."""

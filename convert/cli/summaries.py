@@ -39,6 +39,8 @@ def conversion_summary(report: "ConversionReport") -> Iterator[str]:
     yield from paragraph(f"{', '.join(facts)}; {sizes}{files}{time}", "  ")
     if report.dry_run and any(remark.code == "fitted" for remark in report.remarks):
         yield "  Nothing was written, and only samples of the values were read, for --fit."
+    elif report.dry_run and any(remark.code == "delta-rebuilt" for remark in report.remarks):
+        yield "  Nothing was written, and values were read only to recognise the base."
     elif report.dry_run:
         yield "  Nothing was written, and no values were read."
     elif not (report.sums_not_checked and report.unchecked_bytes):
@@ -54,7 +56,8 @@ def conversion_summary(report: "ConversionReport") -> Iterator[str]:
 def verification_summary(report: "VerificationReport") -> Iterator[str]:
     tensors = counted(report.tensor_count, "tensor")
     yield from paragraph(f"{fitted(report.path)} ({report.format}): {tensors}, structure OK")
-    yield from paragraph(_checksums(report.checked_bytes, report.unchecked_bytes), "  ")
+    if not any(remark.code == "delta-needs-base" for remark in report.remarks):
+        yield from paragraph(_checksums(report.checked_bytes, report.unchecked_bytes), "  ")
     for note in report.notes:
         yield from paragraph(note, "  ")
 

@@ -1,6 +1,7 @@
 """Checks the sums of the files that a conversion reads. Files that it leaves alone are not read for their sums."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 
 from weightcast.engine.pipeline import storages_behind
 from weightcast.formats.common.remarks import Remark
@@ -12,6 +13,7 @@ from weightcast.models.side_file_rules import LeftOut, is_tokenizer_file, reason
 from weightcast.places.base import Place
 from weightcast.planning.files import Copy
 from weightcast.planning.plan import ConsumedInputs
+from weightcast.planning.weights import WeightsFile
 from weightcast.sums.checks import SumChecks
 from weightcast.sums.lists import lacking, may_name, read_list
 from weightcast.transforms.runtime import runtime_of
@@ -25,7 +27,10 @@ def find_checks(
     """`sums_files` has those of each input, and `lent_sums` those in the folder of --files-from."""
     checks, notes = SumChecks(), list[Remark]()
     copies = [content.place for content in consumed.files.values() if isinstance(content, Copy)]
-    storages = storages_behind([tensor for model in consumed.models for tensor in model.tensors.values()])
+    # The file of a delta reads its base too.
+    lone = () if consumed.is_folder else consumed.files.values()
+    written = (each.arranged for each in lone if isinstance(each, WeightsFile))
+    storages = storages_behind([*chain(*(model.tensors.values() for model in consumed.models), *written)])
     needed = {checks.key(storage.source.path) for storage in storages}
     is_whole = not any(model.unselected for model in consumed.models)
     used = needed | {checks.key(place.path) for place in copies}
@@ -84,6 +89,9 @@ def _settings(consumed: ConsumedInputs, files: Iterable[str]) -> Iterator[str]:
     """The side files that go into the output in some other way than as copies."""
     configs = {model.folder + name for model in consumed.models for name in (CONFIG_NAME, "adapter_config.json")}
     rewritten = {name for name, content in consumed.files.items() if isinstance(content, bytes)}
+    if not (consumed.is_folder or runtime_of(consumed.format).embeds_side_files):
+        # A delta has these inside it.
+        rewritten.update(*(model.files for model in consumed.models))
     for name in files:
         is_for_keys = is_tokenizer_file(name) or name.startswith(("generation_config.", "additional_chat_templates/"))
         if name in configs or name in rewritten or (runtime_of(consumed.format).embeds_side_files and is_for_keys):

@@ -111,7 +111,11 @@ def make_report(
     if plan.sums and plan.sums.name:
         sizes[plan.sums.name] = plan.sums.size
     planned = [tensor for model in plan.models for tensor in model.tensors.values()]
-    checked, unchecked = checked_and_unchecked_bytes(storages_behind(planned), checks.covers if checks else None)
+    # A delta's digests vouch for all that it is rebuilt from.
+    rebuilt = set(storages_behind([tensor for each in plan.inputs if each.behind for tensor in each.index.tensors]))
+    checked, unchecked = checked_and_unchecked_bytes(
+        storages_behind(planned), lambda storage: storage in rebuilt or bool(checks and checks.covers(storage))
+    )
     return ConversionReport(
         source=source.place.path,
         source_format=source.index.format,

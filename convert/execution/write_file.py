@@ -121,7 +121,7 @@ def bytes_to_process(content: Content, verify: bool) -> int:
 
 
 def storages_of(content: Content) -> list[Storage]:
-    return storages_behind(content.tensors) if isinstance(content, WeightsFile) else []
+    return storages_behind(content.arranged) if isinstance(content, WeightsFile) else []
 
 
 def _name_as_in_source(error: Error, model: Model, tuning: Tuning) -> None:
@@ -152,7 +152,7 @@ def _ensure_reads_back(
     with closing(staged.reread()) as file:
         try:
             found = parsing.parse(file, as_shard=True).tensors
-            pipeline.run(found, reread)
+            pipeline.run(_with_bases(found, meant), reread)
         except DamagedError as error:
             raise _failure(file.path, error.cause).at(tensor=error.tensor) from None
     described = {tensor.name: _describe(tensor, reread.digests[tensor.name]) for tensor in found}
@@ -161,6 +161,20 @@ def _ensure_reads_back(
             raise _failure(file.path, "it is not what was meant to be written").at(tensor=tensor.name)
     if len(found) != len(meant):
         raise _failure(file.path, f"it has {len(found):,} tensors, and should have {len(meant):,}")
+
+
+def _with_bases(found: Sequence[Tensor], meant: Sequence[Tensor]) -> Sequence[Tensor]:
+    """A delta is read back against the values that it was made from."""
+    from weightcast.formats.ztensor.delta import BesideBase, Rebuilt, bound
+
+    owners = {each.name: each.owner for each in meant}
+    bases = {each.name: each.values.base for each in meant if isinstance(each.values, BesideBase)}
+    return [
+        replace(each, values=bound(each.values, base, "the base"))
+        if isinstance(each.values, Rebuilt) and (base := bases.get(owners.get(each.name, "")))
+        else each
+        for each in found
+    ]
 
 
 def _describe(tensor: Tensor, digest: bytes) -> Hashable:

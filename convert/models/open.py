@@ -39,6 +39,7 @@ SUMS_IGNORED = note("sums-ignored", "Because of --ignore-sums, no SHA-256 sums o
 
 GIVEN_PATH = "<tensors>"
 GIVEN_FORMAT = "memory"
+_DELTA_FORMAT = "ztensor-delta"
 
 # This many remote parts are opened side by side. A name may claim far more parts than there are.
 _MOST_OPENED_EARLY = 256
@@ -64,6 +65,8 @@ class Source:
 
     # Whether a conversion with no tensors is what the user means.
     may_be_empty = False
+    # For a delta that has been opened with its bases: its own file, and then the bases that it reads.
+    behind: Sequence["Source"] = ()
 
     def __init__(self, place: Place, variant: str | None = None) -> None:
         self.place = place
@@ -92,6 +95,10 @@ class Source:
     def is_model_folder(self) -> bool:
         """An index stands for its whole folder. Any other file stands only for itself."""
         return self.is_folder or bool(self.index.shards)
+
+    @property
+    def is_delta(self) -> bool:
+        return self.index.format == _DELTA_FORMAT
 
     def list_files(self) -> list[str]:
         """Every file below the folder. It is listed only once."""
@@ -187,6 +194,13 @@ class Source:
         if index.format == "gguf" and index.partial:
             index, self._parts = _with_other_parts(self._files, component.folder + component.entry, index)
         return index
+
+
+def variant_in(place: Place, variant: str | None) -> str | None:
+    """The source's variant, if this other checkpoint has that too."""
+    if variant is None or not place.is_folder():
+        return None
+    return variant if any(f".{variant}." in file or f".{variant}-" in file for file in place.files()) else None
 
 
 def _is_rank_metadata(name: str) -> bool:

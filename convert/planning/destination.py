@@ -1,5 +1,6 @@
 """The destination: its format, its compression, and whether it is one file or a folder."""
 
+import os
 import re
 from copy import copy
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from weightcast.formats.common.wording import quoted
 from weightcast.formats.core.writer import Compression, Writer
 from weightcast.formats.registry import formats
 from weightcast.models.file_names import SUMS_SUFFIX
+from weightcast.models.open import Source
 from weightcast.places.base import PROJECTOR_PREFIX, Place
 
 DEFAULT_SHARD_BYTES = 5_000_000_000
@@ -44,6 +46,13 @@ def _parse_variant(given: object, flag: str) -> str:
     return given
 
 
+def _parse_base(given: object, flag: str) -> object:
+    """A Source stands for the earlier tensors that a program has passed."""
+    if not isinstance(given, str | os.PathLike | Source):
+        raise OptionError(f"{flag} takes the path of a checkpoint, and this is a {type(given).__name__}")
+    return given if isinstance(given, Source) else os.fspath(given)
+
+
 @dataclass(frozen=True, eq=False)
 class OutputOptions(Strictness):
     """The options that say how the result is written."""
@@ -51,7 +60,9 @@ class OutputOptions(Strictness):
     to: str | None = option(TEXT, "FORMAT", _describe_formats)
     compress: str | None = option(TEXT, "zstd|planes", "zTensor only. planes is smaller, but only weightcast reads it.")
     level: int | None = option(NUMBER, "N", "The zstd level.  [default: 3]", TEXT.parse)
-    delta_from: str | None = option(PATH, "PATH", "Write a zTensor file of only the difference from this checkpoint.")
+    delta_from: str | Source | None = option(
+        PATH, "PATH", "Write a zTensor file of only the difference from this checkpoint.", _parse_base
+    )
     max_shard_size: int | None = option(SIZE, "SIZE", "Write shards of at most this size.  [default in a folder: 5GB]")
     save_variant: str | None = option(TEXT, "NAME", "Write a folder with model.NAME.safetensors.", _parse_variant)
     overwrite: bool = flag("Replace an existing destination.", changes_output=False)
@@ -92,8 +103,21 @@ class Destination:
             raise OptionError(f"{needs_folder} a folder, and this names a file", "Drop the suffix.", path=place.path)
         self._must_be_file |= to_means_file and self._is_format_named and not self._must_be_folder
         self.format = by_suffix if by_suffix and not writing.to else formats.named(writing.to or _FOLDER_FORMAT)
+        if writing.delta_from is not None:
+            self._ensure_holds_delta(writing)
+            self._must_be_file = True
         self.writer = self.format.load_writer()
         self.compression = choose_compression(self.writer, writing.compress, writing.level)
+
+    def _ensure_holds_delta(self, writing: OutputOptions) -> None:
+        if self.format.name != "ztensor" or self._must_be_folder:
+            raise OptionError(
+                "a delta is one zTensor file, which also holds a folder's config and side files",
+                "End the destination with .zt, and leave out --to, --max-shard-size and --save-variant.",
+                path=self._named.path,
+            )
+        if writing.compress:
+            raise OptionError("a delta has a compression of its own", "Leave out --compress.")
 
     def with_projector(self) -> "Destination":
         """Only a plan can tell that a vision part will lie beside the file."""

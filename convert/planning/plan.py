@@ -114,28 +114,41 @@ class Plan(NamedTuple):
 def plan(options: Options) -> Iterator[Plan]:
     """The inputs stay open until the `with` block ends."""
     with (
-        closing(Driver(options.source, options.opening.variant, publishes=True)) as driver,
+        closing(Driver(options.source, options.opening.variant, options.opening.base, publishes=True)) as driver,
         located(path=driver.source.place.path),
     ):
         source, context = driver.source, driver.context
+        context.use_bases(source)
         borrows = any(isinstance(each, SideFiles) and each.files_from for each in options.transforms)
-        is_folder = options.destination.is_folder(source_is_folder=source.is_model_folder or borrows)
+        has_files, delta_from = source.is_model_folder or borrows, options.writing.delta_from
+        is_folder = options.destination.is_folder(source_is_folder=has_files)
         max_shard_bytes = options.writing.max_shard_size or DEFAULT_SHARD_BYTES
         context.output = Output(
             options.destination.writer,
-            is_folder,
+            # A delta holds all that a folder would.
+            is_folder if delta_from is None else has_files,
             max_shard_bytes if is_folder or options.destination.is_split else None,
             takes_projector=not options.destination.place.is_stream,
             runtime=options.runtime,
         )
         context.rehearsal = Rehearsal(partial(_rehearsed_size, options, is_folder), options.tuning)
         ensure_apart(options.destination.place, source, is_folder)
-        models = _transformed(options, driver, is_folder)
+        models = _transformed(options, driver, context.output.is_folder)
+        files: dict[str, Content] = {}
+        guard = None
+        if delta_from is not None:
+            from weightcast.planning.delta import plan_delta
+
+            files[options.destination.place.split()[1]] = delta = plan_delta(models, delta_from, context)
+            models = [delta.model]
+        if context.bases and not any(each.is_delta for each in context.opened):
+            context.warn("base-unused", "No input is a delta, so --base had no effect. --delta-from writes one.")
         options = _for_any_projector(options, models, is_folder)
         _ensure_inputs_apart(options.destination.place, context, is_folder)
         if native.is_missed():
             _note_missing_kernels(models, context)
-        files, guard = _files(options, models, context, is_folder)
+        if delta_from is None:
+            files, guard = _files(options, models, context, is_folder)
         sums = _sums(options, files, is_folder)
         yield Plan(options, context.opened, context.other_inputs, models, files, guard, context.remarks, sums)
 
@@ -227,19 +240,20 @@ def _sums(options: Options, files: Mapping[str, Content], is_folder: bool) -> "P
 
 def _ensure_inputs_apart(target: Place, context: PlanContext, is_folder: bool) -> None:
     for other in context.opened[1:]:
-        ensure_apart(target, other, is_folder)
+        is_own = other.place is context.source.place
+        ensure_apart(target, other, is_folder, "the source" if is_own else f"the input {quoted(other.place.path)}")
     for place, _ in context.other_inputs:
         if target.holds(place) or place.holds(target):
             raise _overlap(target, quoted(place.path))
 
 
-def ensure_apart(target: Place, source: Source, writes_folder: bool) -> None:
+def ensure_apart(target: Place, source: Source, writes_folder: bool, subject: str = "the source") -> None:
     files = [source.place, *(source.folder.child(file) for file in source.weight_files())]
     reads_whole_folder = source.is_folder or (source.is_model_folder and writes_folder)
     if (reads_whole_folder and source.folder.holds(target)) or any(
         target.holds(file) or file.holds(target) for file in files
     ):
-        raise _overlap(target, "the source")
+        raise _overlap(target, subject)
 
 
 def _overlap(target: Place, subject: str) -> UnsupportedError:

@@ -53,7 +53,7 @@ def plan_weights(
             # The loaders of denoisers have none of llama.cpp's limits.
             is_denoiser = model.layout and runtime_named(model.layout.runtime).runs_denoisers
             doubts = [] if is_denoiser else [warning("not-for-every-reader", text) for text in writer.doubts(tensors)]
-            context.remark((*_describe_layouts(model), *_describe_losses(writer, owner.metadata, tensors), *doubts))
+            context.remark((*describe_losses(writer, model, owner.metadata, tensors), *doubts))
     return files
 
 
@@ -77,7 +77,10 @@ def _shards(tensors: list[Tensor], max_bytes: int | None) -> list[list[Tensor]]:
 
 def weights_file(model: Model, tensors: Sequence[Tensor], destination: Destination) -> WeightsFile:
     """This refuses any tensor that can't be written."""
-    writer = destination.writer(model.metadata, destination.compression)
+    return written_by(destination.writer(model.metadata, destination.compression), model, tensors)
+
+
+def written_by(writer: Writer, model: Model, tensors: Sequence[Tensor]) -> WeightsFile:
     for tensor in tensors:
         if refusal := unreadable(tensor):
             raise refusal.at(tensor=origin_of(tensor).name)
@@ -101,7 +104,10 @@ def _describe_layouts(model: Model) -> Iterator[Remark]:
         )
 
 
-def _describe_losses(writer: Writer, metadata: Mapping[str, Any], tensors: list[Tensor]) -> Iterator[Remark]:
+def describe_losses(
+    writer: Writer, model: Model, metadata: Mapping[str, Any], tensors: list[Tensor]
+) -> Iterator[Remark]:
+    yield from _describe_layouts(model)
     # `format: pt` says nothing that a PyTorch file doesn't.
     if lost := [
         key for key, value in metadata.items() if key not in writer.metadata and (key, value) != ("format", "pt")

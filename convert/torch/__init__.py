@@ -29,8 +29,10 @@ from weightcast.engine.pipeline import Progress
 from weightcast.execution.report import ConversionReport
 from weightcast.formats.common.errors import OptionError, OutOfMemoryError, UnsupportedError
 from weightcast.formats.common.wording import byte_size, printable, quoted
+from weightcast.formats.core.reader import Index
 from weightcast.formats.core.tensor import Tensor, origin_of
 from weightcast.formats.dtypes.dtype import DType
+from weightcast.models.open import GIVEN_FORMAT, GivenSource
 from weightcast.torch.values import TORCH_DTYPES, bytes_of, describe_all, with_pages
 
 __all__ = ["load_file", "save_file"]
@@ -151,7 +153,7 @@ def save_file(
     to: FormatName | None = None,
     compress: CompressionName | None = None,
     level: int | None = None,
-    delta_from: PathLike | None = None,
+    delta_from: PathLike | Mapping[str, torch.Tensor] | None = None,
     base: Paths = None,
     tied: TiePolicy = "copy",
     max_shard_size: int | str | None = None,
@@ -179,12 +181,27 @@ def save_file(
     Tensors may be Parameters, views of any strides, tied, or on another device, from which they are fetched one at a
     time. Sparse and quantized tensors are written dense. None of them may change until this returns.
 
-    `destination` is as for `weightcast.create`, and the keywords are as for `weightcast.convert`.
+    `destination` is as for `weightcast.create`, and the keywords are as for `weightcast.convert`. `delta_from` may also
+    be a copy of the earlier state dict, which spares reading the base back.
     """
-    keywords = locals()
+    keywords = dict(locals())
     if not isinstance(state_dict, Mapping):
         raise OptionError(
             f"a mapping of names to tensors is needed, and this is a {type(state_dict).__name__}",
             "Pass `model.state_dict()` first, and then the destination.",
         )
+    if isinstance(delta_from, Mapping):
+        _ensure_copied(delta_from, state_dict)
+        keywords["delta_from"] = GivenSource(Index(GIVEN_FORMAT, describe_all(delta_from)))
     return PendingConversion(destination, keywords).run(describe_all(state_dict))
+
+
+def _ensure_copied(earlier: Mapping[str, torch.Tensor], state_dict: Mapping[str, torch.Tensor]) -> None:
+    """`state_dict()` gives the model's own memory, so an earlier result has changed along with the model."""
+    pairs = [(earlier[name], state_dict[name]) for name in earlier.keys() & state_dict.keys()]
+    dense = [pair for pair in pairs if all(getattr(each, "layout", None) is torch.strided for each in pair)]
+    if dense and all(one.data_ptr() == other.data_ptr() for one, other in dense):
+        raise OptionError(
+            "`delta_from` shares its memory with the state dict, so it does not hold the earlier values",
+            "Clone each tensor before the training step, or pass the path of the earlier checkpoint.",
+        )

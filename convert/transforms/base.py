@@ -20,6 +20,7 @@ from weightcast.formats.core.tensor import Tensor, origins_of
 from weightcast.formats.core.writer import Writer
 from weightcast.formats.dtypes.converter import OVERFLOW_POLICIES, OverflowPolicy
 from weightcast.formats.streaming.findings import Finding, Findings
+from weightcast.models.deltas import open_source
 from weightcast.models.model import Model, ModelKey
 from weightcast.models.open import ABSENT, Source, version_digest
 from weightcast.places import place_at
@@ -119,8 +120,10 @@ class Weigher(Protocol):
 class PlanContext:
     """The surroundings of the transforms: the source, the kind of output, further inputs and the report."""
 
-    def __init__(self, source: Source, *, publishes: bool, delivers: bool) -> None:
+    def __init__(self, source: Source, *, publishes: bool, delivers: bool, bases: Sequence[str] = ()) -> None:
         self.source = source
+        # What --base names, for any input that is a delta.
+        self.bases = bases
         # Whether the result is written out. `diff` has an output too, but converts only in memory.
         self.publishes = publishes
         # Whether the result will be used as a model, from a file or in memory, and is not only looked at.
@@ -130,7 +133,7 @@ class PlanContext:
         # Only a conversion has one.
         self.rehearsal: Rehearsal | None = None
         self.remarks = Remarks()
-        self.opened: list[Source] = [source]
+        self.opened: list[Source] = [source, *source.behind]
         # Each further input, with its version from before it was read.
         self.other_inputs: list[tuple[Place, str]] = []
         # The transforms that have run, so that a later one can treat a further input as they treated the source.
@@ -153,10 +156,16 @@ class PlanContext:
         They are closed with the plan. The destination may not overlap them, a change to them while they are read is
         refused, and a batch redoes its job once they have changed.
         """
-        self.opened.append(Source(self.use(path), variant))
+        source = open_source(self.use(path), variant, self.bases)
+        self.opened += source, *source.behind
+        self.use_bases(source)
         for transform in self.applied:
-            transform.admit(self.opened[-1], self)
-        return self.opened[-1]
+            transform.admit(source, self)
+        return source
+
+    def use_bases(self, source: Source) -> None:
+        for base in source.behind[1:]:
+            self.use(base.place)
 
     def use(self, path: PathLike | Place) -> Place:
         """As `open`, for a further file or folder that need not hold weights."""

@@ -9,6 +9,7 @@ from weightcast.formats.common.errors import located
 from weightcast.formats.common.remarks import Remark
 from weightcast.formats.core.tensor import Tensor, listed_as, origin_of
 from weightcast.formats.streaming.findings import Findings
+from weightcast.models.deltas import open_source
 from weightcast.models.model import Model
 from weightcast.models.open import Source
 from weightcast.places import place_at
@@ -23,11 +24,23 @@ class Driver:
     """
 
     def __init__(
-        self, given: SourceLike | Source, variant: str | None = None, *, publishes: bool = False, loads: bool = False
+        self,
+        given: SourceLike | Source,
+        variant: str | None = None,
+        bases: Sequence[str] = (),
+        *,
+        publishes: bool = False,
+        loads: bool = False,
+        only_lists: bool = False,
     ) -> None:
-        """`publishes` and `loads` say that the result goes into a file, or into a program's memory."""
-        self.source = given if isinstance(given, Source) else Source(place_at(given), variant)
-        self.context = PlanContext(self.source, publishes=publishes, delivers=publishes or loads)
+        """`publishes` and `loads` say that the result goes into a file, or into a program's memory.
+
+        With `only_lists`, a delta can be opened without its bases.
+        """
+        if not isinstance(given, Source):
+            given = open_source(place_at(given), variant, bases, needs_values=not only_lists)
+        self.source = given
+        self.context = PlanContext(given, publishes=publishes, delivers=publishes or loads, bases=bases)
         self.remarks = self.context.remarks
         self.models: Sequence[Model] = self.source.models
         self._applied: tuple[Transform, ...] = ()

@@ -31,6 +31,7 @@ from weightcast.common.arguments import (
 )
 from weightcast.common.globs import unmatched_warnings
 from weightcast.common.logs import log_remarks
+from weightcast.common.options import from_keywords
 from weightcast.common.reports import Report, remark_fields
 from weightcast.common.stopping import cancellable
 from weightcast.engine.pipeline import Pipeline, Progress
@@ -39,6 +40,7 @@ from weightcast.formats.common.remarks import Remark, note
 from weightcast.formats.common.wording import listed, quoted
 from weightcast.formats.core.roles import is_in_a_layer
 from weightcast.formats.core.tensor import Tensor
+from weightcast.models.open import OpeningOptions
 
 _STILL_QUANTIZED = (
     "It is quantized, so a conversion with these options did not make it. To compare only the values, add --atol 0."
@@ -146,7 +148,8 @@ def diff(
     conversion, pipeline = Conversion(keywords), Pipeline.of(**keywords)
     with cancellable(cancel):
         variants = choose_variants(a, b, variant)
-        with closing(Side(a, variants[0])) as left, closing(Side(b, variants[1])) as right:
+        bases = from_keywords(OpeningOptions, keywords).base
+        with closing(Side(a, variants[0], bases)) as left, closing(Side(b, variants[1], bases)) as right:
             prepare(left, right, conversion)
             exact = conversion.is_proof and not right.is_dequantized
             if conversion.is_proof and not exact:

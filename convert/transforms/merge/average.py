@@ -26,7 +26,7 @@ from weightcast.models.config import CONFIG_NAME, config_in
 from weightcast.models.config_fields import differences
 from weightcast.models.file_names import ADAPTER_STEM
 from weightcast.models.model import Model
-from weightcast.models.open import Source
+from weightcast.models.open import Source, variant_in
 from weightcast.models.tokenizers.vocabularies import conflicts, is_same_file, read_tokens
 from weightcast.places import place_at
 from weightcast.places.base import Place
@@ -110,7 +110,7 @@ def warnings_of_differences(outcome: Outcome) -> Iterator[Remark]:
 
 def _open_other(path: str, models: Sequence[Model], context: PlanContext, adds_difference: bool) -> Sequence[Model]:
     """Another checkpoint's Model for each of the source's."""
-    source = context.open(path, _variant_of(path, context.source.variant))
+    source = context.open(path, variant_in(place_at(path), context.source.variant))
     with located(path=source.place.path):
         others = _prepared(source, context)
         ours, theirs = ([model.folder or "." for model in side] for side in (models, others))
@@ -210,13 +210,6 @@ def _mean_model(model: Model, others: Sequence[Model], combine: _Combine, contex
             del terms[name]
     model = _untied(model, broken, context) if broken else model
     return replace(model, tensors={name: _mean_of(each, combine, context) for name, each in terms.items()})
-
-
-def _variant_of(path: str, variant: str | None) -> str | None:
-    """The source's variant, if the other checkpoint has that too."""
-    if variant is None or not (place := place_at(path)).is_folder():
-        return None
-    return variant if any(f".{variant}." in file or f".{variant}-" in file for file in place.files()) else None
 
 
 def _prepared(source: Source, context: PlanContext) -> Sequence[Model]:

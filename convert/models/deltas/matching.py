@@ -1,0 +1,89 @@
+"""Finds a delta's tensors in its base, when it is written and when it is read.
+
+A base is taken as it lies, with no options of its own. It may be the training checkpoint that has the weights in F32
+under `model.module.`, or the release that was made from that. So names are lined up by their prefixes, and floats are
+cast. No choice here can give a wrong value, since a delta records the digests of the very values that it was given.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+
+from weightcast.formats.core.reader import Index
+from weightcast.formats.core.tensor import Tensor, as_numbers, is_decodable, unreadable
+from weightcast.formats.dtypes.converter import DTypeConverter
+from weightcast.formats.dtypes.dtype import CASTABLE
+from weightcast.formats.ops.cast import cast
+from weightcast.formats.ops.passthrough import unreported
+from weightcast.formats.streaming.values import Values
+
+# A training checkpoint has a few copies of the model's names, such as its averages and the optimizer's states.
+_MOST_PREFIXES = 8
+
+
+class BaseTensors:
+    """The tensors of a base, under the full names that it stores."""
+
+    def __init__(self, index: Index) -> None:
+        self._by_name = {tensor.name: tensor for tensor in index.tensors}
+        self._usual_prefix = f"{index.default_key}." if index.default_key else ""
+        self._prefixes: dict[str, list[tuple[str, str]]] = {}
+
+    def pairings(self, wanted: Sequence[Tensor], *spellings: Sequence[str]) -> Iterator[dict[str, Tensor]]:
+        """Each way to find the tensors here, the likeliest first. A spelling has a name for each of them.
+
+        A pairing gives the base's tensor by the name of the one that owns the values, and may lack some.
+        """
+        if not wanted:
+            return
+        landmarks = 0, max(range(len(wanted)), key=lambda number: wanted[number].nbytes)
+        changes = [(spelling, "", "") for spelling in spellings]
+        for spelling in spellings:
+            found = dict.fromkeys(pair for number in landmarks for pair in self._prefixes_for(spelling[number]))
+            changes += [(spelling, *pair) for pair in found if pair != ("", "")]
+        earlier = []
+        for spelling, ours, theirs in changes:
+            pairing: dict[str, Tensor] = {}
+            for tensor, name in zip(wanted, spelling, strict=True):
+                other = self._by_name.get(theirs + name.removeprefix(ours))
+                if other and _can_stand_for(other, tensor):
+                    pairing.setdefault(tensor.owner, other)
+            if pairing and pairing not in earlier:
+                earlier.append(pairing)
+                yield pairing
+
+    def _prefixes_for(self, name: str) -> list[tuple[str, str]]:
+        """Pairs of what to take from the front of this name and what to put there, to get one of the base's."""
+        if name not in self._prefixes:
+            pairs: list[tuple[str, str]] = []
+            for start in (0, *(dot.end() for dot in re.finditer(r"\.", name))):
+                end = name[start:]
+                others = (each for each in self._by_name if each.endswith(end))
+                prefixes = (each.removesuffix(end) for each in others)
+                whole = (each for each in prefixes if each[-1:] in "./")
+                if pairs := [(name[:start], each) for each in islice(whole, _MOST_PREFIXES)]:
+                    break
+            self._prefixes[name] = sorted(pairs, key=lambda pair: not pair[1].startswith(self._usual_prefix))
+        return self._prefixes[name]
+
+
+def _can_stand_for(other: Tensor, tensor: Tensor) -> bool:
+    if other.shape != tensor.shape:
+        return False
+    is_same = (other.dtype, other.block_type) == (tensor.dtype, tensor.block_type)
+    is_float = tensor.dtype in CASTABLE and (other.dtype in CASTABLE or is_decodable(other))
+    return (is_same or is_float) and not unreadable(other)
+
+
+def values_like(other: Tensor, tensor: Tensor) -> Values:
+    """The values of a base's tensor, in the type of the one that it is paired with."""
+    if tensor.dtype is None or other.dtype is tensor.dtype:
+        return other.values
+    other = as_numbers(other)
+    assert other.dtype
+    # A release of this base was either saturated or had no overflow, so this gives the same values as that.
+    return unreported(cast(other.values, other.dtype, tensor.dtype, DTypeConverter("saturate")))
+
+
+def paired_bytes(pairing: Mapping[str, Tensor], wanted: Sequence[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in wanted if tensor.name in pairing)

@@ -1,0 +1,217 @@
+"""A delta and its bases, opened as one source."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from typing import IO, cast
+
+from weightcast.common.globs import flags_for
+from weightcast.engine.consumers import Copying
+from weightcast.engine.pipeline import Pipeline
+from weightcast.formats.common.errors import (
+    DamagedError,
+    Error,
+    OptionError,
+    UnsupportedError,
+    is_circumstantial,
+    located,
+)
+from weightcast.formats.common.remarks import Remark, note
+from weightcast.formats.common.wording import byte_size, counted, listed, printable, quoted
+from weightcast.formats.core.tensor import Tensor, renamed
+from weightcast.formats.core.writer import Sink
+from weightcast.formats.dtypes.dtype import DType
+from weightcast.formats.streaming.storage import Storage
+from weightcast.formats.streaming.view import Whole
+from weightcast.formats.ztensor.delta import Rebuilt, bound
+from weightcast.models import file_names
+from weightcast.models.deltas.carried import (
+    FOLDER_KEY,
+    CarriedComponent,
+    CarriedFiles,
+    CarriedPlace,
+    read_record,
+)
+from weightcast.models.deltas.chain import NAME_THE_BASE, Chain, Delta, Search, rebuilt
+from weightcast.models.discovery import Component
+from weightcast.models.folder_files import FolderFiles
+from weightcast.models.model import Model
+from weightcast.models.open import Source, variant_in
+from weightcast.models.side_file_rules import component_of
+from weightcast.places import place_at
+from weightcast.places.base import Place
+
+
+def open_delta(file: Source, paths: Sequence[str], *, needs_values: bool) -> Source:
+    """`file` is the delta as it lies. It is closed along with the result, as are the bases that are needed."""
+    opened, faults = [file], []
+    with ExitStack() as resources, located(path=file.place.path):
+        resources.callback(_close_all, opened)
+        if len(file.models) > 1:
+            raise UnsupportedError(
+                "the folder's components are deltas", "Convert each one's own file, with its --base."
+            )
+        variant, last = read_record(file.index.metadata).variant, Delta(file)
+        for place in (each for path in dict.fromkeys(paths) for each in _checkpoints_at(place_at(path))):
+            try:
+                opened.append(Source(place, variant_in(place, variant)))
+            except Error as error:
+                if is_circumstantial(error):
+                    raise
+                # A pattern of the shell may bring along a list of sums, or a delta that is still being copied.
+                faults.append(error)
+        wholes = [source for source in opened if not source.is_delta]
+        try:
+            chain = Chain([last], None, {})
+            if paths or needs_values:
+                chain = _find_chain(last, [Delta(each) for each in opened[1:] if each.is_delta], wholes)
+        except Error as error:
+            telling = [each for each in faults if not file_names.is_sums_file(each.path or "")]
+            raise (telling[0] if telling else error) from None
+        source = DeltaSource(chain, wholes)
+        needed = set(source.behind)
+        opened[:] = [each for each in opened if each not in needed]
+        return source
+
+
+def _close_all(sources: Sequence[Source]) -> None:
+    for source in sources:
+        source.close()
+
+
+def _checkpoints_at(place: Place) -> list[Place]:
+    """A folder of zTensor files with no model of its own stands for all of them."""
+    files = [file for file in place.files() if "/" not in file] if place.is_folder() else []
+    deltas = [file for file in files if file.endswith(".zt") and not file.startswith(".")]
+    return list(map(place.child, deltas)) if deltas[1:] and not any(map(file_names.parse_entry, files)) else [place]
+
+
+def _find_chain(last: Delta, others: list[Delta], wholes: Sequence[Source]) -> Chain:
+    search = Search(last, others)
+    if chain := search.from_one_of(wholes):
+        return chain
+    # Where a step has changed the types, the digests of two deltas can't show that they belong together.
+    earliest, candidates = list(search.reached)[-1], search.unreached
+    for other in (each for each in candidates if _types(each) != _types(earliest)):
+        with suppress(OptionError, DamagedError):
+            alike = [each for each in candidates if each is not other and _types(each) == _types(other)]
+            if chain := search.from_one_of([DeltaSource(_find_chain(other, alike, wholes), wholes)]):
+                return chain
+    raise search.refusal(wholes)
+
+
+def _types(delta: Delta) -> set[object]:
+    return {rebuilt(tensor).kind for tensor in delta.tensors}
+
+
+class DeltaSource(Source):
+    """The whole checkpoint that a chain gives. If that was a model folder, so is this."""
+
+    def __init__(self, chain: Chain, wholes: Sequence[Source]) -> None:
+        """The side files that the chain takes from its base may also lie in any of `wholes`."""
+        self._chain = chain
+        file, base = chain.deltas[-1].source, chain.base
+        self.behind = [*(delta.source for delta in reversed(chain.deltas)), *((base, *base.behind) if base else ())]
+        self._lenders = [each for each in dict.fromkeys((base, *wholes)) if each]
+        self.place, self.variant, self._parts = file.place, None, []
+        metadata = {key: value for key, value in file.index.metadata.items() if key != FOLDER_KEY}
+        notes = [*file.index.notes, _describe(chain)]
+        self.index = replace(file.index, tensors=chain.tensors(), metadata=metadata, notes=notes)
+        self._carried = CarriedFiles(file.place, list(chain.deltas[-1].files), self._rebuild)
+        parts = read_record(file.index.metadata).components
+        self.is_folder = bool(parts) or file.is_folder
+        self.folder = CarriedPlace(self._carried) if parts else file.folder
+        self._files = FolderFiles(self.folder, self._carried.paths if parts else None)
+        self._weight_files = set() if parts else file.weight_files()
+        parts = parts or [CarriedComponent("", file.models[0].stem, file.entry_of(file.models[0]), None)]
+        self._components = [Component(each.folder, each.entry, each.stem) for each in parts]
+        self.models = self._models(parts)
+
+    def _models(self, parts: Sequence[CarriedComponent]) -> list[Model]:
+        tensors: dict[str, list[Tensor]] = {part.folder: [] for part in parts}
+        for tensor in self.index.tensors:
+            if (folder := component_of(tensor.name, tensors)) not in tensors:
+                raise DamagedError("it belongs to none of the delta's components", tensor=tensor.name)
+            tensors[folder].append(tensor)
+        models = []
+        for folder, stem, _, metadata in parts:
+            index = replace(self.index, tensors=tensors[folder], metadata=metadata or self.index.metadata)
+            own = (renamed(tensor, tensor.name.removeprefix(folder)) for tensor in index.tensors)
+            place = self.folder.child(folder.rstrip("/")) if folder else self.folder
+            models.append(Model({each.name: each for each in own}, index.metadata, index, place, folder, stem))
+        return models
+
+    def weight_files(self) -> set[str]:
+        return self._weight_files
+
+    def sums_files(self) -> list[str]:
+        """The files behind it answer for their own sums."""
+        return []
+
+    def ensure_unchanged(self) -> None:
+        if self._carried.fault:
+            raise self._carried.fault
+        for source in self.behind:
+            source.ensure_unchanged()
+
+    def close(self) -> None:
+        self._carried.close()
+        _close_all(self.behind)
+
+    def _rebuild(self, path: str, output: IO[bytes]) -> None:
+        """Write a side file. It comes from the latest delta that holds it whole, or else from a base's folder."""
+        links: list[Rebuilt] = []
+        for delta in reversed(self._chain.deltas):
+            values = delta.files.get(path)
+            if values is None or (links and values.links[0].digest != links[-1].links[0].base_digest):
+                break
+            links.append(values)
+        values = links.pop()
+        while links:
+            values = bound(links.pop(), values, self.place.path)
+
+        def write(values: Rebuilt) -> None:
+            output.seek(0)
+            tensor = Tensor(path, DType.U8, (values.size,), (1,), values)
+            Pipeline.of(threads=1).run([tensor], Copying(cast(Sink, output)))
+
+        if values.refusal() is None:
+            return write(values)
+        others = list(self._files_at(path))
+        for place in others:
+            with closing(place.open()) as file:
+                try:
+                    return write(bound(values, Whole(Storage(file, 0, file.size)), place.path))
+                except DamagedError as error:
+                    if error.path != place.path:
+                        raise
+        raise self._lacking(path, others)
+
+    def _files_at(self, path: str) -> Iterator[Place]:
+        places = (lender.folder.child(lender.side_folder() + path) for lender in self._lenders)
+        return (place for place in places if place.is_file())
+
+    def _lacking(self, path: str, others: Sequence[Place]) -> Error:
+        fault = f"'{printable(others[0].path)}' is not that file" if others else "no base has that file"
+        return DamagedError(
+            f"it takes {quoted(path)} from the folder that it was made from, and {fault}",
+            "Name that folder with --base too, or put the file back as it was. "
+            f"To do without it, add {flags_for('--exclude-files', [path])}.",
+            path=self.place.path,
+        )
+
+
+def _describe(chain: Chain) -> Remark:
+    first = chain.deltas[0]
+    if chain.base or not first.based:
+        paths = [*([chain.base.place.path] if chain.base else ()), *(delta.path for delta in chain.deltas[:-1])]
+        return note("delta-rebuilt", f"This is a delta. Its bases are {listed(paths) or 'none'}.", bases=paths)
+    needed = [tensor for tensor in first.based if tensor.tied_to is None]
+    largest = rebuilt(max(needed, key=lambda tensor: tensor.nbytes)).links[0]
+    return note(
+        "delta-needs-base",
+        f"This is a delta. It needs {counted(len(needed), 'tensor')} "
+        f"({byte_size(sum(tensor.nbytes for tensor in needed))}) of another checkpoint, such as "
+        f"{quoted(largest.base_name)} with the digest {largest.base_digest:016x}. {NAME_THE_BASE}",
+        tensors=[rebuilt(tensor).links[0].base_name for tensor in needed],
+    )
