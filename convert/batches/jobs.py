@@ -2,31 +2,49 @@
 
 import fnmatch
 import glob
+import math
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import cache
+from itertools import product
 from typing import Any, NamedTuple
 
 from weightcast.batches.suggestions import explain_wrong_jobs_file
-from weightcast.common.options import FLAG, TEXT, from_keywords
+from weightcast.common.arguments import as_list
+from weightcast.common.options import FLAG, TEXT, TEXTS, from_keywords
 from weightcast.common.toml_files import ensure_known_keys, ensure_type, load_toml
 from weightcast.formats.common.errors import Error, OptionError, located
-from weightcast.formats.common.wording import quoted
+from weightcast.formats.common.wording import counted, quoted
+from weightcast.formats.registry import formats
 from weightcast.models.file_names import SUMS_SUFFIX
 from weightcast.places import ensure_unsigned, is_url, place_at
 from weightcast.places.base import PROJECTOR_PREFIX, Place
 from weightcast.planning.destination import Destination, OutputOptions
 from weightcast.planning.plan import convert_options, parse_options
+from weightcast.transforms.runtime import runtime_named
 
 OPTIONS = convert_options()
 # A flag that is on by default may also be turned off as on the command line, with `no_fsync = true`.
 _NEGATED = {f"no_{name}": name for name, option in OPTIONS.items() if option.default is True}
+# A job that lists several values for these has an output for each.
+_VARIED = ("quantize", "dtype", "fit")
 _KEY_KINDS = {
     "source": TEXT,
-    "destination": TEXT,
+    "destination": TEXTS,
+    "chain": FLAG,
+    "output": TEXTS._replace(toml_types=(list,), item_types=(dict,)),
     **dict.fromkeys(_NEGATED, FLAG),
     **{name: option.kind for name, option in OPTIONS.items()},
 }
+_KEY_KINDS |= {
+    name: kind._replace(toml_types=(*kind.toml_types, list), item_types=kind.toml_types)
+    for name in _VARIED
+    for kind in [OPTIONS[name].kind]
+}
+_OUTPUT_KEYS = [key for key in _KEY_KINDS if key not in ("source", "output")]
+# The most outputs that one source of a job may have.
+_MOST_OUTPUTS = 1000
 _PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
 _MAGIC = re.compile(r"[*?[]")
 
@@ -41,6 +59,17 @@ class Job(NamedTuple):
     place: str
     # The source as the file has it.
     pattern: str = ""
+    # What the steps of one chain have in common: their destination, before a source's fields are filled in.
+    chain: str = ""
+
+    @property
+    def downloads(self) -> bool:
+        """Whether the process that runs this job reads anything remote."""
+        paths = [self.source, *self.paths_in(*(key for key in self.options if OPTIONS[key].kind.is_path))]
+        return "scheduler" not in self.options and any(map(is_url, paths))
+
+    def paths_in(self, *options: str) -> list[str]:
+        return [path for key in options for path in as_list(self.options.get(key))]
 
     def output_place(self, written: Collection[str] = ()) -> Place:
         """The place that holds all that this job writes. Only the names that it has `written` show a vision part."""
@@ -74,9 +103,14 @@ def make_jobs(tables: Iterable[object], defaults: object, folder: str) -> list[J
     jobs: list[Job] = []
     for number, table in enumerate(tables, start=1):
         place = f"job {number}"
-        settings = shared | _checked_table(table, place)
+        own = _checked_table(table, place)
         try:
-            jobs += _expand(settings, folder, place)
+            if "destination" in own and own.get("output") and all("destination" in each for each in own["output"]):
+                raise OptionError(
+                    "nothing would be written to the job's own destination, since each output has another",
+                    "Give it a [[job.output]] too.",
+                )
+            jobs += _expand(shared | own, folder, place)
         except OptionError as error:
             raise OptionError(f"{place}: {error.cause}", error.remedy) from None
     if not jobs:
@@ -85,14 +119,25 @@ def make_jobs(tables: Iterable[object], defaults: object, folder: str) -> list[J
     return jobs
 
 
-def _checked_table(table: Any, place: str) -> dict[str, Any]:
+def _checked_table(table: Any, place: str, keys: Iterable[str] = _KEY_KINDS) -> dict[str, Any]:
     ensure_type(dict(table) if isinstance(table, Mapping) else table, (dict,), place)
-    settings = {str(key).replace("-", "_"): _plain(value) for key, value in table.items() if value is not None}
-    ensure_known_keys(settings, _KEY_KINDS, place)
+    settings: dict[str, Any] = {
+        str(key).replace("-", "_"): _plain(value) for key, value in table.items() if value is not None
+    }
+    ensure_known_keys(settings, keys, place)
     for key, value in settings.items():
-        ensure_type(value, _KEY_KINDS[key].toml_types, f"{key} in {place}")
+        written = "`output`, written as [[job.output]]," if key == "output" else key
+        ensure_type(value, _KEY_KINDS[key].toml_types, f"{written} in {place}")
         for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
             ensure_type(item, _KEY_KINDS[key].item_types, f"each entry of {key} in {place}")
+        is_path = key in ("source", "destination") or _KEY_KINDS[key].is_path
+        if is_path and any("\0" in path for path in as_list(value)):
+            raise OptionError(f"{place}: the {key} holds NUL")
+    if "output" in settings:
+        settings["output"] = [
+            _checked_table(each, f"output {number} of {place}", _OUTPUT_KEYS)
+            for number, each in enumerate(settings["output"], start=1)
+        ]
     for negated in _NEGATED.keys() & settings.keys():
         settings[_NEGATED[negated]] = not settings.pop(negated)
     return settings
@@ -107,29 +152,94 @@ def _plain(value: object) -> object:
     return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _expand(settings: dict[str, Any], folder: str, place: str) -> Iterator[Job]:
-    for key in ("source", "destination"):
-        if not settings.get(key):
-            raise OptionError(f"there is no {key}")
-        if "\0" in settings[key]:
-            raise OptionError(f"the {key} holds NUL")
-    pattern, template = settings.pop("source"), settings.pop("destination")
+def _expand(settings: dict[str, Any], folder: str, place: str) -> list[Job]:
+    """A job for each output of each source."""
+    if not (pattern := settings.pop("source", None)):
+        raise OptionError("there is no source")
+    tables = settings.pop("output", None) or [{}]
+    outputs = [output for table in tables for output in _outputs(settings | table, folder)]
+    sources = _sources_named(pattern, folder)
+    if not sources:
+        raise OptionError(f"the source {quoted(pattern)} matches nothing", f"Relative paths start from {folder}.")
+    if any(output.is_chain for output in outputs):
+        sources.sort(key=natural_order)
+    jobs, made, unchecked = [], set(), set(range(len(outputs)))
+    for source in sources:
+        for number, (template, options, is_chain) in enumerate(outputs):
+            path, chain = _absolute(_fill(template, source), folder), _absolute(template, folder) * is_chain
+            # A pattern may also match what an earlier run made from its other matches, or the base of a chain.
+            if path.rstrip("/") != source and "{" in template:
+                made.add(path.rstrip("/"))
+            if is_chain and source == options.get("delta_from", "").rstrip("/"):
+                continue
+            jobs.append(Job(source, path, options, place, pattern, chain))
+            if number in unchecked:
+                unchecked.remove(number)
+                _ensure_valid(jobs[-1])
+    return [job for job in jobs if job.source not in made]
+
+
+class _Output(NamedTuple):
+    # Only the source's fields are still to be filled in.
+    destination: str
+    options: dict[str, Any]
+    is_chain: bool
+
+
+def _outputs(settings: dict[str, Any], folder: str) -> Iterator[_Output]:
+    """One for each combination of the values that are listed."""
+    templates, is_chain = as_list(settings.pop("destination", None)), settings.pop("chain", False)
+    if not templates or not all(templates):
+        raise OptionError("there is no destination")
+    if _PLACEHOLDER.fullmatch(settings.get("delta_from", "")):
+        raise OptionError("delta_from takes no fields", "For a delta from the source before, set `chain = true`.")
+    if "base" in settings:
+        settings["base"] = [path for each in as_list(settings["base"]) for path in _sources_named(each, folder)]
     for key, value in settings.items():
         if OPTIONS[key].kind.is_path:
             settings[key] = (
                 _absolute(value, folder) if isinstance(value, str) else [_absolute(each, folder) for each in value]
             )
-    sources = _sources_named(pattern, folder)
-    if not sources:
-        raise OptionError(f"the source {quoted(pattern)} matches nothing", f"Relative paths start from {folder}.")
-    destinations = {source: _absolute(_fill(template, source), folder) for source in sources}
-    # A pattern may also match what an earlier run made from its other matches.
-    made = {path.rstrip("/") for source, path in destinations.items() if path.rstrip("/") != source and "{" in template}
-    first = sources[0]
-    destination = parse_options(first, destinations[first], settings).destination
+    lists = {key: settings[key] for key in _VARIED if isinstance(settings.get(key), list)}
+    if not 0 < (count := math.prod(map(len, lists.values()))) <= _MOST_OUTPUTS:
+        raise OptionError(f"{' and '.join(lists)} must give from 1 to {_MOST_OUTPUTS:,} outputs, not {count:,}")
+    variants = [settings | dict(zip(lists, values, strict=True)) for values in product(*lists.values())]
+    if 1 not in (len(templates), count) and len(templates) != count:
+        raise OptionError(
+            f"there are {counted(len(templates), 'destination')} for {counted(count, 'output')}",
+            "List one for each, in the same order, or give one with a field such as {quantize}.",
+        )
+    pairs = zip(templates, variants, strict=True) if len(templates) == count else product(templates, variants)
+    return (_Output(_named_for(template, options), options, is_chain) for template, options in pairs)
+
+
+def _named_for(template: str, options: Mapping[str, Any]) -> str:
+    """Fill in the options' fields. One name may serve schemes for folders and for GGUF, which then adds its suffix."""
+    name = _PLACEHOLDER.sub(
+        lambda match: str(options.get(match[1], match[0]) if match[1] in _VARIED else match[0]), template
+    )
+    may_be_gguf = "{quantize}" in template and "to" not in options and not formats.for_path(name)
+    if may_be_gguf and options.get("quantize", "").lower().replace("-", "_") in runtime_named("llama.cpp").schemes():
+        return name.rstrip("/") + ".gguf"
+    return name
+
+
+def _ensure_valid(job: Job) -> None:
+    # Any step of a chain may be written as a delta.
+    options = {"delta_from": job.source} | job.options if job.chain else job.options
+    destination = parse_options(job.source, job.destination, options).destination
     # This refuses a suffix that names no format.
-    destination.is_folder(source_is_folder=not os.path.isfile(first) or first.endswith(".json"))
-    return (Job(source, path, settings, place, pattern) for source, path in destinations.items() if source not in made)
+    destination.is_folder(source_is_folder=not os.path.isfile(job.source) or job.source.endswith(".json"))
+    if job.chain and options.get("overwrite"):
+        raise OptionError(
+            "a chain takes no `overwrite = true`, since a file that it did not write may be the base of others",
+            "Leave it out. A chain replaces its own files where that is safe.",
+        )
+
+
+def natural_order(path: str) -> tuple[list[str | int], str]:
+    """A key by which step-9 comes before step-10."""
+    return [int(part) if number % 2 else part for number, part in enumerate(re.split(r"([0-9]{1,99})", path))], path
 
 
 def _absolute(path: str, folder: str) -> str:
@@ -148,7 +258,8 @@ def _fill(template: str, source: str) -> str:
     def field(match: re.Match[str]) -> str:
         if match[1] not in fields:
             raise OptionError(
-                f"the destination has the unknown field {quoted(match[0])}", "Use {stem}, {name} or {parent}."
+                f"the destination has the unknown field {quoted(match[0])}",
+                "Use {stem}, {name} or {parent}; or {quantize}, {dtype} or {fit}, if the job has that key.",
             )
         return fields[match[1]]
 
@@ -158,14 +269,18 @@ def _fill(template: str, source: str) -> str:
 def _ensure_independent(jobs: list[Job]) -> None:
     """Jobs run in any order, so none may write where another reads or writes."""
     writers: dict[str, Job] = {}
+    canonical = cache(_canonical)
     for job in jobs:
         if (other := writers.setdefault(_canonical(job.destination), job)) is not job:
             raise OptionError(
                 f"{_label(other)} and {_label(job)} have one destination, {job.destination}",
-                "Put {stem} or {parent} in the destination.",
+                "Put {stem} or {parent} in the destination."
+                if other.source != job.source
+                else "Give each output its own, or put {quantize}, {dtype} or {fit} in the destination.",
             )
     for job in jobs:
-        for path in (_canonical(job.source), _canonical(job.destination).rpartition("/")[0]):
+        read = map(canonical, (job.source, *job.paths_in("delta_from", "base")))
+        for path in (*read, _canonical(job.destination).rpartition("/")[0]):
             while path and writers.get(path, job) is job:
                 path = path.rpartition("/")[0]
             if path:

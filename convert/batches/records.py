@@ -4,25 +4,47 @@ In the state file, the last record of each destination counts. The file that --l
 """
 
 import fcntl
+import hashlib
 import json
 import os
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
+from functools import lru_cache
 from io import FileIO
 from typing import Any, NotRequired, TypedDict
 
+from weightcast.batches.jobs import OPTIONS, Job
 from weightcast.batches.ownership import OutputRecord
-from weightcast.batches.tasks import JobResult
+from weightcast.batches.tasks import JobResult, TaskResult
 from weightcast.formats.common.errors import OptionError, UnsupportedError, access_error, accessing
-from weightcast.formats.common.remarks import Code
+from weightcast.formats.common.remarks import Code, warning
 from weightcast.formats.io.local_file import sync, write_all
-from weightcast.places import is_url
+from weightcast.models.open import ABSENT, source_versions, version_digest
+from weightcast.places import is_url, place_at
 from weightcast.places.local.checks import ensure_appendable
 from weightcast.places.local.hidden_names import first_to_create
 
 _HEADER = {"weightcast_batch_state": 1}
 _ACTION = "write the log"
+
+
+class Writing(TypedDict):
+    """What a step of a chain is made from."""
+
+    inputs: str | None
+    # The output of an earlier step, or the chain's `delta_from`. It is None for a step that is whole.
+    base: str | None
+    # Only for the chain's `delta_from`.
+    base_version: str | None
+
+
+class StepRecord(TypedDict):
+    chain: str
+    source: str
+    written: Writing | None
+    # A writing that was begun, and may have replaced the output without our learning of it.
+    begun: Writing | None
 
 
 class JobRecord(TypedDict):
@@ -36,6 +58,23 @@ class JobRecord(TypedDict):
     # A run that skips the job repeats them, since the run that did the job may never have got to its summary.
     warnings: NotRequired[list[str]]
     warning_codes: NotRequired[list[Code]]
+    step: NotRequired[StepRecord]
+
+
+def is_intact(record: JobRecord, versions: dict[str, str]) -> bool:
+    """Whether the output, which has these versions, is as it was recorded."""
+    return bool(versions) and versions == {name: file["version"] for name, file in record["output"].items()}
+
+
+def skipped(source: str, destination: str, record: JobRecord) -> JobResult:
+    size, warnings = record.get("output_bytes"), tuple(record.get("warnings", ()))
+    remarks = tuple(map(warning, record.get("warning_codes", ()), warnings))
+    return JobResult(source, destination, "skipped", output_bytes=size, warnings=warnings, remarks=remarks)
+
+
+def version_if_any(path: str) -> str:
+    place = place_at(path)
+    return version_digest(place) if place.versions() else ABSENT
 
 
 class State:
@@ -44,6 +83,8 @@ class State:
         self._path = path
         self._records: dict[str, JobRecord] = {}
         self._file: FileIO | None = None
+        # The outputs of one source ask for its versions in a row, and those may take requests.
+        self._source_versions = lru_cache(2)(lambda path, uses_config: source_versions(place_at(path), uses_config))
         if path is None:
             return
         with accessing("use the state file (--state names another)", path):
@@ -80,6 +121,41 @@ class State:
 
     def get(self, destination: str) -> JobRecord | None:
         return self._records.get(self.relative(destination))
+
+    def steps(self) -> dict[str, StepRecord]:
+        """What is recorded of the steps of all chains, by their destinations."""
+        return {self.absolute(path): record["step"] for path, record in self._records.items() if "step" in record}
+
+    def inputs_of(self, job: Job) -> str:
+        """The digest for `JobRecord`. Bases don't change the values, and those that were read are further inputs."""
+        left_out = ("base", "delta_from") if job.chain else ("base",)
+        options = {
+            key: self._recorded(key, value)
+            for key, value in sorted(job.options.items())
+            if OPTIONS[key].changes_output and key not in left_out
+        }
+        uses_config = any(OPTIONS[key].reads_config for key in options)
+        described = json.dumps([self._source_versions(job.source, uses_config), options])
+        return hashlib.sha256(described.encode()).hexdigest()
+
+    def _recorded(self, option: str, value: Any) -> Any:
+        if not OPTIONS[option].kind.is_path:
+            return value
+        return self.relative(value) if isinstance(value, str) else list(map(self.relative, value))
+
+    def has_same_other_inputs(self, record: JobRecord) -> bool:
+        return all(version_if_any(self.absolute(path)) == old for path, old in record.get("other_inputs", {}).items())
+
+    def record_of(self, found: TaskResult, inputs: str) -> JobRecord:
+        """For a job that has succeeded."""
+        result = found.result
+        record = JobRecord(inputs=inputs, output=found.output or {}, output_bytes=result.output_bytes or 0)
+        if found.other_inputs:
+            record["other_inputs"] = {self.relative(path): each for path, each in found.other_inputs.items()}
+        if result.warnings:
+            record["warnings"] = list(result.warnings)
+            record["warning_codes"] = [each.code for each in result.remarks if each.level == "warning"]
+        return record
 
     def put(self, records: Iterable[tuple[str, JobRecord]]) -> None:
         if self._path is None or self._file is None:

@@ -1,11 +1,9 @@
 """Decides which jobs need to run, hands them out, and records how each ends."""
 
-import hashlib
-import json
 import os
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, ExitStack, closing
@@ -13,18 +11,17 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from weightcast.batches.jobs import OPTIONS, Job, make_jobs, read_jobs
+from weightcast.batches.chains import Chain, ensure_no_step_needs, steps_on
+from weightcast.batches.jobs import Job, make_jobs, read_jobs
 from weightcast.batches.ownership import foreign_files, not_ours
-from weightcast.batches.records import JobRecord, Log, State
-from weightcast.batches.tasks import JobResult, Task, TaskResult, run_task
+from weightcast.batches.records import JobRecord, Log, State, is_intact, skipped
+from weightcast.batches.tasks import JobResult, Task, TaskResult, run_task, run_tasks
 from weightcast.common.arguments import PathLike, positive
 from weightcast.common.reports import Report
 from weightcast.engine.pipeline import Progress, default_threads
 from weightcast.formats.common.errors import CancelledError, Error, MissingFileError, OptionError, explaining_shortages
-from weightcast.formats.common.remarks import Remark, warning
+from weightcast.formats.common.remarks import Remark
 from weightcast.models.file_names import STATE_SUFFIX
-from weightcast.models.open import ABSENT, source_versions, version_digest
-from weightcast.places import place_at
 from weightcast.places.local import hub_suggestion
 from weightcast.workers.tasks import RunningTasks, tasks_on, tasks_on_processes
 
@@ -35,13 +32,15 @@ _POLL_SECONDS = 0.1
 _PLANNING_THREADS = 4
 # Beyond this, jobs on one machine mostly wait for its disk.
 _MOST_DEFAULT_WORKERS = 4
+# How many steps of a chain run at once on an executor, whose size we can't tell.
+_LANES_ELSEWHERE = 16
 
 
 @dataclass(frozen=True)
 class BatchReport(Report):
     """How each job of a batch ended."""
 
-    # In the order of the file.
+    # In the order of the file, with one for each output.
     jobs: tuple[JobResult, ...]
     converted: int
     skipped: int
@@ -88,15 +87,18 @@ def batch(
     with explaining_shortages(), ExitStack() as resources:
         ledger = State(None if state is None else os.fspath(state), resources, read_only=dry_run)
         log_file = None if log is None else resources.enter_context(closing(Log(os.fspath(log), dry_run=dry_run)))
+        is_local = not scheduler and executor is None
+        workers = workers or (min(default_threads(), _MOST_DEFAULT_WORKERS) if is_local else _LANES_ELSEWHERE)
         run = _Batch(all_jobs, ledger, log_file, progress, cancel)
-        tasks, rehearsals = run.triage(dry_run)
-        run.rehearse(rehearsals)
-        if tasks and (scheduler or executor is not None):
-            run.execute(tasks, tasks_on(scheduler or executor))
-        elif tasks:
-            workers = min(workers or min(default_threads(), _MOST_DEFAULT_WORKERS), len(tasks))
-            run.execute(tasks, tasks_on_processes(workers), threads=max(1, default_threads() // workers))
-    results = tuple(run.results[job.destination] for job in all_jobs)
+        groups = run.triage(dry_run, workers)
+        if groups and is_local:
+            workers = min(workers, len(groups))
+            run.defaults["threads"] = max(1, default_threads() // workers)
+            run.execute(groups, tasks_on_processes(workers))
+        elif groups:
+            run.execute(groups, tasks_on(scheduler or executor))
+    # A chain also reports the steps that it has lost, which have no job any more.
+    results = (*(run.results.pop(job.destination) for job in all_jobs), *run.results.values())
     counts = Counter(result.status for result in results)
     return BatchReport(
         jobs=results,
@@ -120,50 +122,68 @@ class _Batch:
     # Both by destination.
     results: dict[str, JobResult] = field(default_factory=dict)
     inputs: dict[str, str] = field(default_factory=dict)
+    chains: dict[str, Chain] = field(default_factory=dict)
+    # The tasks of each submitted group that have no result yet.
+    pending: dict[Future[Any], deque[Task]] = field(default_factory=dict)
+    # Options for the jobs that don't set them.
+    defaults: dict[str, Any] = field(default_factory=dict)
 
-    def triage(self, dry_run: bool) -> tuple[list[Task], list[Task]]:
-        """Settle the jobs that need no work. Return those to run, and those that are only to be planned."""
-        tasks: list[Task] = []
+    def triage(self, dry_run: bool, lanes: int) -> list[list[Task]]:
+        """Settle the jobs that need no worker. Return the tasks that can begin, in groups that share a download."""
+        groups: dict[object, list[Task]] = {}
         rehearsals: list[Task] = []
+        steps: dict[str, list[Job]] = {}
+        dependents = steps_on(self.state)
         for job in self.jobs:
             self._tick()
+            if job.chain:
+                steps.setdefault(job.chain, []).append(job)
+                continue
             is_dry = dry_run or job.options.get("dry_run", False)
             try:
                 verdict = self._judge(job, is_dry)
+                if isinstance(verdict, Task):
+                    ensure_no_step_needs(job, dependents)
             except Error as error:
                 if isinstance(error, MissingFileError) and error.path == job.source:
                     error.remedy = hub_suggestion(job.pattern, job.source) or error.remedy
                 verdict = JobResult.of_failure(job, error)
-            if isinstance(verdict, Task):
-                (rehearsals if is_dry else tasks).append(verdict)
-            else:
+            if isinstance(verdict, JobResult):
                 self._finish(verdict)
+            elif is_dry:
+                rehearsals.append(verdict)
+            else:
+                groups.setdefault((job.place, job.source) if job.downloads else job.destination, []).append(verdict)
+        self._rehearse(rehearsals)
+        for jobs in steps.values():
+            groups |= {task.job.destination: [task] for task in self._begin_chain(jobs, dry_run, lanes)}
         self._tick()
-        return tasks, rehearsals
+        return list(groups.values())
+
+    def _begin_chain(self, jobs: list[Job], dry_run: bool, lanes: int) -> list[Task]:
+        is_dry = dry_run or jobs[0].options.get("dry_run", False)
+        chain = self.chains[jobs[0].chain] = Chain(jobs, self.state, self._finish, lanes, dry_run=is_dry)
+        while (tasks := chain.next_tasks()) and is_dry:
+            for task in tasks:
+                chain.settle(run_task(task, dry_run=True))
+                self._tick()
+        if not tasks:
+            chain.abandon()
+        return tasks
 
     def _judge(self, job: Job, dry_run: bool) -> Task | JobResult:
-        options = {
-            key: self._recorded(key, value) for key, value in sorted(job.options.items()) if OPTIONS[key].changes_output
-        }
-        uses_config = any(OPTIONS[key].reads_config for key in options)
-        described = json.dumps([source_versions(place_at(job.source), uses_config), options])
-        inputs = self.inputs[job.destination] = hashlib.sha256(described.encode()).hexdigest()
+        inputs = self.inputs[job.destination] = self.state.inputs_of(job)
         previous = record["output"] if (record := self.state.get(job.destination)) else {}
         target = job.output_place(previous)
         versions = target.versions()
         if (
             record
             and record["inputs"] == inputs
-            and versions
-            and versions == {name: file["version"] for name, file in previous.items()}
-            and self._has_same_other_inputs(record)
+            and is_intact(record, versions)
+            and self.state.has_same_other_inputs(record)
             and not job.lacks_sums(versions)
         ):
-            size, warnings = record.get("output_bytes"), tuple(record.get("warnings", ()))
-            remarks = tuple(map(warning, record.get("warning_codes", ()), warnings))
-            return JobResult(
-                job.source, job.destination, "skipped", output_bytes=size, warnings=warnings, remarks=remarks
-            )
+            return skipped(job.source, job.destination, record)
         # An earlier run may have written the output and died before recording it. Such a job goes to a worker, which
         # accepts the existing output only if it is exactly what the job would write.
         may_be_ours = record is not None and record["inputs"] in (None, inputs) and not dry_run
@@ -171,7 +191,7 @@ class _Batch:
             raise not_ours(target, foreign)
         return Task(job, previous)
 
-    def rehearse(self, tasks: list[Task]) -> None:
+    def _rehearse(self, tasks: list[Task]) -> None:
         """Planning reads only indexes, so it needs no workers. Threads overlap the waits for remote sources."""
         pool = ThreadPoolExecutor(_PLANNING_THREADS, "weightcast-plan")
         try:
@@ -181,52 +201,63 @@ class _Batch:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _recorded(self, option: str, value: Any) -> Any:
-        if not OPTIONS[option].kind.is_path:
-            return value
-        return self.state.relative(value) if isinstance(value, str) else list(map(self.state.relative, value))
-
-    def _has_same_other_inputs(self, record: JobRecord) -> bool:
-        places = ((place_at(self.state.absolute(path)), old) for path, old in record.get("other_inputs", {}).items())
-        return all((version_digest(place) if place.versions() else ABSENT) == old for place, old in places)
-
-    def execute(self, tasks: list[Task], place: AbstractContextManager[RunningTasks], **defaults: object) -> None:
-        """`defaults` are options for the jobs that don't set them."""
-        pending: dict[Future[TaskResult | Error], Job] = {}
+    def execute(self, groups: list[list[Task]], place: AbstractContextManager[RunningTasks]) -> None:
         try:
             with place as workers:
-                self.state.put((task.job.destination, JobRecord(inputs=None, output=task.previous)) for task in tasks)
-                for task in tasks:
-                    job = task.job._replace(options=defaults | task.job.options)
-                    pending[workers.submit(run_task, task._replace(job=job))] = job
-                while pending:
-                    done = wait(pending, _POLL_SECONDS, FIRST_COMPLETED).done
-                    # This raises if no job can finish any more.
-                    workers.progress()
-                    for future in done:
-                        self._collect(future, pending.pop(future))
-                    self._tick()
+                alone = (task for tasks in groups for task in tasks if not task.job.chain)
+                self.state.put((task.job.destination, JobRecord(inputs=None, output=task.previous)) for task in alone)
+                for tasks in groups:
+                    self._submit(workers, tasks)
+                while self.pending:
+                    self._poll(workers)
         finally:
-            for future, job in pending.items():
-                self._collect(future, job)
+            for future, left in self.pending.items():
+                while self._collect_group(future, left):
+                    pass
+            for chain in self.chains.values():
+                chain.abandon()
 
-    def _collect(self, future: Future[TaskResult | Error], job: Job) -> None:
+    def _submit(self, workers: RunningTasks, tasks: list[Task]) -> None:
+        sent = [task._replace(job=task.job._replace(options=self.defaults | task.job.options)) for task in tasks]
+        self.pending[workers.submit(run_tasks, sent)] = deque(tasks)
+
+    def _poll(self, workers: RunningTasks) -> None:
+        done = wait(self.pending, _POLL_SECONDS, FIRST_COMPLETED).done
+        # This raises if no job can finish any more.
+        begun = workers.progress()
+        for future, left in self.pending.items():
+            if len(left) > 1 and (future in begun or future.running() or future in done):
+                for found in workers.sent_ahead(future):
+                    self._collect(left.popleft().job, found)
+        for future in done:
+            # A worker that dies fails only the output that it was writing.
+            if rest := self._collect_group(future, self.pending[future]):
+                self._submit(workers, rest)
+            del self.pending[future]
+        self._tick()
+        for chain in self.chains.values() if done else ():
+            for task in chain.next_tasks():
+                self._submit(workers, [task])
+
+    def _collect_group(self, future: Future[Any], left: deque[Task]) -> list[Task]:
+        """Take the tasks that have ended out of `left`, and return the others."""
         has_ended = future.done() and not future.cancelled()
-        found = (future.exception() or future.result()) if has_ended else CancelledError("cancelled")
-        result, output, other_inputs = (
-            found if isinstance(found, TaskResult) else TaskResult(JobResult.of_failure(job, found))
-        )
-        if output is not None:
-            record = JobRecord(
-                inputs=self.inputs[job.destination], output=output, output_bytes=result.output_bytes or 0
-            )
-            if other_inputs:
-                record["other_inputs"] = {self.state.relative(path): each for path, each in other_inputs.items()}
-            if result.warnings:
-                record["warnings"] = list(result.warnings)
-                record["warning_codes"] = [each.code for each in result.remarks if each.level == "warning"]
-            self.state.put([(job.destination, record)])
-        self._finish(result)
+        outcome = (future.exception() or future.result()) if has_ended else CancelledError("cancelled")
+        if isinstance(outcome, list):
+            for found in outcome[len(outcome) - len(left) :]:
+                self._collect(left.popleft().job, found)
+        elif left:
+            job = left.popleft().job
+            self._collect(job, TaskResult(JobResult.of_failure(job, outcome)))
+        return list(left)
+
+    def _collect(self, job: Job, found: TaskResult) -> None:
+        if job.chain:
+            self.chains[job.chain].settle(found)
+            return
+        if found.output is not None:
+            self.state.put([(job.destination, self.state.record_of(found, self.inputs[job.destination]))])
+        self._finish(found.result)
 
     def _finish(self, result: JobResult) -> None:
         self.results[result.destination] = result
@@ -235,6 +266,6 @@ class _Batch:
 
     def _tick(self) -> None:
         if self.progress:
-            self.progress(len(self.results), len(self.jobs))
+            self.progress(min(len(self.results), len(self.jobs)), len(self.jobs))
         if self.cancel is not None and self.cancel.is_set() and len(self.results) < len(self.jobs):
             raise CancelledError("cancelled", "Run the batch again to resume.")

@@ -1,9 +1,10 @@
-"""One job, as a worker runs it. Running it twice is harmless."""
+"""A job, or the outputs of one source, as a worker runs them. Running them twice is harmless."""
 
+import errno
 import os
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from weightcast.api.convert import convert
@@ -11,11 +12,14 @@ from weightcast.batches.jobs import Job
 from weightcast.batches.ownership import MatchingPlace, OutputRecord, foreign_files, not_ours, record_output
 from weightcast.common.reports import Report, remark_fields
 from weightcast.execution.report import ConversionReport
-from weightcast.formats.common.errors import CancelledError, DestinationExistsError, Error, accessing
-from weightcast.formats.common.remarks import Remark
-from weightcast.formats.common.wording import without_signatures
-from weightcast.places import is_url
+from weightcast.formats.common.errors import CancelledError, DamagedError, DestinationExistsError, Error, accessing
+from weightcast.formats.common.remarks import Remark, note
+from weightcast.formats.common.wording import quoted, without_signatures
+from weightcast.formats.io.byte_source import CHANGED
+from weightcast.models.open import version_digest
+from weightcast.places import is_url, place_at
 from weightcast.places.base import Place
+from weightcast.places.downloads import Downloads, keeping_downloads
 from weightcast.workers.tasks import Watch
 
 # Only a dry run has "planned".
@@ -45,10 +49,25 @@ class JobResult(Report):
         return cls(job.source, job.destination, status, text, type(error).__name__, seconds=seconds)
 
 
+class Earlier(NamedTuple):
+    """Where the values of a step's base are to be had. With neither field, the step has no base."""
+
+    # The base's checkpoint, which is converted again in memory. That takes the same time for every step.
+    source: str | None = None
+    # Otherwise the base's output, and then all that this is rebuilt from.
+    outputs: Sequence[str] = ()
+
+
 class Task(NamedTuple):
     job: Job
     # What an earlier run left at the destination.
     previous: OutputRecord
+    # Paths with the versions that they must have when the job opens them.
+    expected: Sequence[tuple[str, str]] = ()
+    # Whether the job writes nothing, and succeeds only if its output is there already.
+    only_compares: bool = False
+    # Only for a step of a chain.
+    earlier: Earlier | None = None
 
 
 class TaskResult(NamedTuple):
@@ -59,13 +78,47 @@ class TaskResult(NamedTuple):
     other_inputs: Mapping[str, str] | None = None
 
 
-def run_task(task: Task, watch: Watch | None = None, *, dry_run: bool = False) -> TaskResult:
+def run_tasks(tasks: Sequence[Task], watch: Watch) -> list[TaskResult]:
+    """Several tasks run in turn, and share what they download."""
+    if len(tasks) == 1:
+        return [run_task(tasks[0], watch)]
+    first, results = tasks[0].job, list[TaskResult]()
+    with keeping_downloads(first.options.get("scratch_dir") or place_at(first.destination).scratch_dir()) as downloads:
+        for task in tasks:
+            if watch.cancel.is_set():
+                results.append(TaskResult(JobResult.of_failure(task.job, CancelledError("cancelled"))))
+                continue
+            downloads.keeps_more &= task is not tasks[-1]
+            was_short = downloads.lacked_room
+            found = run_task(task, watch, downloads=downloads)
+            results.append(_noting_shortage(found, downloads) if was_short else found)
+            watch.send_ahead(len(results) - 1, results[-1])
+    return results
+
+
+def _noting_shortage(found: TaskResult, downloads: Downloads) -> TaskResult:
+    text = (
+        f"There was no room in {quoted(downloads.folder)} to keep the download, so some of it was fetched again. "
+        "`scratch_dir` names another folder."
+    )
+    remarks = (*found.result.remarks, note("download-not-kept", text, folder=downloads.folder))
+    return found._replace(result=replace(found.result, **remark_fields(remarks)))
+
+
+def run_task(
+    task: Task, watch: Watch | None = None, *, dry_run: bool = False, downloads: Downloads | None = None
+) -> TaskResult:
     job, started = task.job, time.perf_counter()
     try:
         target = job.output_place(task.previous)
         report = _convert(task, target, job.options | {"cancel": watch.cancel if watch else None, "dry_run": dry_run})
         record = None if dry_run else record_output(job.output_place([file.name for file in report.files]))
     except Exception as error:
+        if downloads and downloads.held_bytes and getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            # An output must never fail for the room that the download takes.
+            downloads.give_up()
+            downloads.lacked_room = True
+            return run_task(task, watch, dry_run=dry_run)
         return TaskResult(JobResult.of_failure(job, error, time.perf_counter() - started))
     result = JobResult(
         job.source,
@@ -82,7 +135,18 @@ def run_task(task: Task, watch: Watch | None = None, *, dry_run: bool = False) -
 
 
 def _convert(task: Task, target: Place, options: dict[str, Any]) -> ConversionReport:
-    job = task.job
+    job, unchecked = task.job, list(task.expected)
+
+    def ensure_expected(done: int, total: int) -> None:
+        """The first call comes when the inputs are open, and from then on the conversion notices changes itself."""
+        while unchecked:
+            path, version = unchecked.pop()
+            if version_digest(place_at(path)) != version:
+                raise DamagedError(*CHANGED, path=path)
+
+    options["progress"] = ensure_expected
+    if task.only_compares:
+        return _compare(job, target, options)
     if not (options["dry_run"] or is_url(job.destination)):
         folder = target.split()[0].path
         with accessing("make the folder", folder):
@@ -98,11 +162,15 @@ def _convert(task: Task, target: Place, options: dict[str, Any]) -> ConversionRe
         if options["dry_run"]:
             raise
         # An earlier attempt may have published its output and died before it could say so.
-        options |= {"verify": False, "scheduler": None}
         try:
-            return convert(job.source, MatchingPlace(target), **options)
+            return _compare(job, target, options)
         except DestinationExistsError:
             raise (not_ours(target, foreign) if foreign and not options.get("overwrite") else refusal) from None
+
+
+def _compare(job: Job, target: Place, options: dict[str, Any]) -> ConversionReport:
+    options = options | {"verify": False, "scheduler": None}
+    return convert(job.source, MatchingPlace(target), **options)
 
 
 def _foreign_projector(task: Task, target: Place, options: dict[str, Any]) -> list[str]:
