@@ -10,9 +10,8 @@ from weightcast.formats.dtypes.dtype import F32_BYTES, DType
 from weightcast.formats.ops.layout.reindex import reindex
 from weightcast.formats.ops.merging.dense_updates import plus_elementwise, plus_kronecker
 from weightcast.formats.ops.merging.lengths import with_lengths
-from weightcast.formats.ops.merging.low_rank import Factors, plus_product
-from weightcast.formats.ops.passthrough import unreported
-from weightcast.formats.streaming.values import Constant, Values
+from weightcast.formats.ops.merging.low_rank import Factors, multiplied
+from weightcast.formats.streaming.values import Values
 from weightcast.transforms.adapters.diffusion_keys import Form, Patch
 from weightcast.transforms.adapters.diffusion_targets import Target, targets_of
 from weightcast.transforms.adapters.weights import Weights, finite, misfit
@@ -103,7 +102,7 @@ def _side(parts: Mapping[str, Tensor], kind: str, number: str, weights: Weights)
     core = parts.get(f"{kind}_t{number}")
     left, right, _ = _factors(_matrix(a).T, _through_core(core, b, weights)) if core else _factors(a, b)
     shape = left.shape[0], right.shape[1]
-    values = _multiplied(Factors(weights.f32(left), weights.f32(right), *shape, right.shape[0]), 1, weights)
+    values = multiplied(Factors(weights.f32(left), weights.f32(right), *shape, right.shape[0]), weights.converter)
     return computed(a, values, DType.F32, shape=shape)
 
 
@@ -116,12 +115,5 @@ def _through_core(core: Tensor, down: Tensor, weights: Weights) -> Tensor:
             f"its shape {list(core.shape)} does not fit the factor's {list(down.shape)}", tensor=core.name
         )
     lefts = reindex(weights.f32(down), F32_BYTES, (count, inputs, rank), (0, 1, inputs))
-    values = _multiplied(Factors(lefts, weights.f32(core), inputs, kernel, rank), count, weights)
+    values = multiplied(Factors(lefts, weights.f32(core), inputs, kernel, rank), weights.converter)
     return computed(core, values, DType.F32, shape=(count, inputs * kernel))
-
-
-def _multiplied(factors: Factors, count: int, weights: Weights) -> Values:
-    """`count` products by themselves. Only the update that they are a part of is measured."""
-    row_bytes = factors.columns * F32_BYTES
-    zeros = reindex(Constant(bytes(row_bytes)), row_bytes, (count * factors.rows,), (0,))
-    return unreported(plus_product(zeros, DType.F32, factors, 1.0, weights.converter))

@@ -6,7 +6,6 @@ Each value takes a fixed sequence of F32 operations, so the bytes are the same o
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any
 
 from weightcast.formats.dtypes.dtype import F32_BYTES, DType
@@ -77,7 +76,10 @@ class _AddElementwise(_AddUpdate):
     def _fill_update(self, update: Any, blocks: Blocks) -> None:
         import numpy as np
 
-        update.reshape(-1)[:] = reduce(np.multiply, (np.frombuffer(each, np.float32) for each in blocks.inputs[1:]))
+        first, *others = (np.frombuffer(each, np.float32).reshape(update.shape) for each in blocks.inputs[1:])
+        update[:] = first
+        for other in others:
+            update *= other
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,10 +4,13 @@ Each sum is a chain of fused multiply-adds from its first term to its last, so n
 bytes. torch's BLAS sums like that too at the usual ranks. Any other order would differ from peft by many units in the
 last place wherever the product almost cancels the weight. A merge also measures what it adds, and how much of that
 rounding to 16 bits would erase.
+
+Every row needs all of the right factor. A small one is held in memory. A large one is spilled in tiles of some columns,
+and a worker adds one tile at a time to its rows.
 """
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from operator import add
 from typing import Any, NamedTuple
@@ -15,11 +18,14 @@ from typing import Any, NamedTuple
 from weightcast.formats import native
 from weightcast.formats.dtypes.converter import DTypeConverter, cast_into
 from weightcast.formats.dtypes.dtype import F32_BYTES, DType
+from weightcast.formats.io.strides import copy_strided
 from weightcast.formats.ops import measuring
-from weightcast.formats.ops.blockwise import Blocks, Blockwise, Kernel
+from weightcast.formats.ops.blockwise import Blocks, Blockwise, Kernel, Table
 from weightcast.formats.ops.cast import Losses, cast
+from weightcast.formats.ops.layout.reindex import reindex
 from weightcast.formats.ops.measuring.measures import Run, Tolerance
 from weightcast.formats.ops.merging.checks import Spoiled
+from weightcast.formats.ops.passthrough import Spilled, unreported
 from weightcast.formats.streaming.cursor import Work
 from weightcast.formats.streaming.values import Values
 
@@ -74,6 +80,9 @@ def measure_row(before: Run, after: memoryview, kernel: str, work: Work) -> Upda
 
 # As PRODUCT_SCRATCH_BYTES in merging.h.
 _SCRATCH_BYTES_PER_RANK = 1024
+_MOST_HELD_BYTES = 8 << 20
+# A tile stays in the CPU's cache. Its width is a multiple of the columns that the C kernel takes at a time.
+_TILE_BYTES, _TILE_COLUMNS = 512 << 10, 16
 # How many times larger than F32's each type's steps are, and its smallest normal value.
 _STEPS = {DType.BF16: (2.0**16, 2.0**-126), DType.F16: (2.0**13, 2.0**-14)}
 
@@ -86,6 +95,26 @@ class Factors(NamedTuple):
     rows: int
     columns: int
     rank: int
+
+    @property
+    def tile_width(self) -> int:
+        """How many columns of the right factor a worker takes at once."""
+        column_bytes = self.rank * F32_BYTES
+        if self.columns * column_bytes <= _MOST_HELD_BYTES:
+            return self.columns
+        return min(self.columns, max(1, _TILE_BYTES // column_bytes // _TILE_COLUMNS) * _TILE_COLUMNS)
+
+    def right_tables(self) -> tuple[Values, ...]:
+        """The right factor, tile by tile. Where the last tile of each matrix is narrower, those are a second table."""
+        width, size = self.tile_width, self.rank * self.columns
+        if width == self.columns:
+            return (self.right,)
+        matrices, (count, rest) = self.right.size // (size * F32_BYTES), divmod(self.columns, width)
+        tables = [reindex(self.right, F32_BYTES, (matrices, count, self.rank, width), (size, width, self.columns, 1))]
+        if rest:
+            shape, strides = (matrices, self.rank, rest), (size, self.columns, 1)
+            tables.append(reindex(self.right, F32_BYTES, shape, strides, count * width))
+        return tuple(map(Spilled, tables))
 
 
 def plus_product(
@@ -103,10 +132,23 @@ def plus_product(
     """
     if dtype is DType.F64:
         weights, dtype = cast(weights, dtype, DType.F32, converter), DType.F32
-    left, right, rows, columns, rank = factors
-    saturate = converter.on_overflow == "saturate"
-    kernel = _AddProduct(dtype, rows, columns, rank, scale, product_type, converter.kernel, saturate, adapter)
-    return Blockwise((weights,), (columns * dtype.itemsize,), columns * F32_BYTES, kernel, (left, right))
+    kernel, tables = _adding(dtype, factors, scale, converter, product_type, adapter), factors.right_tables()
+    in_bytes, out_bytes = factors.columns * dtype.itemsize, factors.columns * F32_BYTES
+    return Blockwise((weights,), (in_bytes,), out_bytes, kernel, (factors.left, *tables))
+
+
+def multiplied(factors: Factors, converter: DTypeConverter) -> Values:
+    """The product by itself. It reports nothing, since only the update that it is a part of is measured."""
+    kernel = _Product(_adding(DType.F32, factors, 1.0, converter, None, 0))
+    in_bytes, out_bytes = factors.rank * F32_BYTES, factors.columns * F32_BYTES
+    return unreported(Blockwise((factors.left,), (in_bytes,), out_bytes, kernel, factors.right_tables()))
+
+
+def _adding(
+    dtype: DType, factors: Factors, scale: float, converter: DTypeConverter, product_type: DType | None, adapter: int
+) -> "_AddProduct":
+    shape, saturate = (factors.rows, factors.columns, factors.rank), converter.on_overflow == "saturate"
+    return _AddProduct(dtype, *shape, factors.tile_width, scale, product_type, converter.kernel, saturate, adapter)
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,6 +159,7 @@ class _AddProduct(Kernel):
     rows: int
     columns: int
     rank: int
+    tile_width: int
     scale: float
     product_type: DType | None
     implementation: str
@@ -130,22 +173,16 @@ class _AddProduct(Kernel):
         return replace(self, saturate=True, is_narrowed=True)
 
     def apply(self, out: memoryview, blocks: Blocks) -> Losses | Spoiled | Updates:
-        (lefts, rights), work, data = blocks.tables, blocks.work, blocks.inputs[0]
-        right_bytes = self.rank * self.columns * F32_BYTES
-        row, overflowed, spoiled = blocks.first, 0, 0
-        update = Update()
-        while out:
-            matrix = row // self.rows
-            rows = min(len(out) // (self.columns * F32_BYTES), (matrix + 1) * self.rows - row)
+        (lefts, *rights), work, data = blocks.tables, blocks.work, blocks.inputs[0]
+        overflowed, spoiled, update = 0, 0, Update()
+        for row, rows in self.runs(blocks.first, out):
             left = lefts.read(row * self.rank * F32_BYTES, rows * self.rank * F32_BYTES, work)
-            is_only_matrix = rights.size == right_bytes
-            right = rights.read_all(work) if is_only_matrix else rights.read(matrix * right_bytes, right_bytes, work)
             out_bytes, in_bytes = rows * self.columns * F32_BYTES, rows * self.columns * self.dtype.itemsize
-            counts = self._add(out[:out_bytes], data[:in_bytes], left, right, blocks)
+            *counts, has_right = self.add_to_rows(out[:out_bytes], data[:in_bytes], left, rights, row, work)
             overflowed, spoiled = overflowed + counts[0], spoiled + counts[1]
-            if any(left) and any(right):
+            if has_right and any(left):
                 update = update.plus(self._measure(out[:out_bytes], data[:in_bytes], row % self.rows, blocks))
-            out, data, row = out[out_bytes:], data[in_bytes:], row + rows
+            out, data = out[out_bytes:], data[in_bytes:]
         if spoiled:
             return Spoiled(spoiled)
         return Losses(overflowed) if overflowed and not self.is_narrowed else Updates({self.adapter: update})
@@ -158,21 +195,70 @@ class _AddProduct(Kernel):
             total = total.plus(measure_row(before, after, self.implementation, blocks.work))
         return total
 
+    def runs(self, row: int, out: memoryview) -> Iterator[tuple[int, int]]:
+        """The first row and the number of rows that `out`, which begins with `row`, has of each matrix."""
+        stop = row + len(out) // (self.columns * F32_BYTES)
+        while row < stop:
+            yield row, (rows := min(stop - row, self.rows - row % self.rows))
+            row += rows
+
+    def add_to_rows(
+        self, out: memoryview, data: memoryview, left: memoryview, rights: Sequence[Table], row: int, work: Work
+    ) -> tuple[int, int, bool]:
+        """For rows of one matrix. Return the counts of `_add`, and whether the right factor is anything but zero."""
+        matrix, column_bytes = row // self.rows, self.rank * F32_BYTES
+        if self.tile_width == self.columns:
+            size, [table] = self.columns * column_bytes, rights
+            right = table.read_all(work) if table.size == size else table.read(matrix * size, size, work)
+            return *self._add(out, data, left, right, work), any(right)
+        overflowed, spoiled, has_right = 0, 0, False
+        # `work` would keep the memory of every tile until its commit.
+        own, rows, item_size = work.tool(Work), len(left) // column_bytes, self.dtype.itemsize
+        for number, first in enumerate(range(0, self.columns, self.tile_width)):
+            width = min(self.tile_width, self.columns - first)
+            is_whole, size = width == self.tile_width, width * column_bytes
+            place = matrix * (self.columns // width) + number if is_whole else matrix
+            right = rights[0 if is_whole else 1].read(place * size, size, own)
+            in_bytes, out_bytes = width * item_size, width * F32_BYTES
+            weights, results = own.borrow(rows * in_bytes), own.borrow(rows * out_bytes)
+            copy_strided(weights, data[first * item_size :], [(rows, self.columns * item_size, in_bytes)], in_bytes)
+            counts = self._add(results, weights, left, right, own)
+            copy_strided(out[first * F32_BYTES :], results, [(rows, out_bytes, self.columns * F32_BYTES)], out_bytes)
+            overflowed, spoiled, has_right = overflowed + counts[0], spoiled + counts[1], has_right or any(right)
+            own.commit()
+        return overflowed, spoiled, has_right
+
     def _add(
-        self, out: memoryview, data: memoryview, left: memoryview, right: memoryview, blocks: Blocks
+        self, out: memoryview, data: memoryview, left: memoryview, right: memoryview, work: Work
     ) -> tuple[int, int]:
         """Return how many values overflowed, and how many were spoiled."""
+        columns = len(right) // (self.rank * F32_BYTES)
         steps = _STEPS[self.product_type] if self.is_narrowed and self.product_type in _STEPS else (0.0, 0.0)
         if self.implementation != native.PORTABLE:
             weights, is_bf16 = data, self.dtype is DType.BF16
             if not is_bf16 and self.dtype is not DType.F32:
                 cast_into(weights := out, data, self.dtype, DType.F32, self.implementation)
-            scratch = blocks.work.borrow(self.rank * _SCRATCH_BYTES_PER_RANK)
-            numbers = self.columns, self.rank, self.scale, *steps
+            scratch = work.borrow(self.rank * _SCRATCH_BYTES_PER_RANK)
+            numbers = columns, self.rank, self.scale, *steps
             if native.kernels.add_product(out, weights, is_bf16, left, right, scratch, *numbers, native.vectorized()):
                 return 0, 0
         cast_into(out, data, self.dtype, DType.F32, self.implementation)
-        return add_product_portably(out, left, right, self.columns, self.scale, steps, self.saturate)
+        return add_product_portably(out, left, right, columns, self.scale, steps, self.saturate)
+
+
+@dataclass(frozen=True, slots=True)
+class _Product(Kernel):
+    """A block is one row of the left factor, which gives one row of the product."""
+
+    adding: _AddProduct
+
+    def apply(self, out: memoryview, blocks: Blocks) -> None:
+        adding, lefts = self.adding, blocks.inputs[0]
+        for row, rows in adding.runs(blocks.first, out):
+            out_bytes, in_bytes = rows * adding.columns * F32_BYTES, rows * adding.rank * F32_BYTES
+            zeros = memoryview(bytes(out_bytes))
+            adding.add_to_rows(out[:out_bytes], zeros, lefts[:in_bytes], blocks.tables, row, blocks.work)
+            out, lefts = out[out_bytes:], lefts[in_bytes:]
 
 
 def add_product_portably(
