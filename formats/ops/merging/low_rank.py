@@ -26,7 +26,7 @@ from weightcast.formats.ops.layout.reindex import reindex
 from weightcast.formats.ops.measuring.measures import Run, Tolerance
 from weightcast.formats.ops.merging.checks import Spoiled
 from weightcast.formats.ops.passthrough import Spilled, unreported
-from weightcast.formats.streaming.cursor import Work
+from weightcast.formats.streaming.cursor import Arena, Work
 from weightcast.formats.streaming.values import Values
 
 _HALF_BYTES = 2
@@ -246,6 +246,10 @@ class _AddProduct(Kernel):
         return add_product_portably(out, left, right, columns, self.scale, steps, self.saturate)
 
 
+class _Zeros(Arena):
+    """Nothing writes to it, so it reads as zeros and takes no memory."""
+
+
 @dataclass(frozen=True, slots=True)
 class _Product(Kernel):
     """A block is one row of the left factor, which gives one row of the product."""
@@ -256,7 +260,7 @@ class _Product(Kernel):
         adding, lefts = self.adding, blocks.inputs[0]
         for row, rows in adding.runs(blocks.first, out):
             out_bytes, in_bytes = rows * adding.columns * F32_BYTES, rows * adding.rank * F32_BYTES
-            zeros = memoryview(bytes(out_bytes))
+            zeros = blocks.work.tool(_Zeros).at_least(out_bytes)[:out_bytes]
             adding.add_to_rows(out[:out_bytes], zeros, lefts[:in_bytes], blocks.tables, row, blocks.work)
             out, lefts = out[out_bytes:], lefts[in_bytes:]
 
