@@ -17,6 +17,8 @@ from weightcast.formats.streaming.findings import Finding, Tally
 from weightcast.formats.streaming.read_pass import ReadPass
 from weightcast.formats.streaming.values import Read, Values
 
+_FEWEST_BLOCKS = 8
+
 
 class Table:
     """An input of which a kernel may read any part at any time, such as a tensor's scales."""
@@ -185,6 +187,9 @@ class _BlockwiseCursor(Cursor):
         self._tables = [Table(table, read_pass) for table in node.tables] if node.tables else ()
         # A result that is larger than its input should still fit the CPU's cache.
         self.step = min(blocks * node.out_bytes, 2 * widest, max(widest, read_pass.band_bytes // 2))
+        if len(node.streams) > 1 and node.input_ratio > 2:
+            # A worker holds a piece of every stream at once. A product is slow if it is made for very few rows.
+            self.step = min(self.step, max(read_pass.chunk_bytes, _FEWEST_BLOCKS * node.out_bytes))
 
     def fill(self, out: memoryview, start: int, work: Work) -> None:
         first, count = start // self._node.out_bytes, -(-len(out) // self._node.out_bytes)
