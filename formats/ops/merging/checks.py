@@ -31,6 +31,7 @@ class _Count(Kernel):
     implementation: str
 
     reports = True
+    ignores_position = True
 
     def apply(self, out: memoryview, blocks: Blocks) -> Spoiled | None:
         out[:] = data = blocks.inputs[0]

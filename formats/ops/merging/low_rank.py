@@ -105,16 +105,16 @@ class Factors(NamedTuple):
         return min(self.columns, max(1, _TILE_BYTES // column_bytes // _TILE_COLUMNS) * _TILE_COLUMNS)
 
     def right_tables(self) -> tuple[Values, ...]:
-        """The right factor, tile by tile. Where the last tile of each matrix is narrower, those are a second table."""
-        width, size = self.tile_width, self.rank * self.columns
-        if width == self.columns:
+        """The right factor, tile by tile. Each matrix's last tile may be narrower, so those are a second table."""
+        width, columns, size = self.tile_width, self.columns, self.rank * self.columns
+        if width == columns:
             return (self.right,)
-        matrices, (count, rest) = self.right.size // (size * F32_BYTES), divmod(self.columns, width)
-        tables = [reindex(self.right, F32_BYTES, (matrices, count, self.rank, width), (size, width, self.columns, 1))]
-        if rest:
-            shape, strides = (matrices, self.rank, rest), (size, self.columns, 1)
-            tables.append(reindex(self.right, F32_BYTES, shape, strides, count * width))
-        return tuple(map(Spilled, tables))
+        matrices, count = self.right.size // (size * F32_BYTES), (columns - 1) // width
+        last = count * width
+        return (
+            Spilled(reindex(self.right, F32_BYTES, (matrices, count, self.rank, width), (size, width, columns, 1))),
+            Spilled(reindex(self.right, F32_BYTES, (matrices, self.rank, columns - last), (size, columns, 1), last)),
+        )
 
 
 def plus_product(
@@ -214,11 +214,12 @@ class _AddProduct(Kernel):
         overflowed, spoiled, has_right = 0, 0, False
         # `work` would keep the memory of every tile until its commit.
         own, rows, item_size = work.tool(Work), len(left) // column_bytes, self.dtype.itemsize
-        for number, first in enumerate(range(0, self.columns, self.tile_width)):
+        last = (self.columns - 1) // self.tile_width
+        for number in range(last + 1):
+            first = number * self.tile_width
             width = min(self.tile_width, self.columns - first)
-            is_whole, size = width == self.tile_width, width * column_bytes
-            place = matrix * (self.columns // width) + number if is_whole else matrix
-            right = rights[0 if is_whole else 1].read(place * size, size, own)
+            table, place = (rights[1], matrix) if number == last else (rights[0], matrix * last + number)
+            right = table.read(place * width * column_bytes, width * column_bytes, own)
             in_bytes, out_bytes = width * item_size, width * F32_BYTES
             weights, results = own.borrow(rows * in_bytes), own.borrow(rows * out_bytes)
             copy_strided(weights, data[first * item_size :], [(rows, self.columns * item_size, in_bytes)], in_bytes)
