@@ -18,7 +18,8 @@ from weightcast.batches.records import JobRecord, Log, State, is_intact, skipped
 from weightcast.batches.tasks import JobResult, Task, TaskResult, run_task, run_tasks
 from weightcast.common.arguments import PathLike, positive
 from weightcast.common.reports import Report
-from weightcast.engine.pipeline import Progress, default_threads
+from weightcast.engine.machine import usable_cores
+from weightcast.engine.pipeline import Progress
 from weightcast.formats.common.errors import CancelledError, Error, MissingFileError, OptionError, explaining_shortages
 from weightcast.formats.common.remarks import Remark
 from weightcast.models.file_names import STATE_SUFFIX
@@ -88,15 +89,13 @@ def batch(
         ledger = State(None if state is None else os.fspath(state), resources, read_only=dry_run)
         log_file = None if log is None else resources.enter_context(closing(Log(os.fspath(log), dry_run=dry_run)))
         is_local = not scheduler and executor is None
-        workers = workers or (min(default_threads(), _MOST_DEFAULT_WORKERS) if is_local else _LANES_ELSEWHERE)
+        workers = workers or (min(usable_cores(), _MOST_DEFAULT_WORKERS) if is_local else _LANES_ELSEWHERE)
         run = _Batch(all_jobs, ledger, log_file, progress, cancel)
         groups = run.triage(dry_run, workers)
         if groups and is_local:
-            workers = min(workers, len(groups))
-            run.defaults["threads"] = max(1, default_threads() // workers)
-            run.execute(groups, tasks_on_processes(workers))
+            run.execute(groups, tasks_on_processes(min(workers, len(groups))))
         elif groups:
-            run.execute(groups, tasks_on(scheduler or executor))
+            run.execute(groups, tasks_on(scheduler or executor, len(groups)))
     # A chain also reports the steps that it has lost, which have no job any more.
     results = (*(run.results.pop(job.destination) for job in all_jobs), *run.results.values())
     counts = Counter(result.status for result in results)
@@ -125,8 +124,6 @@ class _Batch:
     chains: dict[str, Chain] = field(default_factory=dict)
     # The tasks of each submitted group that have no result yet.
     pending: dict[Future[Any], deque[Task]] = field(default_factory=dict)
-    # Options for the jobs that don't set them.
-    defaults: dict[str, Any] = field(default_factory=dict)
 
     def triage(self, dry_run: bool, lanes: int) -> list[list[Task]]:
         """Settle the jobs that need no worker. Return the tasks that can begin, in groups that share a download."""
@@ -218,8 +215,7 @@ class _Batch:
                 chain.abandon()
 
     def _submit(self, workers: RunningTasks, tasks: list[Task]) -> None:
-        sent = [task._replace(job=task.job._replace(options=self.defaults | task.job.options)) for task in tasks]
-        self.pending[workers.submit(run_tasks, sent)] = deque(tasks)
+        self.pending[workers.submit(run_tasks, tasks)] = deque(tasks)
 
     def _poll(self, workers: RunningTasks) -> None:
         done = wait(self.pending, _POLL_SECONDS, FIRST_COMPLETED).done

@@ -129,7 +129,7 @@ def side_by_side(function: Callable[[_Item], _T], items: Iterable[_Item], at_onc
     numbered = list(enumerate(items))
     waiting, lock = iter(numbered), threading.Lock()
     results: dict[int, _T] = {}
-    errors: dict[int, Exception] = {}
+    errors: dict[int, BaseException] = {}
 
     def is_pointless(number: int) -> bool:
         return bool(errors) and min(errors.copy()) < number
@@ -145,8 +145,9 @@ def side_by_side(function: Callable[[_Item], _T], items: Iterable[_Item], at_onc
                 with when(partial(is_pointless, number)):
                     check()
                     results[number] = function(item)
-            except Exception as error:
-                errors[number] = error
+            except BaseException as error:
+                # Ctrl-C comes before every item, and so stops them all.
+                errors[number if isinstance(error, Exception) else -1] = error
 
     threads = Threads()
     try:

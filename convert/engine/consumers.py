@@ -46,6 +46,7 @@ class Hashing(Consumer):
     def __init__(self, new_hash: Callable[[], Hash], inner: Consumer) -> None:
         self._new_hash = new_hash
         self._inner = inner
+        self.is_heavy = inner.is_heavy
         self.digests: dict[str, bytes] = {}
 
     def frame_bytes(self, tensor: Tensor) -> int | None:

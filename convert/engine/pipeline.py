@@ -4,10 +4,12 @@ A worker takes the next unit of work, fills its own buffers (read, check, gather
 in to be committed: the steps that need order, such as hashing and writing, run after those of the unit before it. So at
 most two units per worker are in flight, and the first fault in the data is the one reported, whatever the threads.
 A unit of many tiny pieces is done while the other workers wait, for the reason that `TinyUnitTimer` gives.
+
+Heavy work, such as quantizing, gets every core. Light work, such as a cast, gets few, since more would only wait for
+the commit. A run has one commit, so several files are written by runs side by side, which share the workers.
 """
 
 import itertools
-import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,16 +18,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from weightcast.common import stopping
 from weightcast.common.options import NUMBER, PATH, SIZE, from_keywords, option
-from weightcast.common.stopping import Threads, cancellable, when
+from weightcast.common.stopping import Threads, cancellable, side_by_side, when
+from weightcast.engine import machine
 from weightcast.engine.consumers import Filling
 from weightcast.engine.remote import OPEN_SOURCES
-from weightcast.engine.units import CommitOrder, Piece, TinyUnitTimer, WorkerMemory, units
+from weightcast.engine.units import CommitOrder, Piece, TinyUnitTimer, WorkerMemory, is_heavy, units
 from weightcast.formats.common.errors import CancelledError, Error, explaining_shortages
 from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.core.writer import Consumer
 from weightcast.formats.io.byte_source import ByteSource
-from weightcast.formats.streaming.cursor import Work
+from weightcast.formats.streaming.cursor import POLL_SECONDS, Work
 from weightcast.formats.streaming.findings import Findings
 from weightcast.formats.streaming.read_pass import DEFAULT_CHUNK_BYTES, Follower, ReadPass, Scratch
 from weightcast.formats.streaming.storage import Storage
@@ -35,21 +39,29 @@ if TYPE_CHECKING:
 
 Progress = Callable[[int, int], object]
 
-# The commit is serial, so beyond this more threads only use more memory.
-_MOST_DEFAULT_THREADS = 8
+_MOST_LIGHT_THREADS = 8
 _MOST_THREADS = 256
+# The chunks that the memory budget allows each worker.
+_LIGHT_WORKER_CHUNKS, _HEAVY_WORKER_CHUNKS = 8, 32
+# With fewer threads than this, a commit keeps up, and further files would only scatter the disk's work.
+_THREADS_OF_A_FILE = 4
+_MOST_FILES = 8
 _LARGEST_CHUNK = 1 << 30
 # A worker waits for the commit of a larger unit, since beginning another would double its memory for little gain.
 _LARGEST_UNIT_TO_LEAVE = 4 << 20
 # All workers together leave at most this much. With many of them, a core has work even while some sleep.
-_MOST_BYTES_TO_LEAVE = _MOST_DEFAULT_THREADS * _LARGEST_UNIT_TO_LEAVE
+_MOST_BYTES_TO_LEAVE = _MOST_LIGHT_THREADS * _LARGEST_UNIT_TO_LEAVE
+# Heavy units are larger, and their workers have the room to leave one.
+_LARGEST_HEAVY_UNIT_TO_LEAVE = 14 << 20
 
 
 @dataclass(frozen=True, eq=False)
 class Tuning:
     """The options that change how the pipeline works, but never what it gives."""
 
-    threads: int | None = option(NUMBER, "N", "Worker threads.  [default: one a core, up to 8]", changes_output=False)
+    threads: int | None = option(
+        NUMBER, "N", "Worker threads.  [default: one a core, and up to 8 for a copy or cast]", changes_output=False
+    )
     chunk_bytes: int | None = option(
         SIZE, "SIZE", "How much a worker takes at a time.  [default: 1MiB]", changes_output=False
     )
@@ -68,8 +80,14 @@ class Pipeline:
         cancel: threading.Event | None = None,
         verify: bool = True,
     ) -> None:
-        self.threads = min(tuning.threads or default_threads(), _MOST_THREADS)
         self.chunk_bytes = min(tuning.chunk_bytes or DEFAULT_CHUNK_BYTES, _LARGEST_CHUNK)
+        light, heavy = (
+            machine.usable_workers(n * self.chunk_bytes) for n in (_LIGHT_WORKER_CHUNKS, _HEAVY_WORKER_CHUNKS)
+        )
+        self.threads = min(tuning.threads or min(light, _MOST_LIGHT_THREADS), _MOST_THREADS)
+        self.heavy_threads = min(tuning.threads or heavy, _MOST_THREADS)
+        # How many runs share the threads just now.
+        self.runs_at_once = 1
         self.scratch_dir = tuning.scratch_dir
         # Whether other processes read the rest of each flat buffer, which then must not be fetched for its checksum.
         self.shares_buffers = False
@@ -83,6 +101,8 @@ class Pipeline:
         self._cancel = cancel
         self._verify = verify
         self._done = self._total = 0
+        # Only runs side by side need a lock. A pipeline that outlives a fork must have none.
+        self._counting: AbstractContextManager[object] = nullcontext()
         self._fetcher: Fetcher | None = None
 
     @classmethod
@@ -96,9 +116,10 @@ class Pipeline:
         self.advance(0)
 
     def advance(self, count: int) -> None:
-        self._done += count
-        if self._progress:
-            self._progress(self._done, self._total)
+        with self._counting:
+            self._done += count
+            if self._progress:
+                self._progress(self._done, self._total)
         if self._cancel is not None and self._cancel.is_set():
             raise CancelledError("cancelled")
 
@@ -107,17 +128,39 @@ class Pipeline:
         if scratch is None:
             with closing(Scratch(self.scratch_dir)) as own:
                 return self.run(tensors, consumer, own)
-        read_pass = ReadPass(self.chunk_bytes, self.threads, scratch, self._cancel, self._verify)
+        heavy = consumer.is_heavy or (isinstance(tensors, Sequence) and any(map(is_heavy, tensors)))
+        threads = self.heavy_threads if heavy else self.threads
+        read_pass = ReadPass(self.chunk_bytes, threads, scratch, self._cancel, self._verify)
         read_pass.follow = self.follow
         with explaining_shortages():
             if OPEN_SOURCES:
                 tensors = list(tensors)
                 with self._fetcher_for(tensors) as fetcher, fetcher.serving(tensors), cancellable(self._cancel):
-                    _Run(self, read_pass, tensors, consumer, fetcher).finish()
+                    _Run(self, read_pass, tensors, consumer, fetcher, threads, heavy).finish()
             else:
-                _Run(self, read_pass, tensors, consumer, None).finish()
+                _Run(self, read_pass, tensors, consumer, None, threads, heavy).finish()
         read_pass.finish()
         return read_pass.findings
+
+    def files_at_once(self, tensors: Iterable[Tensor], *, compresses: bool) -> int:
+        """How many files to write at once, if they have these tensors in all."""
+        has_more = self.heavy_threads > self.threads and (compresses or any(map(is_heavy, tensors)))
+        threads = self.heavy_threads if has_more else self.threads
+        return max(1, min(threads // _THREADS_OF_A_FILE, _MOST_FILES, machine.usable_files()))
+
+    def side_by_side(self, tasks: Sequence[Callable[[], object]], at_once: int) -> None:
+        """Call functions that make runs, several at a time. The error is the one that they would give in turn."""
+        unfinished = len(tasks)
+
+        def call(task: Callable[[], object]) -> None:
+            nonlocal unfinished
+            task()
+            with self._counting:
+                unfinished -= 1
+                self.runs_at_once = max(1, min(at_once, unfinished))
+
+        self._counting, self.runs_at_once = threading.Lock(), min(at_once, unfinished)
+        side_by_side(call, tasks, at_once)
 
     @contextmanager
     def fetching(
@@ -158,11 +201,6 @@ def storages_behind(tensors: Sequence[Tensor]) -> list[Storage]:
     return list(dict.fromkeys([storage for tensor in tensors for storage in tensor.values.find_storages()]))
 
 
-def default_threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MOST_DEFAULT_THREADS)
-
-
 class _Run:
     """The workers of one run, and the order in which they commit."""
 
@@ -173,8 +211,11 @@ class _Run:
         tensors: Iterable[Tensor],
         consumer: Consumer,
         fetcher: "Fetcher | None",
+        threads: int,
+        heavy: bool,
     ) -> None:
         self._pipeline = pipeline
+        self._threads = threads
         self._fetcher = fetcher
         self._read_pass = read_pass
         self._units = units(tensors, consumer, read_pass)
@@ -183,25 +224,28 @@ class _Run:
         self._numbers = itertools.count()
         self._order = CommitOrder()
         # A lone worker is never early, and the fetcher counts on one unit for each worker.
-        self._leaves_units = pipeline.threads > 1 and not fetcher
-        largest = min(_LARGEST_UNIT_TO_LEAVE, _MOST_BYTES_TO_LEAVE // pipeline.threads)
+        self._leaves_units = threads > 1 and not fetcher
+        largest = (
+            _LARGEST_HEAVY_UNIT_TO_LEAVE if heavy else min(_LARGEST_UNIT_TO_LEAVE, _MOST_BYTES_TO_LEAVE // threads)
+        )
         self._unit_bytes = largest if self._leaves_units else 0
         self._memories: list[WorkerMemory] = []
         self._committing: Tensor | None = None
+        self._is_ending = threading.Event()
         self._error: BaseException | None = None
 
     def finish(self) -> None:
         memory = self._find_memory()
         # The first unit is often the only one, and then needs no threads. Nor do units of quick, tiny pieces.
-        while (more := self._do_unit(memory)) and (self._pipeline.threads == 1 or self._timer.is_enough):
-            pass
+        while (more := self._do_unit(memory)) and (self._threads == 1 or self._timer.is_enough):
+            stopping.check()
         if more and not self._read_pass.stopped:
-            self._run_workers([memory, *(self._find_memory() for _ in range(self._pipeline.threads - 1))])
+            self._run_workers(memory)
         if self._error:
             raise self._error
         if (spare := self._pipeline.spare_memory) is not None:
             spare += self._memories
-            del spare[self._pipeline.threads :]
+            del spare[self._threads :]
 
     def _find_memory(self) -> WorkerMemory:
         try:
@@ -211,14 +255,28 @@ class _Run:
         self._memories.append(memory)
         return memory
 
-    def _run_workers(self, memories: Sequence[WorkerMemory]) -> None:
+    def _run_workers(self, memory: WorkerMemory) -> None:
         with closing(Threads()) as workers, when(lambda: self._read_pass.stopped):
             try:
-                for memory in memories:
-                    workers.start(partial(self._work, memory), is_needed=True)
+                workers.start(partial(self._work, memory), is_needed=True)
+                while not self._is_ending.is_set():
+                    # The share grows as the runs beside this one end.
+                    if len(self._memories) < self._threads // self._pipeline.runs_at_once:
+                        self._add_worker(workers)
+                    elif not self._is_ending.wait(POLL_SECONDS):
+                        stopping.check()
                 workers.wait()
             finally:
                 self._read_pass.stopped = True
+
+    def _add_worker(self, workers: Threads) -> None:
+        try:
+            workers.start(partial(self._work, self._find_memory()), is_needed=True)
+        except RuntimeError:
+            # A container may allow fewer threads than it has cores, and the default must work there too.
+            if len(self._memories) <= self._pipeline.threads:
+                raise
+            self._threads = 0
 
     def _work(self, memory: WorkerMemory) -> None:
         try:
@@ -228,6 +286,8 @@ class _Run:
                 pass
         except BaseException as error:
             self._fail(error)
+        finally:
+            self._is_ending.set()
 
     def _do_unit(self, memory: WorkerMemory) -> bool:
         """Return whether there is more to do."""

@@ -19,6 +19,10 @@ _MOST_PIECES = 48
 # A unit is closed once it holds this fraction of a chunk. If it had to be full, a piece just short of a chunk would
 # always be joined by a second one.
 _FULL = 0.75
+# A piece of heavy work takes about this many chunks of input, so that Python's share of its time stays small.
+_HEAVY_CHUNKS = 4
+# The work on a smaller tensor is mostly Python's own, whatever its nodes.
+_SMALLEST_HEAVY_TENSOR = 32 << 10
 _MANY_PIECES = 24
 _QUICK_PIECE_SECONDS = 100e-6
 _FIRST_PAUSE = 4
@@ -30,6 +34,10 @@ Piece = tuple[Tensor, Cursor, int, int, int, Consumer | None]
 _Reads = list[tuple[Cursor, int, int, Consumer | None]]
 
 
+def is_heavy(tensor: Tensor) -> bool:
+    return tensor.nbytes >= _SMALLEST_HEAVY_TENSOR and tensor.values.is_heavy
+
+
 def units(tensors: Iterable[Tensor], consumer: Consumer, read_pass: ReadPass) -> Iterator[tuple[list[Piece], bool]]:
     """Yield each unit, and whether more may follow. Cursors are opened only as their turn comes."""
     unit: list[Piece] = []
@@ -39,9 +47,13 @@ def units(tensors: Iterable[Tensor], consumer: Consumer, read_pass: ReadPass) ->
             step = cursor.step or 1
             share = step if step < read_pass.chunk_bytes else read_pass.chunk_bytes
             takes_half_chunks = total > step and 2 * step == read_pass.chunk_bytes
-            if takes_half_chunks and taker is not None and tensor.values.input_ratio == 2:
-                # Casting or quantizing to half the size is so quick that workers would often wait for each other's turn
-                # in Python. So the pieces are a chunk of the output rather than of the input.
+            if total > step and tensor.values.is_heavy:
+                held = step * (1 if taker is None else tensor.values.input_ratio)
+                step *= max(1, _HEAVY_CHUNKS * read_pass.chunk_bytes // held)
+                share = step
+            elif takes_half_chunks and taker is not None and tensor.values.input_ratio == 2:
+                # Casting to half the size is so quick that workers would often wait for each other's turn in
+                # Python. So the pieces are a chunk of the output rather than of the input.
                 step *= 2
             for start, length in pieces(total, step, cut):
                 unit.append((tensor, cursor, start, length, total, taker))

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from functools import cache, partial
 from typing import TYPE_CHECKING
@@ -11,7 +11,16 @@ from weightcast.common.logs import DEBUG, INFO, log, log_remarks
 from weightcast.engine.pipeline import Pipeline, Progress
 from weightcast.execution.publish import Staging, check_destination, outcome, publish
 from weightcast.execution.report import ConversionReport, make_report
-from weightcast.execution.write_file import FileResult, HeadStart, bytes_to_process, storages_of, write_file, writing
+from weightcast.execution.write_file import (
+    FileResult,
+    HeadStart,
+    bytes_to_process,
+    files_at_once,
+    independent_groups,
+    storages_of,
+    write_file,
+    writing,
+)
 from weightcast.formats.common.remarks import Remark
 from weightcast.formats.common.wording import counted
 from weightcast.formats.streaming.storage import Storage
@@ -88,6 +97,32 @@ def _write_files(
         checks.follow(pipeline)
     pipeline.expect(sum(bytes_to_process(each, planned.options.writing.verify) for each in planned.files.values()))
     results: dict[str, FileResult] = {}
+
+    def write(names: Iterable[str]) -> None:
+        group = planned._replace(files={name: planned.files[name] for name in names})
+        results.update(_write_in_turn(group, staging, pipeline, spreading, checks, head_start))
+
+    if not spreading and (at_once := files_at_once(planned, pipeline)) > 1:
+        pipeline.side_by_side([partial(write, names) for names in independent_groups(planned)], at_once)
+    else:
+        write(planned.files)
+    if checks:
+        checks.finish(pipeline, downloads=False)
+    # This is the caller's last chance to cancel.
+    pipeline.advance(0)
+    return {name: results[name] for name in planned.files}
+
+
+def _write_in_turn(
+    planned: Plan,
+    staging: Staging,
+    pipeline: Pipeline,
+    spreading: "Spreading | None",
+    checks: "SumChecks | None",
+    head_start: HeadStart | None,
+) -> dict[str, FileResult]:
+    """The files share a scratch. Other threads may write other files of the same folder meanwhile."""
+    results: dict[str, FileResult] = {}
     with ExitStack() as resources:
         shards: Shards | None = None
         if spreading and staging.folder:
@@ -119,8 +154,4 @@ def _write_files(
             scratch.release_unless_needed(needed_after(name))
         if shards:
             shards.complete_checks(scratch)
-    if checks:
-        checks.finish(pipeline, downloads=False)
-    # This is the caller's last chance to cancel.
-    pipeline.advance(0)
     return results

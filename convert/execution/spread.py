@@ -79,7 +79,7 @@ class Spreading:
             if isinstance(content, WeightsFile)
         ]
         pipeline.shares_buffers = bool(tasks)
-        with tasks_on(self._executor, folder.shared_dir()) as running:
+        with tasks_on(self._executor, len(tasks), folder.shared_dir()) as running:
             yield Shards(plan, folder, pipeline, running, tasks)
 
 

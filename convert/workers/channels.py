@@ -30,6 +30,10 @@ class TaskEnd(ABC):
         """Called on the task's own thread. The result may be used from any thread."""
         return self
 
+    def on_this_machine(self, at_once: int) -> int:
+        """Of so many tasks that may run at once, how many run on the machine of this one."""
+        return at_once
+
     @abstractmethod
     def report(self, key: str, done: int) -> bool:
         """Say how far a task has come, and return whether it should go on."""

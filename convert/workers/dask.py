@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from distributed import Client, get_client, get_worker
+from distributed.comm import get_address_host
 from distributed.worker_state_machine import TaskState
 
 from weightcast.formats.common.errors import FileAccessError
@@ -106,6 +107,14 @@ class _DaskEnd(TaskEnd):
     def connect(self) -> TaskEnd:
         worker = get_worker()
         return _DaskEnd(self.name, get_client(), worker.state.tasks[worker.get_current_task()])
+
+    def on_this_machine(self, at_once: int) -> int:
+        assert self._client is not None
+        threads = self._client.nthreads(callback_timeout=_ANSWER_SECONDS)
+        here = get_address_host(get_worker().address)
+        own = sum(count for address, count in threads.items() if get_address_host(address) == here)
+        # The scheduler spreads the tasks evenly over the workers' threads.
+        return max(1, min(own, -(-at_once * own // (sum(threads.values()) or 1))))
 
     def report(self, key: str, done: int) -> bool:
         assert self._task is not None

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from weightcast.common.extras import require
 from weightcast.common.stopping import cancellable
+from weightcast.engine.machine import shared_among
 from weightcast.formats.common.errors import CancelledError, Error, OptionError, explaining_shortages
 from weightcast.places.stores import is_forked_after_store_use
 from weightcast.workers.channels import Channel, FolderChannel, MemoryChannel, TaskEnd
@@ -72,6 +73,8 @@ class TaskCall(NamedTuple):
     argument: object
     key: str
     task_end: TaskEnd
+    # How many of the command's tasks may run at once. Those on one machine share its cores and memory.
+    at_once: int = 1
 
 
 def run_call(call: TaskCall, cancel: threading.Event | None = None, post: Post | None = None) -> object:
@@ -84,7 +87,8 @@ def run_call(call: TaskCall, cancel: threading.Event | None = None, post: Post |
                 # obstore does not work in this process, but does in one that starts afresh.
                 with watch.shared(lambda: closing(Processes())) as processes:
                     return processes.run(run_call, call, task_end.post)
-            return _watched(call, watch)
+            with shared_among(task_end.on_this_machine(call.at_once)):
+                return _watched(call, watch)
     except Error as error:
         return error.with_traceback(None)
 
@@ -109,11 +113,13 @@ class RunningTasks:
         self,
         submit: Callable[[Callable[..., object], TaskCall], Future[Any]],
         channel: Channel,
+        at_once: int,
         *,
         knows_what_runs: bool = True,
     ) -> None:
         self._submit = submit
         self._channel = channel
+        self._at_once = at_once
         self._knows_what_runs = knows_what_runs
         self._keys: dict[Future[Any], str] = {}
         self._parts_received = Counter[Future[Any]]()
@@ -123,7 +129,7 @@ class RunningTasks:
         """The future's result is what the function returns, or the `Error` that it raises."""
         key = str(len(self._keys))
         try:
-            future = self._submit(run_call, TaskCall(function, argument, key, self._channel.task_end))
+            future = self._submit(run_call, TaskCall(function, argument, key, self._channel.task_end, self._at_once))
         except RuntimeError as error:
             # The executor has broken or was shut down, which is reported like any other failure of the task.
             future = Future()
@@ -165,8 +171,8 @@ class RunningTasks:
 
 
 @contextmanager
-def tasks_on(executor: object, shared_folder: str | None = None) -> Iterator[RunningTasks]:
-    """`executor` is an Executor, a Dask client or the address of a Dask scheduler.
+def tasks_on(executor: object, count: int, shared_folder: str | None = None) -> Iterator[RunningTasks]:
+    """`executor` is an Executor, a Dask client or the address of a Dask scheduler. It will get `count` tasks.
 
     `shared_folder` is one that every worker can write to, if such a folder is known.
     """
@@ -176,7 +182,7 @@ def tasks_on(executor: object, shared_folder: str | None = None) -> Iterator[Run
             from weightcast.workers.dask import connect
 
             executor = resources.enter_context(connect(executor))
-        yield resources.enter_context(closing(_tasks_for(executor, shared_folder)))
+        yield resources.enter_context(closing(_tasks_for(executor, count, shared_folder)))
 
 
 @contextmanager
@@ -190,12 +196,13 @@ def tasks_on_processes(count: int) -> Iterator[RunningTasks]:
                     processes.run, function, call._replace(task_end=MemoryChannel(channel.name)), channel.post
                 ),
                 channel,
+                count,
             )
         finally:
             processes.stop()
 
 
-def _tasks_for(executor: object, shared_folder: str | None) -> RunningTasks:
+def _tasks_for(executor: object, count: int, shared_folder: str | None) -> RunningTasks:
     if "distributed" in sys.modules:
         from distributed import Client
         from distributed.cfexecutor import ClientExecutor
@@ -207,9 +214,11 @@ def _tasks_for(executor: object, shared_folder: str | None) -> RunningTasks:
         if isinstance(executor, ClientExecutor):
             # Dask has no public way from an executor to its client.
             channel: Channel = DaskChannel(executor._client)  # noqa: SLF001
-            return RunningTasks(partial(submit_sealed, executor), channel, knows_what_runs=False)
+            return RunningTasks(partial(submit_sealed, executor), channel, count, knows_what_runs=False)
+    # The standard executors have no public way to tell their size. Any other may have its workers anywhere.
+    at_once = min(count, getattr(executor, "_max_workers", 1))
     if isinstance(executor, ThreadPoolExecutor):
-        return RunningTasks(executor.submit, MemoryChannel())
+        return RunningTasks(executor.submit, MemoryChannel(), at_once)
     # An executor need not derive from Executor, as long as it gives the standard futures.
     if not hasattr(executor, "submit"):
         raise OptionError(
@@ -217,4 +226,4 @@ def _tasks_for(executor: object, shared_folder: str | None) -> RunningTasks:
             "Pass a concurrent.futures.Executor or a Dask client.",
         )
     channel = FolderChannel(shared_folder, is_surely_shared=isinstance(executor, ProcessPoolExecutor))
-    return RunningTasks(executor.submit, channel)
+    return RunningTasks(executor.submit, channel, at_once)

@@ -28,6 +28,9 @@ class Compression(NamedTuple):
 class Consumer:
     """Gets `begin`, any number of `write`s and `end` for each tensor in turn, never two calls at once."""
 
+    # Whether `prepare` takes so much longer than `write` that it is worth every core.
+    is_heavy = False
+
     def frame_bytes(self, tensor: Tensor) -> int | None:
         """The exact size of every piece but the last, for a consumer that needs one."""
         return None
@@ -67,6 +70,7 @@ class Writer(Consumer):
 
     def __init__(self, metadata: Mapping[str, Any], compression: Compression | None = None) -> None:
         self.compression = compression
+        self.is_heavy = compression is not None
         self.metadata = {key: value for key, value in metadata.items() if self.holds_metadata(key, value)}
 
     def holds_metadata(self, key: str, value: object) -> bool:

@@ -71,6 +71,8 @@ class Kernel(ABC):
     __slots__ = ()
     # Whether the fields `target` and `saturate` make it cast its F32 results to a smaller type in the same step.
     can_round = False
+    # As `Values.is_heavy`.
+    is_heavy = False
 
     @abstractmethod
     def apply(self, out: memoryview, blocks: Blocks) -> Finding | None:
@@ -152,6 +154,10 @@ class Blockwise(Values):
     @property
     def has_findings(self) -> bool:
         return self.kernel.reports
+
+    @property
+    def is_heavy(self) -> bool:
+        return self.kernel.is_heavy or any(node.is_heavy for node in self.streams)
 
     def reads(self, in_order: bool) -> Iterable[Read]:
         return [*(Read(node, in_order) for node in self.streams), *(Read(node, False) for node in self.tables)]

@@ -89,6 +89,11 @@ class Values(ABC):
         """Whether the node itself may report a finding. If it is opened out of order, that takes a read of its own."""
         return False
 
+    @property
+    def is_heavy(self) -> bool:
+        """Whether making the bytes takes so much longer than writing them that it is worth every core."""
+        return any(node.is_heavy for node in self.inputs)
+
     def reads(self, in_order: bool) -> Iterable[Read | ReadAhead | Extent]:
         """What opening this node will read. A wrong answer costs only speed."""
         return [Read(node, in_order) for node in self.inputs]

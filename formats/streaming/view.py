@@ -31,6 +31,7 @@ class View(Values):
     grain: int = 1
 
     input_ratio = 1
+    is_heavy = False
     # Whether other tensors take the rest of the storage, so that its checksum can be put together from theirs.
     is_share = False
 

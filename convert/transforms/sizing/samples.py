@@ -64,7 +64,7 @@ def judge_samples(tensors: Sequence[Tensor], judge: Callable[[Sample], _Result],
     results: list[_Result] = []
     for batch in _batches(tensors):
         arrays = _read([node for request in batch for node in request.nodes()], pipeline)
-        results += stopping.side_by_side(judge, [_sample(request, arrays) for request in batch], pipeline.threads)
+        results += stopping.side_by_side(judge, [_sample(request, arrays) for request in batch], pipeline.heavy_threads)
     return results
 
 

@@ -87,6 +87,7 @@ class _Encode(Kernel):
     block_type: BlockType
 
     reports = True
+    is_heavy = True
 
     def apply(self, out: memoryview, blocks: Blocks) -> Distortion:
         if not native.enabled():

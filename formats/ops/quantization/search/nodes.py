@@ -96,6 +96,7 @@ class _EncodeBlocks(Kernel):
     block_type: BlockType
 
     reports = True
+    is_heavy = True
 
     def apply(self, out: memoryview, blocks: Blocks) -> Distortion:
         if not out:
