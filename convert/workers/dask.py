@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from distributed import Client, get_client, get_worker
-from distributed.comm import get_address_host
+from distributed.comm.addressing import get_address_host
 from distributed.worker_state_machine import TaskState
 
 from weightcast.formats.common.errors import FileAccessError
