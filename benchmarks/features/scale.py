@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from case import Case, ours
+from case import Case, Figure, ours
 
 LAYERS, EXPERTS, SHARDS = 61, 384, 163
 BLOCK = 128
@@ -87,6 +87,7 @@ CASES = {
         "139,000 tensors in 163 shards, from block FP8 to FP8",
         {"weightcast": ours("many-experts", "--dequantize --quantize fp8 --max-shard-size 470kB", "out")},
         most_mib=228,
-        runs=1,
+        runs=2,
+        figures=(Figure("Seconds of CPU", lambda results: results["weightcast"].cpu_seconds, "{:.1f}", most=13),),
     ),
 }

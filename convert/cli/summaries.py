@@ -114,9 +114,9 @@ def doctor_summary(report: "DoctorReport") -> Iterator[str]:
 
 
 def _errors(report: "ConversionReport") -> Iterator[str]:
-    errors = [(each.relative_error, each.name) for each in report.tensors if each.relative_error is not None]
-    if errors:
-        (median, _), (worst, name) = sorted(errors)[len(errors) // 2], max(errors)
+    if errors := sorted(each.relative_error for each in report.tensors if each.relative_error is not None):
+        median, worst = errors[len(errors) // 2], errors[-1]
+        name = max(each.name for each in report.tensors if each.relative_error == worst)
         yield f"The relative RMS error is {median:.2%} at the median, and {worst:.2%} at worst, in {quoted(name)}."
 
 

@@ -14,6 +14,7 @@ from weightcast.formats.core.tensor import Tensor, block_name, origin_of
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.ops.cast import Losses
 from weightcast.formats.ops.quantization.findings import Distortion
+from weightcast.formats.streaming.findings import Findings
 from weightcast.planning.files import least_size
 from weightcast.planning.plan import Plan
 from weightcast.planning.weights import WeightsFile
@@ -105,7 +106,6 @@ def make_report(
     """A dry run has no results. `late` are the remarks that were made after planning."""
     options, remarks, source = plan.options, plan.remarks, plan.inputs[0]
     losses = found.found(Losses)
-    tensors = tuple(_describe_tensors(plan, found, losses))
     sizes = {name: results[name].size if results else least_size(content) for name, content in plan.files.items()}
     digests = {name: result.sha256 for name, result in results.items() if options.writing.checksums}
     if plan.sums and plan.sums.name:
@@ -123,7 +123,7 @@ def make_report(
         format=options.destination.format.name,
         dry_run=options.writing.dry_run,
         verified=options.writing.verify and not options.writing.dry_run,
-        tensors=tensors,
+        tensors=tuple(_describe_tensors(plan, found, losses)),
         files=tuple(WrittenFile(name, size, digests.get(name)) for name, size in sizes.items()),
         checked_bytes=checked,
         unchecked_bytes=unchecked,
@@ -144,8 +144,8 @@ def make_report(
 
 def _describe_tensors(plan: Plan, found: Outcome, losses: Mapping[Tensor, Losses]) -> Iterator[ConvertedTensor]:
     lossless = Losses()
-    errors = {tensor: each.relative_rms for tensor, each in found.found(Distortion).items()}
     for model in plan.models:
+        distortions = found.findings.get(model.key, Findings()).of_kind(Distortion)
         homes = {
             tensor.name: name
             for name, content in plan.files.items()
@@ -154,7 +154,7 @@ def _describe_tensors(plan: Plan, found: Outcome, losses: Mapping[Tensor, Losses
         }
         for name, tensor in model.tensors.items():
             origin = origin_of(tensor)
-            lost = losses.get(tensor, lossless)
+            lost, distortion = losses.get(tensor, lossless), distortions.get(tensor.owner)
             yield ConvertedTensor(
                 name,
                 origin.name,
@@ -168,7 +168,7 @@ def _describe_tensors(plan: Plan, found: Outcome, losses: Mapping[Tensor, Losses
                 lost.overflowed,
                 lost.flushed,
                 tensor.marks.scheme,
-                errors.get(tensor),
+                distortion.relative_rms if distortion else None,
                 block_name(tensor),
                 block_name(origin),
             )

@@ -36,7 +36,7 @@ def plan_weights(
 ) -> list[WeightsFile]:
     """With no `max_bytes`, everything goes into one file."""
     runtime_for(context).ensure_loadable(model, context)
-    tensors = [tensor for name, tensor in model.tensors.items() if name not in model.dropped_ties]
+    tensors = [tensor for tensor in model.tensors.values() if not tensor.marks.is_dropped]
     if not destination.writer.holds_ties:
         tensors = [tensor if tensor.tied_to is None else listed_as(tensor, tensor.name) for tensor in tensors]
     # The index of a folder has this limit too, so shards are no way around it.
@@ -63,15 +63,20 @@ def _shards(tensors: list[Tensor], max_bytes: int | None) -> list[list[Tensor]]:
         return [tensors]
     shards: list[list[Tensor]] = [[]]
     homes: dict[str, list[Tensor]] = {}
+    owners = {tensor.tied_to for tensor in tensors}
     used = 0
     for tensor in tensors:
-        if tensor.tied_to is None:
-            if used and used + tensor.nbytes > max_bytes and tensor.nbytes:
-                shards.append([])
-                used = 0
-            used += tensor.nbytes
+        if tensor.tied_to is not None:
+            homes[tensor.tied_to].append(tensor)
+            continue
+        size = tensor.nbytes
+        if used and size and used + size > max_bytes:
+            shards.append([])
+            used = 0
+        used += size
+        shards[-1].append(tensor)
+        if tensor.name in owners:
             homes[tensor.name] = shards[-1]
-        homes[tensor.owner].append(tensor)
     return shards
 
 

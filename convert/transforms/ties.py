@@ -74,11 +74,15 @@ def with_ties_restored(model: Model) -> Model:
 
 
 def with_ties(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {**tensors} | {name: listed_as(tensors[name], name, first) for name, first in ties_in(tensors).items()}
+    ties = {name: listed_as(tensors[name], name, first) for name, first in ties_in(tensors).items()}
+    return {**tensors, **ties}
 
 
 def ties_in(tensors: Mapping[str, Tensor]) -> dict[str, str]:
     """For each tensor that repeats an earlier one, the name of the first. Empty tensors are never tied."""
+    # Most models have no ties, and a set of their nodes shows that in a fraction of the time and memory.
+    if len({tensor.values for tensor in tensors.values()}) == len(tensors):
+        return {}
     firsts: dict[Hashable, str] = {}
     return {
         name: first
