@@ -55,6 +55,13 @@ class _Frame(NamedTuple):
     after: int
 
 
+class _Segment(Storage):
+    """One tensor's stored frames. It needs no checks of its own, since each frame is checked as it is rebuilt."""
+
+    __slots__ = ()
+    checksum = "xxh3"
+
+
 class DeltaWriter(Generation2Writer):
     """Stores each tensor that has an entry in `bases` as its difference from that, and any other whole."""
 
@@ -158,7 +165,7 @@ def read_delta(frames: Storage, attributes: Mapping[str, Any], metadata: Mapping
     for entry in entries:
         if optional(entry, "tied_to", str) is None:
             with located(tensor=(name := required(entry, "name", str))):
-                storage = Storage(frames.source, offset, required(entry, "length", int))
+                storage = _Segment(frames.source, offset, required(entry, "length", int))
                 tensors[name] = _tensor(name, entry, storage)
             offset += storage.size
     if offset != frames.find_offset() + frames.size:

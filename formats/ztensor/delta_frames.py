@@ -26,6 +26,8 @@ _SPARSE_HEAD = struct.Struct("<HII")
 # A key is an exponent above a position in the frame, so sorting keys orders by both.
 _POSITION_BITS = 20
 _POSITION_MASK = (1 << _POSITION_BITS) - 1
+# The sparse form takes up to 200 bytes of memory for each change, on every thread.
+_MOST_SPARSE_CHANGES = 1 << 17
 # A prime, so that a sample doesn't keep to a few columns.
 _SAMPLE_STRIDE = 127
 
@@ -109,7 +111,8 @@ def encode(data: memoryview, base: memoryview | None, kind: DType | BlockType, w
     count = np.count_nonzero(differs)
     if not count:
         return b""
-    if count <= len(old) // 4 and (sparse := _encode_sparse(form, old, new, np.flatnonzero(differs))):
+    is_sparse = count <= min(len(old) // 4, _MOST_SPARSE_CHANGES)
+    if is_sparse and (sparse := _encode_sparse(form, old, new, np.flatnonzero(differs))):
         return sparse
     dense = _encode_dense(form, old, new, work)
     # Weights by themselves seldom shrink to half, so the plain form is tried only beyond that.
@@ -164,7 +167,7 @@ def _gaps(ascending: _Array) -> _Array:
 
 
 def _from_gaps(gaps: _Array, limit: int) -> _Array:
-    ascending = (gaps + 1).cumsum() - 1
+    ascending: _Array = (gaps + 1).cumsum() - 1
     if len(gaps) and ascending[-1] >= limit:
         raise _malformed()
     return ascending
@@ -185,6 +188,8 @@ class FrameDecoder:
         self._form = _Words.of(kind)
         self._words = self._form.view(frame)
         self._work = work
+        # The positions and the former words of a change that `_keys` doesn't reflect yet.
+        self._last_change: tuple[_Array, _Array] | None = None
         self._find_order(0)
 
     def apply(self, stored: memoryview) -> None:
@@ -233,8 +238,7 @@ class FrameDecoder:
 
     def _find_order(self, ceiling: int) -> None:
         self._ceiling, self._keys = ceiling, self._form.keys_below(ceiling, self._words)
-        # The positions and the former words of a change that `_keys` doesn't reflect yet.
-        self._last_change: tuple[_Array, _Array] | None = None
+        self._last_change = None
 
     def _keys_below(self, ceiling: int) -> _Array:
         if ceiling > self._ceiling:
@@ -246,9 +250,6 @@ class FrameDecoder:
     def _mend_order(self, changed: _Array, before: _Array) -> None:
         old, new = self._form.keys(before, changed), self._form.keys(self._words.take(changed), changed)
         moved, limit = old != new, self._ceiling << _POSITION_BITS
-        gone, come = old[moved & (old < limit)], new[moved & (new < limit)]
-        # The keys that go become larger than any other, so that the sort moves them to the end.
-        self._keys[self._keys.searchsorted(gone)] = limit
-        keys = np.concatenate([self._keys, come])
-        keys.sort()
-        self._keys = keys[: len(keys) - len(gone)]
+        kept = np.delete(self._keys, self._keys.searchsorted(old[moved & (old < limit)]))
+        added = np.sort(new[moved & (new < limit)])
+        self._keys = np.insert(kept, kept.searchsorted(added), added)

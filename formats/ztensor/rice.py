@@ -38,21 +38,30 @@ def encode(lists: Sequence[_Array]) -> bytes:
     group_widths = np.frexp(means >> 1)[1].astype(np.int64)
     changes = group_widths.copy()
     changes[1:] -= group_widths[:-1]
-    widths = group_widths.repeat(sizes)
-    high = numbers >> widths
-    ones = (np.concatenate([changes << 1 ^ changes >> 63, high]) + 1).cumsum() - 1
+    widths = group_widths.astype(np.int32).repeat(sizes)
+    unary = _pack_unary(np.concatenate([changes << 1 ^ changes >> 63, numbers >> widths]))
+    numbers &= ~(-1 << widths)
+    return len(unary).to_bytes(_LENGTH_BYTES, "little") + unary + _pack_low_bits(numbers, widths)
+
+
+# A frame may have several hundred thousand numbers, so the next two work in place, and overwrite them.
+
+
+def _pack_unary(numbers: _Array) -> bytes:
+    numbers[1:] += 1
+    ones = np.cumsum(numbers, out=numbers)
     bits = np.zeros(ones[-1] + 1, np.uint8)
     bits[ones] = 1
-    unary = np.packbits(bits, bitorder="little").tobytes()
-    return len(unary).to_bytes(_LENGTH_BYTES, "little") + unary + _pack(numbers - (high << widths), widths)
+    return np.packbits(bits, bitorder="little").tobytes()
 
 
-def _pack(numbers: _Array, widths: _Array) -> bytes:
+def _pack_low_bits(numbers: _Array, widths: _Array) -> bytes:
     """Each number is added to the 32-bit word in which it begins, and what overflows is carried to the next."""
-    ends = widths.cumsum()
-    starts, bit_count = ends - widths, int(ends[-1])
+    starts = widths.cumsum(dtype=np.int32) - widths
+    bit_count = int(starts[-1]) + int(widths[-1])
     words = np.zeros(bit_count // 32 + 2, np.int64)
-    np.add.at(words, starts >> 5, numbers << (starts & 31))
+    numbers <<= starts & 31
+    np.add.at(words, starts >> 5, numbers)
     words[1:] |= words[:-1] >> 32
     return words.astype("<u4").tobytes()[: -(-bit_count // 8)]
 
@@ -66,17 +75,21 @@ def decode(data: memoryview, counts: Sequence[int]) -> list[_Array]:
         raise malformed
     unary = np.flatnonzero(bits)
     unary[1:] -= unary[:-1] + 1
-    folded, high = unary[: len(sizes)], unary[len(sizes) :]
+    folded, numbers = unary[: len(sizes)], unary[len(sizes) :]
     group_widths = (folded >> 1 ^ -(folded & 1)).cumsum()
     if group_widths.view(np.uint64).max() >= _WIDEST:
         raise malformed
-    widths = group_widths.repeat(sizes)
-    ends = widths.cumsum()
-    if len(data) - low_start != -(-int(ends[-1]) // 8):
+    widths = group_widths.astype(np.int32).repeat(sizes)
+    starts = widths.cumsum(dtype=np.int32) - widths
+    if len(data) - low_start != -(-int(starts[-1] + widths[-1]) // 8):
         raise malformed
-    starts, padded = ends - widths, bytes(data[low_start:]) + bytes(8)
+    padded = bytes(data[low_start:]) + bytes(8)
     word_at_each_byte: _Array = np.ndarray(len(padded) - 7, "<i8", padded, strides=(1,))
-    numbers = high << widths | word_at_each_byte.take(starts >> 3) >> (starts & 7) & (1 << widths) - 1
+    low = word_at_each_byte[starts >> 3]
+    low >>= starts & 7
+    low &= ~(-1 << widths)
+    numbers <<= widths
+    numbers |= low
     if numbers.max() >= NUMBER_LIMIT:
         raise malformed
     return [numbers[start:stop] for start, stop in pairwise(accumulate(counts, initial=0))]

@@ -85,6 +85,16 @@ def test_the_current_release_reads_every_dtype_and_shape(tmp_path, compress):
         assert tuple(ours.verify(deep=True)) == (len(expected), 0)
 
 
+def test_the_current_release_finds_a_delta_sound_and_refuses_to_load_it():
+    import ztensor.numpy
+
+    path = str(GOLDEN / "frozen/ztensor-delta.zt")
+    with ztensor.open(path) as file:
+        assert tuple(file.verify(deep=True)) == (1, 0)
+    with pytest.raises(ValueError, match=r"cannot hold weightcast\.delta/1"):
+        ztensor.numpy.load_file(path)
+
+
 def test_a_program_for_1_1_behaves_the_same_after_changing_its_import(tmp_path):
     theirs = python_of("1.1.1"), PROGRAM.format(module="ztensor")
     ours = sys.executable, PROGRAM.format(module="weightcast.compat.ztensor")

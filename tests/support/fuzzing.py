@@ -22,6 +22,7 @@ import zstandard
 import weightcast
 from support import (
     GOLDEN,
+    fuzzing_deltas,
     fuzzing_denoisers,
     fuzzing_folders,
     fuzzing_gguf_keys,
@@ -258,6 +259,7 @@ TARGETS = {
     "ztensor-1": (older_seeds, bytes),
     "ztensor-2": (generation_2_seeds, generation_2_file),
     **fuzzing_folders.TARGETS,
+    **fuzzing_deltas.TARGETS,
     **fuzzing_denoisers.TARGETS,
     **fuzzing_gguf_keys.TARGETS,
     **fuzzing_side_files.TARGETS,
