@@ -27,6 +27,7 @@ from support import (
     fuzzing_folders,
     fuzzing_gguf_keys,
     fuzzing_imatrix,
+    fuzzing_jobs,
     fuzzing_samples,
     fuzzing_side_files,
     fuzzing_sums,
@@ -66,7 +67,7 @@ def exercise(data):
     with contextlib.suppress(weightcast.Error):
         index = parse(data)
         texts = fuzzing_sums.MemoryList | fuzzing_side_files.Text | fuzzing_samples.MemorySample
-        if isinstance(data, fuzzing_tokenizers.MemoryTokenizer | texts):
+        if isinstance(data, fuzzing_tokenizers.MemoryTokenizer | fuzzing_jobs.JobsFile | texts):
             return
         json.dumps(json_safe(index.metadata))
         for tensor in index.tensors[:20]:
@@ -266,5 +267,6 @@ TARGETS = {
     **fuzzing_sums.TARGETS,
     **fuzzing_samples.TARGETS,
     **fuzzing_imatrix.TARGETS,
+    **fuzzing_jobs.TARGETS,
     **fuzzing_tokenizers.TARGETS,
 }
