@@ -70,6 +70,8 @@ class _MakePart(Kernel):
     # Where to keep parts, by their numbers.
     rooms: Mapping[int, Room] | None = field(default=None, compare=False)
 
+    is_heavy = True
+
     @property
     def reports(self) -> bool:
         return self.number == _MAIN or _MAIN in (self.rooms or ())

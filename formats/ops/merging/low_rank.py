@@ -168,6 +168,7 @@ class _AddProduct(Kernel):
     is_narrowed: bool = False
 
     reports = True
+    is_heavy = True
 
     def before_narrowing(self) -> Kernel:
         return replace(self, saturate=True, is_narrowed=True)

@@ -10,6 +10,7 @@ from weightcast.formats.dtypes.dtype import CASTABLE, DType
 # Sums are whole numbers of the inverse of this, so adding them is exact and their order does not matter. It is fine
 # enough for the square of the smallest F32.
 _STEPS = 2.0**360
+_DROPPED_BYTES = 3
 # Python adds up this many sooner than it calls a kernel.
 _FEW_SCALES_BYTES = 256
 
@@ -28,6 +29,12 @@ class Distortion(NamedTuple):
         """Each sum must be finite, and cover a part of the tensor that does not depend on the size of the pieces."""
         in_steps = _STEPS.__mul__
         return cls(sum(map(int, map(in_steps, squared_errors))), sum(map(int, map(in_steps, squared_weights))))
+
+    @classmethod
+    def of_pairs(cls, pairs: memoryview) -> "Distortion":
+        """As `of_sums`, for very many pairs of F64, such as one for each row. Only about nine digits of each count."""
+        doubles = pairs.cast("d")
+        return cls.of_sums(_added_up(doubles[::2]), _added_up(doubles[1::2]))
 
     def plus(self, later: "Distortion") -> "Distortion":
         return Distortion(
@@ -52,6 +59,18 @@ class ScaleNotFinite(NamedTuple):
 
     def plus(self, later: "ScaleNotFinite") -> "ScaleNotFinite":
         return self
+
+
+def _added_up(sums: memoryview) -> Iterable[float]:
+    """Shorten each number, and add them in F64 where that is then exact. One at a time, they would keep the GIL long."""
+    short = bytearray(sums)
+    for low_byte in range(_DROPPED_BYTES):
+        short[low_byte::8] = bytes(len(sums))
+    if native.enabled():
+        least, _, total, _ = native.kernels.summarize(0, memoryview(short), CASTABLE.index(DType.F64), 1.0)
+        if total < least * 256**_DROPPED_BYTES:
+            return (total,)
+    return memoryview(short).cast("d")
 
 
 def are_finite(scales: memoryview, dtype: DType = DType.F32) -> bool:

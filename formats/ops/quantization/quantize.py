@@ -84,7 +84,7 @@ def quantize_into(
 
         largest = portable_quantize.quantize_rows(out, sums, data, grid, part, global_scale)
     unfit = Distortion(0, 0, not math.isfinite(largest), not largest < TOO_LARGE[grid.dtype])
-    return Distortion.of_sums(sums.cast("d")[::2], sums.cast("d")[1::2]).plus(unfit) if sums else unfit
+    return Distortion.of_pairs(sums).plus(unfit) if sums else unfit
 
 
 def _keep_unchanged_groups(

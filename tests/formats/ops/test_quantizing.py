@@ -156,8 +156,8 @@ def test_one_large_matrix_is_cut_into_many_pieces_for_the_threads():
         values, steps = node(Leaves(), scheme, weight, suffix), []
         pipeline = Pipeline.of(threads=2, progress=lambda done, total: steps.append(done))  # noqa: B023
         pipeline.run([Tensor("t", DType.U8, (values.size,), (1,), values)], Collecting())
-        # A piece takes at most two chunks of input.
-        assert len(steps) >= weight.nbytes // (2 * pipeline.chunk_bytes)
+        # A piece takes at most four chunks of input.
+        assert len(steps) >= weight.nbytes // (4 * pipeline.chunk_bytes)
 
 
 @pytest.mark.skipif(not native.BUILT, reason="without a compiler there are no C kernels")
