@@ -11,6 +11,7 @@ from weightcast.formats.ops.parts import leading
 from weightcast.formats.ops.quantization.grid import ZERO_POINTS_PER_WORD, Grid, Method, QuantizedPart
 from weightcast.formats.ops.quantization.quantize import largest_in, nvfp4_global_scale, quantized
 from weightcast.formats.ops.quantization.search.parts import NVFP4_TOP_SCALE, searched_grid
+from weightcast.formats.ops.quantization.wide_blocks import is_wide, quantized_in_strips
 from weightcast.formats.streaming.values import Constant
 from weightcast.transforms.quantization.scheme import for_search
 
@@ -119,6 +120,8 @@ def quantized_tensors(weight: Tensor, fused: Sequence[Tensor], preset: Preset, m
         values = largest_in(values, grid.dtype).input_again()
     if is_searched:
         made = searched_grid(for_search(weight)._replace(values=values), grid, weight.name, global_scale)
+    elif is_wide(grid):
+        made = quantized_in_strips(values, grid, weight.name)
     else:
         made = quantized(values, grid, weight.name, global_scale)
     for which, suffix, dtype, shape, rounds_to in parts:
