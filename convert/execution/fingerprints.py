@@ -62,7 +62,9 @@ class _Describer:
         if isinstance(value, Sequence):
             return list(map(self.digest, value))
         if is_dataclass(value):
-            names = [each.name for each in fields(value) if each.init and each.name not in _KERNEL_CHOICES]
+            # What is no part of a node's equality, such as a path for messages, is no part of its bytes either.
+            given = (each.name for each in fields(value) if each.init and each.compare)
+            names = [name for name in given if name not in _KERNEL_CHOICES]
             return [self.digest(getattr(value, name)) for name in names]
         # Anything else, such as a function, is known by its name or its type, and the version vouches for the rest.
         return [getattr(value, "__qualname__", "")]
