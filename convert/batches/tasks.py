@@ -4,8 +4,9 @@ import errno
 import os
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from weightcast.api.convert import convert
 from weightcast.batches.jobs import Job
@@ -16,11 +17,16 @@ from weightcast.formats.common.errors import CancelledError, DamagedError, Desti
 from weightcast.formats.common.remarks import Remark, note
 from weightcast.formats.common.wording import quoted, without_signatures
 from weightcast.formats.io.byte_source import CHANGED
+from weightcast.models.deltas import open_source
 from weightcast.models.open import version_digest
 from weightcast.places import is_url, place_at
 from weightcast.places.base import Place
 from weightcast.places.downloads import Downloads, keeping_downloads
+from weightcast.planning.plan import parse_options, plan
 from weightcast.workers.tasks import Watch
+
+if TYPE_CHECKING:
+    from weightcast.models.deltas.exact import ExactBase
 
 # Only a dry run has "planned".
 Status = Literal["converted", "skipped", "failed", "cancelled", "planned"]
@@ -111,7 +117,9 @@ def run_task(
     job, started = task.job, time.perf_counter()
     try:
         target = job.output_place(task.previous)
-        report = _convert(task, target, job.options | {"cancel": watch.cancel if watch else None, "dry_run": dry_run})
+        options = job.options | {"cancel": watch.cancel if watch else None, "dry_run": dry_run}
+        with ExitStack() as resources:
+            report = _convert(task, target, options | _for_step(task, resources) if job.chain else options)
         record = None if dry_run else record_output(job.output_place([file.name for file in report.files]))
     except Exception as error:
         if downloads and downloads.held_bytes and getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
@@ -134,17 +142,41 @@ def run_task(
     return TaskResult(result, record, report.other_inputs)
 
 
-def _convert(task: Task, target: Place, options: dict[str, Any]) -> ConversionReport:
-    job, unchecked = task.job, list(task.expected)
+def _for_step(task: Task, resources: ExitStack) -> dict[str, Any]:
+    """The further options for a step of a chain."""
+    base = None if task.earlier is None else _open_earlier(task.job, task.earlier, resources)
+    unchecked = list(task.expected)
 
     def ensure_expected(done: int, total: int) -> None:
-        """The first call comes when the inputs are open, and from then on the conversion notices changes itself."""
+        """The first call comes once all inputs are open, and the last just before the output is published."""
+        if base and done == total:
+            base.ensure_unchanged()
         while unchecked:
             path, version = unchecked.pop()
             if version_digest(place_at(path)) != version:
                 raise DamagedError(*CHANGED, path=path)
 
-    options["progress"] = ensure_expected
+    return {"progress": ensure_expected} | ({"delta_from": base} if base else {})
+
+
+def _open_earlier(job: Job, earlier: Earlier, resources: ExitStack) -> "ExactBase":
+    from weightcast.models.deltas.exact import ExactBase
+
+    if earlier.source:
+        options = parse_options(earlier.source, job.destination, job.options | {"delta_from": ExactBase()})
+        planned = resources.enter_context(plan(options))
+        [model] = planned.models
+        return ExactBase(list(model.tensors.values()), model.files, planned.inputs)
+    if earlier.outputs:
+        last, *bases = *earlier.outputs, *job.paths_in("base")
+        source = resources.enter_context(closing(open_source(place_at(last), None, bases)))
+        files = {path: source.folder.child(path) for path in source.list_files()} if source.is_folder else {}
+        return ExactBase(source.index.tensors, files, [source])
+    return ExactBase()
+
+
+def _convert(task: Task, target: Place, options: dict[str, Any]) -> ConversionReport:
+    job = task.job
     if task.only_compares:
         return _compare(job, target, options)
     if not (options["dry_run"] or is_url(job.destination)):

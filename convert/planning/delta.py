@@ -17,6 +17,7 @@ from weightcast.formats.ztensor.delta_file import Base, DeltaWriter
 from weightcast.models import file_names
 from weightcast.models.config import CONFIG_NAME
 from weightcast.models.deltas.carried import FILE_PREFIX, FOLDER_KEY, CarriedComponent, FolderRecord, checked_path
+from weightcast.models.deltas.exact import ExactBase
 from weightcast.models.deltas.matching import BaseTensors, paired_bytes, values_like
 from weightcast.models.model import Model
 from weightcast.models.open import GIVEN_FORMAT, GivenSource, Source, variant_in
@@ -50,8 +51,12 @@ def plan_delta(models: Sequence[Model], given: str | Source, context: PlanContex
     if taken := next((name for name in model.tensors if name.startswith(FILE_PREFIX)), None):
         cause = f"a delta keeps the names that begin with {quoted(FILE_PREFIX)} for side files"
         raise UnsupportedError(cause, "Change the name with --rename.", tensor=taken)
-    pairing = _best_pairing(tensors, base, context.source)
-    _judge(pairing, [tensor for tensor in tensors if tensor.tied_to is None], base, context)
+    pairing: Mapping[str, Tensor]
+    if isinstance(base, ExactBase):
+        pairing = base.pairing(tensors)
+    else:
+        pairing = _best_pairing(tensors, base, context.source)
+        _judge(pairing, [tensor for tensor in tensors if tensor.tied_to is None], base, context)
     bases = {name: Base(other.name, values_like(other, model.tensors[name])) for name, other in pairing.items()}
     context.opened.append(files := _SideFiles(Index(GIVEN_FORMAT, [])))
     for path, content in sorted(model.files.items()):

@@ -1,0 +1,46 @@
+"""What a Dask worker keeps between the tasks of a command, and after it."""
+
+import logging
+
+import pytest
+
+import weightcast
+from support import normal, started
+from support.clusters import SLOWLY, busy_workers, dask_cluster, endless_model, open_files
+from support.plain_files import save_safetensors
+from support.servers import wait_until
+
+SHARDS = {"max_shard_size": "50kB", "fsync": False}
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with dask_cluster(tmp_path_factory.mktemp("cluster")) as cluster:
+        yield cluster
+
+
+def held_by_workers(cluster, path):
+    return [file for worker in cluster.workers.values() for file in open_files(path, worker.pid)]
+
+
+def test_each_worker_plans_once_and_closes_the_source_afterwards(tmp_path, cluster):
+    def log_openings(dask_worker):
+        logger = logging.getLogger("weightcast")
+        logger.setLevel(logging.INFO)
+        logger.addHandler(logging.FileHandler(tmp_path / f"{dask_worker.name}.log"))
+
+    source = save_safetensors(tmp_path / "in", {f"w{number}": normal(10_001, seed=number) for number in range(12)})
+    cluster.client.run(log_openings)
+    weightcast.convert(source, tmp_path / "out", executor=cluster.client, **SHARDS)
+    assert max(log.read_text().count("Opened") for log in tmp_path.glob("*.log")) == 1
+    wait_until(lambda: not held_by_workers(cluster, source))
+
+
+def test_a_worker_closes_the_source_of_a_caller_that_is_killed(tmp_path, cluster):
+    source = endless_model(tmp_path / "in.pt")
+    flags = [each for name, value in SLOWLY.items() for each in (f"--{name.replace('_', '-')}", value)]
+    with started("convert", source, tmp_path / "out", "--scheduler", cluster.address, *flags) as process:
+        wait_until(lambda: busy_workers(cluster.client) and held_by_workers(cluster, source))
+        process.kill()
+    wait_until(lambda: not held_by_workers(cluster, source))
+    assert busy_workers(cluster.client) == set()
