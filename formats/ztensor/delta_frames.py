@@ -86,7 +86,12 @@ class _Words(NamedTuple):
         """The sorted keys of the words whose exponents are less than `ceiling`."""
         if not ceiling:
             return np.empty(0, np.int32)
-        positions = np.flatnonzero(self.magnitudes(words) < ceiling << self.mantissa_bits)
+        # numpy finds the true items twice as quickly once a tenth are true, which the padding ensures.
+        padding = len(words) // 8
+        is_small = np.empty(len(words) + padding + 1, np.bool_)
+        is_small[len(words) :] = True
+        np.less(self.magnitudes(words), ceiling << self.mantissa_bits, out=is_small[: len(words)])
+        positions = is_small.nonzero()[0][: -padding - 1]
         keys = self.keys(words.take(positions), positions)
         keys.sort()
         return keys
@@ -139,13 +144,13 @@ def _make_dense_encoder() -> PlanesEncoder:
 def _encode_sparse(form: _Words, old: _Array, new: _Array, changed: _Array) -> bytes | None:
     """Return None if a change is too large for this form, as only one of a 64-bit float can be."""
     keys = form.keys(old.take(changed), changed)
+    keys.sort()
     # Ordering more than the smallest third of the values takes time, and saves next to nothing.
     sample = np.sort(form.magnitudes(old[::_SAMPLE_STRIDE]))
-    ceiling = min(int(sample[len(sample) // 3]) >> form.mantissa_bits, (int(keys.max()) >> _POSITION_BITS) + 1)
+    ceiling = min(int(sample[len(sample) // 3]) >> form.mantissa_bits, (int(keys[len(keys) * 63 // 64]) >> _POSITION_BITS) + 1)
     small = form.keys_below(ceiling, old)
-    keys = np.where(keys < ceiling << _POSITION_BITS, keys, changed | ceiling << _POSITION_BITS).astype(np.int32)
-    keys.sort()
     changed, ordered_count = keys & _POSITION_MASK, keys.searchsorted(np.int32(ceiling << _POSITION_BITS))
+    changed[ordered_count:].sort()
     slots = np.concatenate([small.searchsorted(keys[:ordered_count]), changed[ordered_count:] + len(small)])
     steps = (form.ordered(new.take(changed)) - form.ordered(old.take(changed))).astype(np.int64)
     sizes = np.abs(steps)
