@@ -2,8 +2,10 @@
 
 import json
 import mmap
-import struct
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable
+from itertools import zip_longest
+from operator import itemgetter
 from pathlib import Path
 
 from case import Case, Figure, Target
@@ -13,6 +15,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEPS, STEPS_KEPT, TOKENS_PER_STEP = 20, 3, 128
 DISTILBERT = "distilbert/distilbert-base-uncased"
 PIECE_BYTES = 1 << 20
+WAYS = "writes", "rebuilds"
 
 
 def training_run(path: Path) -> None:
@@ -61,60 +64,60 @@ INPUTS = {
 }
 
 
-def mapped(path: str) -> tuple[bytes, memoryview]:
-    """The header and the data of a safetensors file, or of the one in a folder."""
-    with open(Path(path, "model.safetensors") if Path(path).is_dir() else path, "rb") as file:
-        data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    start = 8 + struct.unpack_from("<Q", data)[0]
-    return bytes(data[:start]), data[start:]
+class Weights:
+    """A safetensors file, or the one in a folder. The scripts' deltas begin with the same header."""
+
+    def __init__(self, path: str, is_mapped: bool) -> None:
+        self.file = open(Path(path, "model.safetensors") if Path(path).is_dir() else path, "rb")  # noqa: SIM115
+        length = self.file.read(8)
+        self.header = length + self.file.read(int.from_bytes(length, "little"))
+        entries = json.loads(self.header[8:])
+        entries.pop("__metadata__", None)
+        self.ranges = dict(sorted(((name, each["data_offsets"]) for name, each in entries.items()), key=itemgetter(1)))
+        self._mapping = memoryview(mmap.mmap(self.file.fileno(), 0, access=mmap.ACCESS_READ)) if is_mapped else None
+
+    def pieces(self, name: str) -> list[bytes | memoryview]:
+        """A tensor, read whole, or else mapped and cut into pieces that fit the CPU's cache."""
+        start, stop = (len(self.header) + offset for offset in self.ranges[name])
+        if self._mapping is None:
+            return [os.pread(self.file.fileno(), stop - start, start)]
+        return [self._mapping[at : min(at + PIECE_BYTES, stop)] for at in range(start, stop, PIECE_BYTES)]
 
 
-def ranges(header: bytes) -> dict[str, list[int]]:
-    entries = json.loads(header[8:])
-    found = {name: entry["data_offsets"] for name, entry in entries.items() if name != "__metadata__"}
-    return dict(sorted(found.items(), key=lambda item: item[1]))
-
-
-def pieces(header: bytes, base: str) -> Iterator[tuple[int, int, memoryview | None]]:
-    """The start and size of each piece of the data, with the base's piece where it has the tensor."""
-    base_header, base_data = mapped(base)
-    in_base = ranges(base_header)
-    for name, (first, last) in ranges(header).items():
-        for start in range(first, last, PIECE_BYTES):
-            size = min(PIECE_BYTES, last - start)
-            yield start, size, base_data[in_base[name][0] + start - first :][:size] if name in in_base else None
-
-
-def xor(data: bytes | memoryview, base: memoryview | None) -> bytes | memoryview:
+def xor(data: bytes | memoryview, base: bytes | memoryview | None) -> bytes | memoryview:
     import numpy as np
 
     return data if base is None else (np.frombuffer(data, np.uint8) ^ np.frombuffer(base, np.uint8)).data
 
 
-def xor_writes(source: str, base: str, destination: str, level: str) -> None:
-    """It works in pieces that fit the CPU's cache, and has no checksums."""
+def xor_writes(source: str, base: str, destination: str, tuned: str = "") -> None:
+    """The usual script takes a tensor at a time, with zstd's default level. Neither checks what it reads.
+
+    The tuned one maps its inputs, and uses level 1, which is quicker and on a step of training also smaller.
+    """
     import zstandard
 
-    header, data = mapped(source)
-    compressor = zstandard.ZstdCompressor(int(level))
+    new, old = Weights(source, bool(tuned)), Weights(base, bool(tuned))
+    compressor = zstandard.ZstdCompressor(1 if tuned else 3)
     with open(destination, "wb") as file:
-        file.write(header)
-        for start, size, old in pieces(header, base):
-            packed = compressor.compress(xor(data[start : start + size], old))
-            file.write(struct.pack("<I", len(packed)) + packed)
+        file.write(new.header)
+        for name in new.ranges:
+            for pair in zip_longest(new.pieces(name), old.pieces(name) if name in old.ranges else ()):
+                packed = compressor.compress(xor(*pair))
+                file.write(len(packed).to_bytes(4, "little") + packed)
 
 
-def xor_rebuilds(delta: str, base: str, destination: str) -> None:
+def xor_rebuilds(delta: str, base: str, destination: str, tuned: str = "") -> None:
     import zstandard
 
-    header, data = mapped(delta)
+    new, old = Weights(delta, bool(tuned)), Weights(base, bool(tuned))
     decompressor = zstandard.ZstdDecompressor()
     with open(destination, "wb") as file:
-        file.write(header)
-        for _, _, old in pieces(header, base):
-            end = 4 + struct.unpack_from("<I", data)[0]
-            file.write(xor(decompressor.decompress(data[4:end]), old))
-            data = data[end:]
+        file.write(new.header)
+        for name in new.ranges:
+            for piece in old.pieces(name) if name in old.ranges else [None] * len(new.pieces(name)):
+                packed = new.file.read(int.from_bytes(new.file.read(4), "little"))
+                file.write(xor(decompressor.decompress(packed), piece))
 
 
 def size_beside(title: str, other: str, most: float | None = None) -> Figure:
@@ -125,13 +128,13 @@ def size_beside(title: str, other: str, most: float | None = None) -> Figure:
 
 
 def commands(source: str, base: str, rebuilt: str) -> dict[str, str]:
-    """zstd's level 1 is the quicker for an XOR, and on a step of training also the smaller. Its default is 3."""
     return {
         "weightcast writes": f"weightcast convert <{source} >packed.zt --delta-from <{base} --no-fsync",
         "weightcast rebuilds": f"weightcast convert packed.zt >{rebuilt} --base <{base} --no-fsync",
-        "XOR writes": f"peer deltas.xor_writes <{source} <{base} >packed.xor 1",
+        "XOR writes": f"peer deltas.xor_writes <{source} <{base} >packed.xor",
         "XOR rebuilds": f"peer deltas.xor_rebuilds packed.xor <{base} >out.safetensors",
-        "XOR writes at level 3": f"peer deltas.xor_writes <{source} <{base} >out.xor 3",
+        "tuned XOR writes": f"peer deltas.xor_writes <{source} <{base} >packed.tuned tuned",
+        "tuned XOR rebuilds": f"peer deltas.xor_rebuilds packed.tuned <{base} >out.safetensors tuned",
     }
 
 
@@ -139,7 +142,7 @@ def sizes(most_of_whole: float | None = None, most_of_xor: float | None = None) 
     return (
         size_beside("Size beside the weights", "XOR rebuilds", most_of_whole),
         size_beside("Size beside XOR's", "XOR writes", most_of_xor),
-        size_beside("Size beside XOR's at level 3", "XOR writes at level 3", most_of_xor),
+        size_beside("Size beside tuned XOR's", "tuned XOR writes", most_of_xor),
     )
 
 
@@ -147,7 +150,7 @@ CASES = {
     "delta-step": Case(
         "One step of training SmolLM2-135M, as a delta",
         commands("step-after", "step-before", "out"),
-        tuple(Target(f"XOR {way}", 1 / 1.5, f"weightcast {way}") for way in ("writes", "rebuilds")),
+        tuple(Target(f"{peer} {way}", 1 / 1.5, f"weightcast {way}") for peer in ("XOR", "tuned XOR") for way in WAYS),
         most_mib=96,
         figures=sizes(most_of_xor=1 / 3),
         in_turns=True,

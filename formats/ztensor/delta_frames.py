@@ -147,7 +147,9 @@ def _encode_sparse(form: _Words, old: _Array, new: _Array, changed: _Array) -> b
     keys.sort()
     # Ordering more than the smallest third of the values takes time, and saves next to nothing.
     sample = np.sort(form.magnitudes(old[::_SAMPLE_STRIDE]))
-    ceiling = min(int(sample[len(sample) // 3]) >> form.mantissa_bits, (int(keys[len(keys) * 63 // 64]) >> _POSITION_BITS) + 1)
+    ceiling = min(
+        int(sample[len(sample) // 3]) >> form.mantissa_bits, (int(keys[len(keys) * 63 // 64]) >> _POSITION_BITS) + 1
+    )
     small = form.keys_below(ceiling, old)
     changed, ordered_count = keys & _POSITION_MASK, keys.searchsorted(np.int32(ceiling << _POSITION_BITS))
     changed[ordered_count:].sort()
