@@ -64,10 +64,16 @@ def parse_archive(archive: Archive) -> Index:
     return build_index(format_name, graphs, other_storages, big_endian=big_endian)
 
 
+# The pickle that was interpreted last, by its bytes.
+LastPickle = dict[bytes, unpickler.Pickle]
+
+
 class Records:
     """The storages of a checkpoint's zip."""
 
-    def __init__(self, archive: Archive) -> None:
+    def __init__(self, archive: Archive, last_pickle: LastPickle | None = None) -> None:
+        """Files that share `last_pickle` interpret a pickle only if it differs from the one before."""
+        self._last_pickle = last_pickle
         names = zips.without_desktop_files(archive.records)
         folder = _find_folder(names or list(archive.records))
         # With CRC computation turned off, torch writes 0 for every record.
@@ -103,7 +109,13 @@ class Records:
         return graphs, list(others.values()), big_endian
 
     def _unpickle(self, name: str) -> unpickler.Pickle:
-        return unpickler.read(_checked_pickle(self._others[name]), 0, self._budget)
+        source, last = _checked_pickle(self._others[name]), self._last_pickle
+        if last is None or source.size > _HELD_PICKLE_BYTES:
+            return unpickler.read(source, 0, self._budget)
+        if (pickle := last.get(data := source.read(0, source.size))) is None:
+            last.clear()
+            pickle = last[data] = unpickler.read(source, 0, self._budget)
+        return pickle
 
 
 def is_big_endian(byte_order: bytes) -> bool:

@@ -12,7 +12,7 @@ from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.io.byte_source import ByteSource
 from weightcast.formats.io.checksums import Checksum
 from weightcast.formats.pytorch.rebuild import Rebuilder
-from weightcast.formats.pytorch.zip_reader import Records, open_archive
+from weightcast.formats.pytorch.zip_reader import LastPickle, Records, open_archive
 from weightcast.formats.streaming.storage import Storage
 from weightcast.formats.streaming.view import View
 
@@ -23,13 +23,13 @@ class SavedFile:
     Its pickle takes far more memory than its descriptors do, so keep only those.
     """
 
-    def __init__(self, source: ByteSource) -> None:
+    def __init__(self, source: ByteSource, last_pickle: LastPickle | None = None) -> None:
         if not is_zip(source):
             raise DamagedError(
                 "this rank's file is not in the zip format of torch.save",
                 "Copy it again. Inspecting the file by itself shows what it is instead.",
             )
-        [graph, *_], other_storages, big_endian = Records(open_archive(source)).load_graphs()
+        [graph, *_], other_storages, big_endian = Records(open_archive(source), last_pickle).load_graphs()
         self.root = graph.pickle.root
         self.classes = graph.pickle.names
         # Everything in the file that has a checksum, for `verify`.

@@ -64,7 +64,7 @@ class RankState(NamedTuple):
     step: int | None
 
 
-def model_state(file: SavedFile) -> ModelState:
+def model_state(file: SavedFile, with_module: bool = True) -> ModelState:
     saved = dict(mapping_items(file.root))
     if "module" not in saved:
         raise UnsupportedError("this DeepSpeed model file has no state dict under 'module'", OLD_RELEASE_REMEDY)
@@ -73,10 +73,11 @@ def model_state(file: SavedFile) -> ModelState:
     stage, step, groups = sharded.deepspeed_stage(saved), saved.get("global_steps"), saved.get("param_shapes")
     if groups is not None and not isinstance(groups, list):
         groups = [groups]
+    module = find_tensors(saved["module"]).tensors if with_module else ()
     return ModelState(
         stage,
         step if type(step) is int else None,
-        {name: file.tensor(call, name) for name, call, _ in find_tensors(saved["module"]).tensors},
+        {name: file.tensor(call, name) for name, call, _ in module},
         frozenset(name for name in _values(saved.get("buffer_names")) if isinstance(name, str)),
         None if groups is None else _group_shapes(groups),
         _shapes(saved.get("frozen_param_shapes")),

@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from weightcast.formats.common.errors import DamagedError, UnsupportedError, located
@@ -15,6 +16,7 @@ from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.ops.cast import cast
 from weightcast.formats.pytorch.sharded import MOE
+from weightcast.formats.pytorch.zip_reader import LastPickle
 from weightcast.formats.streaming.storage import Storage
 from weightcast.formats.streaming.values import Unreadable
 from weightcast.formats.training import ranks, zero_files
@@ -89,10 +91,12 @@ class _Loader:
         self.folder = folder
         self.storages: dict[str, list[Storage]] = {}
         self.classes: set[str] = set()
+        # In stage 3 every rank's model file lists all parameters, mostly in the very same bytes.
+        self._last_pickle = LastPickle()
 
     def load(self, name: str, extract: Callable[[SavedFile], _State]) -> _State:
         with located(path=self.folder.path_of(name)):
-            file = SavedFile(self.folder.open(name))
+            file = SavedFile(self.folder.open(name), self._last_pickle)
             self.storages[name] = file.storages
             self.classes.update(file.classes)
             return extract(file)
@@ -178,7 +182,7 @@ def _load_models(loader: _Loader, files: Mapping[int, str], states: Mapping[str,
     model = loader.load(first, zero_files.model_state)
 
     def load_other(file: str) -> ModelState:
-        other = loader.load(file, zero_files.model_state)
+        other = loader.load(file, partial(zero_files.model_state, with_module=False))
         if other.groups != model.groups:
             raise ranks.foreign(file, f"it differs from {quoted(first)} in its parameters")
         # Only the frozen fragments are needed. The rest would take memory in proportion to ranks times tensors.

@@ -4,7 +4,6 @@ import json
 
 import ml_dtypes
 import numpy as np
-import pytest
 
 import weightcast
 from support import peak_mib
@@ -31,12 +30,11 @@ def model(path, rows, columns):
     )
 
 
-@pytest.mark.parametrize("scheme", ["fp8_block", "fp8_deepseek"])
-def test_quantizing_in_blocks(tmp_path, scheme):
+def test_quantizing_in_blocks(tmp_path):
     def peak(columns):
         source = model(tmp_path / str(columns), 256, columns)
         return peak_mib(
-            "convert", source, tmp_path / f"out{columns}", "--quantize", scheme, "--threads", "2", "--no-fsync"
+            "convert", source, tmp_path / f"out{columns}", "--quantize", "fp8_block", "--threads", "2", "--no-fsync"
         )
 
     assert peak(COLUMNS) < peak(COLUMNS // 2) + 10

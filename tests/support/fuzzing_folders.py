@@ -11,6 +11,7 @@ import weightcast
 from support import normal
 from support import torch_files as pt
 from support import training_files as training
+from support.dcp_files import with_adam
 from weightcast.formats.io.byte_source import MemorySource
 from weightcast.formats.registry import formats, parsing
 
@@ -62,7 +63,7 @@ def safetensors_folders():
 
 
 def dcp_folders():
-    return [training.dcp_files(ARRAYS, 2, safetensors=True, metadata_per_rank=True)]
+    return [training.dcp_files(ARRAYS, 2, safetensors=True, metadata_per_rank=True), with_adam({"w": normal(4, 2)}, 2)]
 
 
 def _zipped(records):

@@ -1,79 +1,23 @@
-"""The index of a distributed checkpoint: what its size costs, and that the shortcut through it changes no result."""
+"""The indexes of many ranks: what their size costs, and that the shortcuts through them change no result."""
 
-import io
-import pickle
 import pickletools
-import sys
-import types
 
-import numpy as np
 import pytest
 
 import weightcast
 from support import contents, described, normal
-from support import torch_files as pt
-from support.training_files import write_files
+from support import training_files as training
+from support.dcp_files import with_adam
 from weightcast.formats.pytorch import unpickler
 from weightcast.formats.training import dcp_data
 
-STATES = ("model", "optimizer.exp_avg", "optimizer.exp_avg_sq")
 WEIGHTS = {"a": normal(64, 3), "b": normal(64), "слой": normal(64, 1, 2, 2)}
-CLASSES = "Metadata TensorStorageMetadata TensorProperties ChunkStorageMetadata MetadataIndex _StorageInfo".split()  # noqa: SIM905
-
-
-class Size(tuple):
-    __module__ = "torch"
-    __slots__ = ()
-
-    def __reduce__(self):
-        return Size, (tuple(iter(self)),)
-
-
-class Float32:
-    __module__ = "torch"
-
-    def __reduce__(self):
-        return "float32"
 
 
 @pytest.fixture
-def save(tmp_path, monkeypatch):
-    """Python's own pickler writes the index, from classes with the names and fields of torch's."""
-    package = types.ModuleType("torch.distributed.checkpoint.metadata")
-    vars(package).update({name: type(name, (), {"__module__": package.__name__}) for name in CLASSES})
-    torch = types.SimpleNamespace(Size=Size, float32=Float32())
-
-    def make(kind, **fields):
-        vars(made := getattr(package, kind)()).update(fields)
-        return made
-
-    def save(weights=WEIGHTS, ranks=32, edit=lambda metadata: None, protocol=4):
-        arrays = {f"{state}.{name}": array for state in STATES for name, array in weights.items()}
-        files, chunks, places = {}, {name: [] for name in arrays}, {}
-        for rank in range(ranks):
-            file, data = f"__{rank}_0.distcp", b""
-            for name, array in arrays.items():
-                piece = np.split(array, ranks)[rank]
-                corner, stored = [rank * len(piece)] + [0] * (array.ndim - 1), pt.save(io.BytesIO(), pt.tensor(piece))
-                chunks[name].append(make("ChunkStorageMetadata", offsets=Size(corner), sizes=Size(piece.shape)))
-                # Each rank has sent its own copy of the name, unless it runs in the coordinator's process.
-                index = make("MetadataIndex", fqn=name[:1] + name[1:] if rank % 4 else name, index=rank)
-                index.offset = Size(corner)
-                places[index] = make("_StorageInfo", relative_path=file, offset=len(data), length=stored.tell())
-                data += stored.getvalue()
-            files[file] = data
-        properties = make("TensorProperties", dtype=torch.float32)
-        descriptions = {
-            name: make("TensorStorageMetadata", properties=properties, size=Size(array.shape), chunks=chunks[name])
-            for name, array in arrays.items()
-        }
-        paths = {name: tuple(name.split(".")) for name in arrays}
-        edit(metadata := make("Metadata", state_dict_metadata=descriptions, planner_data=paths, storage_data=places))
-        with monkeypatch.context() as patch:
-            patch.setitem(sys.modules, "torch", torch)
-            patch.setitem(sys.modules, package.__name__, package)
-            files[".metadata"] = pickle.dumps(metadata, protocol)
-        return write_files(tmp_path / "run", files)
+def save(tmp_path):
+    def save(weights=WEIGHTS, ranks=32, **options):
+        return training.write_files(tmp_path / "run", with_adam(weights, ranks, **options))
 
     return save
 
@@ -150,3 +94,14 @@ def test_verify_checks_the_optimizer_too(save):
     file.write_bytes(data)
     with pytest.raises(weightcast.DamagedError, match=r"optimizer\.exp_avg_sq\..*checksum mismatch"):
         weightcast.verify(file.parent)
+
+
+def test_the_like_model_files_of_zero_3_are_interpreted_once(tmp_path, monkeypatch):
+    def interpreted(ranks):
+        folder = training.save_zero(tmp_path / str(ranks), [WEIGHTS], 3, ranks)
+        with monkeypatch.context() as patch:
+            pickles = counted(patch, unpickler, "read")
+            assert contents(folder) == described(WEIGHTS)
+        return len(pickles)
+
+    assert interpreted(8) == interpreted(2)
