@@ -25,10 +25,11 @@ class Fields(NamedTuple):
     offset_units: _Array = _ABSENT
 
 
-def laid_out(fields: Fields, block_type: BlockType) -> _Array:
-    """The bytes, with a row for each block."""
+def laid_out(fields: Fields, block_type: BlockType, out: memoryview | None = None) -> _Array:
+    """The bytes, with a row for each block. They lie in `out`, if that is given."""
     count = len(fields.codes) // block_type.values
-    return np.hstack([part.reshape(count, -1) for part in _LAYOUTS[block_type.name](fields)])
+    rows = None if out is None else np.frombuffer(out, np.uint8).reshape(count, -1)
+    return np.concatenate([part.reshape(count, -1) for part in _LAYOUTS[block_type.name](fields)], axis=1, out=rows)
 
 
 def packed(codes: _Array, bits: int, run: int, shift: int = 0) -> _Array:

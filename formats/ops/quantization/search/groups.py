@@ -22,6 +22,9 @@ Codes = NDArray[np.uint8]
 
 _CACHE_LINE = 64
 _compiling = threading.Lock()
+# glibc keeps freed memory only up to twice the largest block that it has freed. Without this one, it would hand each
+# piece's arrays back to the system, with the GIL held, and then fault them in again.
+np.empty(16 << 20, np.uint8)
 
 
 class Columns(NamedTuple):

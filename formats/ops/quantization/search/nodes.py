@@ -85,7 +85,7 @@ class Search(NamedTuple):
             columns = Columns(figures, self.is_guess, self.matrix_size, blocks.first * self.span)
         data = blocks.inputs[0]
         if self.dtype is not DType.F32:
-            data = blocks.work.borrow(2 * len(data))
+            data = np.empty(2 * len(data), np.uint8).data
             cast_into(data, blocks.inputs[0], self.dtype, DType.F32, DTypeConverter().kernel)
         return search(np.frombuffer(data, np.float32), self.recipe, columns, unit)
 
@@ -108,5 +108,5 @@ class _EncodeBlocks(Kernel):
 
         found, form = self.search.run(blocks), self.search.recipe.form
         units = found.scale_units[:: form.sharing], -found.offset_units[:: form.sharing]
-        out[:] = laid_out(Fields(found.codes, found.scales, found.offsets, *units), self.block_type).ravel().data
+        laid_out(Fields(found.codes, found.scales, found.offsets, *units), self.block_type, out)
         return found.distortion(_SPAN // form.width)
