@@ -17,12 +17,17 @@ tests/convert/places/test_conformance.py holds every place that has a path to th
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Protocol, Self, TypeVar
 
 from weightcast.common.stopping import side_by_side
 from weightcast.formats.common.errors import MissingFileError
 from weightcast.formats.io.byte_source import ByteSource, MemorySource
 
+if TYPE_CHECKING:
+    from weightcast.places.kept import Keeping, KeptFolder
+
+# The name of the hidden folder in which --resume keeps a destination's shards ends so. No listing shows its files.
+KEPT_SUFFIX = ".weightcast-resume"
 # What a vision part has before the name of its model's file. The two are published together.
 PROJECTOR_PREFIX = "mmproj-"
 
@@ -229,6 +234,22 @@ class Place(ABC):
 
     def stage_folder(self, guard: Guard, *, overwrite: bool, fsync: bool) -> StagedFolder:
         """Begin a folder that will be published at this place."""
+        raise NotImplementedError
+
+    def kept_place(self) -> "Place | None":
+        """The hidden folder in which files are kept for this destination, if any can be. It need not exist."""
+        return None
+
+    def kept_bytes(self) -> int:
+        """The size of all that lies in `kept_place`."""
+        return 0
+
+    def remove_kept(self) -> bool:
+        """Delete `kept_place`, unless a run is known to be using it. Return whether it is gone."""
+        raise NotImplementedError
+
+    def keep_folder(self, keeping: "Keeping") -> "KeptFolder":
+        """A folder that is staged in `kept_place`, where its files outlast the run. This does no I/O."""
         raise NotImplementedError
 
 

@@ -4,16 +4,21 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
 
 from weightcast.formats.common.errors import MissingFileError, OptionError, accessing, destination_exists
 from weightcast.formats.io.local_file import FileSource
 from weightcast.formats.registry import formats
-from weightcast.places.base import Guard, Place, StagedFile, StagedFolder
+from weightcast.places.base import KEPT_SUFFIX, Guard, Place, StagedFile, StagedFolder
 from weightcast.places.local import recovery
 from weightcast.places.local.checks import ensure_creatable, ensure_room
 from weightcast.places.local.file import LocalStagedFile
 from weightcast.places.local.folder import LocalStagedFolder, LocalStagedSet, ensure_replaceable
-from weightcast.places.local.hidden_names import first_to_create, nearest_folder
+from weightcast.places.local.hidden_names import KEPT, first_to_create, nearest_folder, path_beside
+
+if TYPE_CHECKING:
+    from weightcast.places.kept import Keeping, KeptFolder
+    from weightcast.places.local.kept import KeptDirectory
 
 # Git and the Hub's client keep their records in these folders. They are not part of a model, and are never listed.
 _PRIVATE_FOLDERS = (".git", ".cache")
@@ -72,6 +77,8 @@ class LocalPlace(Place):
 
     def recover(self) -> None:
         recovery.recover(self.path)
+        if kept := self._existing_kept():
+            kept.remove_unless_locked(only_if_useless=True)
 
     def remove(self) -> None:
         with accessing("remove", self.path), suppress(FileNotFoundError):
@@ -111,6 +118,27 @@ class LocalPlace(Place):
         recovery.recover_folder(self.path)
         return LocalStagedFolder(self.path, guard, overwrite=overwrite, fsync=fsync)
 
+    def kept_place(self) -> "LocalPlace":
+        return LocalPlace(path_beside(os.path.realpath(self.path), KEPT))
+
+    def _existing_kept(self) -> "KeptDirectory | None":
+        if not os.path.lexists(path := self.kept_place().path):
+            return None
+        from weightcast.places.local.kept import KeptDirectory
+
+        return KeptDirectory(path)
+
+    def kept_bytes(self) -> int:
+        return sum(each.st_size for each in kept.files().values()) if (kept := self._existing_kept()) else 0
+
+    def remove_kept(self) -> bool:
+        return kept.remove_unless_locked() if (kept := self._existing_kept()) else True
+
+    def keep_folder(self, keeping: "Keeping") -> "KeptFolder":
+        from weightcast.places.local.kept import LocalKeptFolder
+
+        return LocalKeptFolder(self, self.kept_place(), keeping)
+
     def scratch_dir(self) -> str:
         return os.path.abspath(nearest_folder(self.path))
 
@@ -145,6 +173,10 @@ class LocalFileSet(LocalPlace):
 
     def stage_folder(self, guard: Guard, *, overwrite: bool, fsync: bool) -> StagedFolder:
         return LocalStagedSet(self.path, lambda: self._replaceable(overwrite=overwrite), fsync=fsync)
+
+    def kept_place(self) -> LocalPlace:
+        # A link under the set's own name is replaced, not followed.
+        return LocalPlace(path_beside(os.path.join(os.getcwd(), self.path), KEPT))
 
     def _replaceable(self, *, overwrite: bool) -> list[str]:
         """The files that are there now. This raises unless they may all be replaced."""
@@ -181,8 +213,12 @@ def _walk(folder: str, prefix: str, ancestors: frozenset[tuple[int, int]]) -> It
     for entry in entries:
         if not entry.is_dir():
             yield prefix + entry.name
-        elif entry.name not in _PRIVATE_FOLDERS and not (entry.is_symlink() and _leads_up(entry.path, folder)):
+        elif not _is_private(entry.name) and not (entry.is_symlink() and _leads_up(entry.path, folder)):
             yield from _walk(entry.path, f"{prefix}{entry.name}/", ancestors | {identity})
+
+
+def _is_private(folder: str) -> bool:
+    return folder in _PRIVATE_FOLDERS or folder.endswith(KEPT_SUFFIX)
 
 
 def _leads_up(link: str, folder: str) -> bool:

@@ -64,10 +64,10 @@ class HiddenFolder(StagedFolder):
         self._parts_path = self._hidden_path + hidden_names.PARTS_SUFFIX
 
     def stage_file(self, name: str) -> StagedFile:
-        shown_path = os.path.join(self._shown_folder, name)
+        shown_path = self.shown_path_of(name)
         with accessing("write", shown_path):
             path = self._make_room(name)
-        return _FileOfFolder(path, self._fsync, shown_path, lambda size: self._sizes.update({name: size}))
+        return FileOfFolder(path, self._fsync, shown_path, lambda size: self._sizes.update({name: size}))
 
     def handle(self) -> FolderHandle:
         return PartsHandle(self.shared_dir(), self._shown_folder, self._fsync)
@@ -80,9 +80,22 @@ class HiddenFolder(StagedFolder):
         return self._parts_path
 
     def receive(self, name: str, size: int) -> None:
-        with accessing("take a worker's file", os.path.join(self._shown_folder, name)):
+        with accessing("take a worker's file", self.shown_path_of(name)):
             os.rename(part_path(self._parts_path, name), self._make_room(name))
         self._sizes[name] = size
+
+    def link(self, name: str, path: str, size: int) -> None:
+        """Add a file of the same disk. It also stays where it is, if the disk has hard links."""
+        with accessing("write", self.shown_path_of(name)), suppress(FileNotFoundError):
+            # `ensure_whole` tells of a file that is missing.
+            self._sizes[name] = size
+            try:
+                os.link(path, self._make_room(name))
+            except OSError:
+                os.rename(path, self._make_room(name))
+
+    def shown_path_of(self, name: str) -> str:
+        return os.path.join(self._shown_folder, name)
 
     def discard(self) -> None:
         # Closing the lock can fail on a network disk, and says nothing of the output.
@@ -105,7 +118,7 @@ class HiddenFolder(StagedFolder):
             )
 
 
-class _FileOfFolder(LocalStagedFile):
+class FileOfFolder(LocalStagedFile):
     """Tells its folder of its size once it has been added."""
 
     def __init__(self, path: str, fsync: bool, shown_path: str, on_publish: Callable[[int], None]) -> None:

@@ -18,6 +18,8 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from weightcast.places.base import KEPT_SUFFIX
+
 _MARK = ".weightcast-"
 _TOKEN_BYTES = 6
 # A long name is cut to this many bytes, so that its hidden name fits the usual limit of 255.
@@ -29,6 +31,8 @@ PARTS_SUFFIX = ".parts"
 # The endings of the lock that a run holds while it publishes several files, and of the folder that they pass through.
 PUBLISHING = "publishing"
 REPLACING = "replacing"
+# The ending of the folder in which --resume keeps shards.
+KEPT = KEPT_SUFFIX.removeprefix(_MARK)
 
 
 def hidden_name(name: str, ending: str | None = None) -> str:
@@ -88,7 +92,7 @@ def taking_turns(destination: str) -> Iterator[None]:
             with suppress(OSError):
                 fcntl.flock(file, fcntl.LOCK_EX)
             # The run that we waited for has removed its file, and a third may already hold a new one.
-            if _has_name(file.fileno(), path):
+            if has_name(file.fileno(), path):
                 try:
                     yield
                 finally:
@@ -96,7 +100,7 @@ def taking_turns(destination: str) -> Iterator[None]:
                 return
 
 
-def _has_name(descriptor: int, path: str) -> bool:
+def has_name(descriptor: int, path: str) -> bool:
     try:
         return os.path.samestat(os.fstat(descriptor), os.stat(path))
     except FileNotFoundError:

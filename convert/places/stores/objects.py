@@ -1,21 +1,24 @@
 """Places in object storage: S3, Google Cloud Storage and Azure."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import obstore
 
 from weightcast.formats.common.errors import DestinationExistsError, OptionError, destination_exists
 from weightcast.formats.io.byte_source import ByteSource
-from weightcast.places.base import Guard, Place, StagedFile, StagedFolder
+from weightcast.places.base import KEPT_SUFFIX, Guard, Place, StagedFile, StagedFolder
 from weightcast.places.ranges import PIECE_BYTES, RangedSource, collect
 from weightcast.places.stores.bucket import Bucket, child_key
-from weightcast.places.stores.prefixes import StagedPrefix, visible
+from weightcast.places.stores.prefixes import StagedPrefix, remove_folders, visible
 from weightcast.places.stores.uploads import StagedObject
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta
     from obstore.store import ObjectStore
+
+    from weightcast.places.kept import Keeping, KeptFolder
 
 
 class ObjectPlace(Place):
@@ -101,6 +104,22 @@ class ObjectPlace(Place):
         existing = self.files()
         self._ensure_replaceable(existing, guard, overwrite=overwrite)
         return StagedPrefix(self, self._bucket, self._key, guard, label=self._label, replaces=bool(existing))
+
+    def kept_place(self) -> Place:
+        return self.child(self._label + KEPT_SUFFIX)
+
+    def kept_bytes(self) -> int:
+        kept = self._bucket.list_below(child_key(self._key, self._label + KEPT_SUFFIX))
+        return sum(each["size"] for each in kept.values())
+
+    def remove_kept(self) -> bool:
+        return remove_folders(self._bucket, self._key, [self._label + KEPT_SUFFIX])
+
+    def keep_folder(self, keeping: "Keeping") -> "KeptFolder":
+        from weightcast.places.stores.kept import KeptPrefix
+
+        check = partial(self._ensure_replaceable, guard=keeping.guard, overwrite=keeping.overwrite)
+        return KeptPrefix(self, self._bucket, self._key, keeping, label=self._label, ensure_replaceable=check)
 
     def _ensure_replaceable(self, existing: list[str], guard: Guard, *, overwrite: bool) -> None:
         # An object with the folder's own key would be read in its place. An empty one may be the folder's marker.

@@ -11,10 +11,11 @@ copies the new files into place, with those that loaders look for last. If that 
 import errno
 import re
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from operator import attrgetter
+from typing import TYPE_CHECKING, NamedTuple
 
 import obstore
 
@@ -23,7 +24,7 @@ from weightcast.common.stopping import side_by_side
 from weightcast.formats.common.errors import Error, FileAccessError
 from weightcast.formats.common.wording import listed
 from weightcast.places import retries
-from weightcast.places.base import Guard, Place, StagedFile, StagedFolder
+from weightcast.places.base import KEPT_SUFFIX, Guard, Place, StagedFile, StagedFolder
 from weightcast.places.stores.bucket import Bucket, child_key
 from weightcast.places.stores.clients import Purpose
 from weightcast.places.stores.uploads import StagedObject, new_mark
@@ -35,9 +36,9 @@ if TYPE_CHECKING:
 _HIDDEN = ".weightcast-"
 _HIDDEN_PATTERN = re.escape(_HIDDEN) + "[0-9a-f]{16}"
 # Git and the Hub's client keep their records in the first two. As on a disk, these folders are not part of a model.
-_PRIVATE = re.compile(rf"(^|/)(\.git|\.cache|(\.[^/]*)?{_HIDDEN_PATTERN})/")
+_PRIVATE = re.compile(rf"(^|/)(\.git|\.cache|(\.[^/]*)?({_HIDDEN_PATTERN}|{re.escape(KEPT_SUFFIX)}))/")
 # S3 copies no larger object in one request, and obstore can't copy in parts. Such a file passes through this machine.
-_LARGEST_COPY = 5 * 10**9
+_LARGEST_COPY = 5 << 30
 _RELAYED_BYTES = 1 << 20
 # A store may say nothing while it copies, so a copy gets as much time as a large upload.
 _COPYING = Purpose(sending=64 << 20)
@@ -79,8 +80,7 @@ class StagedPrefix(StagedFolder):
         self._bucket = bucket
         self._key = key
         self._guard = guard
-        is_staged = re.compile(re.escape(label) + _HIDDEN_PATTERN).fullmatch
-        self._abandoned = list(filter(is_staged, bucket.list_level(key)[1]))
+        self._abandoned = staged_folders(bucket, key, label)
         owner = new_mark()
         self._hidden_name = label + _HIDDEN + owner if replaces else None
         self._handle = PrefixHandle(bucket, child_key(key, self._hidden_name) if self._hidden_name else key, owner)
@@ -98,38 +98,19 @@ class StagedPrefix(StagedFolder):
         return (self._place.child(self._hidden_name) if self._hidden_name else self._place).files()
 
     def receive(self, name: str, size: int) -> None:
-        found = self._bucket.describe(child_key(self._handle.key, name))
-        if found is None or found["size"] != size:
-            raise FileAccessError(
-                f"a worker has written {listed([name])}, but this machine does not find it in the store",
-                "Give every worker the endpoint that this machine has.",
-                path=self._place.path,
-            )
+        ensure_arrived(name, size, self._bucket.describe(child_key(self._handle.key, name)), self._place.path)
         self._written_here.append(name)
 
     def ensure_whole(self) -> None:
         if self._written_here:
-            self._ensure_among(set(self.files()))
-
-    def _ensure_among(self, found: Collection[str]) -> None:
-        if missing := [name for name in self._written_here if name not in found]:
-            raise FileAccessError(
-                f"files of the new folder were deleted before it was published: {listed(missing)}",
-                "Let only one conversion at a time write to a prefix.",
-                path=self._place.path,
-            )
+            ensure_among(self._written_here, set(self.files()), self._place.path)
 
     def publish(self) -> None:
         if self._hidden_name:
             self._replace(f"{self._hidden_name}/")
             self._abandoned.append(self._hidden_name)
         self._may_discard = False
-        with cleaning_up() as note_progress:
-            for folder in self._abandoned:
-                names = self._bucket.list_below(child_key(self._key, folder))
-                note_progress()
-                self._delete([f"{folder}/{name}" for name in names])
-                note_progress()
+        remove_folders(self._bucket, self._key, self._abandoned)
 
     def discard(self) -> None:
         if not self._may_discard:
@@ -153,18 +134,19 @@ class StagedPrefix(StagedFolder):
 
     def _replace(self, inside: str) -> None:
         """Put the files of the hidden folder `inside` in the place of the old ones."""
-        sizes = {name: each["size"] for name, each in self._bucket.list_below(self._handle.key).items()}
-        self._ensure_among(sizes)
+        found = self._bucket.list_below(self._handle.key)
+        ensure_among(self._written_here, found, self._place.path)
         # The guard looks again, so that nothing is deleted that it has not seen.
         old = self._place.files()
         self._guard.ensure_replaceable(old)
-        # A store that won't copy must show that while the old model is still whole.
-        if len(sizes) > 1 and sizes[smallest := min(sizes, key=sizes.__getitem__)] <= _LARGEST_COPY:
-            self._copy(inside + smallest, inside + _HIDDEN, sizes[smallest])
-            self._delete([inside + _HIDDEN])
+        new = {name: HiddenObject(inside + name, each["size"]) for name, each in found.items()}
+        swap = Swap(self._place, self._bucket, self._key, self._guard, new)
+        swap.try_copying(inside)
         self._may_discard = False
         try:
-            self._swap(old, inside, sizes)
+            swap.remove_entries(old)
+            swap.copy_in()
+            swap.remove_others(old)
         except BaseException as error:
             advice = (
                 "The old folder may be partly replaced. Convert again with --overwrite. "
@@ -176,35 +158,111 @@ class StagedPrefix(StagedFolder):
                 error.add_note(advice)
             raise
 
-    def _swap(self, old: list[str], inside: str, sizes: dict[str, int]) -> None:
-        def move_in(name: str) -> None:
-            self._copy(inside + name, name, sizes[name])
 
+def ensure_arrived(name: str, size: int, found: "ObjectMeta | None", path: str) -> None:
+    if found is None or found["size"] != size:
+        raise FileAccessError(
+            f"a worker has written {listed([name])}, but this machine does not find it in the store",
+            "Give every worker the endpoint that this machine has.",
+            path=path,
+        )
+
+
+def ensure_among(names: Iterable[str], found: Collection[str], path: str) -> None:
+    if missing := [name for name in names if name not in found]:
+        raise FileAccessError(
+            f"files of the new folder were deleted before it was published: {listed(missing)}",
+            "Let only one conversion at a time write to a prefix.",
+            path=path,
+        )
+
+
+def staged_folders(bucket: Bucket, key: str, label: str) -> list[str]:
+    """The hidden folders under `key` in which runs without --resume have staged output with this label."""
+    return list(filter(re.compile(re.escape(label) + _HIDDEN_PATTERN).fullmatch, bucket.list_level(key)[1]))
+
+
+def remove_folders(bucket: Bucket, key: str, folders: Iterable[str]) -> bool:
+    """Delete hidden folders, and return whether that worked. A later run removes what is left."""
+    with cleaning_up() as note_progress:
+        for folder in folders:
+            names = bucket.list_below(child_key(key, folder))
+            note_progress()
+            bucket.delete([child_key(key, f"{folder}/{name}") for name in names])
+            note_progress()
+        return True
+    return False
+
+
+class HiddenObject(NamedTuple):
+    """Where a new file lies, relative to the folder that it is for."""
+
+    name: str
+    size: int
+
+
+class Swap:
+    """The steps that put hidden objects in the place of a folder's files. `new` has them by their final names."""
+
+    def __init__(
+        self,
+        place: Place,
+        bucket: Bucket,
+        key: str,
+        guard: Guard,
+        new: Mapping[str, HiddenObject],
+        owner: str | None = None,
+    ) -> None:
+        """A copy keeps its original's mark. One that has to pass through this machine gets a mark of `owner`."""
+        self._place = place
+        self._bucket = bucket
+        self._key = key
+        self._guard = guard
+        self._new = new
+        self._owner = owner
+
+    def try_copying(self, inside: str) -> None:
+        """A store that won't copy must show that while the old model is still whole. `inside` is a hidden folder."""
+        if len(self._new) > 1 and (smallest := min(self._new.values(), key=attrgetter("size"))).size <= _LARGEST_COPY:
+            self._copy(smallest, inside + _HIDDEN)
+            self._delete([inside + _HIDDEN])
+
+    def remove_entries(self, old: Iterable[str]) -> None:
         # A single file replaces its namesake in one step.
-        if len(sizes) > 1:
+        if len(self._new) > 1:
             self._delete([name for name in old if self._is_entry(name)])
-        others = [name for name in sizes if not self._is_entry(name)]
-        side_by_side(move_in, [name for name in others if sizes[name] <= _LARGEST_COPY])
+
+    def copy_in(self, is_due: Callable[[str], bool] = lambda name: True) -> None:
+        """`is_due` is asked just before each file is copied."""
+
+        def move_in(name: str) -> None:
+            if is_due(name):
+                self._copy(self._new[name], name)
+
+        others = [name for name in self._new if not self._is_entry(name)]
+        side_by_side(move_in, [name for name in others if self._new[name].size <= _LARGEST_COPY])
         # These go one at a time, since each needs the memory of a conversion.
-        for name in (name for name in others if sizes[name] > _LARGEST_COPY):
+        for name in (name for name in others if self._new[name].size > _LARGEST_COPY):
             move_in(name)
         # A pipeline's own entry file lies above those of its components.
-        for name in sorted(filter(self._is_entry, sizes), key=lambda name: -name.count("/")):
+        for name in sorted(filter(self._is_entry, self._new), key=lambda name: -name.count("/")):
             move_in(name)
-        self._delete([name for name in old if name not in sizes])
+
+    def remove_others(self, old: Iterable[str]) -> None:
+        self._delete([name for name in old if name not in self._new])
 
     def _is_entry(self, name: str) -> bool:
         """Whether this file makes a loader find a model, in whichever subfolder it lies."""
         return self._guard.holds_model([name.rpartition("/")[2]])
 
-    def _copy(self, source: str, target: str, size: int) -> None:
-        source_key, target_key = child_key(self._key, source), child_key(self._key, target)
+    def _copy(self, source: HiddenObject, target: str) -> None:
+        size, target_key = source.size, child_key(self._key, target)
         if size <= _LARGEST_COPY:
-            _copy_confirmed(self._bucket, source_key, target_key, size)
+            _copy_confirmed(self._bucket, child_key(self._key, source.name), target_key, size)
             return
         with (
-            closing(self._place.child(source).open()) as file,
-            StagedObject(self._bucket, target_key, overwrite=True) as staged,
+            closing(self._place.child(source.name).open()) as file,
+            StagedObject(self._bucket, target_key, overwrite=True, owner=self._owner) as staged,
         ):
             staged.expect(size, size)
             for start in range(0, size, _RELAYED_BYTES):
