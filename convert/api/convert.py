@@ -75,6 +75,7 @@ def convert(
     metadata: Rules = None,
     drop_metadata: Patterns = None,
     overwrite: bool = False,
+    resume: bool = False,
     verify: bool = False,
     checksums: bool = False,
     ignore_sums: bool = False,

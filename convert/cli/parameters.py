@@ -19,7 +19,7 @@ _TOPICS = {
     "Choosing and naming tensors": "variant key all ema include exclude text_only allow_partial strip_prefix rename",
     "Config, tokenizer and metadata": "files_from exclude_files include_files metadata drop_metadata",
     "Format of the output": "to runtime max_shard_size save_variant tied compress level",
-    "Safety": "dry_run overwrite strict allow verify checksums ignore_sums fsync",
+    "Safety": "dry_run overwrite resume strict allow verify checksums ignore_sums fsync",
     "Resources": "threads chunk_bytes scratch_dir scheduler",
     OTHER: "json quiet",
 }

@@ -81,8 +81,8 @@ def run(
         if as_json:
             _print_json({"error": error.to_dict()})
         raise SystemExit(WRONG_USAGE if isinstance(error, OptionError) else failure_status) from None
-    except KeyboardInterrupt:
-        click.echo("Interrupted.", err=True)
+    except KeyboardInterrupt as interruption:
+        click.echo(" ".join(["Interrupted.", *getattr(interruption, "__notes__", ())]), err=True)
         raise SystemExit(_INTERRUPTED) from None
     if as_json:
         _print_json(report.to_dict())

@@ -1,28 +1,72 @@
-"""Short descriptions by which two processes tell that they see the same inputs, and have made the same plan."""
+"""Short descriptions by which two processes or runs tell that they see the same inputs, and have made the same plan."""
 
 import hashlib
+import os
+import re
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import fields, is_dataclass
 from enum import Enum
+from typing import NamedTuple
 
+from weightcast import __version__
+from weightcast.common.globs import Globs
+from weightcast.common.options import declared
+from weightcast.common.reports import Strictness
 from weightcast.formats.io.checksums import Checksum
 from weightcast.formats.streaming.storage import Storage
 from weightcast.models.open import source_versions
-from weightcast.planning.plan import Plan
+from weightcast.models.side_file_rules import is_loader_file
+from weightcast.places import is_url
+from weightcast.planning.plan import Options, Plan
 from weightcast.planning.weights import WeightsFile
 
 # These fields of a node choose among kernels that give the same bytes, so machines with different CPUs may differ.
 _KERNEL_CHOICES = ("implementation", "is_native")
 
 
-def input_versions(plan: Plan) -> list[str]:
-    """The version of the source's weights, and then of each further input."""
+class Fingerprint(NamedTuple):
+    """All that decides the bytes of a conversion's shards, and what writing them finds."""
+
+    version: str
+    inputs: str
+    options: str
+    plan: str
+
+
+def fingerprint(plan: Plan) -> Fingerprint:
+    describer = _Describer()
+    # Two files may have the same size and times, and all paths of a model on the Hub have the same version.
+    places = [each.place for each in plan.inputs] + [place for place, _ in plan.other_inputs]
+    paths = [each.path.rstrip("/") if is_url(each.path) else os.path.realpath(each.path) for each in places]
+    inputs = paths, input_versions(plan, with_settings=True)
+    # The versions are those of the files that were opened only if these have not changed since.
+    for source in plan.inputs:
+        source.ensure_unchanged()
+    shards = {name: file_digest(each) for name, each in plan.files.items() if isinstance(each, WeightsFile)}
+    planned = shards, [model.config for model in plan.models]
+    return Fingerprint(__version__, *map(describer.digest, (inputs, _deciding(plan.options), planned)))
+
+
+def _deciding(options: Options) -> list[object]:
+    """The values of the options that change the output. What a path leads to is an input, however it is spelled."""
+    refusing = declared([Strictness])
+    return [options.runtime, options.destination.format.name] + [
+        bool(getattr(group, name)) if option.kind.is_path else getattr(group, name)
+        for group in (options.opening, *options.transforms, options.writing)
+        for name, option in declared([group]).items()
+        if option.changes_output and name not in refusing
+    ]
+
+
+def input_versions(plan: Plan, *, with_settings: bool = False) -> list[str]:
+    """The version of the source's weights, perhaps with its config and tokenizer, and then of each further input."""
     source = plan.inputs[0]
-    versions = source_versions(source.place, uses_config=False)
+    versions = source_versions(source.place, uses_config=with_settings)
     # Other files of the folder, such as a training run's log, may change. What they add to a shard is in its digest.
-    weights = source.weight_files() | {""}
-    of_weights = {name: version for name, version in versions.items() if name in weights or not source.is_folder}
-    return [_Describer().digest(of_weights), *(version for _, version in plan.other_inputs)]
+    read = source.weight_files() | {""}
+    read.update(name for name in versions if with_settings and is_loader_file(name.rpartition("/")[2]))
+    of_read = {name: version for name, version in versions.items() if name in read or not source.is_folder}
+    return [_Describer().digest(of_read), *(version for _, version in plan.other_inputs)]
 
 
 def file_digest(content: WeightsFile) -> str:
@@ -55,6 +99,8 @@ class _Describer:
             self._storages += 1
             checksums = [check for check in value.checks if isinstance(check, Checksum)]
             return [repr((self._storages, value.size, value.stored_size, checksums))]
+        if isinstance(value, Globs | re.Pattern):
+            return [repr(value.patterns if isinstance(value, Globs) else value.pattern)]
         if isinstance(value, Mapping):
             return [self.digest(each) for item in value.items() for each in item]
         if isinstance(value, Set):

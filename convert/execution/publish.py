@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
 
 from weightcast.engine.pipeline import Pipeline
 from weightcast.execution.write_file import FileResult
@@ -15,13 +16,18 @@ from weightcast.planning.plan import Plan
 from weightcast.planning.weights import WeightsFile
 from weightcast.transforms.base import Outcome
 
+if TYPE_CHECKING:
+    from weightcast.places.kept import KeptFolder
 
-def check_destination(plan: Plan) -> None:
+
+def check_destination(plan: Plan, kept: "KeptFolder | None" = None) -> None:
     """Raise what staging and publishing would, as far as can be told without writing."""
     place, overwrite = plan.options.destination.place, plan.options.writing.overwrite
     size = sum(least_size(content) or 0 for content in plan.files.values())
     with located(path=place.path):
-        if plan.guard:
+        if kept:
+            kept.check_destination(size)
+        elif plan.guard:
             place.check_folder_destination(size, plan.guard, overwrite=overwrite)
         else:
             place.check_file_destination(size, overwrite=overwrite)
@@ -36,19 +42,19 @@ class Staging:
     """The output while no loader can see it. Closing this discards it, unless it has been published.
 
     In an object store a folder's files appear one by one, and the last one makes the model loadable. So the last file
-    is held back until `publish`.
+    is held back until `publish`, unless the folder is a kept one, which hides them all.
     """
 
-    def __init__(self, plan: Plan, begun: StagedFile | None = None) -> None:
+    def __init__(self, plan: Plan, begun: StagedFile | None = None, kept: "KeptFolder | None" = None) -> None:
         self._begun = begun
         self._place, writing = plan.options.destination.place, plan.options.writing
         self._manner = {"overwrite": writing.overwrite, "fsync": writing.fsync}
-        self._last_name = next(reversed(list(plan.files)))
+        self._last_name = None if kept else next(reversed(list(plan.files)))
         self.last_file: StagedFile | None = None
         self._cleanup = ExitStack()
         self.folder: StagedFolder | None = None
         if plan.guard:
-            self.folder = self._place.stage_folder(plan.guard, **self._manner)
+            self.folder = kept.begin() if kept else self._place.stage_folder(plan.guard, **self._manner)
             # `enter_context` imports a module in Python 3.15, and so fails once the descriptors have run out.
             self._cleanup.callback(self.folder.discard)
 

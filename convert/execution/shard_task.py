@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 from weightcast import __version__
 from weightcast.engine.pipeline import Pipeline
 from weightcast.execution.fingerprints import file_digest, input_versions
+from weightcast.execution.storage_checks import StorageChecks
 from weightcast.execution.write_file import FileResult, storages_of, write_file, writing
 from weightcast.formats.common.errors import CancelledError, Error, UnsupportedError
 from weightcast.formats.common.wording import quoted
-from weightcast.formats.streaming.storage import MeasuredPart
 from weightcast.places.base import FolderHandle
 from weightcast.planning.plan import Plan, parse_options, plan
 from weightcast.planning.weights import WeightsFile
@@ -42,14 +42,9 @@ class ShardTask(NamedTuple):
 
 
 class ShardResult(NamedTuple):
-    """A storage is known here by its position in `storages_of` the shard."""
-
     file: FileResult
     processed_bytes: int
-    # The storages that have passed their checks.
-    verified: list[int]
-    # The storages of which the shard took only parts. Only the caller can complete their checks.
-    parts: dict[int, list[MeasuredPart]]
+    checks: StorageChecks
 
 
 def write_shard(task: ShardTask, watch: Watch) -> ShardResult:
@@ -103,16 +98,13 @@ def _write(planned: Plan, task: ShardTask, watch: Watch) -> ShardResult:
         # Other shards take the rest of a flat buffer, so this worker must not read that just to check it.
         scratch.needed_later = lambda: scratch.part_checks
         result = write_file(planned, task.name, staged, pipeline, scratch)
-        storages = list(enumerate(storages_of(planned.files[task.name])))
+        content = planned.files[task.name]
         # The caller looks at all the inputs before it publishes.
-        for file in {storage.source.underlying()[0] for _, storage in storages}:
+        for file in {storage.source.underlying()[0] for storage in storages_of(content)}:
             file.ensure_unchanged()
         watch.ensure_wanted()
         staged.publish()
-    begun = scratch.part_checks
-    verified = [number for number, storage in storages if storage.verified]
-    parts = {number: begun[storage].measured() for number, storage in storages if storage in begun}
-    return ShardResult(result, watch.done, verified, parts)
+    return ShardResult(result, watch.done, StorageChecks.of(content, scratch.part_checks))
 
 
 def _this_worker() -> str:

@@ -9,7 +9,7 @@ inputs and plan, so they write the same bytes, and a file reaches the staged fol
 """
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,12 +20,12 @@ from weightcast.common.options import from_keywords, repeatable
 from weightcast.engine.pipeline import Pipeline
 from weightcast.execution.fingerprints import file_digest, input_versions
 from weightcast.execution.shard_task import ShardResult, ShardTask, write_shard
-from weightcast.execution.write_file import FileResult, storages_of
+from weightcast.execution.storage_checks import StorageChecks
+from weightcast.execution.write_file import FileResult
 from weightcast.formats.common.errors import CancelledError, Error, OptionError
 from weightcast.formats.common.wording import quoted
 from weightcast.formats.core.writer import Consumer
 from weightcast.formats.streaming.read_pass import Scratch
-from weightcast.formats.streaming.storage import PartChecks
 from weightcast.places import is_url
 from weightcast.places.base import Nowhere, StagedFolder
 from weightcast.planning.plan import Plan, convert_options
@@ -36,6 +36,9 @@ from weightcast.workers.tasks import RunningTasks, tasks_on
 
 _POLL_SECONDS = 0.1
 _MOST_ATTEMPTS = 3
+
+# Is told of each shard as soon as it is in the staged folder, whichever ends first.
+Keep = Callable[[str, FileResult, StorageChecks], None]
 
 
 class Spreading:
@@ -62,7 +65,7 @@ class Spreading:
             )
 
     @contextmanager
-    def start(self, plan: Plan, folder: StagedFolder, pipeline: Pipeline) -> Iterator["Shards"]:
+    def start(self, plan: Plan, folder: StagedFolder, pipeline: Pipeline, keep: Keep | None) -> Iterator["Shards"]:
         """Leaving the block stops the tasks that still run, and waits for them."""
         keywords = self.keywords | {"scheduler": None}
         if budget := from_keywords(FitOption, keywords).fit:
@@ -78,9 +81,9 @@ class Spreading:
             for name, content in list(plan.files.items())[:-1]
             if isinstance(content, WeightsFile)
         ]
-        pipeline.shares_buffers = bool(tasks)
+        pipeline.shares_buffers |= bool(tasks)
         with tasks_on(self._executor, len(tasks), folder.shared_dir()) as running:
-            yield Shards(plan, folder, pipeline, running, tasks)
+            yield Shards(plan, folder, pipeline, running, tasks, keep)
 
 
 def _absolute(path: str | os.PathLike[str]) -> str:
@@ -93,12 +96,19 @@ class Shards:
     """The tasks of one conversion, from their submission until their files are in the staged folder."""
 
     def __init__(
-        self, plan: Plan, folder: StagedFolder, pipeline: Pipeline, running: RunningTasks, tasks: list[ShardTask]
+        self,
+        plan: Plan,
+        folder: StagedFolder,
+        pipeline: Pipeline,
+        running: RunningTasks,
+        tasks: list[ShardTask],
+        keep: Keep | None,
     ) -> None:
         self._plan = plan
         self._folder = folder
         self._pipeline = pipeline
         self._running = running
+        self._keep = keep
         self._pending = {running.submit(write_shard, task): task for task in tasks}
         self._attempts = {task.name: 1 for task in tasks}
         # The bytes of each shard that the progress has counted. An attempt that starts again takes none back.
@@ -109,17 +119,11 @@ class Shards:
         return name in self._attempts
 
     def collect(self, name: str, scratch: Scratch) -> FileResult:
-        """Wait for this shard, and take over its file and its checks. A failure of any shard ends the wait."""
+        """Wait for this shard, and take over its checks. A failure of any shard ends the wait."""
         while name not in self._results:
             self._poll()
         result = self._results.pop(name)
-        storages = storages_of(self._plan.files[name])
-        for number in result.verified:
-            storages[number].verified = True
-        for number, parts in result.parts.items():
-            if not (storage := storages[number]).verified:
-                scratch.part_checks.setdefault(storage, PartChecks(storage)).adopt(parts)
-        self._folder.receive(name, result.file.size)
+        result.checks.adopt(self._plan.files[name], scratch.part_checks)
         return result.file
 
     def complete_checks(self, scratch: Scratch) -> None:
@@ -145,6 +149,9 @@ class Shards:
     def _settle(self, task: ShardTask, future: Future[Any]) -> None:
         outcome = CancelledError("cancelled") if future.cancelled() else future.exception() or future.result()
         if isinstance(outcome, ShardResult):
+            self._folder.receive(task.name, outcome.file.size)
+            if self._keep:
+                self._keep(task.name, outcome.file, outcome.checks)
             self._results[task.name] = outcome
             self._count(task.name, outcome.processed_bytes)
         # We have cancelled nothing yet, so a task that was cancelled has lost its worker.

@@ -38,6 +38,8 @@ class FileResult(NamedTuple):
     findings: Findings
     # Only where the plan has sums.
     sha256: str | None = None
+    # Only for a shard that --resume keeps on a disk.
+    xxh3: str | None = None
 
 
 @contextmanager
@@ -69,7 +71,10 @@ def _run_to_fetch(content: Content) -> list[Tensor] | None:
 
 def write_file(plan: Plan, name: str, staged: StagedFile, pipeline: Pipeline, scratch: Scratch | None) -> FileResult:
     content, findings, summed = plan.files[name], Findings(), _summing(staged) if plan.sums else None
-    sink = summed or staged
+    sink: Sink = summed or staged
+    options, hashed = plan.options, None
+    if options.writing.resume and plan.guard and not options.destination.place.is_remote:
+        sink = hashed = _HashingSink(sink)
     with ExitStack() as cleanup:
         if summed:
             pipeline.between_units.append(summed.catch_up)
@@ -83,11 +88,28 @@ def write_file(plan: Plan, name: str, staged: StagedFile, pipeline: Pipeline, sc
                 file.ensure_unchanged()
         else:
             try:
-                findings = _write_weights(content, plan.options, staged, sink, pipeline, scratch)
+                findings = _write_weights(content, options, staged, sink, pipeline, scratch)
             except Error as error:
-                _name_as_in_source(error, content.model, plan.options.tuning)
+                _name_as_in_source(error, content.model, options.tuning)
                 raise
-    return FileResult(staged.size, findings, summed.hexdigest() if summed else None)
+    sha256 = summed.hexdigest() if summed else None
+    return FileResult(staged.size, findings, sha256, hashed.state.hexdigest() if hashed else None)
+
+
+class _HashingSink:
+    """XXH3 is quick enough for the commit."""
+
+    def __init__(self, sink: Sink) -> None:
+        import xxhash
+
+        self.size = 0
+        self.state = xxhash.xxh3_128()
+        self._sink = sink
+
+    def write(self, data: bytes | memoryview, /) -> None:
+        self.size += len(data)
+        self.state.update(data)
+        self._sink.write(data)
 
 
 def _summing(staged: StagedFile) -> "SummingSink":

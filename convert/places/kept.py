@@ -11,7 +11,7 @@ import hashlib
 import os
 from abc import abstractmethod
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from weightcast.places.base import Guard, Place, StagedFolder
 
@@ -49,8 +49,8 @@ class KeptFolder(StagedFolder):
         """As `Place.check_folder_destination`, but making allowance for what earlier runs have left."""
 
     @abstractmethod
-    def begin(self) -> None:
-        """Take the hidden folder over."""
+    def begin(self) -> Self:
+        """Take the hidden folder over. The caller must discard this in the end."""
 
     @abstractmethod
     def contents(self) -> dict[str, int]:

@@ -66,6 +66,7 @@ class OutputOptions(Strictness):
     max_shard_size: int | None = option(SIZE, "SIZE", "Write shards of at most this size.  [default in a folder: 5GB]")
     save_variant: str | None = option(TEXT, "NAME", "Write a folder with model.NAME.safetensors.", _parse_variant)
     overwrite: bool = flag("Replace an existing destination.", changes_output=False)
+    resume: bool = flag("Keep finished shards if the run stops, and go on from them.", changes_output=False)
     verify: bool = flag("Read the output back and check it before publishing.")
     checksums: bool = flag("Also write SHA-256 sums, which `sha256sum -c` and `weightcast verify` check.")
     fsync: bool = flag("Don't wait until the output is safely on the disk.", default=True, changes_output=False)

@@ -121,5 +121,10 @@ class SumChecks:
         running = self._sums.get(self.key(storage.source.path))
         return running is not None and running.digest is not None
 
+    def sums_of(self, storages: Iterable[Storage]) -> dict[str, RunningSum]:
+        """The sums of the files in which these storages lie, by their keys."""
+        keys = (self.key(storage.source.path) for storage in storages)
+        return {key: self._sums[key] for key in keys if key in self._sums}
+
     def _add(self, place: Place, claim: ClaimedSum) -> None:
         self._sums.setdefault(self.key(place.path), RunningSum(place)).claims.append(claim)

@@ -111,6 +111,14 @@ class ClaimedSum(NamedTuple):
     remedy: str
 
 
+class PartialSum(NamedTuple):
+    """The SHA-256 of a file's first `size` bytes."""
+
+    size: int
+    digest: str
+    is_whole: bool
+
+
 class RunningSum(DeferredHash):
     """A file that has claims to check. It is open only while something else reads it, or during `finish`."""
 
@@ -127,7 +135,7 @@ class RunningSum(DeferredHash):
     def absorb(self, file: ByteSource, offset: int, piece: memoryview) -> None:
         """Take a piece that has been read from this offset, if the hash can get there."""
         with self._lock:
-            if offset > self.size and not self._bridge(file, offset):
+            if self.digest or (offset > self.size and not self._bridge(file, offset)):
                 return
             if self.size < offset + len(piece):
                 self.update(piece[self.size - offset :])
@@ -139,16 +147,32 @@ class RunningSum(DeferredHash):
         with closing(self.place.open()) as file:
             if not (downloads or file.reads_are_cheap or self._can_spare(file, file.size - self.size)):
                 return
-            buffer = memoryview(bytearray(min(_PIECE_BYTES, file.size)))
-            while self.size < file.size:
-                piece = buffer[: file.size - self.size]
-                file.read_ahead(self.size, file.size)
-                file.read_into(piece, self.size)
-                self.update(piece)
-                self.catch_up()
-                advance(len(piece))
-            file.ensure_unchanged()
+            self._read_until(file, file.size, advance)
         self.digest = self.hexdigest()
+
+    def so_far(self) -> PartialSum:
+        with self._lock:
+            return PartialSum(self.size, self.digest or self.hexdigest(), self.digest is not None)
+
+    def restore(self, earlier: PartialSum, advance: Callable[[int], None]) -> bool:
+        """Get to where an earlier run was. Return whether the file's bytes up to there are the ones that it saw."""
+        if earlier.is_whole:
+            self.size, self.digest = earlier.size, earlier.digest
+            return True
+        with closing(self.place.open()) as file:
+            self._read_until(file, min(earlier.size, file.size), advance)
+        return self.so_far() == earlier
+
+    def _read_until(self, file: ByteSource, stop: int, advance: Callable[[int], None]) -> None:
+        buffer = memoryview(bytearray(min(_PIECE_BYTES, stop)))
+        while self.size < stop:
+            piece = buffer[: stop - self.size]
+            file.read_ahead(self.size, stop)
+            file.read_into(piece, self.size)
+            self.update(piece)
+            self.catch_up()
+            advance(len(piece))
+        file.ensure_unchanged()
 
     def rest(self) -> None:
         """Give up the hash's buffers until more bytes come."""

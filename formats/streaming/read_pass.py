@@ -9,7 +9,7 @@ for the promises of earlier tensors and of preliminary reads. A spill is read at
 """
 
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from functools import partial
 
@@ -32,6 +32,8 @@ class Scratch:
         self.offsets: dict[Hashable, int] = {}
         # The findings of each node that has been opened.
         self.tallies: dict[Hashable, Tally] = {}
+        # The nodes whose first slice, which gets their findings, an earlier run has written.
+        self.sliced_elsewhere: Set[Hashable] = frozenset()
         # For each spilled or promised result, the tallies of the nodes that were read for it, and whether in slices.
         self.tallies_below: dict[Hashable, list[tuple[Tally, bool]]] = {}
         self.promises: dict[Hashable, Promise] = {}
@@ -121,6 +123,8 @@ class ReadPass:
         Only the first caller for a node gets its tally, and must then add the findings of all of the node's bytes.
         """
         new = Tally()
+        if self.scratch.sliced_elsewhere and node in self.scratch.sliced_elsewhere:
+            new.is_first_slice(_ANY_TENSOR)
         tally = self.scratch.tallies.setdefault(node, new)
         self._tallies.append((self.tensor_name, tally, False))
         return tally if tally is new else None

@@ -9,6 +9,7 @@ import stat
 import time
 from contextlib import ExitStack, suppress
 from functools import partial
+from typing import Self
 
 from weightcast.common import stopping
 from weightcast.formats.common.errors import DestinationExistsError, FileAccessError, accessing
@@ -22,6 +23,7 @@ from weightcast.places.siblings import TOLD_OF_FORKS
 _LOCK = "lock"
 # The workers of a batch that was killed take a moment to end.
 _SECONDS_TO_WAIT = 5
+_SECONDS_BETWEEN_TRIES = 0.05
 
 
 class KeptDirectory:
@@ -100,6 +102,7 @@ class LocalKeptFolder(KeptFolder):
         self._place = place
         self._directory = KeptDirectory(hidden.path)
         self._cleanup = ExitStack()
+        self._is_published = False
 
     def check_destination(self, size: int) -> None:
         if os.path.lexists(self.hidden.path) and not self._directory.is_trusted():
@@ -112,18 +115,19 @@ class LocalKeptFolder(KeptFolder):
         needed = max(0, size - sum(self.contents().values()))
         self._place.check_folder_destination(needed, self._keeping.guard, overwrite=self._keeping.overwrite)
 
-    def begin(self) -> None:
-        keeping = self._keeping
-        with accessing("write", self._place.path):
+    def begin(self) -> Self:
+        keeping, directory = self._keeping, self._directory
+        with accessing("write", self._place.path), ExitStack() as cleanup:
+            cleanup.callback(directory.unlock)
             self._lock()
-        self._cleanup.callback(self._directory.unlock)
-        self._cleanup.callback(lambda: self._directory.remove() if self._directory.is_useless() else None)
-        # The run that we waited for may have published.
-        self.check_destination(0)
-        staged = self._place.stage_folder(keeping.guard, overwrite=keeping.overwrite, fsync=keeping.fsync)
-        self._cleanup.callback(staged.discard)
-        assert isinstance(staged, HiddenFolder)
-        self._staged = staged
+            cleanup.callback(lambda: directory.remove() if self._is_published or directory.is_useless() else None)
+            # The run that we waited for may have published.
+            self.check_destination(0)
+            staged = self._place.stage_folder(keeping.guard, overwrite=keeping.overwrite, fsync=keeping.fsync)
+            cleanup.callback(staged.discard)
+            assert isinstance(staged, HiddenFolder)
+            self._staged, self._cleanup = staged, cleanup.pop_all()
+        return self
 
     def _lock(self) -> None:
         path, deadline = self.hidden.path, time.monotonic() + _SECONDS_TO_WAIT
@@ -144,7 +148,7 @@ class LocalKeptFolder(KeptFolder):
                 error.errno = errno.EBUSY
                 raise error
             stopping.check()
-            time.sleep(stopping.POLL_SECONDS)
+            time.sleep(_SECONDS_BETWEEN_TRIES)
 
     def contents(self) -> dict[str, int]:
         return {name: status.st_size for name, status in self._directory.files().items()}
@@ -183,7 +187,7 @@ class LocalKeptFolder(KeptFolder):
         for name in self._in_order():
             self._staged.link(name, self.file(name).path, self._sizes[name])
         self._staged.publish()
-        self._directory.remove()
+        self._is_published = True
 
     def discard(self) -> None:
         with suppress(OSError):

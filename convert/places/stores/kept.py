@@ -10,7 +10,7 @@ claim tells the next run that the copies with the key in their marks are the res
 import os
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from weightcast.common.stopping import side_by_side
 from weightcast.formats.common.errors import DestinationExistsError, Error, FileAccessError
@@ -79,8 +79,8 @@ class KeptPrefix(KeptFolder):
     def _mark_of(self, name: str) -> str | None:
         return self._bucket.mark_of(child_key(self._key, name))
 
-    def begin(self) -> None:
-        """There is nothing to make or to lock."""
+    def begin(self) -> Self:
+        return self
 
     def contents(self) -> dict[str, int]:
         return {name: each["size"] for name, each in self._bucket.list_below(self._handle.hidden_key).items()}
