@@ -138,7 +138,7 @@ class Blockwise(Values):
                 raise AssertionError(f"An input of {stream.size} bytes does not hold {blocks} blocks of {width} bytes.")
             held += width * stream.input_ratio
             if stream.grain > 1:
-                together = lcm(together, stream.grain // gcd(stream.grain, width))
+                together = lcm(together, blocks_in_a_grain(stream, width))
         object.__setattr__(self, "size", size)
         object.__setattr__(self, "grain", together * self.out_bytes)
         object.__setattr__(self, "input_ratio", held // self.out_bytes or 1)
@@ -174,6 +174,11 @@ class Blockwise(Values):
         if narrows_items and len(self.inputs) == 1 and self.kernel.is_elementwise:
             return cursor.fused_with_its_input() or cursor
         return cursor
+
+
+def blocks_in_a_grain(stream: Values, width: int) -> int:
+    """The fewest blocks of this width that make whole grains of the stream."""
+    return stream.grain // gcd(stream.grain, width)
 
 
 class _BlockwiseCursor(Cursor):

@@ -10,9 +10,11 @@ part is not kept if it is quick to make from a plain stored weight, or if there 
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from math import lcm
 
-from weightcast.formats.ops.blockwise import Blocks, Blockwise, Kernel
+from weightcast.formats.common.quick_init import quick_init
+from weightcast.formats.ops.blockwise import Blocks, Blockwise, Kernel, blocks_in_a_grain
 from weightcast.formats.ops.passthrough import unreported
 from weightcast.formats.streaming.cursor import Cursor
 from weightcast.formats.streaming.findings import Finding
@@ -45,11 +47,8 @@ def parts_of(
     tables: tuple[Values, ...] = (),
 ) -> list[Values]:
     """A node for each part. The inputs are as for `Blockwise`, and are not empty."""
-    main, *others = (
-        _Part(Blockwise(streams, in_bytes, block_bytes, _MakePart(kernel, sizes, number), tables, size))
-        for number, (block_bytes, size) in enumerate(sizes)
-    )
-    return [main, *map(unreported, others)]
+    computation = _Computation(streams, in_bytes, sizes, kernel, tables)
+    return [_Part(computation, _MAIN), *[unreported(_Part(computation, number)) for number in range(1, len(sizes))]]
 
 
 def leading(values: Values, main: Values) -> Values:
@@ -60,6 +59,21 @@ def leading(values: Values, main: Values) -> Values:
     """
     assert isinstance(main, _Part)
     return unreported(_Leading(values, main))
+
+
+@quick_init
+@dataclass(frozen=True, slots=True)
+class _Computation:
+    """What all of the parts have in common."""
+
+    streams: tuple[Values, ...]
+    in_bytes: tuple[int, ...]
+    sizes: Sizes
+    kernel: PartsKernel
+    tables: tuple[Values, ...]
+
+    def __hash__(self) -> int:
+        return hash(self.streams)
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,35 +105,47 @@ class _MakePart(Kernel):
 
 
 @dataclass(frozen=True, slots=True)
-class _Part(OfOneInput):
-    # It makes this part alone.
-    input: Blockwise
+class _Part(Values):
+    """A plan may hold a million parts, so the node that makes one is built only when it is needed."""
+
+    computation: _Computation
+    number: int
+
+    is_heavy = _MakePart.is_heavy
+
+    def maker(self, rooms: Mapping[int, Room] | None = None) -> Blockwise:
+        whole = self.computation
+        (block_bytes, size), kernel = whole.sizes[self.number], _MakePart(whole.kernel, whole.sizes, self.number, rooms)
+        return Blockwise(whole.streams, whole.in_bytes, block_bytes, kernel, whole.tables, size)
+
+    @property
+    def size(self) -> int:
+        return self.computation.sizes[self.number][1]
+
+    @property
+    def inputs(self) -> Sequence[Values]:
+        return self.computation.streams + self.computation.tables
 
     @property
     def grain(self) -> int:
-        return self.input.grain
+        whole = self.computation
+        return whole.sizes[self.number][0] * lcm(*map(blocks_in_a_grain, whole.streams, whole.in_bytes))
 
     @property
-    def key(self) -> Hashable:
-        """What all parts of one computation have in common."""
-        return self.input.inputs, self._maker.kernel
-
-    @property
-    def _maker(self) -> _MakePart:
-        assert isinstance(self.input.kernel, _MakePart)
-        return self.input.kernel
+    def input_ratio(self) -> int:
+        return self.maker().input_ratio
 
     @property
     def has_cheap_input(self) -> bool:
-        return all(stream.is_cheap_to_read_again for stream in self.input.streams)
+        return all(stream.is_cheap_to_read_again for stream in self.computation.streams)
 
     def reads(self, in_order: bool) -> Iterable[Read]:
-        return [Read(self.input, in_order, key=self.key if in_order else None)]
+        return [Read(self.maker(), in_order, key=self.computation if in_order else None)]
 
     def _make_cursor(self, read_pass: ReadPass, in_order: bool, cut: int) -> Cursor:
         if not in_order:
-            return self.input.open(read_pass, in_order, cut)
-        key, number = self.key, self._maker.number
+            return self.maker().open(read_pass, in_order, cut)
+        key, number = self.computation, self.number
         if number != _MAIN and cut > self.grain:
             # A large piece of a small part would need too much input at once.
             self.make_ahead(read_pass)
@@ -130,7 +156,7 @@ class _Part(OfOneInput):
 
     def make_ahead(self, read_pass: ReadPass) -> None:
         """Have the workers make the parts into scratch before the current tensor, unless this one has been made."""
-        if read_pass.scratch.parts_begun.get(self.key, 0) >> self._maker.number & 1:
+        if read_pass.scratch.parts_begun.get(self.computation, 0) >> self.number & 1:
             return
         if rooms := self._reserve(read_pass, None):
             read_pass.read_first(self._open_and_keep(read_pass, rooms, self.grain), self.size, self.grain)
@@ -138,22 +164,22 @@ class _Part(OfOneInput):
 
     def _reserve(self, read_pass: ReadPass, streamed: int | None) -> dict[int, Room]:
         """Find room for the parts that no tensor has begun to make, other than the one that is streamed."""
-        key, maker, scratch = self.key, self._maker, read_pass.scratch
-        begun = scratch.parts_begun.get(key, 0) | (0 if streamed is None else 1 << streamed)
-        keeps_main = maker.kernel.makes_all or not self.has_cheap_input
+        whole, scratch = self.computation, read_pass.scratch
+        begun = scratch.parts_begun.get(whole, 0) | (0 if streamed is None else 1 << streamed)
+        keeps_main = whole.kernel.makes_all or not self.has_cheap_input
         rooms = {}
-        for number, (_, size) in enumerate(maker.sizes):
+        for number, (_, size) in enumerate(whole.sizes):
             is_wanted = not begun >> number & 1 and (number != _MAIN or keeps_main)
             if is_wanted and (room := scratch.parts.reserve(size, read_pass.threads)):
                 rooms[number] = room
                 begun |= 1 << number
-        scratch.parts_begun[key] = begun
+        scratch.parts_begun[whole] = begun
         return rooms
 
     def _open_and_keep(self, read_pass: ReadPass, rooms: Mapping[int, Room], cut: int) -> Cursor:
+        node, key = self.maker(rooms), self.computation
         if not rooms:
-            return self.input.open(read_pass, True, cut)
-        node, key = replace(self.input, kernel=replace(self._maker, rooms=rooms)), self.key
+            return node.open(read_pass, True, cut)
         promises: dict[Hashable, Room] = {(key, number): room for number, room in rooms.items()}
         return read_pass.open_to_promise(promises, lambda: node.open(read_pass, True, cut))
 
@@ -169,7 +195,7 @@ class _Leading(OfOneInput):
     input_ratio = 1
 
     def reads(self, in_order: bool) -> Iterable[Read | ReadAhead]:
-        return [Read(self.input, in_order), ReadAhead(self.main.input, self.main.key)]
+        return [Read(self.input, in_order), ReadAhead(self.main.maker(), self.main.computation)]
 
     def _make_cursor(self, read_pass: ReadPass, in_order: bool, cut: int) -> Cursor:
         cursor = self.input.open(read_pass, in_order, cut)

@@ -4,12 +4,13 @@ import math
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from weightcast.formats import native
 from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.formats.dtypes.dtype import CASTABLE, DType
 from weightcast.formats.ops.blockwise import Blocks, Blockwise, Kernel
-from weightcast.formats.ops.parts import PartsKernel, parts_of
+from weightcast.formats.ops.parts import PartsKernel, Sizes, parts_of
 from weightcast.formats.ops.passthrough import unreported
 from weightcast.formats.ops.quantization.findings import Distortion, largest_magnitude
 from weightcast.formats.ops.quantization.grid import TOO_LARGE, Grid, Method, QuantizedPart
@@ -31,13 +32,19 @@ def quantized(
     Equal nodes are tied, and a loader needs every part under each layer's own name. So each node holds that name.
     `earlier` has the weights of an earlier quantization, and then its parts. A group that is unchanged keeps those.
     """
-    row_bytes = grid.dtype.nbytes(grid.columns)
-    rows, band_bytes = weights.size // row_bytes, grid.band_rows * row_bytes
-    parts = _PARTS if grid.method is Method.UINT4_ASYMMETRIC else _PARTS[:2]
-    sizes = tuple((grid.nbytes(part, grid.band_rows), grid.nbytes(part, rows)) for part in parts)
-    in_bytes = (band_bytes, band_bytes, *(size for size, _ in sizes)) if earlier else (band_bytes,)
+    in_bytes, sizes = _sizes(grid, weights.size, bool(earlier))
     tables = () if global_scale is None else (global_scale,)
     return parts_of((weights, *earlier), in_bytes, sizes, _Quantize(grid, layer), tables)
+
+
+@lru_cache(maxsize=256)
+def _sizes(grid: Grid, weight_bytes: int, has_earlier: bool) -> tuple[tuple[int, ...], Sizes]:
+    """Of a band of each input, and of the parts. All matrices of one form share them."""
+    row_bytes = grid.dtype.nbytes(grid.columns)
+    rows, band_bytes = weight_bytes // row_bytes, grid.band_rows * row_bytes
+    parts = _PARTS if grid.method is Method.UINT4_ASYMMETRIC else _PARTS[:2]
+    sizes = tuple((grid.nbytes(part, grid.band_rows), grid.nbytes(part, rows)) for part in parts)
+    return (band_bytes, band_bytes, *(size for size, _ in sizes)) if has_earlier else (band_bytes,), sizes
 
 
 def largest_in(values: Values, dtype: DType) -> Reduced:
@@ -74,10 +81,9 @@ def quantize_into(
     out: memoryview, data: memoryview, grid: Grid, part: QuantizedPart, work: Work, global_scale: bytes = b""
 ) -> Distortion:
     """Write one part for whole bands of rows. Only for the codes does the result have the sums of squares."""
-    bands = -(-len(out) // grid.nbytes(part, grid.band_rows))
-    sums = work.borrow(_SUMS.size * bands if part is QuantizedPart.CODES else 0)
+    band_bytes, sums_bytes, job = _job(grid, part)
+    sums = work.borrow(sums_bytes * -(-len(out) // band_bytes))
     if native.enabled():
-        job = CASTABLE.index(grid.dtype), grid.method, part, grid.columns, grid.height, grid.width
         largest = native.kernels.quantize_rows(out, sums, data, *job, global_scale, native.vectorized())
     else:
         from weightcast.formats.ops.quantization import portable_quantize
@@ -85,6 +91,13 @@ def quantize_into(
         largest = portable_quantize.quantize_rows(out, sums, data, grid, part, global_scale)
     unfit = Distortion(0, 0, not math.isfinite(largest), not largest < TOO_LARGE[grid.dtype])
     return Distortion.of_pairs(sums).plus(unfit) if sums else unfit
+
+
+@lru_cache(maxsize=256)
+def _job(grid: Grid, part: QuantizedPart) -> tuple[int, int, tuple[int, int, int, int, int, int]]:
+    """The bytes of the part and of the sums for each band, and the numbers that tell the C kernel what to do."""
+    numbers = CASTABLE.index(grid.dtype), grid.method, part, grid.columns, grid.height, grid.width
+    return grid.nbytes(part, grid.band_rows), _SUMS.size if part is QuantizedPart.CODES else 0, numbers
 
 
 def _keep_unchanged_groups(
