@@ -87,11 +87,7 @@ class Chain:
         self._dry_run = dry_run
         self._name = state.relative(jobs[0].chain)
         self._running: dict[str, _Attempt] = {}
-        steps = {
-            path: _Step(path, state.absolute(recorded["source"]))
-            for path, recorded in state.steps().items()
-            if recorded["chain"] == self._name
-        }
+        steps = {path: _Step(path, source) for path, source in _recorded_steps(jobs, state).items()}
         steps |= {job.destination: _Step(job.destination, job.source, job) for job in jobs}
         self._steps = sorted(steps.values(), key=lambda step: natural_order(step.source))
         self._given = self._given_base(jobs[0], steps)
@@ -210,8 +206,8 @@ class Chain:
         if base is not None and base is self._given:
             options["delta_from"], earlier = base.destination, None
             expected.append((base.destination, base.version or ""))
-        elif base is not None and base.version and base.has_same_values:
-            earlier = Earlier(source=base.source)
+        elif base is not None and base.job and base.version and base.has_same_values:
+            earlier = Earlier(job=base.job)
             expected.append((base.source, base.version))
         elif base is not None:
             # This reads the whole chain, but is needed only for the first step after a checkpoint that has gone.
@@ -279,6 +275,20 @@ class Chain:
         step.record["step"] = StepRecord(chain=self._name, source=source, written=written, begun=begun)
         if not self._dry_run:
             self._state.put([(step.destination, step.record)])
+
+
+def _recorded_steps(jobs: Sequence[Job], state: State) -> dict[str, str]:
+    """The source of each recorded output of this chain, or of one that is linked to it under another name."""
+    recorded, name = state.steps(), state.relative(jobs[0].chain)
+    neighbours: dict[str, list[str]] = {}
+    for base, dependents in steps_on(state).items():
+        for path in dependents if base in recorded and base != jobs[0].options.get("delta_from") else ():
+            neighbours.setdefault(base, []).append(path)
+            neighbours.setdefault(path, []).append(base)
+    found = [*(job.destination for job in jobs), *(path for path, step in recorded.items() if step["chain"] == name)]
+    for path in found:
+        found += neighbours.pop(path, ())
+    return {path: state.absolute(recorded[path]["source"]) for path in found if path in recorded}
 
 
 def _version(step: _Step) -> str | None:

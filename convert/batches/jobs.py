@@ -166,7 +166,8 @@ def _expand(settings: dict[str, Any], folder: str, place: str) -> list[Job]:
     jobs, made, unchecked = [], set(), set(range(len(outputs)))
     for source in sources:
         for number, (template, options, is_chain) in enumerate(outputs):
-            path, chain = _absolute(_fill(template, source), folder), _absolute(template, folder) * is_chain
+            path = _absolute(_fill(template, source), folder)
+            chain = _absolute(_chain_name(template, pattern, source), folder) if is_chain else ""
             # A pattern may also match what an earlier run made from its other matches, or the base of a chain.
             if path.rstrip("/") != source and "{" in template:
                 made.add(path.rstrip("/"))
@@ -177,6 +178,12 @@ def _expand(settings: dict[str, Any], folder: str, place: str) -> list[Job]:
                 unchecked.remove(number)
                 _ensure_valid(jobs[-1])
     return [job for job in jobs if job.source not in made]
+
+
+def _chain_name(template: str, pattern: str, source: str) -> str:
+    """`runs/*/step-*` gives a chain for each run, and `run/step-*/model.pt` only one."""
+    steps_are_siblings = _MAGIC.search(pattern.rstrip("/").rpartition("/")[2])
+    return template.replace("{parent}", _fill("{parent}", source)) if steps_are_siblings else template
 
 
 class _Output(NamedTuple):

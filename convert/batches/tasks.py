@@ -18,7 +18,7 @@ from weightcast.formats.common.remarks import Remark, note
 from weightcast.formats.common.wording import quoted, without_signatures
 from weightcast.formats.io.byte_source import CHANGED
 from weightcast.models.deltas import open_source
-from weightcast.models.open import version_digest
+from weightcast.models.open import Source, version_digest
 from weightcast.places import is_url, place_at
 from weightcast.places.base import Place
 from weightcast.places.downloads import Downloads, keeping_downloads
@@ -58,8 +58,8 @@ class JobResult(Report):
 class Earlier(NamedTuple):
     """Where the values of a step's base are to be had. With neither field, the step has no base."""
 
-    # The base's checkpoint, which is converted again in memory. That takes the same time for every step.
-    source: str | None = None
+    # The base's own job, which is done again in memory. That takes the same time for every step.
+    job: Job | None = None
     # Otherwise the base's output, and then all that this is rebuilt from.
     outputs: Sequence[str] = ()
 
@@ -156,14 +156,21 @@ def _for_step(task: Task, resources: ExitStack) -> dict[str, Any]:
             if version_digest(place_at(path)) != version:
                 raise DamagedError(*CHANGED, path=path)
 
-    return {"progress": ensure_expected} | ({"delta_from": base} if base else {})
+    options: dict[str, Any] = {"progress": ensure_expected}
+    if base:
+        options["delta_from"] = base
+        # A chain's `base` may be meant only for its `delta_from`.
+        if task.job.options.get("base"):
+            with closing(Source(place_at(task.job.source), task.job.options.get("variant"))) as source:
+                options |= {} if source.is_delta else {"base": None}
+    return options
 
 
 def _open_earlier(job: Job, earlier: Earlier, resources: ExitStack) -> "ExactBase":
     from weightcast.models.deltas.exact import ExactBase
 
-    if earlier.source:
-        options = parse_options(earlier.source, job.destination, job.options | {"delta_from": ExactBase()})
+    if earlier.job:
+        options = parse_options(earlier.job.source, job.destination, earlier.job.options | {"delta_from": ExactBase()})
         planned = resources.enter_context(plan(options))
         [model] = planned.models
         return ExactBase(list(model.tensors.values()), model.files, planned.inputs)

@@ -1,6 +1,7 @@
 """A batch job that makes each checkpoint of a run a delta from the one before. Checkpoints come, change and go."""
 
 import contextlib
+import json
 import os
 import random
 import shutil
@@ -11,10 +12,12 @@ import numpy as np
 import pytest
 
 import weightcast
-from support import normal
+from released import scenes
+from support import GOLDEN, normal
 from support import torch_files as pt
 from support.clusters import Inline, files_of
 from support.language_models import save_language_model, weights
+from support.plain_files import save_safetensors
 from weightcast.batches.records import State
 from weightcast.formats.io.local_file import DescriptorSource
 
@@ -188,7 +191,7 @@ def test_the_first_step_may_have_a_base_and_does_without_once_that_is_deleted(ru
 @pytest.mark.parametrize("happens", ["delete", "save"])
 def test_the_checkpoint_before_may_go_or_change_during_the_batch(run, happens):
     def disturb(tasks):
-        if tasks[0].earlier.source == str(run.source(9)):
+        if (before := tasks[0].earlier.job) and before.source == str(run.source(9)):
             getattr(run, happens)(9)
 
     assert run.batch(Inline(disturb)) == "converted converted converted converted"
@@ -254,6 +257,43 @@ def test_model_folders_keep_their_side_files_whatever_the_options(tmp_path, opti
         assert files_of(tmp_path / f"found-{step}") == files_of(tmp_path / f"expected-{step}")
 
 
+def test_steps_with_equal_weights_keep_their_own_side_files(tmp_path):
+    steps = {1: (0, "a"), 2: (1, "a"), 3: (1, "b"), 4: (2, "b"), 5: (0, "b"), 6: (0, "c"), 7: (1, "c")}
+    for step, (seed, text) in steps.items():
+        (folder := tmp_path / f"step-{step}").mkdir()
+        save_safetensors(folder / "model.safetensors", {"w": normal(99, seed=seed)})
+        (folder / "notes.txt").write_text(text)
+    job = {"source": tmp_path / "step-*", "destination": tmp_path / "deltas/{name}.zt", "chain": True}
+    assert weightcast.batch([job], Inline()).converted == 7
+    for step, (_, text) in steps.items():
+        weightcast.convert(tmp_path / f"deltas/step-{step}.zt", tmp_path / f"found-{step}", base=tmp_path / "deltas")
+        assert (tmp_path / f"found-{step}/notes.txt").read_text() == text
+
+
+def test_each_run_has_a_chain_of_its_own(run):
+    shutil.copytree(run.folder / "run", run.folder / "run-2")
+    run.job |= {"source": run.folder / "run*/step-*.pt", "destination": run.folder / "all/{parent}/{stem}.zt"}
+    run.batch()
+    assert files_of(run.folder / "all/run") == files_of(run.folder / "all/run-2")
+
+
+def test_a_chain_goes_on_from_a_delta_with_its_own_base(run):
+    weightcast.convert(run.source(9), first := run.folder / "first.zt", delta_from=run.source(8), dtype="bf16")
+    run.job |= {"source": run.folder / "run/step-1?.pt", "delta_from": first, "base": run.source(8), "strict": True}
+    assert run.batch() == "converted converted"
+    with weightcast.open(run.output(11), base=[run.source(8), first, run.output(10)]) as checkpoint:
+        assert checkpoint.read_tensor("w").tobytes() == run.saved[11][0]
+
+
+def test_a_destination_that_is_spelled_otherwise_still_protects_the_only_copies(run):
+    run.batch()
+    run.delete(11)
+    run.save(10)
+    run.job |= {"source": run.source(10), "destination": run.output(10)}
+    assert run.batch() == "failed"
+    assert run.rebuilt(11) == run.saved[11][0]
+
+
 def test_a_chain_in_a_store_goes_on_after_a_rotation(mock_s3, run):
     run.job |= {"source": mock_s3 / "run/step-*.pt", "destination": mock_s3 / "deltas/{stem}.zt"}
     for old, new in (([], [8, 9]), ([8, 9], [10, 11])):
@@ -277,3 +317,23 @@ def test_a_chain_in_a_store_goes_on_after_a_rotation(mock_s3, run):
 def test_a_wrong_chain_is_refused(run, keys, cause):
     with pytest.raises(weightcast.OptionError, match=cause):
         weightcast.batch([run.job | keys])
+
+
+def frozen_run(folder):
+    """The job of `golden/frozen/batch-chain/`, whose first two checkpoints have been deleted."""
+    array = normal(400)
+    array[::100] = 3
+    save_safetensors(folder / "step-3.safetensors", {"w": array})
+    (folder / "jobs.toml").write_text(
+        '[[job]]\nsource = "step-*.safetensors"\ndestination = "{stem}.zt"\nchain = true\n'
+    )
+    return array
+
+
+def test_a_chain_goes_on_from_the_frozen_state_file(tmp_path):
+    folder = shutil.copytree(GOLDEN / "frozen/batch-chain", tmp_path / "run")
+    array = frozen_run(folder)
+    assert scenes.run_batch(folder / "jobs.toml", folder / "state.jsonl") == ["converted"]
+    with weightcast.open(folder / "step-3.zt", base=[folder / "step-1.zt", folder / "step-2.zt"]) as checkpoint:
+        assert checkpoint.read_tensor("w").tobytes() == array.tobytes()
+    assert json.loads((folder / "state.jsonl").read_text().splitlines()[-1])["step"]["written"]["base"] == "step-2.zt"

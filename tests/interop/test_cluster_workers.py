@@ -44,3 +44,16 @@ def test_a_worker_closes_the_source_of_a_caller_that_is_killed(tmp_path, cluster
         process.kill()
     wait_until(lambda: not held_by_workers(cluster, source))
     assert busy_workers(cluster.client) == set()
+
+
+def test_a_batch_downloads_once_for_its_outputs_and_chains_a_run(tmp_path, mock_s3):
+    for step in range(8):
+        source = save_safetensors(tmp_path / f"step-{step}", {"w": normal(100_001, seed=step)})
+    jobs = [
+        {"source": mock_s3.put("in", source), "destination": tmp_path / "{dtype}.zt", "dtype": ["f16", "bf16"]},
+        {"source": tmp_path / "step-*", "destination": tmp_path / "deltas/{name}.zt", "chain": True},
+    ]
+    with dask_cluster(tmp_path) as cluster:
+        assert weightcast.batch(jobs, cluster.client).converted == 10
+    assert mock_s3.bytes_sent == source.stat().st_size
+    assert weightcast.diff(source, tmp_path / "deltas/step-7.zt", base=tmp_path / "deltas").equal
