@@ -68,7 +68,7 @@ def open_delta(file: Source, paths: Sequence[str], *, needs_values: bool) -> Sou
         except Error as error:
             telling = [each for each in faults if not file_names.is_sums_file(each.path or "")]
             raise (telling[0] if telling else error) from None
-        source = DeltaSource(chain, wholes)
+        source = DeltaSource(chain, wholes, [Delta(each) for each in opened[1:] if each.is_delta])
         needed = set(source.behind)
         opened[:] = [each for each in opened if each not in needed]
         return source
@@ -107,11 +107,14 @@ def _types(delta: Delta) -> set[object]:
 class DeltaSource(Source):
     """The whole checkpoint that a chain gives. If that was a model folder, so is this."""
 
-    def __init__(self, chain: Chain, wholes: Sequence[Source]) -> None:
-        """The side files that the chain takes from its base may also lie in any of `wholes`."""
+    def __init__(self, chain: Chain, wholes: Sequence[Source], others: Sequence[Delta] = ()) -> None:
+        """The side files that the chain takes from its base may also lie in any of `wholes` or `others`."""
         self._chain = chain
         file, base = chain.deltas[-1].source, chain.base
         self.behind = [*(delta.source for delta in reversed(chain.deltas)), *((base, *base.behind) if base else ())]
+        # The shortest chain may skip the step that changed a side file, if another step has the same weights.
+        self._holders = _holders_of_files(chain.deltas[-1], [*chain.deltas, *others])
+        self.behind = list(dict.fromkeys((*self.behind, *(delta.source for delta in self._holders.values()))))
         self._lenders = [each for each in dict.fromkeys((base, *wholes)) if each]
         self.place, self.variant, self._parts = file.place, None, []
         metadata = {key: value for key, value in file.index.metadata.items() if key != FOLDER_KEY}
@@ -161,7 +164,7 @@ class DeltaSource(Source):
     def _rebuild(self, path: str, output: IO[bytes]) -> None:
         """Write a side file. It comes from the latest delta that holds it whole, or else from a base's folder."""
         links: list[Rebuilt] = []
-        for delta in reversed(self._chain.deltas):
+        for delta in [self._holders[path]] if path in self._holders else reversed(self._chain.deltas):
             values = delta.files.get(path)
             if values is None or (links and values.links[0].digest != links[-1].links[0].base_digest):
                 break
@@ -199,6 +202,17 @@ class DeltaSource(Source):
             f"To do without it, add {flags_for('--exclude-files', [path])}.",
             path=self.place.path,
         )
+
+
+def _holders_of_files(last: Delta, deltas: Sequence[Delta]) -> dict[str, Delta]:
+    """For each side file of `last`, the first of the deltas that has it whole, if any has."""
+    wanted = {(path, values.links[0].digest) for path, values in last.files.items()}
+    return {
+        path: delta
+        for delta in reversed(deltas)
+        for path, values in delta.files.items()
+        if values.links[0].base_digest is None and (path, values.links[0].digest) in wanted
+    }
 
 
 def _describe(chain: Chain) -> Remark:
