@@ -52,7 +52,7 @@ _LARGEST_UNIT_TO_LEAVE = 4 << 20
 # All workers together leave at most this much. With many of them, a core has work even while some sleep.
 _MOST_BYTES_TO_LEAVE = _MOST_LIGHT_THREADS * _LARGEST_UNIT_TO_LEAVE
 # Heavy units are larger, and their workers have the room to leave one.
-_LARGEST_HEAVY_UNIT_TO_LEAVE = 10 << 20
+_LARGEST_HEAVY_UNIT_TO_LEAVE = 14 << 20
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,8 +19,8 @@ _MOST_PIECES = 48
 # A unit is closed once it holds this fraction of a chunk. If it had to be full, a piece just short of a chunk would
 # always be joined by a second one.
 _FULL = 0.75
-# A piece of heavy work takes about this many chunks of input, so that Python's share of its time stays small.
-_HEAVY_CHUNKS = 4
+# A piece of heavy work holds about this many chunks with its input, so that Python's share of its time stays small.
+_HEAVY_CHUNKS = 6
 # The work on a smaller tensor is mostly Python's own, whatever its nodes.
 _SMALLEST_HEAVY_TENSOR = 32 << 10
 _MANY_PIECES = 24
@@ -48,9 +48,8 @@ def units(tensors: Iterable[Tensor], consumer: Consumer, read_pass: ReadPass) ->
             share = step if step < read_pass.chunk_bytes else read_pass.chunk_bytes
             takes_half_chunks = total > step and 2 * step == read_pass.chunk_bytes
             if total > step and tensor.values.is_heavy:
-                held = step * (1 if taker is None else tensor.values.input_ratio)
+                held = step * (1 + (1 if taker is None else tensor.values.input_ratio))
                 step *= max(1, _HEAVY_CHUNKS * read_pass.chunk_bytes // held)
-                share = step
             elif takes_half_chunks and taker is not None and tensor.values.input_ratio == 2:
                 # Casting to half the size is so quick that workers would often wait for each other's turn in
                 # Python. So the pieces are a chunk of the output rather than of the input.
