@@ -16,7 +16,6 @@ from weightcast.common.options import NUMBER, PATH, TEXT, flag, from_keywords, o
 from weightcast.common.reports import Report, remark_fields
 from weightcast.formats.common.errors import OptionError, explaining_shortages, located
 from weightcast.formats.common.remarks import Remark
-from weightcast.models.deltas import open_source
 from weightcast.models.open import OpeningOptions, Source
 from weightcast.places import place_at
 from weightcast.places.base import Place
@@ -88,10 +87,11 @@ def calibrate(
     from weightcast.calibration import matrix
     from weightcast.calibration.samples import read_sample
     from weightcast.formats.gguf.imatrix import FORMAT
+    from weightcast.transforms.driver import Driver
 
     place = place_at(model)
     with stopping.cancellable(cancel), explaining_shortages(), located(path=place.path):
-        with closing(open_source(place, options.variant, options.base)) as source:
+        with closing(Driver(model, options.variant, options.base).source) as source:
             # What can be refused at once comes before the slow imports.
             _ensure_own_file(place_at(output, writing=True), source, place_at(text))
             create(output, to=FORMAT, overwrite=overwrite).discard()

@@ -2,9 +2,10 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from weightcast.common.logs import INFO, log
 from weightcast.common.options import PATHS, TEXT, flag, option
@@ -58,6 +59,17 @@ class SumsOption:
     """The options that say what a source is checked against."""
 
     ignore_sums: bool = flag("Don't check whole files against SHA-256 sums.", changes_output=False)
+
+
+class Bases(NamedTuple):
+    """What --base names, for any input of a command that turns out to be a delta."""
+
+    paths: Sequence[str]
+    # The tensors of a base that is laid out for a runtime, in transformers' layout. Any other base gives none.
+    restored: Callable[["Source"], Sequence[Tensor]]
+
+
+NO_BASES = Bases((), lambda base: ())
 
 
 class Source:

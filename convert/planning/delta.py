@@ -46,7 +46,7 @@ def plan_delta(models: Sequence[Model], given: str | Source, context: PlanContex
     for model in models:
         runtime_for(context).ensure_loadable(model, context)
     base = _open_base(given, context)
-    model = _joined(models, base.variant, context)
+    model = _joined(models, context)
     tensors = list(model.tensors.values())
     if taken := next((name for name in model.tensors if name.startswith(FILE_PREFIX)), None):
         cause = f"a delta keeps the names that begin with {quoted(FILE_PREFIX)} for side files"
@@ -55,7 +55,7 @@ def plan_delta(models: Sequence[Model], given: str | Source, context: PlanContex
     if isinstance(base, ExactBase):
         pairing = base.pairing(tensors)
     else:
-        pairing = _best_pairing(tensors, base, context.source)
+        pairing = _best_pairing(tensors, BaseTensors(base, context.bases), context.source)
         _judge(pairing, [tensor for tensor in tensors if tensor.tied_to is None], base, context)
     bases = {name: Base(other.name, values_like(other, model.tensors[name])) for name, other in pairing.items()}
     context.opened.append(files := _SideFiles(Index(GIVEN_FORMAT, [])))
@@ -79,14 +79,14 @@ def _open_base(given: str | Source, context: PlanContext) -> Source:
     return context.open(given, variant_in(place_at(given), context.source.variant))
 
 
-def _joined(models: Sequence[Model], variant: str | None, context: PlanContext) -> Model:
+def _joined(models: Sequence[Model], context: PlanContext) -> Model:
     is_one = len(models) == 1
     files = {path: content for model in models for path, content in model.files.items()}
     components = [
         CarriedComponent(each.folder, each.stem, _entry(each, context.source), None if is_one else each.metadata)
         for each in models
     ]
-    record = FolderRecord(components if context.output and context.output.is_folder else (), variant)
+    record = FolderRecord(components if context.output and context.output.is_folder else (), context.source.variant)
     metadata = {key: value for key, value in models[0].metadata.items() if key != FOLDER_KEY} if is_one else {}
     tensors = (
         listed_as(tensor, model.folder + name, tensor.tied_to and model.folder + tensor.tied_to)
@@ -103,11 +103,11 @@ def _entry(model: Model, source: Source) -> str:
     return entry if entry in file_names.OPEN_CLIP_FILES.values() or entry.startswith("consolidated.safe") else ""
 
 
-def _best_pairing(tensors: Sequence[Tensor], base: Source, source: Source) -> Mapping[str, Tensor]:
+def _best_pairing(tensors: Sequence[Tensor], base: BaseTensors, source: Source) -> Mapping[str, Tensor]:
     """A base that was saved like the source has its names. One that was converted like it has the new names."""
     stored = {id(each.values): each.name for each in reversed(source.index.tensors)}
     as_stored = [stored.get(id(origin_of(each).values), each.name) for each in tensors]
-    pairings = BaseTensors(base.index).pairings(tensors, as_stored, [each.name for each in tensors])
+    pairings = base.pairings(tensors, as_stored, [each.name for each in tensors])
     by_name = {tensor.name: tensor for tensor in tensors}
     useful = (
         {name: other for name, other in pairing.items() if _is_comparable(other, by_name[name])} for pairing in pairings
@@ -128,11 +128,14 @@ def _judge(pairing: Mapping[str, Tensor], owners: Sequence[Tensor], base: Source
     total, found = sum(tensor.nbytes for tensor in owners), paired_bytes(pairing, owners)
     whole = sorted((tensor for tensor in owners if tensor.name not in pairing), key=lambda tensor: -tensor.nbytes)
     names, size = [tensor.name for tensor in whole], byte_size(total - found)
-    if recoded := _recoded_only_here(owners, pairing):
+    is_large = found < total * _LEAST_USUAL_SHARE
+    # The source's stacks of experts may have been taken apart for the config's sake.
+    reshaped = [tensor.name for tensor in whole if is_large and tensor.ndim != origin_of(tensor).ndim]
+    if reworked := _recoded_only_here(owners, pairing) or reshaped:
         raise UnsupportedError(
-            f"it is not quantized as the result is, so the delta would hold {listed(recoded)} whole",
-            "Convert it with the same options first, and name that with --delta-from. Or leave out --quantize and "
-            "--dequantize here, and pass them when the delta is read.",
+            f"it is not quantized or laid out as the result is, so the delta would hold {listed(reworked)} whole",
+            "Convert it with the same options first, and name that with --delta-from. Or leave out options such as "
+            "--quantize here, and pass them when the delta is read.",
             path=base.place.path,
         )
     if found < total * _LEAST_SHARE:
@@ -145,7 +148,7 @@ def _judge(pairing: Mapping[str, Tensor], owners: Sequence[Tensor], base: Source
             path=base.place.path,
         )
     if whole:
-        remark = context.warn if found < total * _LEAST_USUAL_SHARE else context.note
+        remark = context.warn if is_large else context.note
         text = f"Stored {counted(len(whole), 'tensor')} whole ({size}), for want of a match in the base: "
         remark("delta-stored-whole", f"{text}{listed(names)}.", tensors=names)
     if narrower := next(_narrower_types(pairing, owners), None):

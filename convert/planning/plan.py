@@ -141,7 +141,7 @@ def plan(options: Options) -> Iterator[Plan]:
 
             files[options.destination.place.split()[1]] = delta = plan_delta(models, delta_from, context)
             models = [delta.model]
-        if context.bases and not any(each.is_delta for each in context.opened):
+        if context.bases.paths and not any(each.is_delta for each in context.opened):
             context.warn("base-unused", "No input is a delta, so --base had no effect. --delta-from writes one.")
         options = _for_any_projector(options, models, is_folder)
         _ensure_inputs_apart(options.destination.place, context, is_folder)

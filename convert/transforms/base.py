@@ -22,7 +22,7 @@ from weightcast.formats.dtypes.converter import OVERFLOW_POLICIES, OverflowPolic
 from weightcast.formats.streaming.findings import Finding, Findings
 from weightcast.models.deltas import open_source
 from weightcast.models.model import Model, ModelKey
-from weightcast.models.open import ABSENT, Source, version_digest
+from weightcast.models.open import ABSENT, NO_BASES, Bases, Source, version_digest
 from weightcast.places import place_at
 from weightcast.places.base import Place
 
@@ -120,9 +120,8 @@ class Weigher(Protocol):
 class PlanContext:
     """The surroundings of the transforms: the source, the kind of output, further inputs and the report."""
 
-    def __init__(self, source: Source, *, publishes: bool, delivers: bool, bases: Sequence[str] = ()) -> None:
+    def __init__(self, source: Source, *, publishes: bool, delivers: bool, bases: Bases = NO_BASES) -> None:
         self.source = source
-        # What --base names, for any input that is a delta.
         self.bases = bases
         # Whether the result is written out. `diff` has an output too, but converts only in memory.
         self.publishes = publishes

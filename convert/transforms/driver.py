@@ -5,15 +5,17 @@ from typing import Any
 
 from weightcast.common.arguments import SourceLike
 from weightcast.common.options import declared, from_keywords, repeatable
-from weightcast.formats.common.errors import located
+from weightcast.formats.common.errors import UnsupportedError, located
 from weightcast.formats.common.remarks import Remark
 from weightcast.formats.core.tensor import Tensor, listed_as, origin_of
+from weightcast.formats.registry import formats
 from weightcast.formats.streaming.findings import Findings
 from weightcast.models.deltas import open_source
 from weightcast.models.model import Model
-from weightcast.models.open import Source
+from weightcast.models.open import Bases, Source
 from weightcast.places import place_at
-from weightcast.transforms.base import Outcome, PlanContext, Transform
+from weightcast.transforms.base import Outcome, Output, PlanContext, Transform
+from weightcast.transforms.runtime import RestoreLayout, source_layout
 from weightcast.transforms.ties import with_ties
 
 
@@ -27,7 +29,7 @@ class Driver:
         self,
         given: SourceLike | Source,
         variant: str | None = None,
-        bases: Sequence[str] = (),
+        base_paths: Sequence[str] = (),
         *,
         publishes: bool = False,
         loads: bool = False,
@@ -37,6 +39,7 @@ class Driver:
 
         With `only_lists`, a delta can be opened without its bases.
         """
+        bases = Bases(base_paths, _restored)
         if not isinstance(given, Source):
             given = open_source(place_at(given), variant, bases, needs_values=not only_lists)
         self.source = given
@@ -76,6 +79,19 @@ class Driver:
     def close(self) -> None:
         for source in self.context.opened:
             source.close()
+
+
+def _restored(base: Source) -> Sequence[Tensor]:
+    if not source_layout(base.models[0]):
+        return ()
+    driver = Driver(base)
+    driver.context.output = Output(formats.named("safetensors").load_writer(), is_folder=True)
+    try:
+        driver.apply([RestoreLayout()])
+    except UnsupportedError:
+        # It can still serve under its own names.
+        return ()
+    return [tensor for model in driver.models for tensor in _with_folder(model)]
 
 
 def configured(kinds: Iterable[type[Transform]], keywords: Mapping[str, Any]) -> list[Transform]:

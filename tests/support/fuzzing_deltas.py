@@ -1,5 +1,6 @@
 """The fuzzing targets for a delta's index, and for its frames, which are applied to a fixed base."""
 
+from contextlib import closing
 from dataclasses import replace
 from functools import cache
 
@@ -11,7 +12,11 @@ from support import delta_files, delta_reference, normal
 from support.delta_files import stepped, tensor_of, values_of
 from weightcast.engine.pipeline import Pipeline
 from weightcast.formats.core.writer import Consumer
+from weightcast.formats.ztensor import cbor
 from weightcast.formats.ztensor.delta import Rebuilt, bound
+from weightcast.formats.ztensor.manifest import required
+from weightcast.models.deltas.source import open_delta
+from weightcast.models.open import NO_BASES, GivenSource
 
 BASES = [
     ("BF16", normal(600, dtype=ml_dtypes.bfloat16)),
@@ -79,7 +84,34 @@ def frame_seeds():
     return [bytes([choice]) + delta_reference.split(file)[1][:-20] for choice, file in enumerate(files)]
 
 
+class MemoryFolder:
+    """The input is the record of a delta's folder, and the names of its tensors and side files."""
+
+    def __init__(self, data):
+        self.data = data
+
+    def parse(self):
+        root = cbor.decode(self.data, deterministic=False)
+        entries, frames = sound_index_and_frames()
+        names = [name for name in required(root, "names", list) if isinstance(name, str)]
+        entries = [*entries, *({"name": name, "tied_to": "new"} for name in names)]
+        index = delta_files.parsed(delta_files.assembled(entries, frames))
+        file = GivenSource(replace(index, metadata={"weightcast.folder": root}))
+        with closing(open_delta(file, NO_BASES, needs_values=False)) as source:
+            for path in source.list_files():
+                assert not {"", ".", ".."} & set(path.split("/"))
+                source.folder.child(path).open().close()
+            return source.index
+
+
+def folder_seeds():
+    components = [{"stem": "model", "entry": "model.zt"}, {"folder": "vae/", "stem": "model", "metadata": {"a": "b"}}]
+    names = ["vae/w", "weightcast.file/vae/config.json"]
+    return [cbor2.dumps({"components": components, "variant": "fp16", "names": names})]
+
+
 TARGETS = {
+    "delta-folder": (folder_seeds, MemoryFolder),
     "delta-index": (lambda: [cbor2.dumps(sound_index_and_frames()[0], canonical=True)], MemoryIndex),
     "delta-frame": (frame_seeds, MemoryFrame),
 }

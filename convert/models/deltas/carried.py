@@ -34,7 +34,7 @@ class CarriedComponent(NamedTuple):
 
 class FolderRecord(NamedTuple):
     components: Sequence[CarriedComponent]
-    # The variant of the base's weights that was taken.
+    # The variant of the source's weights, which is also taken of a base that has it.
     variant: str | None
 
     def as_metadata(self) -> dict[str, Any]:

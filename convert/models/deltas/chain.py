@@ -1,7 +1,7 @@
 """Puts deltas that were given in any order into a chain, and finds the whole checkpoint at its start.
 
 A delta's index has the digests of what it needs and of what it gives, so the links are joined without reading. A whole
-checkpoint has no such digests. One small tensor of it is hashed, and more only where that leaves a choice.
+checkpoint has no such digests. Two small tensors of it are hashed, and more only where that leaves a choice.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,7 +21,7 @@ from weightcast.formats.streaming.values import Values
 from weightcast.formats.ztensor.delta import FRAME_BYTES, Link, Rebuilt, bound, digest_of_frames
 from weightcast.models.deltas.carried import FILE_PREFIX
 from weightcast.models.deltas.matching import BaseTensors, values_like
-from weightcast.models.open import Source
+from weightcast.models.open import Bases, Source
 
 NAME_THE_BASE = "Name the checkpoint that it was made from with --base, and likewise every delta in between."
 
@@ -56,6 +56,11 @@ class Delta:
     def most_telling_first(self) -> list[Tensor]:
         """A tensor that this step has changed tells its base from the later checkpoints."""
         return sorted(self.based, key=lambda each: (_link(each).digest == _link(each).base_digest, each.nbytes))
+
+    def sample(self) -> list[Tensor]:
+        """A small vector often stays the same for many steps, so a matrix is taken too."""
+        tensors = self.most_telling_first()
+        return tensors[:1] + [tensor for tensor in tensors if tensor.ndim > 1][:1]
 
 
 class Chain(NamedTuple):
@@ -111,7 +116,8 @@ class _Start(NamedTuple):
 class Search:
     """The search for the chain that leads to one delta."""
 
-    def __init__(self, last: Delta, others: Sequence[Delta]) -> None:
+    def __init__(self, last: Delta, others: Sequence[Delta], bases: Bases) -> None:
+        self._bases = bases
         # Every delta that leads to the last, the nearest first, each with the one that follows it.
         self.reached: dict[Delta, Delta | None] = {last: None}
         self.unreached = list(others)
@@ -125,14 +131,14 @@ class Search:
                 self.reached |= dict.fromkeys(earlier, delta)
                 queue += earlier
 
-    def from_one_of(self, bases: Sequence[Source]) -> Chain | None:
+    def from_one_of(self, bases: Sequence[Source], *, is_last_resort: bool) -> Chain | None:
         if whole := next((delta for delta in self.reached if not delta.based), None):
             return Chain(self._from(whole), None, {})
         starts = [start for base in bases for start in self._likely_starts(base)]
         starts.sort(key=lambda start: len(self._from(start.delta)))
         for start in starts:
-            # The last one needs no test, since its values are checked as they are read.
-            if start is starts[-1] or self._has_values(start, start.delta.most_telling_first()):
+            # The only choice that is left needs no test, since its values are checked as they are read.
+            if (is_last_resort and start is starts[-1]) or self._has_values(start, start.delta.most_telling_first()):
                 return Chain(self._from(start.delta), start.base, start.pairing)
         return None
 
@@ -152,7 +158,7 @@ class Search:
         return deltas
 
     def _likely_starts(self, base: Source) -> Iterator[_Start]:
-        tensors = BaseTensors(base.index)
+        tensors = BaseTensors(base, self._bases)
         for delta in self.reached:
             wanted = delta.based
             spellings = [_link(each).base_name for each in wanted], [each.name for each in wanted]
@@ -161,7 +167,7 @@ class Search:
             if lacking := next((each for each in wanted if each.owner not in best), None):
                 self._blame(delta, base, lacking, "it lacks this tensor, or has another shape or type")
             for pairing in (each for each in pairings if not lacking and len(each) == len(best)):
-                if self._has_values(start := _Start(delta, base, pairing), delta.most_telling_first()[:1]):
+                if self._has_values(start := _Start(delta, base, pairing), delta.sample()):
                     yield start
 
     def _has_values(self, start: _Start, tensors: Sequence[Tensor]) -> bool:

@@ -9,23 +9,24 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 
-from weightcast.formats.core.reader import Index
 from weightcast.formats.core.tensor import Tensor, as_numbers, is_decodable, unreadable
 from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.formats.dtypes.dtype import CASTABLE
 from weightcast.formats.ops.cast import cast
 from weightcast.formats.ops.passthrough import unreported
 from weightcast.formats.streaming.values import Values
+from weightcast.models.open import Bases, Source
 
 # A training checkpoint has a few copies of the model's names, such as its averages and the optimizer's states.
 _MOST_PREFIXES = 8
 
 
 class BaseTensors:
-    """The tensors of a base, under the full names that it stores."""
+    """The tensors of a base, under the full names that it stores. A GGUF model also has them under transformers'."""
 
-    def __init__(self, index: Index) -> None:
-        self._by_name = {tensor.name: tensor for tensor in index.tensors}
+    def __init__(self, base: Source, bases: Bases) -> None:
+        index = base.index
+        self._by_name = {tensor.name: tensor for tensor in (*bases.restored(base), *index.tensors)}
         self._usual_prefix = f"{index.default_key}." if index.default_key else ""
         self._prefixes: dict[str, list[tuple[str, str]]] = {}
 

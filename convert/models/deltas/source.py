@@ -25,6 +25,7 @@ from weightcast.formats.streaming.storage import Storage
 from weightcast.formats.streaming.view import Whole
 from weightcast.formats.ztensor.delta import Rebuilt, bound
 from weightcast.models import file_names
+from weightcast.models.config import CONFIG_NAME
 from weightcast.models.deltas.carried import (
     FOLDER_KEY,
     CarriedComponent,
@@ -36,13 +37,13 @@ from weightcast.models.deltas.chain import NAME_THE_BASE, Chain, Delta, Search, 
 from weightcast.models.discovery import Component
 from weightcast.models.folder_files import FolderFiles
 from weightcast.models.model import Model
-from weightcast.models.open import Source, variant_in
+from weightcast.models.open import Bases, Source, variant_in
 from weightcast.models.side_file_rules import component_of
 from weightcast.places import place_at
 from weightcast.places.base import Place
 
 
-def open_delta(file: Source, paths: Sequence[str], *, needs_values: bool) -> Source:
+def open_delta(file: Source, bases: Bases, *, needs_values: bool) -> Source:
     """`file` is the delta as it lies. It is closed along with the result, as are the bases that are needed."""
     opened, faults = [file], []
     with ExitStack() as resources, located(path=file.place.path):
@@ -52,7 +53,7 @@ def open_delta(file: Source, paths: Sequence[str], *, needs_values: bool) -> Sou
                 "the folder's components are deltas", "Convert each one's own file, with its --base."
             )
         variant, last = read_record(file.index.metadata).variant, Delta(file)
-        for place in (each for path in dict.fromkeys(paths) for each in _checkpoints_at(place_at(path))):
+        for place in (each for path in dict.fromkeys(bases.paths) for each in _checkpoints_at(place_at(path))):
             try:
                 opened.append(Source(place, variant_in(place, variant)))
             except Error as error:
@@ -63,8 +64,8 @@ def open_delta(file: Source, paths: Sequence[str], *, needs_values: bool) -> Sou
         wholes = [source for source in opened if not source.is_delta]
         try:
             chain = Chain([last], None, {})
-            if paths or needs_values:
-                chain = _find_chain(last, [Delta(each) for each in opened[1:] if each.is_delta], wholes)
+            if bases.paths or needs_values:
+                chain = _find_chain(last, [Delta(each) for each in opened[1:] if each.is_delta], wholes, bases)
         except Error as error:
             telling = [each for each in faults if not file_names.is_sums_file(each.path or "")]
             raise (telling[0] if telling else error) from None
@@ -81,21 +82,24 @@ def _close_all(sources: Sequence[Source]) -> None:
 
 def _checkpoints_at(place: Place) -> list[Place]:
     """A folder of zTensor files with no model of its own stands for all of them."""
-    files = [file for file in place.files() if "/" not in file] if place.is_folder() else []
-    deltas = [file for file in files if file.endswith(".zt") and not file.startswith(".")]
-    return list(map(place.child, deltas)) if deltas[1:] and not any(map(file_names.parse_entry, files)) else [place]
+    files = place.files() if place.is_folder() else []
+    deltas = [file for file in files if file.endswith(".zt") and "/" not in file and not file.startswith(".")]
+    is_model = CONFIG_NAME in files or any(map(file_names.parse_entry, files))
+    return [place] if is_model or not deltas else list(map(place.child, deltas))
 
 
-def _find_chain(last: Delta, others: list[Delta], wholes: Sequence[Source]) -> Chain:
-    search = Search(last, others)
-    if chain := search.from_one_of(wholes):
-        return chain
+def _find_chain(last: Delta, others: list[Delta], wholes: Sequence[Source], bases: Bases) -> Chain:
+    search = Search(last, others, bases)
     # Where a step has changed the types, the digests of two deltas can't show that they belong together.
-    earliest, candidates = list(search.reached)[-1], search.unreached
-    for other in (each for each in candidates if _types(each) != _types(earliest)):
+    types = _types(list(search.reached)[-1])
+    unlike = [each for each in search.unreached if _types(each) != types]
+    if chain := search.from_one_of(wholes, is_last_resort=not unlike):
+        return chain
+    for other in unlike:
         with suppress(OptionError, DamagedError):
-            alike = [each for each in candidates if each is not other and _types(each) == _types(other)]
-            if chain := search.from_one_of([DeltaSource(_find_chain(other, alike, wholes), wholes)]):
+            alike = [each for each in unlike if each is not other and _types(each) == _types(other)]
+            base = DeltaSource(_find_chain(other, alike, wholes, bases), wholes)
+            if chain := search.from_one_of([base], is_last_resort=False):
                 return chain
     raise search.refusal(wholes)
 
