@@ -53,7 +53,8 @@ class Sample(NamedTuple):
                 windows += [first + tokens[at + len(first) : at + length] for at in range(0, len(tokens), length)]
         chosen = _drawn(windows, [len(each) for each in windows], self.most_tokens)
         if excess := max(sum(map(len, chosen)) - self.most_tokens, 0):
-            chosen[-1] = chosen[-1][:-excess]
+            # The text's last window may be too short to give up that much.
+            del next(window for window in reversed(chosen) if len(window) > excess)[-excess:]
         return chosen
 
 
