@@ -17,12 +17,12 @@ from weightcast.formats.common.errors import CancelledError, DamagedError, Desti
 from weightcast.formats.common.remarks import Remark, note
 from weightcast.formats.common.wording import quoted, without_signatures
 from weightcast.formats.io.byte_source import CHANGED
-from weightcast.models.deltas import open_source
 from weightcast.models.open import Source, version_digest
 from weightcast.places import is_url, place_at
 from weightcast.places.base import Place
 from weightcast.places.downloads import Downloads, keeping_downloads
 from weightcast.planning.plan import parse_options, plan
+from weightcast.transforms.driver import Driver
 from weightcast.workers.tasks import Watch
 
 if TYPE_CHECKING:
@@ -176,7 +176,7 @@ def _open_earlier(job: Job, earlier: Earlier, resources: ExitStack) -> "ExactBas
         return ExactBase(list(model.tensors.values()), model.files, planned.inputs)
     if earlier.outputs:
         last, *bases = *earlier.outputs, *job.paths_in("base")
-        source = resources.enter_context(closing(open_source(place_at(last), None, bases)))
+        source = resources.enter_context(closing(Driver(last, None, bases).source))
         files = {path: source.folder.child(path) for path in source.list_files()} if source.is_folder else {}
         return ExactBase(source.index.tensors, files, [source])
     return ExactBase()

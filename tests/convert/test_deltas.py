@@ -4,7 +4,6 @@ import io
 import json
 import random
 import resource
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
@@ -17,6 +16,7 @@ import weightcast
 from support import GOLDEN, contents, described, flip_bit, listing, normal, peak_mib, run, sha256
 from support import torch_files as pt
 from support.adapters import lora, save_adapter
+from support.delta_files import delta_of
 from support.language_models import HIDDEN, save_language_model, weights
 from support.places import ObjectSite
 from support.plain_files import load_safetensors, save_safetensors, save_sharded
@@ -522,21 +522,18 @@ def test_a_path_that_leaves_the_folder_is_refused(file, component):
         weightcast.inspect("bad.zt")
 
 
-def save_chain(arrays, count):
-    """Only the first step and the latest two are kept whole."""
-    save(arrays, "first")
-    shutil.copy("first", "0")
+def save_chain(array, count):
+    save({"w": array}, "first")
+    Path("deltas").mkdir()
     for number in range(1, count + 1):
-        arrays = {name: array.copy() for name, array in arrays.items()}
-        for array in arrays.values():
-            array.reshape(-1)[number % 97 :: 97] += 1
-        weightcast.convert(save(arrays, "1"), f"deltas/{number}.zt", delta_from="0", fsync=False)
-        Path("1").replace("0")
-    return arrays
+        before, array = array, array.copy()
+        array[number % 97 :: 97] += 1
+        Path(f"deltas/{number}.zt").write_bytes(delta_of(array, before))
+    return {"w": array}
 
 
 def test_a_chain_of_50_rebuilds_exactly_in_flat_memory():
-    last = save_chain({"w": normal(1024, 1024, dtype=BF16)}, 50)
+    last = save_chain(normal(600_000, dtype=BF16), 50)
     short, long = (
         peak_mib("convert", f"deltas/{number}.zt", f"{number}.safetensors", "--base", "first", "deltas")
         for number in (2, 50)
@@ -546,7 +543,7 @@ def test_a_chain_of_50_rebuilds_exactly_in_flat_memory():
 
 
 def test_a_chain_of_1000_needs_few_descriptors():
-    last = save_chain({"w": np.zeros(97, np.int32)}, 1000)
+    last = save_chain(np.zeros(97, np.int32), 1000)
 
     def limit():
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
