@@ -73,7 +73,7 @@ class _Computation:
     tables: tuple[Values, ...]
 
     def __hash__(self) -> int:
-        return hash(self.streams)
+        return hash(self.streams[0])
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ import mmap
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Protocol, TypeVar
 
 from weightcast.formats.io.byte_source import ByteSource
 
@@ -63,7 +63,8 @@ class Work:
         """Make an object that threads can't share, such as a compressor, and keep it for as long as the worker runs."""
         if make not in self._tools:
             self._tools[make] = make()
-        return cast(_Tool, self._tools[make])
+        made: _Tool = self._tools[make]
+        return made
 
     def defer(self, step: Callable[..., object], *arguments: object) -> None:
         """Run `step` at the commit: after the steps for all earlier bytes, and never at the same time as another."""

@@ -9,7 +9,7 @@ for the promises of earlier tensors and of preliminary reads. A spill is read at
 """
 
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from functools import partial
 
@@ -30,7 +30,7 @@ class Scratch:
         self._file: ScratchFile | None = None
         # Where the bytes of each spilled storage or node begin.
         self.offsets: dict[Hashable, int] = {}
-        # The findings of each node that has been opened.
+        # The findings of those nodes of earlier passes that a later one may need.
         self.tallies: dict[Hashable, Tally] = {}
         # The nodes whose first slice, which gets their findings, an earlier run has written.
         self.sliced_elsewhere: Set[Hashable] = frozenset()
@@ -112,6 +112,9 @@ class ReadPass:
         self._checking: set[Storage] = set()
         # Each time that a tensor opens a node: its name, the node's tally, and whether it takes only a slice.
         self._tallies: list[tuple[str, Tally, bool]] = []
+        # The findings of the nodes that this pass was the first to open, and the keys of the results that it has kept.
+        self._new_tallies: dict[Hashable, Tally] = {}
+        self._kept: list[Hashable] = []
         self._preliminary: list[tuple[Cursor, int, int]] = []
         # The promises of the tensor that is being opened, and the mark of those that its cursors may wait for.
         self._new_promises: list[Promise] = []
@@ -125,27 +128,31 @@ class ReadPass:
         new = Tally()
         if self.scratch.sliced_elsewhere and node in self.scratch.sliced_elsewhere:
             new.is_first_slice(_ANY_TENSOR)
-        tally = self.scratch.tallies.setdefault(node, new)
+        earlier = self.scratch.tallies.get(node) if self.scratch.tallies else None
+        tally = earlier or self._new_tallies.setdefault(node, new)
         self._tallies.append((self.tensor_name, tally, False))
         return tally if tally is new else None
 
     def open_to_keep(self, key: Hashable, start: Callable[[], Cursor]) -> Cursor:
         """Open a cursor whose result will be kept under `key`, and remember which nodes with findings it reads."""
+        return self._open_for_all((key,), start)
+
+    def _open_for_all(self, keys: Collection[Hashable], start: Callable[[], Cursor]) -> Cursor:
         earlier, name, self.tensor_name = len(self._tallies), self.tensor_name, _ANY_TENSOR
         try:
             cursor = start()
         finally:
             self.tensor_name = name
-        below = (each[1:] for each in self._tallies[earlier:] if each[0] == _ANY_TENSOR)
-        self.scratch.tallies_below[key] = list(dict.fromkeys(below))
-        del self._tallies[earlier:]
-        self.reuse(key)
+        below = list({each[1:]: None for each in self._tallies[earlier:] if each[0] == _ANY_TENSOR})
+        self._tallies[earlier:] = [(name, *each) for each in below]
+        for key in keys:
+            self.scratch.tallies_below[key] = below
+        self._kept += keys
         return cursor
 
     def open_to_promise(self, promises: Mapping[Hashable, Promise], start: Callable[[], Cursor]) -> Cursor:
         """Open a cursor that fulfils these promises as it is read. Later tensors find them under their keys."""
-        cursor = self.open_to_keep(first := next(iter(promises)), start)
-        self.scratch.tallies_below |= dict.fromkeys(promises, self.scratch.tallies_below[first])
+        cursor = self._open_for_all(promises, start)
         self.scratch.promises |= promises
         self._new_promises += promises.values()
         return cursor
@@ -304,8 +311,16 @@ class ReadPass:
         for name, tally in dict.fromkeys(credits):
             for finding in (tally.totals or {}).values():
                 self.findings.add(name, finding)
+        self._pass_on_tallies()
         if unfinished := sum(not storage.verified for storage in self._checking):
             raise AssertionError(f"A node opened storages in order but did not read {unfinished} of them to the end.")
+
+    def _pass_on_tallies(self) -> None:
+        """A later pass can find the findings again, unless it takes another slice of the node, or a kept result."""
+        needed = {tally for _, tally, is_slice in self._tallies if is_slice}
+        needed.update(tally for key in self._kept for tally, _ in self.scratch.tallies_below.get(key, ()))
+        if needed:
+            self.scratch.tallies |= {node: tally for node, tally in self._new_tallies.items() if tally in needed}
 
     def _needs_check(self, storage: Storage) -> bool:
         # In this order, because a worker marks a storage as verified before it takes it out of the set.

@@ -12,7 +12,7 @@ from weightcast.formats.dtypes.dtype import CASTABLE, DType
 _STEPS = 2.0**360
 _DROPPED_BYTES = 3
 # Python adds up this many sooner than it calls a kernel.
-_FEW_SCALES_BYTES = 256
+_FEW_SCALES_BYTES, _FEW_SUMS = 256, 16
 
 
 class Distortion(NamedTuple):
@@ -33,7 +33,10 @@ class Distortion(NamedTuple):
     @classmethod
     def of_pairs(cls, pairs: memoryview) -> "Distortion":
         """As `of_sums`, for very many pairs of F64, such as one for each row. Only about nine digits of each count."""
-        doubles = pairs.cast("d")
+        short, zeros = bytearray(pairs), bytes(len(pairs) // 8)
+        for low_byte in range(_DROPPED_BYTES):
+            short[low_byte::8] = zeros
+        doubles = memoryview(short).cast("d")
         return cls.of_sums(_added_up(doubles[::2]), _added_up(doubles[1::2]))
 
     def plus(self, later: "Distortion") -> "Distortion":
@@ -62,15 +65,12 @@ class ScaleNotFinite(NamedTuple):
 
 
 def _added_up(sums: memoryview) -> Iterable[float]:
-    """Shorten each number, and add them in F64 where that is then exact. One at a time, they would keep the GIL long."""
-    short = bytearray(sums)
-    for low_byte in range(_DROPPED_BYTES):
-        short[low_byte::8] = bytes(len(sums))
-    if native.enabled():
-        least, _, total, _ = native.kernels.summarize(0, memoryview(short), CASTABLE.index(DType.F64), 1.0)
+    """Add shortened numbers in F64, where that is exact. One at a time, they would keep the GIL long."""
+    if len(sums) > _FEW_SUMS and native.enabled():
+        least, _, total, _ = native.kernels.summarize(0, memoryview(bytes(sums)), CASTABLE.index(DType.F64), 1.0)
         if total < least * 256**_DROPPED_BYTES:
             return (total,)
-    return memoryview(short).cast("d")
+    return sums
 
 
 def are_finite(scales: memoryview, dtype: DType = DType.F32) -> bool:

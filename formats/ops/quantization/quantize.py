@@ -22,6 +22,7 @@ _F32 = struct.Struct("<f")
 _SUMS = struct.Struct("<2d")
 _LARGEST_E4M3, _LARGEST_E2M1 = 448, 6
 _PARTS = tuple(QuantizedPart)
+_NO_DISTORTION = Distortion()
 
 
 def quantized(
@@ -83,14 +84,17 @@ def quantize_into(
     """Write one part for whole bands of rows. Only for the codes does the result have the sums of squares."""
     band_bytes, sums_bytes, job = _job(grid, part)
     sums = work.borrow(sums_bytes * -(-len(out) // band_bytes))
-    if native.enabled():
-        largest = native.kernels.quantize_rows(out, sums, data, *job, global_scale, native.vectorized())
+    # Reading the environment takes as long as a tiny matrix does, so each worker does that once.
+    if work.tool(native.enabled):
+        largest = native.kernels.quantize_rows(out, sums, data, *job, global_scale, work.tool(native.vectorized))
     else:
         from weightcast.formats.ops.quantization import portable_quantize
 
         largest = portable_quantize.quantize_rows(out, sums, data, grid, part, global_scale)
-    unfit = Distortion(0, 0, not math.isfinite(largest), not largest < TOO_LARGE[grid.dtype])
-    return Distortion.of_pairs(sums).plus(unfit) if sums else unfit
+    found = Distortion.of_pairs(sums) if sums else _NO_DISTORTION
+    if largest < TOO_LARGE[grid.dtype]:
+        return found
+    return found._replace(is_not_finite=not math.isfinite(largest), is_too_large=True)
 
 
 @lru_cache(maxsize=256)
