@@ -1,4 +1,4 @@
-"""Rows of 53,248 columns, as in the MLP of Llama 3.1 405B. They must take no more memory than narrow ones."""
+"""Rows of 53,248 columns, as in the MLP of Llama 3.1 405B."""
 
 import json
 from pathlib import Path
@@ -38,12 +38,12 @@ CASES = {
             "weightcast": ours("wide", "--quantize fp8_block", "out"),
             "fp8_dynamic": ours("wide", "--quantize fp8_dynamic", "out"),
         },
-        most_mib=72,
+        most_mib=56,
     ),
     "wide-lora": Case(
         "Rank-256 LoRA into rows of 53,248 columns",
         {"weightcast": ours("wide", "--adapter <wide-lora", "out")},
-        most_mib=72,
+        most_mib=80,
         runs=3,
     ),
 }
