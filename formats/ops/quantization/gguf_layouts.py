@@ -28,8 +28,14 @@ class Fields(NamedTuple):
 def laid_out(fields: Fields, block_type: BlockType, out: memoryview | None = None) -> _Array:
     """The bytes, with a row for each block. They lie in `out`, if that is given."""
     count = len(fields.codes) // block_type.values
-    rows = None if out is None else np.frombuffer(out, np.uint8).reshape(count, -1)
-    return np.concatenate([part.reshape(count, -1) for part in _LAYOUTS[block_type.name](fields)], axis=1, out=rows)
+    blocks = np.empty(count * block_type.nbytes, np.uint8) if out is None else np.frombuffer(out, np.uint8)
+    blocks, start = blocks.reshape(count, block_type.nbytes), 0
+    for part in _LAYOUTS[block_type.name](fields):
+        # As a single item, a block's share of the part is copied at once.
+        size = part.size // count
+        blocks[:, start : start + size].view(f"V{size}")[:, 0] = part.ravel().view(f"V{size}")
+        start += size
+    return blocks
 
 
 def packed(codes: _Array, bits: int, run: int, shift: int = 0) -> _Array:
@@ -37,11 +43,18 @@ def packed(codes: _Array, bits: int, run: int, shift: int = 0) -> _Array:
 
     Of each code, `bits` are taken from `shift` on.
     """
-    taken = codes & np.uint8((1 << bits) - 1 << shift)
     if bits == run == 1:
-        return np.packbits(taken, bitorder="little")
-    # numpy is quick only along a long axis, so whole runs are gathered first, as single items.
-    parts = taken.view(f"V{run}").reshape(-1, 8 // bits).T.copy().view(np.uint8)
+        return np.packbits(codes & np.uint8(1 << shift), bitorder="little")
+    return _overlaid(_dealt(codes, run, 8 // bits), bits, shift)
+
+
+def _dealt(codes: _Array, run: int, count: int) -> _Array:
+    """Deal the runs to `count` rows in turn, since numpy is quick only along a long axis."""
+    return codes.view(f"V{run}").reshape(-1, count).T.copy().view(np.uint8)
+
+
+def _overlaid(rows: _Array, bits: int, shift: int = 0) -> _Array:
+    parts = rows & np.uint8((1 << bits) - 1 << shift)
     for number, part in enumerate(parts):
         if number * bits > shift:
             part *= 1 << number * bits - shift
@@ -74,7 +87,8 @@ def _q2_k(fields: Fields) -> Sequence[_Array]:
 
 def _q3_k(fields: Fields) -> Sequence[_Array]:
     scales = _bytes(fields.scales + 32)
-    codes = packed(fields.codes, 1, 32, 2), packed(fields.codes, 2, 32)
+    runs = _dealt(fields.codes, 32, 8)
+    codes = _overlaid(runs, 1, 2), _overlaid(runs[:4], 2), _overlaid(runs[4:], 2)
     return *codes, packed(scales, 4, 8), packed(scales, 2, 4, 4), _halves(fields.scale_units)
 
 
