@@ -40,4 +40,4 @@ class _Round(PartsKernel):
             return round_to_nibbles(parts, data, grid, self.implementation, blocks.work)
         from weightcast.formats.ops.quantization.affine_any_width import round_to_any_width
 
-        return round_to_any_width(parts, data, grid, self.implementation)
+        return round_to_any_width(parts, data, grid, self.implementation, blocks.work)

@@ -10,28 +10,35 @@ import numpy as np
 from numpy.typing import NDArray
 
 from weightcast.formats.dtypes.converter import cast_into
-from weightcast.formats.dtypes.dtype import DType
+from weightcast.formats.dtypes.dtype import F32_BYTES, DType
 from weightcast.formats.io.strides import copy_strided
 from weightcast.formats.ops.quantization.affine_grid import AffineGrid, AffineParts
 from weightcast.formats.ops.quantization.findings import Distortion, largest_magnitude
 from weightcast.formats.ops.quantization.grid import TOO_LARGE
+from weightcast.formats.streaming.cursor import Arena, Work
 
 Floats = NDArray[np.float32]
+Codes = NDArray[np.uint8]
 
-# Working on this many values at a time keeps the temporary arrays in the CPU's cache.
-_TILE_VALUES = 1 << 16
+# The arrays of this many values stay in the CPU's cache. With fewer, workers would mostly wait for the GIL.
+_TILE_VALUES = 1 << 18
+
+
+class _TileMemory(Arena):
+    """Holds a worker's arrays of a tile's size. With new ones, half of the time would go to page faults."""
 
 
 class _Levels(NamedTuple):
-    """Each has one column for each group."""
+    """Each has one number for each group."""
 
-    codes: NDArray[np.uint8]
     scales: Floats
     biases: Floats
     squared_errors: NDArray[np.float64]
 
 
-def round_to_any_width(parts: AffineParts, data: memoryview, grid: AffineGrid, implementation: str) -> Distortion:
+def round_to_any_width(
+    parts: AffineParts, data: memoryview, grid: AffineGrid, implementation: str, work: Work
+) -> Distortion:
     if not (largest := largest_magnitude(data, grid.dtype)) < TOO_LARGE[grid.dtype]:
         for part in parts:
             part[:] = bytes(len(part))
@@ -40,50 +47,53 @@ def round_to_any_width(parts: AffineParts, data: memoryview, grid: AffineGrid, i
     for row in range(0, len(data) // row_bytes, step):
         ranges = zip(parts, grid.sizes(row), grid.sizes(row + step), strict=True)
         own = AffineParts(*(part[start:stop] for part, start, stop in ranges))
+        rows = data[row * row_bytes :][: step * row_bytes]
         with np.errstate(all="ignore"):
-            found = found.plus(_round_rows(own, data[row * row_bytes :][: step * row_bytes], grid, implementation))
+            found = found.plus(_round_rows(own, rows, grid, implementation, work))
     return found
 
 
-def _round_rows(parts: AffineParts, data: memoryview, grid: AffineGrid, implementation: str) -> Distortion:
-    def widened(values: memoryview) -> Floats:
-        out = np.empty(len(values) // grid.dtype.itemsize, np.float32)
+def _round_rows(parts: AffineParts, data: memoryview, grid: AffineGrid, implementation: str, work: Work) -> Distortion:
+    def widen(values: memoryview, out: Floats) -> Floats:
         cast_into(out.data.cast("B"), values, grid.dtype, DType.F32, implementation)
         return out
 
     def store(values: Floats, out: memoryview) -> None:
         cast_into(out, values.data.cast("B"), DType.F32, grid.dtype, implementation)
 
-    def levels(scales: Floats, biases: Floats) -> _Levels:
+    def levels(scales: Floats, biases: Floats, codes: Codes) -> _Levels:
         store(scales, parts.scales)
-        return _nearest_levels(weights, widened(parts.scales), biases, top)
+        scales = widen(parts.scales, np.empty_like(scales))
+        # A scale of 0 belongs to equal weights, or to a range that is too small for their type. Every code is then 0.
+        unit = np.where(scales == 0, np.maximum(np.abs(biases), 1), scales)
+        np.divide(np.subtract(weights, biases, out=steps), unit, out=steps)
+        codes[:] = np.rint(steps, out=nearest).clip(0, top, out=nearest)
+        return _Levels(scales, biases, _sums_of_squares(np.subtract(steps, nearest, out=steps), unit))
 
+    count, top = len(data) // grid.dtype.itemsize, 2**grid.bits - 1
+    memory = work.tool(_TileMemory).at_least(count * (3 * F32_BYTES + 2))
     # With a group in each column, numpy's inner loops are long.
-    weights, top = _transposed(widened(data).reshape(-1, grid.width)), 2**grid.bits - 1
+    weights, steps, nearest = np.frombuffer(memory, np.float32, 3 * count).reshape(3, grid.width, -1)
+    codes, others = np.frombuffer(memory, np.uint8, 2 * count, 3 * weights.nbytes).reshape(2, grid.width, -1)
+    _transpose(widen(data, steps).reshape(-1, grid.width), weights)
     least, most = weights.min(0) + 0, weights.max(0) + 0
     step, edge = (most - least) / top, np.where(-least > most, least, most)
     steps_to_zero = np.rint(np.abs(edge) / step)
     through_zero = np.where(steps_to_zero > 0, np.abs(edge) / steps_to_zero, 0)
-    between, outlying = levels(step, least), levels(np.where(edge == most, -through_zero, through_zero), edge)
+    between = levels(step, least, codes)
+    outlying = levels(np.where(edge == most, -through_zero, through_zero), edge, others)
     is_better = outlying.squared_errors < between.squared_errors
-    codes = between.codes ^ ((between.codes ^ outlying.codes) * is_better.view(np.uint8))
-    pack_bits(parts.codes, _transposed(codes), grid.bits)
+    # This takes the other codes where they are better, several times as fast as `where` does.
+    others ^= codes
+    others *= is_better.view(np.uint8)
+    codes ^= others
+    pack_bits(parts.codes, _transpose(codes, others), grid.bits, spare=codes)
     store(np.where(is_better, outlying.scales, between.scales), parts.scales)
     store(np.where(is_better, outlying.biases, between.biases), parts.biases)
     unit = np.where(edge == 0, 1, edge)
-    sums = np.minimum(outlying.squared_errors, between.squared_errors), _sums_of_squares(weights / unit, unit)
+    weights /= unit
+    sums = np.minimum(outlying.squared_errors, between.squared_errors), _sums_of_squares(weights, unit)
     return Distortion.of_sums(*(each.reshape(-1, grid.columns // grid.width).sum(1).tolist() for each in sums))
-
-
-def _nearest_levels(weights: Floats, scales: Floats, biases: Floats, top: int) -> _Levels:
-    # A scale of 0 belongs to equal weights, or to a range that is too small for their type. Every code is then 0.
-    unit = np.where(scales == 0, np.maximum(np.abs(biases), 1), scales)
-    steps = weights - biases
-    steps /= unit
-    codes = np.rint(steps)
-    np.clip(codes, 0, top, out=codes)
-    steps -= codes
-    return _Levels(codes.astype(np.uint8), scales, biases, _sums_of_squares(steps, unit))
 
 
 def _sums_of_squares(values: Floats, unit: Floats) -> NDArray[np.float64]:
@@ -96,18 +106,22 @@ def _sums_of_squares(values: Floats, unit: Floats) -> NDArray[np.float64]:
     return sums
 
 
-def _transposed(matrix: NDArray[Any]) -> NDArray[Any]:
+def _transpose(matrix: NDArray[Any], out: NDArray[Any]) -> NDArray[Any]:
     (rows, columns), size = matrix.shape, matrix.itemsize
-    out = np.empty((columns, rows), matrix.dtype)
     axes = [(rows, columns * size, size), (columns, size, rows * size)]
     copy_strided(out.data.cast("B"), matrix.data.cast("B"), axes, size)
     return out
 
 
-def pack_bits(out: memoryview, codes: NDArray[np.uint8], bits: int) -> None:
-    """Eight codes in 64 bits are pushed together in pairs, then in fours and then all, and so fill `bits` bytes."""
-    words: NDArray[Any] = codes.ravel()
-    for size in (1, 2, 4):
-        words, half = words.view(f"<u{2 * size}"), 8 * size
-        words = words & ((1 << half) - 1) | words >> half << bits * size
-    copy_strided(out, words.data.cast("B"), [(len(words), 8, bits)], bits)
+def pack_bits(out: memoryview, codes: Codes, bits: int, spare: Codes) -> None:
+    """Eight codes in 64 bits are pushed together in pairs, then in fours and then all, and so fill `bits` bytes.
+
+    It overwrites the codes, and `spare`, which is as large.
+    """
+    for size in (1, 2, 4) if bits < 8 else ():
+        words, surplus = (each.reshape(-1).view(f"<u{2 * size}") for each in (codes, spare))
+        # Taking this away moves the upper half down to where the lower one's bits end.
+        np.right_shift(words, 8 * size, out=surplus)
+        surplus *= (1 << 8 * size) - (1 << bits * size)
+        words -= surplus
+    copy_strided(out, codes.data.cast("B"), [(codes.size // 8, 8, bits)], bits)

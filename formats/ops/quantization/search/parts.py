@@ -89,7 +89,7 @@ class _SearchParts(PartsKernel):
         from weightcast.formats.ops.quantization.affine_any_width import pack_bits
 
         if self.storing.bits < 8:
-            pack_bits(out, found.codes, self.storing.bits)
+            pack_bits(out, found.codes, self.storing.bits, spare=found.codes.copy())
         else:
             out[:] = (found.codes ^ 0x80 if self.storing.is_signed else found.codes).data
 
