@@ -48,7 +48,8 @@ def units(tensors: Iterable[Tensor], consumer: Consumer, read_pass: ReadPass) ->
             share = step if step < read_pass.chunk_bytes else read_pass.chunk_bytes
             takes_half_chunks = total > step and 2 * step == read_pass.chunk_bytes
             if total > step and tensor.values.is_heavy:
-                held = step * (1 + (1 if taker is None else tensor.values.input_ratio))
+                # However small a preliminary read's step is, it takes about a chunk of input.
+                held = 2 * max(step, read_pass.chunk_bytes) if taker is None else step * (1 + tensor.values.input_ratio)
                 step *= max(1, _HEAVY_CHUNKS * read_pass.chunk_bytes // held)
             elif takes_half_chunks and taker is not None and tensor.values.input_ratio == 2:
                 # Casting to half the size is so quick that workers would often wait for each other's turn in
