@@ -35,11 +35,15 @@ PLAIN_READS = {"fp8_dynamic": 2, "fp8_block": 2, "fp8_deepseek": 2, "w8a8": 2, "
 @pytest.fixture
 def times_read(monkeypatch):
     """Gives the distinct numbers of times that some tensors of a file have been read, and starts counting anew."""
-    reads, read_into = [], FileSource.read_into
+    reads, read_into, read = [], FileSource.read_into, FileSource.read
 
     def counting(source, out, offset):
         reads.append((source.path, offset, offset + len(out)))
         read_into(source, out, offset)
+
+    def counting_bytes(source, offset, size):
+        reads.append((source.path, offset, offset + size))
+        return read(source, offset, size)
 
     def count(path, names=MATRICES):
         made, times = [each[1:] for each in reads if each[0] == str(path)], set()
@@ -52,6 +56,7 @@ def times_read(monkeypatch):
         return times
 
     monkeypatch.setattr(FileSource, "read_into", counting)
+    monkeypatch.setattr(FileSource, "read", counting_bytes)
     return count
 
 
@@ -93,6 +98,24 @@ def test_a_merge_is_computed_once(scheme, source, weights, adapter, times_read, 
     apart = weightcast.convert(tmp_path / "merged", tmp_path / "apart", quantize=scheme)
     assert quantizing.tensors_in(tmp_path / "together") == quantizing.tensors_in(tmp_path / "apart")
     assert errors_in(together) == errors_in(apart)
+
+
+def test_blocks_of_very_wide_rows_are_computed_once(source, weights, adapter, times_read, tmp_path, monkeypatch):
+    monkeypatch.setattr("weightcast.formats.ops.quantization.wide_blocks._MOST_BAND_BYTES", 0)
+    weightcast.convert(source, tmp_path / "out", adapter=adapter, quantize="fp8_block", **TUNING)
+    assert times_read(weights) == {1}
+
+
+@pytest.mark.parametrize("scheme", ["nvfp4a16", "fp8_dynamic"])
+@pytest.mark.parametrize("is_delta", [False, True])
+def test_a_compressed_weight_or_a_delta_is_decoded_once(scheme, is_delta, source, weights, times_read, tmp_path):
+    changed = {name: array * array.dtype.type(1.01) for name, array in ARRAYS.items()}
+    base = quantizing.save_model(tmp_path / "base", changed) / "model.safetensors" if is_delta else None
+    weightcast.convert(weights, packed := source / "model.zt", delta_from=base, compress=None if base else "zstd")
+    weights.unlink()
+    times_read(base or packed)
+    weightcast.convert(source, tmp_path / "out", base=base, quantize=scheme, **TUNING)
+    assert times_read(base or packed) == {1}
 
 
 @pytest.mark.parametrize("scheme", quantizing.SCHEMES)
@@ -175,7 +198,10 @@ def test_each_layer_reports_only_its_own_losses(scheme, tmp_path):
     assert sorted(each.flushed for each in report.tensors if each.flushed) == list(range(1, len(MATRICES)))
 
 
-def test_scratch_holds_the_quantized_parts_but_few_dense_weights(monkeypatch, tmp_path):
+@pytest.mark.parametrize("scheme", ["nvfp4a16", "fp8_block"])
+def test_scratch_holds_the_quantized_parts_but_few_dense_weights(scheme, monkeypatch, tmp_path):
+    # Blocks of very wide rows are measured first too.
+    monkeypatch.setattr("weightcast.formats.ops.quantization.wide_blocks._MOST_BAND_BYTES", 0)
     monkeypatch.setattr("weightcast.formats.streaming.kept._SMALLEST_VOLUME", 64 << 10)
     arrays, sizes, held, write_at = quantizing.llama(np.float32, blocks=12), Counter(), [], ScratchFile.write_at
 
@@ -188,7 +214,7 @@ def test_scratch_holds_the_quantized_parts_but_few_dense_weights(monkeypatch, tm
 
     monkeypatch.setattr(ScratchFile, "write_at", measuring)
     source = quantizing.save_model(tmp_path / "source", arrays)
-    weightcast.convert(source, tmp_path / "out", quantize="nvfp4a16", dtype="bf16", threads=1, progress=progress)
+    weightcast.convert(source, tmp_path / "out", quantize=scheme, dtype="bf16", threads=1, progress=progress)
     dense_block = sum(array.nbytes for array in arrays.values()) / 2 / 12
     assert max(held) < (tmp_path / "out/model.safetensors").stat().st_size + 2 * dense_block
     assert held[-1] < 2 * dense_block

@@ -4,11 +4,12 @@ A first pass finds each block's largest magnitude, from which its scale follows.
 at a time. Each strip gets a further row with those magnitudes, so the usual kernel finds the whole blocks' scales.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from weightcast.formats.ops.blockwise import Blocks, Blockwise, Kernel
-from weightcast.formats.ops.passthrough import unreported
+from weightcast.formats.ops.parts import PartsKernel, leading, parts_of
 from weightcast.formats.ops.quantization.findings import Distortion
 from weightcast.formats.ops.quantization.grid import Grid, QuantizedPart
 from weightcast.formats.ops.quantization.quantize import quantize_into
@@ -30,11 +31,11 @@ def quantized_in_strips(weights: Values, grid: Grid, layer: str) -> list[Values]
     rows, strip_bytes = weights.size // row_bytes, _STRIP_ROWS * row_bytes
     size = grid.dtype.nbytes(-(-rows // grid.height) * grid.across)
     largest = Reduced(weights, strip_bytes, _LargestInBlocks(grid), size, keeps_input=True)
-    kernel, streams = _QuantizeStrips(grid, layer), (largest.input_again(),)
-    codes = Blockwise(streams, (strip_bytes,), _STRIP_ROWS * grid.columns, kernel, (largest,), rows * grid.columns)
+    sizes = ((_STRIP_ROWS * grid.columns, rows * grid.columns),)
+    (codes,) = parts_of((largest.input_again(),), (strip_bytes,), sizes, _QuantizeStrips(grid, layer), (largest,))
     scale_bytes, kernel_of_scales = grid.scale_dtype.nbytes(grid.across), _Scales(_each_alone(grid), layer)
     scales = Blockwise((largest,), (grid.dtype.nbytes(grid.across),), scale_bytes, kernel_of_scales)
-    return [codes, unreported(scales)]
+    return [codes, leading(scales, codes)]
 
 
 def _each_alone(grid: Grid) -> Grid:
@@ -78,18 +79,16 @@ class _LargestInBlocks(Fold):
 
 
 @dataclass(frozen=True, slots=True)
-class _QuantizeStrips(Kernel):
+class _QuantizeStrips(PartsKernel):
     """A block of this kernel is one strip."""
 
     grid: Grid
     layer: str
 
-    reports = True
-
-    def apply(self, out: memoryview, blocks: Blocks) -> Distortion:
+    def apply(self, outs: Mapping[int, memoryview], blocks: Blocks) -> Distortion:
         import numpy as np
 
-        grid, work, data = self.grid, blocks.work, blocks.inputs[0]
+        grid, work, data, out = self.grid, blocks.work, blocks.inputs[0], outs[QuantizedPart.CODES]
         columns, size, total = grid.columns, grid.dtype.itemsize, Distortion()
         strip, codes = work.borrow((1 + _STRIP_ROWS) * columns * size), work.borrow((1 + _STRIP_ROWS) * columns)
         further_row = np.frombuffer(strip, f"i{size}", columns).reshape(-1, grid.width)
