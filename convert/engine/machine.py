@@ -20,7 +20,7 @@ _LARGEST_BUDGET = 4 << 30
 _ADDRESSES_FOR_A_BYTE = 4
 # A worker may open an input for each read. A file that is being written has its scratch files beside it.
 _DESCRIPTORS_OF_A_WORKER = 4
-_DESCRIPTORS_OF_A_FILE = 64
+_DESCRIPTORS_OF_A_FILE = 128
 _OWN_GROUPS, _ALL_GROUPS = "/proc/self/cgroup", "/sys/fs/cgroup"
 
 _tasks = ContextVar("tasks", default=1)

@@ -256,6 +256,8 @@ class _Run:
         return memory
 
     def _run_workers(self, memory: WorkerMemory) -> None:
+        # This leaves out the run's own stop, which would hide the fault that caused it.
+        ensure_wanted = stopping.inheriting(stopping.check)
         with closing(Threads()) as workers, when(lambda: self._read_pass.stopped):
             try:
                 workers.start(partial(self._work, memory), is_needed=True)
@@ -264,7 +266,7 @@ class _Run:
                     if len(self._memories) < self._threads // self._pipeline.runs_at_once:
                         self._add_worker(workers)
                     elif not self._is_ending.wait(POLL_SECONDS):
-                        stopping.check()
+                        ensure_wanted()
                 workers.wait()
             finally:
                 self._read_pass.stopped = True

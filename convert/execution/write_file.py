@@ -1,5 +1,6 @@
 """Writes one file of a plan to its staging place, and with --verify reads it back."""
 
+import os
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from copy import copy
@@ -178,7 +179,18 @@ def files_at_once(plan: Plan, pipeline: Pipeline) -> int:
     if len(weights) < 2 or is_remote or pipeline.follow or not destination.format.is_built_in:
         return 1
     tensors = (tensor for content in weights for tensor in content.tensors)
-    return pipeline.files_at_once(tensors, compresses=weights[0].template.is_heavy)
+    at_once = pipeline.files_at_once(tensors, compresses=weights[0].template.is_heavy)
+    return min(at_once, _room_for_scratch(plan, weights)) if at_once > 1 else 1
+
+
+def _room_for_scratch(plan: Plan, weights: Sequence[WeightsFile]) -> int:
+    """For how many files at once the disk has room beside the output, if each needs twice its size in scratch."""
+    sizes = [sum(tensor.nbytes for tensor in content.tensors) for content in weights]
+    try:
+        disk = os.statvfs(plan.options.scratch_dir() or "")
+    except OSError:
+        return 1
+    return max(1, (disk.f_bavail * disk.f_frsize - sum(sizes)) // (2 * max(sizes) or 1))
 
 
 def _name_as_in_source(error: Error, model: Model, tuning: Tuning) -> None:
