@@ -45,7 +45,7 @@ _MANTISSA_BITS: dict[DType | BlockType, int] = {
 }
 
 
-class _Words(NamedTuple):
+class _WordType(NamedTuple):
     """How a type's bytes are taken: as floats, or else as single bytes that all have the exponent 0."""
 
     width: int
@@ -53,7 +53,7 @@ class _Words(NamedTuple):
     is_float: bool
 
     @classmethod
-    def of(cls, kind: DType | BlockType) -> "_Words":
+    def of(cls, kind: DType | BlockType) -> "_WordType":
         if isinstance(kind, DType) and kind in _MANTISSA_BITS:
             return cls(kind.component_size, _MANTISSA_BITS[kind], True)
         return cls(1, 7, False)
@@ -110,16 +110,16 @@ def encode(data: memoryview, base: memoryview | None, kind: DType | BlockType, w
     """Store a frame in the form that suits it. An unchanged frame takes no bytes."""
     if base is None:
         return _encode_plain(data, kind, work)
-    form = _Words.of(kind)
-    old, new = form.view(base), form.view(data)
+    word_type = _WordType.of(kind)
+    old, new = word_type.view(base), word_type.view(data)
     differs = old != new
     count = np.count_nonzero(differs)
     if not count:
         return b""
     is_sparse = count <= min(len(old) // 4, _MOST_SPARSE_CHANGES)
-    if is_sparse and (sparse := _encode_sparse(form, old, new, np.flatnonzero(differs))):
+    if is_sparse and (sparse := _encode_sparse(word_type, old, new, np.flatnonzero(differs))):
         return sparse
-    dense = _encode_dense(form, old, new, work)
+    dense = _encode_dense(word_type, old, new, work)
     # Weights by themselves seldom shrink to half, so the plain form is tried only beyond that.
     return dense if len(dense) <= len(data) // 2 else min(_encode_plain(data, kind, work), dense, key=len)
 
@@ -129,10 +129,10 @@ def _encode_plain(data: memoryview, kind: DType | BlockType, work: Work) -> byte
     return b"".join([_PLAIN, *work.tool(PlanesEncoder).encode(data, dtype, work)])
 
 
-def _encode_dense(form: _Words, old: _Array, new: _Array, work: Work) -> bytes:
-    steps = form.ordered(new) - form.ordered(old)
-    folded = (steps << 1 ^ steps >> form.sign_bit)[form.order(old)]
-    planes = work.tool(_make_dense_encoder).encode(folded.data.cast("B"), DType(f"U{8 * form.width}"), work)
+def _encode_dense(word_type: _WordType, old: _Array, new: _Array, work: Work) -> bytes:
+    steps = word_type.ordered(new) - word_type.ordered(old)
+    folded = (steps << 1 ^ steps >> word_type.sign_bit)[word_type.order(old)]
+    planes = work.tool(_make_dense_encoder).encode(folded.data.cast("B"), DType(f"U{8 * word_type.width}"), work)
     return b"".join([_DENSE, *planes])
 
 
@@ -141,30 +141,26 @@ def _make_dense_encoder() -> PlanesEncoder:
     return PlanesEncoder(window_log=15)
 
 
-def _encode_sparse(form: _Words, old: _Array, new: _Array, changed: _Array) -> bytes | None:
+def _encode_sparse(word_type: _WordType, old: _Array, new: _Array, changed: _Array) -> bytes | None:
     """Return None if a change is too large for this form, as only one of a 64-bit float can be."""
-    keys = form.keys(old.take(changed), changed)
+    keys = word_type.keys(old.take(changed), changed)
     keys.sort()
-    # Ordering more than the smallest third of the values takes time, and saves next to nothing.
-    sample = np.sort(form.magnitudes(old[::_SAMPLE_STRIDE]))
-    ceiling = min(
-        int(sample[len(sample) // 3]) >> form.mantissa_bits, (int(keys[len(keys) * 63 // 64]) >> _POSITION_BITS) + 1
-    )
-    small = form.keys_below(ceiling, old)
+    # Ordering more than the smallest third, or for the last few changes, takes time and saves next to nothing.
+    sample = np.sort(word_type.magnitudes(old[::_SAMPLE_STRIDE]))
+    above_most_changes = (int(keys[len(keys) * 63 // 64]) >> _POSITION_BITS) + 1
+    ceiling = min(int(sample[len(sample) // 3]) >> word_type.mantissa_bits, above_most_changes)
+    small = word_type.keys_below(ceiling, old)
     changed, ordered_count = keys & _POSITION_MASK, keys.searchsorted(np.int32(ceiling << _POSITION_BITS))
     changed[ordered_count:].sort()
     slots = np.concatenate([small.searchsorted(keys[:ordered_count]), changed[ordered_count:] + len(small)])
-    steps = (form.ordered(new.take(changed)) - form.ordered(old.take(changed))).astype(np.int64)
+    steps = (word_type.ordered(new.take(changed)) - word_type.ordered(old.take(changed))).astype(np.int64)
     sizes = np.abs(steps)
     if sizes.view(np.uint64).max() >= rice.NUMBER_LIMIT:
         return None
     long = np.flatnonzero(sizes > 1)
     head = _SPARSE + _SPARSE_HEAD.pack(ceiling, len(slots), len(long))
-    return (
-        head
-        + np.packbits(steps < 0, bitorder="little").tobytes()
-        + rice.encode([_gaps(slots), _gaps(long), sizes[long] - 2])
-    )
+    signs = np.packbits(steps < 0, bitorder="little").tobytes()
+    return head + signs + rice.encode([_gaps(slots), _gaps(long), sizes[long] - 2])
 
 
 def _gaps(ascending: _Array) -> _Array:
@@ -192,8 +188,8 @@ class FrameDecoder:
 
     def __init__(self, frame: memoryview, kind: DType | BlockType, work: Work) -> None:
         self._frame = frame
-        self._form = _Words.of(kind)
-        self._words = self._form.view(frame)
+        self._word_type = _WordType.of(kind)
+        self._words = self._word_type.view(frame)
         self._work = work
         # The positions and the former words of a change that `_keys` doesn't reflect yet.
         self._last_change: tuple[_Array, _Array] | None = None
@@ -213,19 +209,19 @@ class FrameDecoder:
             self._find_order(0)
 
     def _apply_dense(self, body: memoryview) -> None:
-        form, words = self._form, self._words
-        folded, steps = np.empty(len(words), f"<u{form.width}"), np.empty_like(words)
+        word_type, words = self._word_type, self._words
+        folded, steps = np.empty(len(words), f"<u{word_type.width}"), np.empty_like(words)
         decode_planes(folded.data.cast("B"), body, self._work)
-        steps[form.order(words)] = (folded >> 1 ^ -(folded & 1)).view(words.dtype)
-        steps += form.ordered(words)
-        words[:] = form.ordered(steps)
+        steps[word_type.order(words)] = (folded >> 1 ^ -(folded & 1)).view(words.dtype)
+        steps += word_type.ordered(words)
+        words[:] = word_type.ordered(steps)
 
     def _apply_sparse(self, body: memoryview) -> None:
-        form, words = self._form, self._words
+        word_type, words = self._word_type, self._words
         if len(body) < _SPARSE_HEAD.size:
             raise _malformed()
         ceiling, count, long_count = _SPARSE_HEAD.unpack_from(body)
-        if ceiling >= form.exponent_count or not long_count <= count <= len(words) // 4:
+        if ceiling >= word_type.exponent_count or not long_count <= count <= len(words) // 4:
             raise _malformed()
         codes_start = _SPARSE_HEAD.size + -(-count // 8)
         slot_gaps, long_gaps, long_sizes = rice.decode(body[codes_start:], [count, long_count, long_count])
@@ -238,13 +234,13 @@ class FrameDecoder:
         changed, ordered_count = slots - len(small), slots.searchsorted(len(small))
         changed[:ordered_count] = small.take(slots[:ordered_count]) & _POSITION_MASK
         before = words.take(changed)
-        if (form.magnitudes(before[ordered_count:]) < ceiling << form.mantissa_bits).any():
+        if (word_type.magnitudes(before[ordered_count:]) < ceiling << word_type.mantissa_bits).any():
             raise _malformed()
-        words[changed] = form.ordered(form.ordered(before) + steps.astype(words.dtype))
+        words[changed] = word_type.ordered(word_type.ordered(before) + steps.astype(words.dtype))
         self._last_change = changed, before
 
     def _find_order(self, ceiling: int) -> None:
-        self._ceiling, self._keys = ceiling, self._form.keys_below(ceiling, self._words)
+        self._ceiling, self._keys = ceiling, self._word_type.keys_below(ceiling, self._words)
         self._last_change = None
 
     def _keys_below(self, ceiling: int) -> _Array:
@@ -255,7 +251,7 @@ class FrameDecoder:
         return self._keys[: self._keys.searchsorted(np.int32(ceiling << _POSITION_BITS))]
 
     def _mend_order(self, changed: _Array, before: _Array) -> None:
-        old, new = self._form.keys(before, changed), self._form.keys(self._words.take(changed), changed)
+        old, new = self._word_type.keys(before, changed), self._word_type.keys(self._words.take(changed), changed)
         moved, limit = old != new, self._ceiling << _POSITION_BITS
         kept = np.delete(self._keys, self._keys.searchsorted(old[moved & (old < limit)]))
         added = np.sort(new[moved & (new < limit)])
