@@ -65,7 +65,7 @@ def input_versions(plan: Plan, *, with_settings: bool = False) -> list[str]:
     # Other files of the folder, such as a training run's log, may change. What they add to a shard is in its digest.
     read = source.weight_files() | {""}
     read.update(name for name in versions if with_settings and is_loader_file(name.rpartition("/")[2]))
-    of_read = {name: version for name, version in versions.items() if name in read or not source.is_folder}
+    of_read = {name: version for name, version in versions.items() if name in read or not source.is_model_folder}
     return [_Describer().digest(of_read), *(version for _, version in plan.other_inputs)]
 
 

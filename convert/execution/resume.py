@@ -65,15 +65,18 @@ def resuming(plan: Plan, checks: "SumChecks | None", size: int, remarks: list[Re
         try:
             yield resumption
         except BaseException as error:
-            _tell_of_kept(error, place, resumption.kept_bytes(), "The same command goes on from there")
+            _tell_of_kept(error, place, resumption.kept_bytes(), "Resume from there, or delete that folder.")
             raise
+        if not (writing.dry_run or resumption.folder.is_removed):
+            text = f"Could not remove '{printable(resumption.folder.hidden.path)}', which is of no more use. Delete it."
+            remarks.append(note("kept-shards-remain", text))
     elif size:
         if not writing.resume:
             logs.tell(f"Starting anew. With --resume, the {byte_size(size)} that an earlier run kept may be reused.")
         try:
             yield None
         except BaseException as error:
-            _tell_of_kept(error, place, size, "The command that wrote them goes on from there, with --resume")
+            _tell_of_kept(error, place, size, "Add --resume to go on from there, or delete that folder.")
             raise
         if writing.dry_run or place.remove_kept():
             verb = "Would remove" if writing.dry_run else "Removed"
@@ -99,10 +102,7 @@ def _say(remarks: list[Remark], remark: Remark) -> None:
 
 def _tell_of_kept(error: BaseException, place: Place, size: int, advice: str) -> None:
     if size and (hidden := place.kept_place()):
-        text = (
-            f"{byte_size(size)} of finished shards are kept in '{printable(hidden.path)}'. "
-            f"{advice}; delete that folder to give them up."
-        )
+        text = f"{byte_size(size)} of finished shards are kept in '{printable(hidden.path)}'. {advice}"
         if isinstance(error, Error):
             error.remedy = f"{error.remedy} {text}".lstrip()
         else:
@@ -131,6 +131,8 @@ class Resumption:
         self._part_checks: dict[Storage, PartChecks] = {}
         self._sliced: set[Values] = set()
         self._checks = checks
+        # Reading for a hash is no part of the progress, but can be cancelled.
+        self._hashing = Pipeline(plan.options.tuning, lambda done, total: stopping.check())
         # The sums of the input files that each shard reads.
         self._sums = {name: checks.sums_of(storages_of(each)) if checks else {} for name, each in self._shards.items()}
 
@@ -146,11 +148,9 @@ class Resumption:
         """Return the results of the shards that need not be written again, and take over their checks."""
         contents = self.folder.contents()
         found = self._read_records(contents)
-        # This reading is no part of the progress, but can be cancelled.
-        hashing = Pipeline(self._plan.options.tuning, lambda done, total: stopping.check())
-        intact = self.folder.hidden.map(lambda name: self._is_intact(found[name], hashing), found)
+        intact = self.folder.hidden.map(lambda name: self._is_intact(found[name]), found)
         records = {name: found[name] for name, is_intact in zip(found, intact, strict=True) if is_intact}
-        records = {name: records[name] for name in self._with_right_inputs(records, pipeline)}
+        records = {name: records[name] for name in self._with_right_inputs(records)}
         self._describe(records, len(found), self._why_none(contents, found))
         for name, record in records.items():
             self.folder.take_up(name, record.size)
@@ -179,18 +179,18 @@ class Resumption:
             and bool(record.sha256) == bool(self._plan.sums)
         }
 
-    def _is_intact(self, record: ShardRecord, pipeline: Pipeline) -> bool:
+    def _is_intact(self, record: ShardRecord) -> bool:
         place = self.folder.file(record.name)
         if place.is_remote:
             return place.versions().get("") == record.seal
         logs.tell("Checking the shards that an earlier run has kept.")
         hashing = Hashing(xxhash.xxh3_128, Consumer())
         with _unless_unreadable(), closing(place.open()) as file:
-            pipeline.run([Tensor.of_bytes("", Storage(file, 0, file.size))], hashing)
+            self._hashing.run([Tensor.of_bytes("", Storage(file, 0, file.size))], hashing)
             return hashing.digests[""].hex() == record.seal
         return False
 
-    def _with_right_inputs(self, records: Mapping[str, ShardRecord], pipeline: Pipeline) -> list[str]:
+    def _with_right_inputs(self, records: Mapping[str, ShardRecord]) -> list[str]:
         """Bring each input's sum to where it was. Return the shards whose inputs hash as they did then."""
         stages: dict[RunningSum, list[PartialSum | None]] = defaultdict(list)
         for name, record in records.items():
@@ -206,7 +206,7 @@ class Resumption:
             running.finish(_check_for_stop, downloads=True)
             return True
 
-        agreeing = stopping.side_by_side(restore, stages, pipeline.threads)
+        agreeing = stopping.side_by_side(restore, stages, self._hashing.threads)
         wrong = {running for running, agrees in zip(stages, agreeing, strict=True) if not agrees}
         return [name for name in records if wrong.isdisjoint(self._sums[name].values())]
 
@@ -274,9 +274,10 @@ class Resumption:
         later = {
             path for other, sums in self._sums.items() if other != name and other not in self._kept for path in sums
         }
-        for path, running in self._sums[name].items():
-            if path not in later and running.digest is None:
-                running.finish(_check_for_stop, downloads=False)
+        ending = [running for path, running in self._sums[name].items() if not (path in later or running.digest)]
+        stopping.side_by_side(
+            lambda running: running.finish(_check_for_stop, downloads=False), ending, self._hashing.threads
+        )
         self._checks.ensure_sound()
         return {_digest(path): running.so_far() for path, running in self._sums[name].items()}
 

@@ -43,6 +43,8 @@ class KeptFolder(StagedFolder):
         self._keeping = keeping
         # The size of each file that will be published.
         self._sizes: dict[str, int] = {}
+        # Whether the hidden folder is gone, after publishing.
+        self.is_removed = False
 
     @abstractmethod
     def check_destination(self, size: int) -> None:

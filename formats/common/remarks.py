@@ -79,6 +79,7 @@ Code = Literal[
     "index-wrong",
     "joined",
     "kept-in-f32",
+    "kept-shards-remain",
     "key-taken",
     "layers-renamed",
     "layout-changed",

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +28,14 @@ from support.resuming import ARRAYS, SHARDED, apart_from_resuming, files_written
 from support.training_files import save_zero
 from support.vision_model import save_vision_model
 from weightcast.execution import fingerprints, shard_record
+from weightcast.execution.resume import Resumption
+from weightcast.execution.run import run_conversion
+from weightcast.formats.core.tensor import computed, renamed
+from weightcast.formats.ops.blockwise import Blockwise, Kernel
+from weightcast.formats.ops.cast import Losses
+from weightcast.planning.plan import parse_options
+from weightcast.transforms.base import Transform
+from weightcast.transforms.order import TRANSFORMS
 
 KEPT = ".out.weightcast-resume"
 FLAGS = ["--dtype", "bf16", "--max-shard-size", "2000", "--no-fsync"]
@@ -85,6 +94,13 @@ def zero(folder):
     return save_zero(folder / "run", [ARRAYS], 3, 2), "out", SHARDED
 
 
+def delta(folder):
+    base = save_safetensors(folder / "base.safetensors", ARRAYS)
+    step = save_safetensors(folder / "step.safetensors", ARRAYS | {"w0": normal(1000, seed=9)})
+    weightcast.convert(step, folder / "step.zt", delta_from=base, fsync=False)
+    return folder / "step.zt", "out", SHARDED | {"base": base}
+
+
 def plain(options, name="out", arrays=ARRAYS):
     return lambda folder: (save_safetensors(folder / "in.safetensors", arrays), name, SHARDED | options)
 
@@ -92,10 +108,13 @@ def plain(options, name="out", arrays=ARRAYS):
 CONVERSIONS = {
     "checked": plain({"verify": True, "checksums": True}),
     "compressed": plain({"to": "ztensor", "compress": "zstd"}),
-    "losses": plain({"dtype": "f16", "on_overflow": "saturate"}, arrays=ARRAYS | {"w0": np.float32([1e9, 1e-30] * 500)}),
+    "losses": plain(
+        {"dtype": "f16", "on_overflow": "saturate"}, arrays=ARRAYS | {"w0": np.float32([1e9, 1e-30] * 500)}
+    ),
     "side by side": plain({"threads": 16}),
     "adapter": with_adapter,
     "pipeline": pipeline,
+    "delta": delta,
     "flat buffers": zero,
     "quantized": lambda folder: (
         save_model(folder / "in", llama()),
@@ -201,7 +220,9 @@ def test_the_command_survives_sigkill_and_says_what_ctrl_c_has_left(source, out)
         return subprocess.run([*command, "--resume", *FLAGS], capture_output=True, text=True, check=False)
 
     assert stopped_by(signal.SIGKILL).returncode == -signal.SIGKILL
-    assert stopped_by(signal.SIGINT).stderr.startswith(f"Interrupted. 8.42 kB of finished shards are kept in '{out.parent}")
+    assert stopped_by(signal.SIGINT).stderr.startswith(
+        f"Interrupted. 8.42 kB of finished shards are kept in '{out.parent}"
+    )
     assert "Reused 4 of 6 shards (8.42 kB) from an earlier run." in succeed("convert", source, out, "--resume", *FLAGS)
     assert files_of(out.parent) == undisturbed(source, out, **SHARDED)[1]
 
@@ -325,7 +346,11 @@ def test_the_frozen_record_opens():
 
 
 def test_a_record_can_hold_every_kind_of_finding():
-    modules = [path for folder in ("formats", "convert/transforms", "convert/runtimes") for path in (ROOT / folder).rglob("*.py")]
+    modules = [
+        path
+        for folder in ("formats", "convert/transforms", "convert/runtimes")
+        for path in (ROOT / folder).rglob("*.py")
+    ]
     kinds = {
         node.name
         for text in map(Path.read_text, modules)
@@ -400,8 +425,36 @@ def test_an_inputs_sum_covers_the_part_that_an_earlier_run_read(source, out, ign
         resume(source, out, overwrite=True, **SHARDED)
 
 
+@dataclass(frozen=True)
+class CountRows(Kernel):
+    reports = True
+
+    def apply(self, out, blocks):
+        out[:] = blocks.inputs[0]
+        return Losses(flushed=len(out) // 800)
+
+
+@dataclass(frozen=True)
+class CountAndCut(Transform):
+    def apply(self, model, context):
+        [whole] = model.tensors.values()
+        counted = computed(whole, Blockwise((whole.values,), (800,), 800, CountRows()), whole.dtype)
+        return replace(model, tensors={"a": renamed(counted[:, :100], "a"), "b": renamed(counted[:, 100:], "b")})
+
+
 def test_the_findings_of_a_tensor_that_is_cut_across_shards_are_counted_once(tmp_path, out):
-    raise NotImplementedError
+    source = save_safetensors(tmp_path / "in.safetensors", {"w": normal(10, 200)})
+    options = parse_options(source, out, {"max_shard_size": 4000, "resume": True}, (CountAndCut, *TRANSFORMS))
+
+    def stop_in_the_second_shard(done, total):
+        if done == total:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run_conversion(options, stop_in_the_second_shard)
+    report = run_conversion(options)
+    assert len(reused(report)) == 1
+    assert [tensor.flushed for tensor in report.tensors] == [10, 0]
 
 
 def test_workers_shards_are_kept_as_they_end_in_any_order(source, out):
@@ -422,8 +475,6 @@ def test_workers_shards_are_kept_as_they_end_in_any_order(source, out):
 
 
 def test_a_cancelled_batch_goes_on_within_its_job(tmp_path, source, out, monkeypatch):
-    from weightcast.execution.resume import Resumption
-
     keep = Resumption.keep
 
     def keep_three(self, *arguments):
@@ -448,7 +499,7 @@ def test_the_free_space_check_counts_what_is_kept(source, out, monkeypatch):
     monkeypatch.setattr(os, "statvfs", lambda path: os.statvfs_result((1, 1, disk.f_blocks, 8000, 8000, *disk[5:])))
     error = refusal("convert", source, out, *FLAGS)
     assert "not enough disk space" in error
-    assert "goes on from there, with --resume" in error
+    assert "Add --resume" in error
     assert "Reused 3 of 6" in succeed("convert", source, out, *FLAGS, "--resume")
 
 

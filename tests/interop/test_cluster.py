@@ -9,6 +9,7 @@ import pytest
 
 import weightcast
 from support import GOLDEN, normal, run, started
+from support import torch_files as pt
 from support.clusters import SLOWLY, busy_workers, comparable, dask_cluster, endless_model, files_of
 from support.servers import wait_until
 from support.training_files import save_zero
@@ -56,6 +57,29 @@ def test_the_shards_of_a_caller_that_is_killed_stop_and_the_next_run_removes_wha
     wait_until(lambda: not busy_workers(cluster.client))
     weightcast.convert(GOLDEN / "model.pt", tmp_path / "out")
     assert sorted(os.listdir(tmp_path)) == ["in.pt", "out"]
+
+
+@pytest.mark.parametrize("command", ["convert", "batch"])
+def test_what_a_killed_command_had_finished_is_not_written_again(tmp_path, cluster, command):
+    tensors = pt.tensors({name: normal(1000) for name in "ab"})
+    tensors |= {name: pt.view(pt.Storage(normal(1)), 0, (5_000_000,), (0,)) for name in "cd"}
+    source, out = pt.save(tmp_path / "in.pt", tensors), tmp_path / "out"
+
+    def arguments(chunk_bytes):
+        if command == "convert":
+            flags = ["--max-shard-size", "4kB", "--resume", "--chunk-bytes", chunk_bytes, "--threads", 1]
+            return ["convert", source, out, *flags, "--scheduler", cluster.address]
+        job = f"max_shard_size = '4kB'\nresume = true\nchunk_bytes = {chunk_bytes}\nthreads = 1"
+        (tmp_path / "jobs.toml").write_text(f"[[job]]\nsource = 'in.pt'\ndestination = 'out'\n{job}")
+        return ["batch", tmp_path / "jobs.toml"]
+
+    with started(*arguments(16)):
+        wait_until(lambda: len(list(tmp_path.glob(".out.weightcast-resume/*.json"))) == 2)
+    wait_until(lambda: not busy_workers(cluster.client))
+    assert "Reused 2 of 4 shards" in run(*arguments(1 << 20), "--json").stdout
+    weightcast.convert(source, tmp_path / "local", max_shard_size="4kB")
+    assert files_of(out) == files_of(tmp_path / "local")
+    assert not list(tmp_path.glob(".*"))
 
 
 def test_an_address_that_is_wrong_is_named_as_the_cause(tmp_path):

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import shutil
+import signal
 import subprocess
 import tempfile
 import threading
@@ -17,7 +18,7 @@ import pytest
 from obstore.store import from_url
 
 import weightcast
-from support import GOLDEN, ROOT, command_line, contents, described, flip_bit, listing, normal, peak_mib, run
+from support import GOLDEN, ROOT, command_line, contents, described, flip_bit, listing, normal, peak_mib, run, started
 from support import torch_files as pt
 from support.clusters import busy_workers, comparable, dask_cluster, files_of
 from support.mock_s3 import CREDENTIALS, point_clients_at
@@ -296,3 +297,40 @@ def test_a_quantized_model_goes_from_s3_to_s3_on_two_workers_of_which_one_is_kil
     assert {name.removeprefix("out/"): bucket.get(name) for name in written} == files_of(tmp_path / "local")
     assert comparable(report) | {"source": None} == comparable(local) | {"source": None}
     assert len(begun) > len(set(begun)), "no shard was begun twice"
+
+
+def test_a_conversion_from_s3_to_s3_that_is_killed_three_times_resumes_to_the_same_bytes(tmp_path, bucket, relay):
+    arrays = {f"w{n}": normal(9_000_000 if n == 1 else 1_000_000, seed=n) for n in range(8)}
+    source = bucket.put("in.pt", pt.save(tmp_path / "in.pt", pt.tensors(arrays)))
+    options = ["--dtype", "bf16", "--max-shard-size", "2MB", "--checksums", "--resume"]
+    command = ["convert", source, bucket / "out", *options]
+    assert run("convert", tmp_path / "in.pt", tmp_path / "local", *options[:-1]).returncode == 0
+
+    def kill_at(count, is_counted):
+        turns = itertools.count(1)
+        with started(*command) as process:
+
+            def fault(method, path):
+                if method == "PUT" and is_counted(path) and next(turns) >= count:
+                    process.kill()
+                    return "reset"
+                return None
+
+            relay.fault = fault
+            assert process.wait(60) == -signal.SIGKILL
+        assert "out/model.safetensors.index.json" not in bucket.names()
+
+    # Within the second shard's upload, after the sixth shard but before its record, and among the final copies.
+    kill_at(2, lambda path: "partNumber" in path)
+    kill_at(5, lambda path: path.endswith(".json"))
+    assert all(name.startswith(("in.pt", "out/.weightcast-resume/")) for name in bucket.names())
+    relay.reset_counts()
+    kill_at(4, lambda path: "/out/model-" in path)
+    assert relay.bytes_sent < 3.5 * arrays["w0"].nbytes
+    relay.fault = lambda method, path: None
+    relay.reset_counts()
+    assert "Reused 8 of 8 shards" in run(*command).stdout
+    assert relay.bytes_sent + relay.bytes_received < 200_000
+    assert {name: bucket.get(name) for name in bucket.names() if name != "in.pt"} == {
+        f"out/{name}": data for name, data in files_of(tmp_path / "local").items()
+    }

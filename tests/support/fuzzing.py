@@ -28,6 +28,7 @@ from support import (
     fuzzing_gguf_keys,
     fuzzing_imatrix,
     fuzzing_jobs,
+    fuzzing_records,
     fuzzing_samples,
     fuzzing_side_files,
     fuzzing_sums,
@@ -67,6 +68,7 @@ def exercise(data):
     with contextlib.suppress(weightcast.Error):
         index = parse(data)
         texts = fuzzing_sums.MemoryList | fuzzing_side_files.Text | fuzzing_samples.MemorySample
+        texts |= fuzzing_records.MemoryRecord
         if isinstance(data, fuzzing_tokenizers.MemoryTokenizer | fuzzing_jobs.JobsFile | texts):
             return
         json.dumps(json_safe(index.metadata))
@@ -265,6 +267,7 @@ TARGETS = {
     **fuzzing_gguf_keys.TARGETS,
     **fuzzing_side_files.TARGETS,
     **fuzzing_sums.TARGETS,
+    **fuzzing_records.TARGETS,
     **fuzzing_samples.TARGETS,
     **fuzzing_imatrix.TARGETS,
     **fuzzing_jobs.TARGETS,

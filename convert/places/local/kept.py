@@ -72,9 +72,12 @@ class KeptDirectory:
     # The workers of a pool would otherwise hold the lock for as long as they live.
     after_fork = unlock
 
-    def remove(self) -> None:
-        """The caller holds the lock."""
-        hidden_names.remove_at_once(self.path, os.path.basename(self.path)[1:].removesuffix(KEPT_SUFFIX))
+    def remove(self) -> bool:
+        """Return whether it is gone. Once it is, the name may be another run's, so this needs the lock."""
+        if self._lock is not None:
+            hidden_names.remove_at_once(self.path, os.path.basename(self.path)[1:].removesuffix(KEPT_SUFFIX))
+            self.unlock()
+        return not os.path.lexists(self.path)
 
     def remove_unless_locked(self, *, only_if_useless: bool = False) -> bool:
         with suppress(OSError), ExitStack() as cleanup:
@@ -102,7 +105,6 @@ class LocalKeptFolder(KeptFolder):
         self._place = place
         self._directory = KeptDirectory(hidden.path)
         self._cleanup = ExitStack()
-        self._is_published = False
 
     def check_destination(self, size: int) -> None:
         if os.path.lexists(self.hidden.path) and not self._directory.is_trusted():
@@ -120,7 +122,7 @@ class LocalKeptFolder(KeptFolder):
         with accessing("write", self._place.path), ExitStack() as cleanup:
             cleanup.callback(directory.unlock)
             self._lock()
-            cleanup.callback(lambda: directory.remove() if self._is_published or directory.is_useless() else None)
+            cleanup.callback(lambda: directory.remove() if directory.is_useless() else None)
             # The run that we waited for may have published.
             self.check_destination(0)
             staged = self._place.stage_folder(keeping.guard, overwrite=keeping.overwrite, fsync=keeping.fsync)
@@ -187,7 +189,7 @@ class LocalKeptFolder(KeptFolder):
         for name in self._in_order():
             self._staged.link(name, self.file(name).path, self._sizes[name])
         self._staged.publish()
-        self._is_published = True
+        self.is_removed = self._directory.remove()
 
     def discard(self) -> None:
         with suppress(OSError):

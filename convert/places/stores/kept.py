@@ -131,7 +131,8 @@ class KeptPrefix(KeptFolder):
             else:
                 error.add_note("The old folder may be partly replaced.")
             raise
-        prefixes.remove_folders(self._bucket, self._key, [self._inside.rstrip("/"), *abandoned])
+        self.is_removed = prefixes.remove_folders(self._bucket, self._key, [self._inside.rstrip("/")])
+        prefixes.remove_folders(self._bucket, self._key, abandoned)
 
     def _claim(self, claim: str) -> None:
         """Of two runs with different keys that find no claim, the store lets only one write its own."""

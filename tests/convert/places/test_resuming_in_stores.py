@@ -72,6 +72,11 @@ def test_a_store_that_fails_while_the_copies_are_made_is_left_without_any(tmp_pa
     assert s3.everything() == expected(tmp_path, source)
 
 
+def test_shards_that_cannot_be_removed_in_the_end_are_named(s3, source):
+    s3.fault = lambda method, path: 403 if method in ("POST", "DELETE") else None
+    assert "Could not remove 's3://bucket/out/.weightcast-resume'" in resume(source, s3 / "out", **SHARDED).notes[-1]
+
+
 def test_a_finished_conversion_is_not_taken_for_an_interrupted_one(s3, source):
     resume(source, s3 / "out", **SHARDED)
     with pytest.raises(weightcast.DestinationExistsError, match="needs an empty prefix"):
@@ -116,7 +121,7 @@ def test_a_run_does_not_publish_while_one_with_other_options_does(tmp_path, s3, 
     s3.on_change = lambda: claims.extend(each for each in s3.objects.items() if each[0].endswith("publishing"))
     resume(source, s3 / "out", **SHARDED | {"dtype": "f16"})
     s3.objects = dict(claims[:1])
-    with pytest.raises(weightcast.DestinationExistsError, match="another conversion is publishing.*\n.*--overwrite"):
+    with pytest.raises(weightcast.DestinationExistsError, match=r"another conversion is publishing.*\n.*--overwrite"):
         resume(source, s3 / "out", **SHARDED)
     resume(source, s3 / "out", overwrite=True, **SHARDED)
     assert s3.everything() == expected(tmp_path, source)
@@ -139,10 +144,10 @@ def test_the_finished_part_of_a_source_is_not_downloaded_again(tmp_path, s3, kin
 @pytest.fixture
 def summed(tmp_path, hub):
     """Three files on the Hub, with their sums on record. Each gives two shards."""
-    names = iter(LARGE)
-    folder = save_sharded(tmp_path / "in", [{name: LARGE[name] for name in pair} for pair in zip(names, names, strict=True)])
-    hub.sums = {path.name: sha256(path.read_bytes()) for path in folder.glob("*.safetensors")}
-    return hub.put_folder(folder)
+    tensors = list(LARGE.items())
+    index = save_sharded(tmp_path / "in", [dict(tensors[start : start + 2]) for start in (0, 2, 4)])
+    hub.sums = {path.name: sha256(path.read_bytes()) for path in index.parent.glob("*.safetensors")}
+    return hub.put_folder(index.parent)
 
 
 def test_only_the_file_in_which_a_run_stopped_is_downloaded_again_for_its_sum(tmp_path, hub, summed):
