@@ -11,7 +11,7 @@ from weightcast.models.model import Model
 from weightcast.models.open import Source
 from weightcast.models.side_file_rules import LeftOut, is_tokenizer_file, reason_to_leave_out
 from weightcast.places.base import Place
-from weightcast.planning.files import Copy
+from weightcast.planning.files import Copy, ShardIndex
 from weightcast.planning.plan import ConsumedInputs
 from weightcast.planning.weights import WeightsFile
 from weightcast.sums.checks import SumChecks
@@ -88,7 +88,7 @@ def _probed_config(source: Source) -> set[str]:
 def _settings(consumed: ConsumedInputs, files: Iterable[str]) -> Iterator[str]:
     """The side files that go into the output in some other way than as copies."""
     configs = {model.folder + name for model in consumed.models for name in (CONFIG_NAME, "adapter_config.json")}
-    rewritten = {name for name, content in consumed.files.items() if isinstance(content, bytes)}
+    rewritten = {name for name, content in consumed.files.items() if isinstance(content, bytes | ShardIndex)}
     if not (consumed.is_folder or runtime_of(consumed.format).embeds_side_files):
         # A delta has these inside it.
         rewritten.update(*(model.files for model in consumed.models))

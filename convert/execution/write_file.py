@@ -23,7 +23,7 @@ from weightcast.formats.streaming.storage import Storage
 from weightcast.formats.streaming.values import Values
 from weightcast.models.model import Model
 from weightcast.places.base import StagedFile
-from weightcast.planning.files import Content, Copy
+from weightcast.planning.files import Content, Copy, ShardIndex
 from weightcast.planning.plan import Options, Plan
 from weightcast.planning.weights import WeightsFile, weights_file
 from weightcast.transforms.ties import tie_key
@@ -82,6 +82,9 @@ def write_file(plan: Plan, name: str, staged: StagedFile, pipeline: Pipeline, sc
             cleanup.callback(pipeline.between_units.remove, summed.catch_up)
         if isinstance(content, bytes):
             sink.write(content)
+        elif isinstance(content, ShardIndex):
+            for part in content.parts():
+                sink.write(part)
         elif isinstance(content, Copy):
             with closing(content.opened or content.place.open()) as file:
                 staged.expect(file.size, file.size)

@@ -1,8 +1,7 @@
 """The files of an output folder: side files, weights and their indexes, in the order in which they are written."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from io import BytesIO
 from json.encoder import encode_basestring
 from typing import NamedTuple
 
@@ -22,6 +21,8 @@ from weightcast.planning.weights import WeightsFile, plan_weights
 from weightcast.transforms.base import PlanContext
 from weightcast.transforms.runtime import Runtime, runtime_for
 
+_ENTRIES_PER_PART = 512
+
 
 class Copy(NamedTuple):
     """A file that is copied as it is."""
@@ -32,7 +33,28 @@ class Copy(NamedTuple):
     opened: ByteSource | None = None
 
 
-Content = WeightsFile | Copy | bytes
+class ShardIndex:
+    """The JSON that names each tensor's shard, as `json_bytes` would give it. It is too large to be held for long."""
+
+    def __init__(self, shards: Mapping[str, WeightsFile], dropped_ties: Mapping[str, str]) -> None:
+        self._shards = shards
+        total_size = sum(each.nbytes for shard in shards.values() for each in shard.tensors if each.tied_to is None)
+        self._frame = json_bytes({"metadata": {**dropped_ties, "total_size": total_size}, "weight_map": {}})
+        self.size = sum(map(len, self.parts(order=list)))
+
+    def parts(self, order: Callable[[Iterable[str]], list[str]] = sorted) -> Iterator[bytes]:
+        files = {encode_basestring(file): shard for file, shard in self._shards.items()}
+        homes = {tensor.name: file for file, shard in files.items() for tensor in shard.tensors}
+        names, (before, _, after) = order(homes), self._frame.rpartition(b"{}")
+        yield before
+        for first in range(0, len(names), _ENTRIES_PER_PART):
+            some = names[first : first + _ENTRIES_PER_PART]
+            entries = ",".join([f"\n    {encode_basestring(name)}: {homes[name]}" for name in some])
+            yield (b"," if first else b"{") + entries.encode(errors="backslashreplace")
+        yield b"\n  }" + after
+
+
+Content = WeightsFile | Copy | ShardIndex | bytes
 
 
 def least_size(content: Content) -> int | None:
@@ -102,22 +124,6 @@ def numbered_parts(
     return dict([*others, first])
 
 
-def _index(shards: Mapping[str, WeightsFile], dropped_ties: Mapping[str, str]) -> bytes:
-    """As `json_bytes` would give it. That takes several times the memory of its result, so it does only the frame."""
-    total_size = sum(each.nbytes for shard in shards.values() for each in shard.tensors if each.tied_to is None)
-    frame = json_bytes({"metadata": {**dropped_ties, "total_size": total_size}, "weight_map": {}})
-    before, _, after = frame.rpartition(b"{}")
-    homes = {tensor.name: file for file, shard in shards.items() for tensor in shard.tensors}
-    text, separator = BytesIO(), "{"
-    text.write(before)
-    for name in sorted(homes):
-        entry = f"{separator}\n    {encode_basestring(name)}: {encode_basestring(homes[name])}"
-        text.write(entry.encode(errors="backslashreplace"))
-        separator = ","
-    text.write(b"\n  }" + after)
-    return text.getvalue()
-
-
 class _Naming:
     """The names of one Model's weights files, which are those that its runtime looks for."""
 
@@ -149,9 +155,9 @@ class _Naming:
         if self._format.self_contained or len(shards) == 1:
             return numbered_parts(shards, model.folder + stem, suffix, self._variant)
         named = dict(zip(file_names.shard_names(stem, suffix, len(shards), self._variant), shards, strict=True))
-        text = _index(named, model.dropped_ties)
-        limits.INDEX_BYTES.enforce_on_output(len(text), limits.FEWER_TENSORS)
-        files: dict[str, Content] = {**named, file_names.index_name(stem, suffix, self._variant): text}
+        index = ShardIndex(named, model.dropped_ties)
+        limits.INDEX_BYTES.enforce_on_output(index.size, limits.FEWER_TENSORS)
+        files: dict[str, Content] = {**named, file_names.index_name(stem, suffix, self._variant): index}
         return {model.folder + name: content for name, content in files.items()}
 
     def whole_name(self) -> str:

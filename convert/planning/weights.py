@@ -48,6 +48,8 @@ def plan_weights(
     files = []
     for owner, group in zip(owners, groups, strict=True):
         files.append(weights_file(owner, group, destination))
+        if len(groups) > 1:
+            files[-1].template.forget_header()
         if len(files) == 1:
             writer = files[0].template
             # The loaders of denoisers have none of llama.cpp's limits.

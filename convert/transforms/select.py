@@ -1,7 +1,7 @@
 """Chooses which of the source's tensors are wanted: first the part under a key, then by patterns."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -51,7 +51,7 @@ class Select(Scope):
         if key is not None:
             outside = [tensor.name for tensor in index.tensors if _below(key, tensor.name) is None]
             models = _parts_under(key, models, outside, context)
-            if not self.ema and re.search(_EMA_HINT, "\n".join(outside).lower()):
+            if not self.ema and _hints_at_ema(outside):
                 from weightcast.transforms.ema import point_out_left_out
 
                 point_out_left_out(whole[0], key, context)
@@ -68,7 +68,7 @@ class Select(Scope):
             ]
         for model in models:
             _ensure_listable(model)
-            if not self.all and re.search(_EMA_HINT, "\n".join(model.tensors).lower()):
+            if not self.all and _hints_at_ema(model.tensors):
                 from weightcast.transforms.ema import point_out_averages
 
                 point_out_averages(model, context)
@@ -99,6 +99,10 @@ class ListMetaTensors(Transform):
     def apply(self, model: Model, context: PlanContext) -> Model:
         meta = {name: replace(each, layout=DENSE) for name, each in model.tensors.items() if each.layout == META}
         return replace(model, tensors={**model.tensors, **meta}) if meta else model
+
+
+def _hints_at_ema(names: Iterable[str]) -> bool:
+    return any(re.search(_EMA_HINT, name) for name in map(str.lower, names) if "ema" in name)
 
 
 def _with_ema(models: Sequence[Model], context: PlanContext) -> list[Model]:

@@ -117,6 +117,9 @@ class Writer(Consumer):
         """
         return tensors
 
+    def forget_header(self) -> None:
+        """Drop what `arrange` has made and `start` can make again. A plan holds a Writer for each of its shards."""
+
     def expected_size(self, tensors: Sequence[Tensor]) -> int | None:
         """The least number of bytes that the file will take, or None if that can't be known."""
         return sum(tensor.nbytes for tensor in tensors if tensor.tied_to is None)

@@ -76,6 +76,9 @@ class SafetensorsWriter(Writer):
         self._size = LENGTH_BYTES + length + padding + end
         return [(length + padding).to_bytes(LENGTH_BYTES, "little"), *parts, b"}" + b" " * padding]
 
+    def forget_header(self) -> None:
+        self._unwritten_header.clear()
+
     def expected_size(self, tensors: Sequence[Tensor]) -> int:
         return self._size
 

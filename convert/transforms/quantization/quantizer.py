@@ -127,15 +127,15 @@ class Quantizer(Scheme):
 
     def _with_layers_quantized(self, model: Model, choice: Choice, converter: DTypeConverter) -> Model:
         loaded_as = config_dtype(model.config)
-        made: dict[str, list[Tensor]] = {}
+        made: dict[str, tuple[Tensor, ...]] = {}
         with_scheme = cache(lambda marks: marks._replace(scheme=self.name))
         for names in choice.fused_sets:
             fused = [as_it_would_load(model.tensors[name], loaded_as, converter) for name in names]
             for weight in fused:
-                made[weight.name] = list(quantized_tensors(weight, fused, self.preset, with_scheme(weight.marks)))
+                made[weight.name] = tuple(quantized_tensors(weight, fused, self.preset, with_scheme(weight.marks)))
         tensors: dict[str, Tensor] = {}
         for name, tensor in model.tensors.items():
-            for each in made.get(name, (tensor,)):
+            for each in made.pop(name, (tensor,)):
                 if tensors.setdefault(each.name, each) is not each:
                     pattern = shell_pattern(origin_of(model.tensors[each.name]).name)
                     remedy = f"If it is left over from an earlier quantization, add --exclude {pattern}."
