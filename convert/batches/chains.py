@@ -93,10 +93,7 @@ class Chain:
         self._given = self._given_base(jobs[0], steps)
         earlier = {self._given.destination: self._given} if self._given else {}
         for step in self._steps:
-            try:
-                self._examine(step, earlier)
-            except Error as error:
-                self._fail(step, error)
+            self._examine(step, earlier)
             earlier[step.destination] = step
         new = [step for step in self._steps if step.can_be_written and not step.exists]
         lanes = 1 if dry_run else max(1, min(lanes, len(new) // _LEAST_LANE))
@@ -114,6 +111,7 @@ class Chain:
         )
 
     def _examine(self, step: _Step, earlier: Mapping[str, _Step]) -> None:
+        """This raises if an output can't be looked at, since nothing then tells what is safe."""
         record = step.record = self._state.get(step.destination) or step.record
         place = place_at(step.destination)
         versions = place.versions()
@@ -127,9 +125,13 @@ class Chain:
             is_there = base is not None and (base is not self._given or base.version == written["base_version"])
             step.base = base if is_there else _Step(self._state.absolute(written["base"]))
         if step.job:
-            step.version, step.inputs = version_if_any(step.source), self._state.inputs_of(step.job)
-            step.has_same_values = bool(written and written["inputs"] == step.inputs)
-            step.has_same_values &= step.is_unproven or self._state.has_same_other_inputs(record)
+            try:
+                step.version, step.inputs = version_if_any(step.source), self._state.inputs_of(step.job)
+                is_same = written is not None and written["inputs"] == step.inputs
+                step.has_same_values = is_same and (step.is_unproven or self._state.has_same_other_inputs(record))
+            except Error as error:
+                self._fail(step, error)
+                return
         else:
             step.has_same_values = True
         if written and step.is_unproven and not (step.job and step.has_same_values):
@@ -137,7 +139,7 @@ class Chain:
             step.is_unproven, step.is_intact = False, True
             self._record(step, JobRecord(inputs=written["inputs"], output=record_output(place)), written)
         elif step.job and not step.is_unproven and is_foreign:
-            raise _foreign(step)
+            self._fail(step, _foreign(step))
         elif step.job and step.job.lacks_sums(versions):
             step.is_intact = False
 
@@ -234,13 +236,16 @@ class Chain:
         elif result.status == "failed" and base and base.job and base.version and _version(base) != base.version:
             # The trainer has deleted or changed the checkpoint before this one meanwhile, so its output must serve.
             base.version = None
-        elif attempt.only_compares and result.error_type == DestinationExistsError.__name__:
+        elif attempt.only_compares and (result.error_type == DestinationExistsError.__name__ or not step.exists):
             needing = [each.destination for each in self._steps if each.base is step]
             reason = "its checkpoint or its options have changed"
             self._fail(step, _foreign(step) if step.is_unproven else _still_needed(step.destination, needing, reason))
         else:
-            # A worker may have died after it had published, which only the next run can tell.
-            step.is_intact &= _is_untouched(step)
+            if not _is_untouched(step):
+                # A worker may have died after it had published, which only the next run can tell.
+                step.is_intact = False
+            elif result.status == "failed" and not attempt.only_compares:
+                self._record(step, step.record, self._written(step))
             step.has_failed = True
             self._report(step, None if step.result and step.is_intact else result)
 
@@ -299,7 +304,8 @@ def _version(step: _Step) -> str | None:
 
 def _is_untouched(step: _Step) -> bool:
     with suppress(Error):
-        return is_intact(step.record, place_at(step.destination).versions())
+        versions = place_at(step.destination).versions()
+        return is_intact(step.record, versions) or not (versions or step.exists)
     return False
 
 

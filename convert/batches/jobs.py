@@ -22,7 +22,7 @@ from weightcast.places import ensure_unsigned, is_url, place_at
 from weightcast.places.base import PROJECTOR_PREFIX, Place
 from weightcast.planning.destination import Destination, OutputOptions
 from weightcast.planning.plan import convert_options, parse_options
-from weightcast.transforms.runtime import runtime_named
+from weightcast.transforms.runtime import runtimes
 
 OPTIONS = convert_options()
 # A flag that is on by default may also be turned off as on the command line, with `no_fsync = true`.
@@ -222,13 +222,14 @@ def _outputs(settings: dict[str, Any], folder: str) -> Iterator[_Output]:
 
 def _named_for(template: str, options: Mapping[str, Any]) -> str:
     """Fill in the options' fields. One name may serve schemes for folders and for GGUF, which then adds its suffix."""
-    name = _PLACEHOLDER.sub(
-        lambda match: str(options.get(match[1], match[0]) if match[1] in _VARIED else match[0]), template
-    )
-    may_be_gguf = "{quantize}" in template and "to" not in options and not formats.for_path(name)
-    if may_be_gguf and options.get("quantize", "").lower().replace("-", "_") in runtime_named("llama.cpp").schemes():
-        return name.rstrip("/") + ".gguf"
-    return name
+    name = template
+    for key in options.keys() & _VARIED:
+        name = name.replace(f"{{{key}}}", str(options[key]))
+    if "{quantize}" not in template or "to" in options or formats.for_path(name):
+        return name
+    scheme = options.get("quantize", "").lower().replace("-", "_")
+    owner = next((runtime for runtime in runtimes() if scheme in runtime.schemes()), None)
+    return f"{name.rstrip('/')}.{owner.formats[0]}" if owner and owner.embeds_side_files else name
 
 
 def _ensure_valid(job: Job) -> None:

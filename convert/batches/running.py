@@ -159,7 +159,13 @@ class _Batch:
 
     def _begin_chain(self, jobs: list[Job], dry_run: bool, lanes: int) -> list[Task]:
         is_dry = dry_run or jobs[0].options.get("dry_run", False)
-        chain = self.chains[jobs[0].chain] = Chain(jobs, self.state, self._finish, lanes, dry_run=is_dry)
+        try:
+            chain = self.chains[jobs[0].chain] = Chain(jobs, self.state, self._finish, lanes, dry_run=is_dry)
+        except Error as error:
+            for job in jobs:
+                if job.destination not in self.results:
+                    self._finish(JobResult.of_failure(job, error))
+            return []
         while (tasks := chain.next_tasks()) and is_dry:
             for task in tasks:
                 chain.settle(run_task(task, dry_run=True))

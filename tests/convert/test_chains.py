@@ -198,6 +198,12 @@ def test_the_checkpoint_before_may_go_or_change_during_the_batch(run, happens):
     assert run.rebuilt(11) == run.saved[11][0]
 
 
+def test_a_base_that_was_never_there_fails_every_step(run):
+    run.job["delta_from"] = run.folder / "typo.pt"
+    assert run.batch() == "failed failed failed failed"
+    assert "typo.pt" in run.report.jobs[0].error
+
+
 def test_a_file_that_the_chain_did_not_write_is_left_alone(run):
     run.output(9).parent.mkdir()
     run.output(9).write_text("somebody's work")
