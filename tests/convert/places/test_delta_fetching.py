@@ -31,18 +31,20 @@ def run(s3, tmp_path):
     return arrays
 
 
-def stored_bytes(folder):
-    return sum((folder / name).stat().st_size for name in ("0.safetensors", "1.zt", "2.zt"))
+def times_downloaded(s3, folder):
+    """Only the deltas count, since the search for the chain's start also reads a sample of the base."""
+    sent = sum(size for _, path, size in s3.requests if path.endswith(".zt"))
+    return sent / sum(path.stat().st_size for path in folder.glob("*.zt"))
 
 
 @pytest.mark.parametrize("edge_bytes", [4096, 30])
-def test_a_chain_is_downloaded_once_in_few_requests(s3, run, tmp_path, monkeypatch, edge_bytes):
+def test_the_deltas_of_a_chain_are_downloaded_once_in_few_requests(s3, run, tmp_path, monkeypatch, edge_bytes):
     """A huge tensor's table is longer than the edge that is fetched first."""
     monkeypatch.setattr("weightcast.engine.forecast._EDGE_BYTES", edge_bytes)
     weightcast.convert(s3 / "2.zt", tmp_path / "out.safetensors", base=[s3 / "0.safetensors", s3 / "1.zt"])
     assert contents(tmp_path / "out.safetensors") == described(run)
     assert len(s3.requests) < len(run)
-    assert s3.bytes_sent < 1.5 * stored_bytes(tmp_path)
+    assert 0.5 < times_downloaded(s3, tmp_path) < 1.2
 
 
 def test_the_slices_of_a_tensor_share_one_download(s3, run, tmp_path):
@@ -50,4 +52,4 @@ def test_the_slices_of_a_tensor_share_one_download(s3, run, tmp_path):
         rows = {f"row{number}": row for number, row in enumerate(checkpoint.tensors["stack"])}
         save(rows, tmp_path / "out.safetensors")
     assert contents(tmp_path / "out.safetensors") == described(dict(zip(rows, run["stack"], strict=True)))
-    assert s3.bytes_sent < 1.5 * stored_bytes(tmp_path)
+    assert 0.5 < times_downloaded(s3, tmp_path) < 1.2
