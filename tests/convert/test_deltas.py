@@ -331,6 +331,14 @@ def test_new_reshaped_removed_and_tied_tensors():
     assert contents("1.zt", base="0") == described({"head": arrays["a.weight"], **arrays})
 
 
+def test_a_release_may_lack_one_name_of_a_tie():
+    for number in (0, 1):
+        tensors = pt.tensors({f"old_{name}": array for name, array in PLAIN[number].items()})
+        pt.save(f"{number}.pt", {"old_head": tensors["old_a.weight"], **tensors})
+    weightcast.convert("1.pt", "1.zt", delta_from="0.pt", strip_prefix="old_")
+    assert contents("1.zt", base=save(PLAIN[0], "release")) == described({"head": PLAIN[1]["a.weight"], **PLAIN[1]})
+
+
 def test_a_base_with_other_names_is_refused_until_they_fit():
     save({name.replace(".", "_"): array for name, array in PLAIN[0].items()}, "0")
     arguments = "convert", save(PLAIN[1], "1"), "1.zt", "--delta-from", "0"

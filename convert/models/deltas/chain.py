@@ -14,7 +14,7 @@ from weightcast.common.options import from_keywords
 from weightcast.engine.pipeline import Pipeline, Tuning
 from weightcast.formats.common.errors import DamagedError, Error, OptionError, located
 from weightcast.formats.common.wording import listed, printable
-from weightcast.formats.core.tensor import Tensor
+from weightcast.formats.core.tensor import Tensor, listed_as
 from weightcast.formats.core.writer import Consumer
 from weightcast.formats.streaming.cursor import Work
 from weightcast.formats.streaming.values import Values
@@ -47,7 +47,12 @@ class Delta:
             for each in source.index.tensors
             if each.name.startswith(FILE_PREFIX)
         }
-        self.based = [tensor for tensor in self.tensors if _link(tensor).base_digest is not None]
+        # Those that need a base, with their ties marked, since a base may have only one name of a tie.
+        self.based: list[Tensor] = []
+        owners: dict[Rebuilt, str] = {}
+        for tensor in (each for each in self.tensors if _link(each).base_digest is not None):
+            owner = owners.setdefault(rebuilt(tensor), tensor.name)
+            self.based.append(listed_as(tensor, tensor.name, None if owner == tensor.name else owner))
         self.gives = frozenset(_link(tensor).digest for tensor in self.tensors)
 
     def needs(self) -> frozenset[int | None]:
