@@ -65,11 +65,11 @@ class Bases(NamedTuple):
     """What --base names, for any input of a command that turns out to be a delta."""
 
     paths: Sequence[str]
-    # The tensors of a base that is laid out for a runtime, in transformers' layout. Any other base gives none.
-    restored: Callable[["Source"], Sequence[Tensor]]
+    # A base's tensors as a model folder with this config has them. llama.cpp and training lay them out otherwise.
+    as_published: Callable[["Source", bytes | None], Sequence[Tensor]]
 
 
-NO_BASES = Bases((), lambda base: ())
+NO_BASES = Bases((), lambda base, config: ())
 
 
 class Source:
@@ -157,6 +157,11 @@ class Source:
         pairs = zip(self._components, self.models, strict=True)
         files = {part.folder + file for part, model in pairs for file in (part.entry, *part.files, *model.index.shards)}
         return files.union(self._parts)
+
+    def forget_tensors(self) -> None:
+        """Free the descriptors of a source that is kept open only for its files."""
+        self.index = replace(self.index, tensors=())
+        self.models = [replace(model, tensors={}, index=replace(model.index, tensors=())) for model in self.models]
 
     def ensure_unchanged(self) -> None:
         for file in self._files.opened():

@@ -51,14 +51,15 @@ def plan_delta(models: Sequence[Model], given: str | Source, context: PlanContex
     if taken := next((name for name in model.tensors if name.startswith(FILE_PREFIX)), None):
         cause = f"a delta keeps the names that begin with {quoted(FILE_PREFIX)} for side files"
         raise UnsupportedError(cause, "Change the name with --rename.", tensor=taken)
+    context.opened.append(files := _SideFiles(Index(GIVEN_FORMAT, [])))
     pairing: Mapping[str, Tensor]
     if isinstance(base, ExactBase):
         pairing = base.pairing(tensors)
     else:
-        pairing = _best_pairing(tensors, BaseTensors(base, context.bases), context.source)
+        config = files.as_tensor(CONFIG_NAME, model.files[CONFIG_NAME]).values if CONFIG_NAME in model.files else None
+        pairing = _best_pairing(tensors, BaseTensors(base, context.bases, config), context.source)
         _judge(pairing, [tensor for tensor in tensors if tensor.tied_to is None], base, context)
     bases = {name: Base(other.name, values_like(other, model.tensors[name])) for name, other in pairing.items()}
-    context.opened.append(files := _SideFiles(Index(GIVEN_FORMAT, [])))
     for path, content in sorted(model.files.items()):
         tensors.append(file := files.as_tensor(FILE_PREFIX + checked_path(path), content))
         # With its config always at hand, a delta can be inspected by itself, and read with bare weights as its base.
@@ -128,14 +129,11 @@ def _judge(pairing: Mapping[str, Tensor], owners: Sequence[Tensor], base: Source
     total, found = sum(tensor.nbytes for tensor in owners), paired_bytes(pairing, owners)
     whole = sorted((tensor for tensor in owners if tensor.name not in pairing), key=lambda tensor: -tensor.nbytes)
     names, size = [tensor.name for tensor in whole], byte_size(total - found)
-    is_large = found < total * _LEAST_USUAL_SHARE
-    # The source's stacks of experts may have been taken apart for the config's sake.
-    reshaped = [tensor.name for tensor in whole if is_large and tensor.ndim != origin_of(tensor).ndim]
-    if reworked := _recoded_only_here(owners, pairing) or reshaped:
+    if recoded := _recoded_only_here(owners, pairing):
         raise UnsupportedError(
-            f"it is not quantized or laid out as the result is, so the delta would hold {listed(reworked)} whole",
-            "Convert it with the same options first, and name that with --delta-from. Or leave out options such as "
-            "--quantize here, and pass them when the delta is read.",
+            f"it is not quantized as the result is, so the delta would hold {listed(recoded)} whole",
+            "Convert it with the same options first, and name that with --delta-from. Or leave out --quantize and "
+            "--dequantize here, and pass them when the delta is read.",
             path=base.place.path,
         )
     if found < total * _LEAST_SHARE:
@@ -148,7 +146,7 @@ def _judge(pairing: Mapping[str, Tensor], owners: Sequence[Tensor], base: Source
             path=base.place.path,
         )
     if whole:
-        remark = context.warn if is_large else context.note
+        remark = context.warn if found < total * _LEAST_USUAL_SHARE else context.note
         text = f"Stored {counted(len(whole), 'tensor')} whole ({size}), for want of a match in the base: "
         remark("delta-stored-whole", f"{text}{listed(names)}.", tensors=names)
     if narrower := next(_narrower_types(pairing, owners), None):

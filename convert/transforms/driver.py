@@ -1,15 +1,17 @@
 """Takes a source through transforms. Converting, loading, comparing, inspecting and opening all begin here."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from weightcast.common.arguments import SourceLike
 from weightcast.common.options import declared, from_keywords, repeatable
-from weightcast.formats.common.errors import UnsupportedError, located
+from weightcast.formats.common.errors import Error, is_circumstantial, located
 from weightcast.formats.common.remarks import Remark
 from weightcast.formats.core.tensor import Tensor, listed_as, origin_of
 from weightcast.formats.registry import formats
 from weightcast.formats.streaming.findings import Findings
+from weightcast.models.config import CONFIG_NAME, config_in
 from weightcast.models.deltas import open_source
 from weightcast.models.model import Model
 from weightcast.models.open import Bases, Source
@@ -39,7 +41,7 @@ class Driver:
 
         With `only_lists`, a delta can be opened without its bases.
         """
-        bases = Bases(base_paths, _restored)
+        bases = Bases(base_paths, _as_published)
         if not isinstance(given, Source):
             given = open_source(place_at(given), variant, bases, needs_values=not only_lists)
         self.source = given
@@ -81,16 +83,20 @@ class Driver:
             source.close()
 
 
-def _restored(base: Source) -> Sequence[Tensor]:
-    if not source_layout(base.models[0]):
-        return ()
+def _as_published(base: Source, config: bytes | None) -> Sequence[Tensor]:
+    from weightcast.transforms.fitting import FitToConfig
+    from weightcast.transforms.select import Select
+
     driver = Driver(base)
     driver.context.output = Output(formats.named("safetensors").load_writer(), is_folder=True)
     try:
-        driver.apply([RestoreLayout()])
-    except UnsupportedError:
-        # It can still serve under its own names.
-        return ()
+        driver.apply(configured([Select, RestoreLayout] if source_layout(base.models[0]) else [Select], {}))
+        if config and len(driver.models) == 1:
+            driver.models = [replace(driver.models[0], config=config_in(config), files={CONFIG_NAME: config})]
+            driver.apply(configured([FitToConfig], {}))
+    except Error as error:
+        if is_circumstantial(error):
+            raise
     return [tensor for model in driver.models for tensor in _with_folder(model)]
 
 

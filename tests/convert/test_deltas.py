@@ -293,6 +293,26 @@ def test_a_training_checkpoint_and_its_release_serve_alike(kind, made_from, read
     assert contents("new.zt", base=bases[read_with]) == described(PLAIN[1])
 
 
+def test_experts_that_training_stacks_are_matched_with_the_published_ones():
+    settings = {"model_type": "mixtral", "num_local_experts": 2, "num_experts_per_tok": 2}
+    published = steps(weights(**settings), 2)
+    for number, arrays in enumerate(published):
+        stacked = {name: array for name, array in arrays.items() if "block_sparse_moe" not in name}
+        for layer in ("model.layers.0", "model.layers.1"):
+            gate, down, up = (
+                np.stack([arrays[f"{layer}.block_sparse_moe.experts.{expert}.{kind}.weight"] for expert in (0, 1)])
+                for kind in ("w1", "w2", "w3")
+            )
+            stacked[f"{layer}.mlp.experts.gate_up_proj"] = np.concatenate([gate, up], axis=1)
+            stacked[f"{layer}.mlp.experts.down_proj"] = down
+            stacked[f"{layer}.mlp.gate.weight"] = arrays[f"{layer}.block_sparse_moe.gate.weight"]
+        pt.save(f"{number}.pt", {"model": pt.tensors(wrapped(stacked))})
+    release = save_language_model(Path("release"), published[0], **settings)
+    report = weightcast.convert("1.pt", "1.zt", delta_from="0.pt", files_from=release)
+    assert "delta-stored-whole" not in [each.code for each in report.remarks]
+    assert contents("1.zt", base="0.pt") == contents("1.zt", base=release) == described(published[1])
+
+
 def test_averages_are_matched_with_the_bases_averages():
     for number in (0, 1):
         raw = {name: normal(*array.shape, seed=9 + number) for name, array in F32[0].items()}

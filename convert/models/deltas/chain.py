@@ -4,8 +4,10 @@ A delta's index has the digests of what it needs and of what it gives, so the li
 checkpoint has no such digests. Two small tensors of it are hashed, and more only where that leaves a choice.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_intdigest
@@ -19,6 +21,7 @@ from weightcast.formats.core.writer import Consumer
 from weightcast.formats.streaming.cursor import Work
 from weightcast.formats.streaming.values import Values
 from weightcast.formats.ztensor.delta import FRAME_BYTES, Link, Rebuilt, bound, digest_of_frames
+from weightcast.models.config import CONFIG_NAME
 from weightcast.models.deltas.carried import FILE_PREFIX
 from weightcast.models.deltas.matching import BaseTensors, values_like
 from weightcast.models.open import Bases, Source
@@ -31,41 +34,52 @@ def rebuilt(tensor: Tensor) -> Rebuilt:
     return tensor.values
 
 
-def _link(tensor: Tensor) -> Link:
-    return rebuilt(tensor).links[0]
+class Entry(NamedTuple):
+    """One tensor of a delta."""
+
+    # Only for its name, type, shape and tie. It is that of the first delta which has such a tensor.
+    described: Tensor
+    link: Link
+
+    def values(self) -> Rebuilt:
+        like = rebuilt(self.described)
+        return Rebuilt(like.size, like.kind, (self.link,))
 
 
 class Delta:
-    """One delta's file, as yet without a base."""
+    """One delta's file, as yet without a base. A long chain has many, so they share their `descriptions`."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, descriptions: dict[Hashable, Tensor]) -> None:
         self.source = source
         self.path = source.place.path
-        self.tensors = [tensor for tensor in source.index.tensors if not tensor.name.startswith(FILE_PREFIX)]
-        self.files = {
-            each.name.removeprefix(FILE_PREFIX): rebuilt(each)
-            for each in source.index.tensors
-            if each.name.startswith(FILE_PREFIX)
-        }
-        # Those that need a base, with their ties marked, since a base may have only one name of a tie.
-        self.based: list[Tensor] = []
+        self.entries: list[Entry] = []
+        self.files: dict[str, Rebuilt] = {}
         owners: dict[Rebuilt, str] = {}
-        for tensor in (each for each in self.tensors if _link(each).base_digest is not None):
-            owner = owners.setdefault(rebuilt(tensor), tensor.name)
-            self.based.append(listed_as(tensor, tensor.name, None if owner == tensor.name else owner))
-        self.gives = frozenset(_link(tensor).digest for tensor in self.tensors)
+        for tensor in source.index.tensors:
+            values = rebuilt(tensor)
+            if tensor.name.startswith(FILE_PREFIX):
+                self.files[tensor.name.removeprefix(FILE_PREFIX)] = values
+                continue
+            # A base may have only one name of a tie.
+            owner = owners.setdefault(values, tensor.name)
+            if (key := (tensor.name, owner, values.kind, tensor.shape)) not in descriptions:
+                descriptions[key] = listed_as(tensor, tensor.name, None if owner == tensor.name else owner)
+            [link] = values.links
+            self.entries.append(Entry(descriptions[key], link._replace(base_name=sys.intern(link.base_name))))
+        self.based = [entry for entry in self.entries if entry.link.base_digest is not None]
+        self.gives = frozenset(entry.link.digest for entry in self.entries)
 
     def needs(self) -> frozenset[int | None]:
-        return frozenset(_link(tensor).base_digest for tensor in self.based)
+        return frozenset(entry.link.base_digest for entry in self.based)
 
-    def most_telling_first(self) -> list[Tensor]:
+    def most_telling_first(self) -> list[Entry]:
         """A tensor that this step has changed tells its base from the later checkpoints."""
-        return sorted(self.based, key=lambda each: (_link(each).digest == _link(each).base_digest, each.nbytes))
+        return sorted(self.based, key=lambda each: (each.link.digest == each.link.base_digest, each.described.nbytes))
 
-    def sample(self) -> list[Tensor]:
+    def sample(self) -> list[Entry]:
         """A small vector often stays the same for many steps, so a matrix is taken too."""
-        tensors = self.most_telling_first()
-        return tensors[:1] + [tensor for tensor in tensors if tensor.ndim > 1][:1]
+        entries = self.most_telling_first()
+        return entries[:1] + [entry for entry in entries if entry.described.ndim > 1][:1]
 
 
 class Chain(NamedTuple):
@@ -76,24 +90,24 @@ class Chain(NamedTuple):
     # The base's tensors, by the names of the earliest delta.
     pairing: Mapping[str, Tensor]
 
-    def tensors(self) -> list[Tensor]:
-        """Those of the last delta, with their values."""
-        first, *later = self.deltas
-        values = {tensor.name: rebuilt(tensor) for tensor in first.tensors}
-        for tensor in first.based if self.base else ():
-            assert self.base
-            with located(tensor=tensor.name):
-                base = values_like(self.pairing[tensor.owner], tensor)
-                values[tensor.name] = bound(rebuilt(tensor), base, self.base.place.path)
-        for before, delta in zip(self.deltas, later, strict=False):
+    def values(self) -> dict[str, Rebuilt]:
+        """Those of the last delta's tensors, by their names."""
+        first = self.deltas[0]
+        values = {entry.described.name: entry.values() for entry in first.entries}
+        if self.base:
+            for tensor, _ in first.based:
+                with located(tensor=tensor.name):
+                    base = values_like(self.pairing[tensor.owner], tensor)
+                    values[tensor.name] = bound(values[tensor.name], base, self.base.place.path)
+        for before, delta in pairwise(self.deltas):
             by_digest = {each.links[-1].digest: each for each in values.values()}
+            # Zeros have the same digest in several types, and only links of one type join into a flat chain.
             by_type = {(each.links[-1].digest, each.kind): each for each in values.values()}
-            values = {tensor.name: rebuilt(tensor) for tensor in delta.tensors}
-            for tensor in delta.based:
-                digest = _link(tensor).base_digest or 0
-                base = by_type.get((digest, rebuilt(tensor).kind)) or by_digest[digest]
-                values[tensor.name] = bound(rebuilt(tensor), base, before.path)
-        return [replace(tensor, values=values[tensor.name]) for tensor in self.deltas[-1].tensors]
+            values = {entry.described.name: entry.values() for entry in delta.entries}
+            for tensor, link in delta.based:
+                own, digest = values[tensor.name], link.base_digest or 0
+                values[tensor.name] = bound(own, by_type.get((digest, own.kind)) or by_digest[digest], before.path)
+        return values
 
 
 class _FrameDigests(Consumer):
@@ -163,10 +177,11 @@ class Search:
         return deltas
 
     def _likely_starts(self, base: Source) -> Iterator[_Start]:
-        tensors = BaseTensors(base, self._bases)
+        config = next(iter(self.reached)).files.get(CONFIG_NAME)
+        tensors = BaseTensors(base, self._bases, config)
         for delta in self.reached:
-            wanted = delta.based
-            spellings = [_link(each).base_name for each in wanted], [each.name for each in wanted]
+            wanted = [entry.described for entry in delta.based]
+            spellings = [entry.link.base_name for entry in delta.based], [each.name for each in wanted]
             pairings = list(tensors.pairings(wanted, *spellings))
             best = max(pairings, key=len, default={})
             if lacking := next((each for each in wanted if each.owner not in best), None):
@@ -175,8 +190,8 @@ class Search:
                 if self._has_values(start := _Start(delta, base, pairing), delta.sample()):
                     yield start
 
-    def _has_values(self, start: _Start, tensors: Sequence[Tensor]) -> bool:
-        for tensor in tensors:
+    def _has_values(self, start: _Start, entries: Sequence[Entry]) -> bool:
+        for tensor, link in entries:
             other = start.pairing[tensor.owner]
             values = values_like(other, tensor)
             if values not in self._digests:
@@ -185,7 +200,7 @@ class Search:
                 with located(path=start.base.place.path):
                     pipeline.run([replace(tensor, name=other.name, values=values, tied_to=None)], frames)
                 self._digests[values] = digest_of_frames(frames.digests)
-            if self._digests[values] != _link(tensor).base_digest:
+            if self._digests[values] != link.base_digest:
                 self._blame(start.delta, start.base, other, "it has other values")
                 return False
         return True

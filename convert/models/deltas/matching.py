@@ -7,14 +7,16 @@ cast. No choice here can give a wrong value, since a delta records the digests o
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from itertools import islice
 
+from weightcast.formats.common import limits
 from weightcast.formats.core.tensor import Tensor, as_numbers, is_decodable, unreadable
 from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.formats.dtypes.dtype import CASTABLE
 from weightcast.formats.ops.cast import cast
 from weightcast.formats.ops.passthrough import unreported
-from weightcast.formats.streaming.values import Values
+from weightcast.formats.streaming.values import Values, peek
 from weightcast.models.open import Bases, Source
 
 # A training checkpoint has a few copies of the model's names, such as its averages and the optimizer's states.
@@ -22,19 +24,36 @@ _MOST_PREFIXES = 8
 
 
 class BaseTensors:
-    """The tensors of a base, under the full names that it stores. A GGUF model also has them under transformers'."""
+    """The tensors of a base, under the full names that it stores, and if need be as a model folder would have them."""
 
-    def __init__(self, base: Source, bases: Bases) -> None:
-        index = base.index
-        self._by_name = {tensor.name: tensor for tensor in (*bases.restored(base), *index.tensors)}
-        self._usual_prefix = f"{index.default_key}." if index.default_key else ""
-        self._prefixes: dict[str, list[tuple[str, str]]] = {}
+    def __init__(self, base: Source, bases: Bases, config: Values | None) -> None:
+        """`config` is the file that the delta carries, since a training checkpoint has none of its own."""
+        self._stored = _Names(base.index.tensors, base.index.default_key)
+        self._published = cache(lambda: _Names(bases.as_published(base, _bytes_of(config)), None))
 
-    def pairings(self, wanted: Sequence[Tensor], *spellings: Sequence[str]) -> Iterator[dict[str, Tensor]]:
+    def pairings(self, wanted: Sequence[Tensor], *spellings: Sequence[str]) -> list[dict[str, Tensor]]:
         """Each way to find the tensors here, the likeliest first. A spelling has a name for each of them.
 
         A pairing gives the base's tensor by the name of the one that owns the values, and may lack some.
         """
+        found = list(self._stored.pairings(wanted, spellings))
+        if wanted and max(map(len, found), default=0) < len({tensor.owner for tensor in wanted}):
+            found += self._published().pairings(wanted, spellings)
+        return found
+
+
+def _bytes_of(file: Values | None) -> bytes | None:
+    is_readable = file and not file.refusal() and file.size <= limits.INDEX_BYTES.most
+    return b"".join(map(bytes, peek(file, 1))) if file and is_readable else None
+
+
+class _Names:
+    def __init__(self, tensors: Sequence[Tensor], usual_key: str | None) -> None:
+        self._by_name = {tensor.name: tensor for tensor in tensors}
+        self._usual_prefix = f"{usual_key}." if usual_key else ""
+        self._prefixes: dict[str, list[tuple[str, str]]] = {}
+
+    def pairings(self, wanted: Sequence[Tensor], spellings: Sequence[Sequence[str]]) -> Iterator[dict[str, Tensor]]:
         if not wanted:
             return
         landmarks = 0, max(range(len(wanted)), key=lambda number: wanted[number].nbytes)

@@ -1,6 +1,6 @@
 """A delta and its bases, opened as one source."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from typing import IO, cast
@@ -45,14 +45,14 @@ from weightcast.places.base import Place
 
 def open_delta(file: Source, bases: Bases, *, needs_values: bool) -> Source:
     """`file` is the delta as it lies. It is closed along with the result, as are the bases that are needed."""
-    opened, faults = [file], []
+    opened, others, faults, descriptions = [file], [], [], dict[Hashable, Tensor]()
     with ExitStack() as resources, located(path=file.place.path):
         resources.callback(_close_all, opened)
         if len(file.models) > 1:
             raise UnsupportedError(
                 "the folder's components are deltas", "Convert each one's own file, with its --base."
             )
-        variant, last = read_record(file.index.metadata).variant, Delta(file)
+        variant, last = read_record(file.index.metadata).variant, Delta(file, descriptions)
         for place in (each for path in dict.fromkeys(bases.paths) for each in _checkpoints_at(place_at(path))):
             try:
                 opened.append(Source(place, variant_in(place, variant)))
@@ -61,15 +61,19 @@ def open_delta(file: Source, bases: Bases, *, needs_values: bool) -> Source:
                     raise
                 # A pattern of the shell may bring along a list of sums, or a delta that is still being copied.
                 faults.append(error)
+                continue
+            if opened[-1].is_delta:
+                others.append(Delta(opened[-1], descriptions))
+                opened[-1].forget_tensors()
         wholes = [source for source in opened if not source.is_delta]
         try:
             chain = Chain([last], None, {})
             if bases.paths or needs_values:
-                chain = _find_chain(last, [Delta(each) for each in opened[1:] if each.is_delta], wholes, bases)
+                chain = _find_chain(last, others, wholes, bases)
         except Error as error:
             telling = [each for each in faults if not file_names.is_sums_file(each.path or "")]
             raise (telling[0] if telling else error) from None
-        source = DeltaSource(chain, wholes, [Delta(each) for each in opened[1:] if each.is_delta])
+        source = DeltaSource(chain, wholes, others)
         needed = set(source.behind)
         opened[:] = [each for each in opened if each not in needed]
         return source
@@ -105,7 +109,7 @@ def _find_chain(last: Delta, others: list[Delta], wholes: Sequence[Source], base
 
 
 def _types(delta: Delta) -> set[object]:
-    return {rebuilt(tensor).kind for tensor in delta.tensors}
+    return {rebuilt(entry.described).kind for entry in delta.entries}
 
 
 class DeltaSource(Source):
@@ -123,7 +127,11 @@ class DeltaSource(Source):
         self.place, self.variant, self._parts = file.place, None, []
         metadata = {key: value for key, value in file.index.metadata.items() if key != FOLDER_KEY}
         notes = [*file.index.notes, _describe(chain)]
-        self.index = replace(file.index, tensors=chain.tensors(), metadata=metadata, notes=notes)
+        values = chain.values()
+        # A delta that serves only as a base has forgotten its own descriptors.
+        own = file.index.tensors or [entry.described for entry in chain.deltas[-1].entries]
+        tensors = [replace(each, values=values[each.name], tied_to=None) for each in own if each.name in values]
+        self.index = replace(file.index, tensors=tensors, metadata=metadata, notes=notes)
         self._carried = CarriedFiles(file.place, list(chain.deltas[-1].files), self._rebuild)
         parts = read_record(file.index.metadata).components
         self.is_folder = bool(parts) or file.is_folder
@@ -224,12 +232,12 @@ def _describe(chain: Chain) -> Remark:
     if chain.base or not first.based:
         paths = [*([chain.base.place.path] if chain.base else ()), *(delta.path for delta in chain.deltas[:-1])]
         return note("delta-rebuilt", f"This is a delta. Its bases are {listed(paths) or 'none'}.", bases=paths)
-    needed = [tensor for tensor in first.based if tensor.tied_to is None]
-    largest = rebuilt(max(needed, key=lambda tensor: tensor.nbytes)).links[0]
+    needed = [entry for entry in first.based if entry.described.tied_to is None]
+    largest = max(needed, key=lambda entry: entry.described.nbytes).link
     return note(
         "delta-needs-base",
         f"This is a delta. It needs {counted(len(needed), 'tensor')} "
-        f"({byte_size(sum(tensor.nbytes for tensor in needed))}) of another checkpoint, such as "
+        f"({byte_size(sum(entry.described.nbytes for entry in needed))}) of another checkpoint, such as "
         f"{quoted(largest.base_name)} with the digest {largest.base_digest:016x}. {NAME_THE_BASE}",
-        tensors=[rebuilt(tensor).links[0].base_name for tensor in needed],
+        tensors=[entry.link.base_name for entry in needed],
     )
