@@ -7,10 +7,11 @@ The state of a SHA-256 can't be stored. So where a run stopped within an input f
 that much of the file again, and thereby also learns that the kept shards were made from the right bytes.
 """
 
+import errno
 import hashlib
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from typing import TYPE_CHECKING
 
@@ -34,7 +35,7 @@ from weightcast.formats.streaming.read_pass import Scratch
 from weightcast.formats.streaming.storage import MeasuredPart, PartChecks, Storage
 from weightcast.formats.streaming.values import Values
 from weightcast.places.base import Nowhere, Place
-from weightcast.places.kept import RECORD_SUFFIX, Keeping, kept_name
+from weightcast.places.kept import RECORD_SUFFIX, KeptSettings, kept_name
 from weightcast.planning.files import Content
 from weightcast.planning.plan import Plan
 from weightcast.planning.weights import WeightsFile
@@ -101,7 +102,8 @@ def _say(remarks: list[Remark], remark: Remark) -> None:
 
 
 def _tell_of_kept(error: BaseException, place: Place, size: int, advice: str) -> None:
-    if size and (hidden := place.kept_place()):
+    # The folder of a run that is still working must not be deleted.
+    if size and getattr(error, "errno", None) != errno.EBUSY and (hidden := place.kept_place()):
         text = f"{byte_size(size)} of finished shards are kept in '{printable(hidden.path)}'. {advice}"
         if isinstance(error, Error):
             error.remedy = f"{error.remedy} {text}".lstrip()
@@ -120,8 +122,8 @@ class Resumption:
         self._key = _digest(repr(tuple(self._fingerprint)))
         assert plan.guard is not None
         writing = plan.options.writing
-        keeping = Keeping(self._key, plan.guard, list(plan.files)[-1], writing.overwrite, writing.fsync)
-        self.folder = plan.options.destination.place.keep_folder(keeping)
+        settings = KeptSettings(self._key, plan.guard, list(plan.files)[-1], writing.overwrite, writing.fsync)
+        self.folder = plan.options.destination.place.keep_folder(settings)
         # The size of each shard that this run has reused or kept, and of all else that it has left in the folder.
         self._kept: dict[str, int] = {}
         self._other_bytes = kept_bytes
@@ -142,7 +144,8 @@ class Resumption:
     def predict(self) -> None:
         """For a dry run, which reads the records but not the shards."""
         contents = self.folder.contents()
-        self._describe(records := self._read_records(contents), len(records), self._why_none(contents, records))
+        found = self._read_records(contents)
+        self._describe(found, contents, found)
 
     def take_up(self, pipeline: Pipeline) -> dict[str, FileResult]:
         """Return the results of the shards that need not be written again, and take over their checks."""
@@ -151,12 +154,13 @@ class Resumption:
         intact = self.folder.hidden.map(lambda name: self._is_intact(found[name]), found)
         records = {name: found[name] for name, is_intact in zip(found, intact, strict=True) if is_intact}
         records = {name: records[name] for name in self._with_right_inputs(records)}
-        self._describe(records, len(found), self._why_none(contents, found))
+        self._describe(records, contents, found)
+        # In a store nothing else would remove these, and a later run might not notice what is wrong with them.
+        self.folder.forget(name for name in found if name not in records)
         for name, record in records.items():
             self.folder.take_up(name, record.size)
             self._note_kept(record)
         self.folder.remove_unused()
-        # A shard that is written again takes the place of its namesake.
         self._other_bytes = sum(size for name, size in self.folder.contents().items() if not name.startswith(self._key))
         for name, record in records.items():
             record.checks.adopt(self._shards[name], self._part_checks)
@@ -166,8 +170,11 @@ class Resumption:
         self._sliced = _first_sliced_by(records, self._shards) if records else set()
         return {name: record.result() for name, record in records.items()}
 
+    def _recorded(self, contents: Collection[str]) -> list[str]:
+        return [name for name in self._shards if kept_name(self._key, name) + RECORD_SUFFIX in contents]
+
     def _read_records(self, contents: Mapping[str, int]) -> dict[str, ShardRecord]:
-        names = [name for name in self._shards if kept_name(self._key, name) + RECORD_SUFFIX in contents]
+        names = self._recorded(contents)
         records = self.folder.hidden.map(lambda name: _read_record(self.folder.record(name)), names)
         return {
             name: record
@@ -210,25 +217,26 @@ class Resumption:
         wrong = {running for running, agrees in zip(stages, agreeing, strict=True) if not agrees}
         return [name for name in records if wrong.isdisjoint(self._sums[name].values())]
 
-    def _why_none(self, contents: Mapping[str, int], own: Mapping[str, ShardRecord]) -> str | None:
+    def _why_none(self, contents: Collection[str], found: Collection[str]) -> str | None:
         """The reason to give if nothing is reused, or None if nothing was kept."""
         records = [name for name in contents if name.endswith(RECORD_SUFFIX)]
         other = next((name for name in records if not name.startswith(self._key)), None)
-        if not own and other and (record := _read_record(self.folder.hidden.child(other))):
+        if not found and other and (record := _read_record(self.folder.hidden.child(other))):
             changes = zip(_CHANGES, record.fingerprint, self._fingerprint, strict=True)
             return next((reason for reason, then, now in changes if then != now), _DAMAGED)
         return _DAMAGED if records else None
 
-    def _describe(self, records: Mapping[str, ShardRecord], recorded: int, why_none: str | None) -> None:
+    def _describe(self, records: Mapping[str, ShardRecord], contents: Collection[str], found: Collection[str]) -> None:
+        """`records` are those to reuse, of the ones that were `found` readable among the folder's `contents`."""
         is_dry = self._plan.options.writing.dry_run
         if records:
             size = byte_size(sum(each.size for each in records.values()))
             share = f"{len(records):,} of {counted(len(self._shards), 'shard')} ({size})"
             text = f"{'Would reuse up to' if is_dry else 'Reused'} {share} from an earlier run."
-            if damaged := recorded - len(records):
+            if damaged := len(self._recorded(contents)) - len(records):
                 text += f" Another {damaged:,} had been damaged."
             _say(self._remarks, note("resumed", text, files=list(records)))
-        elif why_none:
+        elif why_none := self._why_none(contents, found):
             text = f"{'Would reuse' if is_dry else 'Reused'} none of the shards that were kept, since {why_none}."
             _say(self._remarks, note("not-resumed", text))
 

@@ -24,7 +24,7 @@ from weightcast.formats.common.errors import MissingFileError
 from weightcast.formats.io.byte_source import ByteSource, MemorySource
 
 if TYPE_CHECKING:
-    from weightcast.places.kept import Keeping, KeptFolder
+    from weightcast.places.kept import KeptFolder, KeptSettings
 
 # The name of the hidden folder in which --resume keeps a destination's shards ends so. No listing shows its files.
 KEPT_SUFFIX = ".weightcast-resume"
@@ -248,7 +248,7 @@ class Place(ABC):
         """Delete `kept_place`, unless a run is known to be using it. Return whether it is gone."""
         raise NotImplementedError
 
-    def keep_folder(self, keeping: "Keeping") -> "KeptFolder":
+    def keep_folder(self, settings: "KeptSettings") -> "KeptFolder":
         """A folder that is staged in `kept_place`, where its files outlast the run. This does no I/O."""
         raise NotImplementedError
 

@@ -20,7 +20,7 @@ RECORD_SUFFIX = ".json"
 PUBLISHING = "publishing"
 
 
-class Keeping(NamedTuple):
+class KeptSettings(NamedTuple):
     """How a kept folder is to be staged and published."""
 
     key: str
@@ -38,9 +38,9 @@ def kept_name(key: str, name: str) -> str:
 class KeptFolder(StagedFolder):
     """Call `begin` before anything that changes it. Discarding it leaves each file that has a record."""
 
-    def __init__(self, hidden: Place, keeping: Keeping) -> None:
+    def __init__(self, hidden: Place, settings: KeptSettings) -> None:
         self.hidden = hidden
-        self._keeping = keeping
+        self._settings = settings
         # The size of each file that will be published.
         self._sizes: dict[str, int] = {}
         # Whether the hidden folder is gone, after publishing.
@@ -67,10 +67,10 @@ class KeptFolder(StagedFolder):
         """Make room, by deleting whatever has not been added or taken up by this run."""
 
     def file(self, name: str) -> Place:
-        return self.hidden.child(kept_name(self._keeping.key, name))
+        return self.hidden.child(kept_name(self._settings.key, name))
 
     def record(self, name: str) -> Place:
-        return self.hidden.child(kept_name(self._keeping.key, name) + RECORD_SUFFIX)
+        return self.hidden.child(kept_name(self._settings.key, name) + RECORD_SUFFIX)
 
     def take_up(self, name: str, size: int) -> None:
         """Add a file that an earlier run has kept."""
@@ -83,4 +83,4 @@ class KeptFolder(StagedFolder):
             self._sizes.pop(name, None)
 
     def _in_order(self) -> list[str]:
-        return sorted(self._sizes, key=lambda name: name == self._keeping.last)
+        return sorted(self._sizes, key=lambda name: name == self._settings.last)

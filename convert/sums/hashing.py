@@ -155,13 +155,15 @@ class RunningSum(DeferredHash):
             return PartialSum(self.size, self.digest or self.hexdigest(), self.digest is not None)
 
     def restore(self, earlier: PartialSum, advance: Callable[[int], None]) -> bool:
-        """Get to where an earlier run was. Return whether the file's bytes up to there are the ones that it saw."""
+        """Get to where an earlier run was. If that saw other bytes, go back to the start, and return False."""
         if earlier.is_whole:
             self.size, self.digest = earlier.size, earlier.digest
             return True
         with closing(self.place.open()) as file:
             self._read_until(file, min(earlier.size, file.size), advance)
-        return self.so_far() == earlier
+        if not (agrees := self.so_far() == earlier):
+            self.size, self._state = 0, hashlib.sha256()
+        return agrees
 
     def _read_until(self, file: ByteSource, stop: int, advance: Callable[[int], None]) -> None:
         buffer = memoryview(bytearray(min(_PIECE_BYTES, stop)))

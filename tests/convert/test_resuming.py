@@ -534,6 +534,7 @@ def test_a_second_run_at_once_leaves_the_first_alone(source, out, monkeypatch):
 
     resume(source, out, overwrite=True, progress=start_others, **SHARDED)
     assert "another conversion with --resume is writing to this destination" in errors[0]
+    assert "delete" not in errors[0]
     assert files_of(out.parent) == undisturbed(source, out, **SHARDED)[1]
 
 

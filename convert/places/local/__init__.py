@@ -17,7 +17,7 @@ from weightcast.places.local.folder import LocalStagedFolder, LocalStagedSet, en
 from weightcast.places.local.hidden_names import KEPT, first_to_create, nearest_folder, path_beside
 
 if TYPE_CHECKING:
-    from weightcast.places.kept import Keeping, KeptFolder
+    from weightcast.places.kept import KeptFolder, KeptSettings
     from weightcast.places.local.kept import KeptDirectory
 
 # Git and the Hub's client keep their records in these folders. They are not part of a model, and are never listed.
@@ -134,10 +134,10 @@ class LocalPlace(Place):
     def remove_kept(self) -> bool:
         return kept.remove_unless_locked() if (kept := self._existing_kept()) else True
 
-    def keep_folder(self, keeping: "Keeping") -> "KeptFolder":
+    def keep_folder(self, settings: "KeptSettings") -> "KeptFolder":
         from weightcast.places.local.kept import LocalKeptFolder
 
-        return LocalKeptFolder(self, self.kept_place(), keeping)
+        return LocalKeptFolder(self, self.kept_place(), settings)
 
     def scratch_dir(self) -> str:
         return os.path.abspath(nearest_folder(self.path))

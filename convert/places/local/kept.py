@@ -14,7 +14,7 @@ from typing import Self
 from weightcast.common import stopping
 from weightcast.formats.common.errors import DestinationExistsError, FileAccessError, accessing
 from weightcast.places.base import KEPT_SUFFIX, FolderHandle, Place, StagedFile
-from weightcast.places.kept import PUBLISHING, RECORD_SUFFIX, Keeping, KeptFolder, kept_name
+from weightcast.places.kept import PUBLISHING, RECORD_SUFFIX, KeptFolder, KeptSettings, kept_name
 from weightcast.places.local import hidden_names
 from weightcast.places.local.file import LocalStagedFile, sync_parents
 from weightcast.places.local.folder import FileOfFolder, HiddenFolder, part_path
@@ -100,8 +100,8 @@ class KeptDirectory:
 class LocalKeptFolder(KeptFolder):
     _staged: HiddenFolder
 
-    def __init__(self, place: Place, hidden: Place, keeping: Keeping) -> None:
-        super().__init__(hidden, keeping)
+    def __init__(self, place: Place, hidden: Place, settings: KeptSettings) -> None:
+        super().__init__(hidden, settings)
         self._place = place
         self._directory = KeptDirectory(hidden.path)
         self._cleanup = ExitStack()
@@ -115,17 +115,17 @@ class LocalKeptFolder(KeptFolder):
             )
         # What is kept is either part of the output, or is removed before anything is written.
         needed = max(0, size - sum(self.contents().values()))
-        self._place.check_folder_destination(needed, self._keeping.guard, overwrite=self._keeping.overwrite)
+        self._place.check_folder_destination(needed, self._settings.guard, overwrite=self._settings.overwrite)
 
     def begin(self) -> Self:
-        keeping, directory = self._keeping, self._directory
+        settings, directory = self._settings, self._directory
         with accessing("write", self._place.path), ExitStack() as cleanup:
             cleanup.callback(directory.unlock)
             self._lock()
             cleanup.callback(lambda: directory.remove() if directory.is_useless() else None)
             # The run that we waited for may have published.
             self.check_destination(0)
-            staged = self._place.stage_folder(keeping.guard, overwrite=keeping.overwrite, fsync=keeping.fsync)
+            staged = self._place.stage_folder(settings.guard, overwrite=settings.overwrite, fsync=settings.fsync)
             cleanup.callback(staged.discard)
             assert isinstance(staged, HiddenFolder)
             self._staged, self._cleanup = staged, cleanup.pop_all()
@@ -137,7 +137,7 @@ class LocalKeptFolder(KeptFolder):
             # The folders above are made now, so that a later run looks in the same place.
             with hidden_names.making_parents(path) as made, suppress(FileExistsError):
                 os.mkdir(path, 0o700)
-                if self._keeping.fsync:
+                if self._settings.fsync:
                     sync_parents(path, *made)
             if self._directory.is_trusted() and self._directory.try_to_lock():
                 return
@@ -156,20 +156,20 @@ class LocalKeptFolder(KeptFolder):
         return {name: status.st_size for name, status in self._directory.files().items()}
 
     def remove_unused(self) -> None:
-        used = {kept_name(self._keeping.key, name) + suffix for name in self._sizes for suffix in ("", RECORD_SUFFIX)}
+        used = {kept_name(self._settings.key, name) + suffix for name in self._sizes for suffix in ("", RECORD_SUFFIX)}
         with accessing("list", self.hidden.path):
             for name in set(os.listdir(self.hidden.path)) - used - {_LOCK}:
                 hidden_names.remove(os.path.join(self.hidden.path, name))
 
     def stage_file(self, name: str) -> StagedFile:
         shown_path = self._staged.shown_path_of(name)
-        return FileOfFolder(self.file(name).path, self._keeping.fsync, shown_path, partial(self.take_up, name))
+        return FileOfFolder(self.file(name).path, self._settings.fsync, shown_path, partial(self.take_up, name))
 
     def add_record(self, name: str, data: bytes) -> None:
         self._write(self.record(name).path, data)
 
     def _write(self, path: str, data: bytes) -> None:
-        with LocalStagedFile(path, overwrite=True, fsync=self._keeping.fsync, makes_parents=False) as staged:
+        with LocalStagedFile(path, overwrite=True, fsync=self._settings.fsync, makes_parents=False) as staged:
             staged.write(data)
             staged.publish()
 

@@ -15,7 +15,7 @@ from typing import NamedTuple, Self
 from weightcast.common.stopping import side_by_side
 from weightcast.formats.common.errors import DestinationExistsError, Error, FileAccessError
 from weightcast.places.base import KEPT_SUFFIX, Place, StagedFile
-from weightcast.places.kept import PUBLISHING, RECORD_SUFFIX, Keeping, KeptFolder, kept_name
+from weightcast.places.kept import PUBLISHING, RECORD_SUFFIX, KeptFolder, KeptSettings, kept_name
 from weightcast.places.stores import prefixes
 from weightcast.places.stores.bucket import Bucket, child_key
 from weightcast.places.stores.prefixes import HiddenObject, Swap
@@ -39,20 +39,20 @@ class KeptPrefix(KeptFolder):
         place: Place,
         bucket: Bucket,
         key: str,
-        keeping: Keeping,
+        settings: KeptSettings,
         *,
         label: str,
         ensure_replaceable: Callable[[list[str]], None],
     ) -> None:
         """`place` lists the files that this folder replaces, which lie under `key`. `label` begins its hidden name."""
-        super().__init__(place.child(label + KEPT_SUFFIX), keeping)
+        super().__init__(place.child(label + KEPT_SUFFIX), settings)
         self._place = place
         self._bucket = bucket
         self._key = key
         self._label = label
         self._inside = f"{label}{KEPT_SUFFIX}/"
         self._ensure_replaceable = ensure_replaceable
-        self._handle = KeptHandle(bucket, child_key(key, label + KEPT_SUFFIX), keeping.key)
+        self._handle = KeptHandle(bucket, child_key(key, label + KEPT_SUFFIX), settings.key)
 
     def check_destination(self, size: int) -> None:
         self._old_files()
@@ -61,10 +61,10 @@ class KeptPrefix(KeptFolder):
         """The files at the destination, and those of them that are not ours. This raises unless they may go."""
         old = foreign = self._place.files()
         claim = self._mark_of(self._inside + PUBLISHING)
-        if claim and claim.startswith(self._keeping.key):
+        if claim and claim.startswith(self._settings.key):
             foreign = sorted(set(old) - set(self._ours_among(old)))
         self._ensure_replaceable(foreign)
-        if claim is not None and not (claim.startswith(self._keeping.key) or self._keeping.overwrite):
+        if claim is not None and not (claim.startswith(self._settings.key) or self._settings.overwrite):
             raise DestinationExistsError(
                 "another conversion is publishing here, or was killed while it did",
                 "If none is running, pass --overwrite.",
@@ -74,7 +74,7 @@ class KeptPrefix(KeptFolder):
 
     def _ours_among(self, names: list[str]) -> list[str]:
         marks = side_by_side(self._mark_of, names)
-        return [name for name, mark in zip(names, marks, strict=True) if mark and mark.startswith(self._keeping.key)]
+        return [name for name, mark in zip(names, marks, strict=True) if mark and mark.startswith(self._settings.key)]
 
     def _mark_of(self, name: str) -> str | None:
         return self._bucket.mark_of(child_key(self._key, name))
@@ -96,7 +96,7 @@ class KeptPrefix(KeptFolder):
         return staged
 
     def receive(self, name: str, size: int) -> None:
-        found = self._bucket.describe(child_key(self._handle.hidden_key, kept_name(self._keeping.key, name)))
+        found = self._bucket.describe(child_key(self._handle.hidden_key, kept_name(self._settings.key, name)))
         prefixes.ensure_arrived(name, size, found, self._place.path)
         self.take_up(name, size)
 
@@ -106,11 +106,11 @@ class KeptPrefix(KeptFolder):
             staged.publish()
 
     def publish(self) -> None:
-        key, found = self._keeping.key, self.contents()
+        key, found = self._settings.key, self.contents()
         whole = {name for name, size in self._sizes.items() if found.get(kept_name(key, name)) == size}
         prefixes.ensure_among(self._sizes, whole, self._place.path)
         new = {name: HiddenObject(self._inside + kept_name(key, name), self._sizes[name]) for name in self._in_order()}
-        swap = Swap(self._place, self._bucket, self._key, self._keeping.guard, new, key)
+        swap = Swap(self._place, self._bucket, self._key, self._settings.guard, new, key)
         old, foreign = self._old_files()
         if foreign:
             swap.try_copying(self._inside)
@@ -137,7 +137,7 @@ class KeptPrefix(KeptFolder):
     def _claim(self, claim: str) -> None:
         """Of two runs with different keys that find no claim, the store lets only one write its own."""
         name = self._inside + PUBLISHING
-        overwrite = self._keeping.overwrite or (self._mark_of(name) or "").startswith(self._keeping.key)
+        overwrite = self._settings.overwrite or (self._mark_of(name) or "").startswith(self._settings.key)
         with StagedObject(self._bucket, child_key(self._key, name), overwrite=overwrite, owner=claim) as staged:
             staged.write(b"\n")
             staged.publish()
@@ -161,7 +161,7 @@ class KeptPrefix(KeptFolder):
         with cleaning_up() as note_progress:
             arrived = self._place.files()
             note_progress()
-            if self._keeping.last in arrived or not self._holds(claim):
+            if self._settings.last in arrived or not self._holds(claim):
                 return
             note_progress()
             names = [*self._ours_among(arrived), self._inside + PUBLISHING]

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from obstore import ObjectMeta
     from obstore.store import ObjectStore
 
-    from weightcast.places.kept import Keeping, KeptFolder
+    from weightcast.places.kept import KeptFolder, KeptSettings
 
 
 class ObjectPlace(Place):
@@ -115,11 +115,11 @@ class ObjectPlace(Place):
     def remove_kept(self) -> bool:
         return remove_folders(self._bucket, self._key, [self._label + KEPT_SUFFIX])
 
-    def keep_folder(self, keeping: "Keeping") -> "KeptFolder":
+    def keep_folder(self, settings: "KeptSettings") -> "KeptFolder":
         from weightcast.places.stores.kept import KeptPrefix
 
-        check = partial(self._ensure_replaceable, guard=keeping.guard, overwrite=keeping.overwrite)
-        return KeptPrefix(self, self._bucket, self._key, keeping, label=self._label, ensure_replaceable=check)
+        check = partial(self._ensure_replaceable, guard=settings.guard, overwrite=settings.overwrite)
+        return KeptPrefix(self, self._bucket, self._key, settings, label=self._label, ensure_replaceable=check)
 
     def _ensure_replaceable(self, existing: list[str], guard: Guard, *, overwrite: bool) -> None:
         # An object with the folder's own key would be read in its place. An empty one may be the folder's marker.

@@ -160,6 +160,18 @@ def test_only_the_file_in_which_a_run_stopped_is_downloaded_again_for_its_sum(tm
     assert hub.store.bytes_sent < 3 * LARGE["w0"].nbytes
 
 
+def test_a_shard_of_wrong_bytes_is_forgotten_even_if_the_run_that_notices_is_stopped(tmp_path, s3, source):
+    remote = s3.put("in/model.safetensors", source)
+    s3.put("in/SHA256SUMS", f"{sha256(source.read_bytes())}  model.safetensors\n".encode())
+    stored = s3.objects["in/model.safetensors"]
+    sound, stored.data = stored.data, stored.data[:6000] + b"oops" + stored.data[6004:]
+    interrupt(remote, s3 / "out", **SHARDED)
+    stored.data = sound
+    interrupt(remote, s3 / "out", 0.2, **SHARDED)
+    assert len(reused(resume(remote, s3 / "out", **SHARDED))) == 1
+    assert {key: data for key, data in s3.everything().items() if key[:3] != "in/"} == expected(tmp_path, source)
+
+
 @pytest.mark.parametrize("is_noticed", [False, True])
 def test_a_shard_of_bytes_that_were_damaged_on_their_way_is_not_reused(tmp_path, hub, summed, is_noticed):
     weightcast.convert(summed, tmp_path / "whole", fsync=False, **LARGE_SHARDS)
