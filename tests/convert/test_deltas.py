@@ -18,6 +18,7 @@ from support import torch_files as pt
 from support.adapters import lora, save_adapter
 from support.delta_files import delta_of
 from support.language_models import HIDDEN, save_language_model, weights
+from support.mock_hub import MockHub
 from support.places import ObjectSite
 from support.plain_files import load_safetensors, save_safetensors, save_sharded
 from support.remedies import flags_in, refusal, succeed, warning
@@ -217,6 +218,16 @@ class TestFolders:
         weightcast.convert("run/step-102", "expected")
         assert files_in("served") == files_in("expected")
 
+    def test_the_base_may_be_on_the_hub(self, monkeypatch, tmp_path):
+        with MockHub() as hub:
+            hub.point_client_here(monkeypatch, tmp_path / "hf")
+            for name, data in files_in("run/step-100").items():
+                hub.put(name, data)
+            weightcast.convert("run/step-101", "own.zt", delta_from="hf://owner/model")
+            weightcast.convert("own.zt", "served", base="hf://owner/model")
+        assert Path("own.zt").read_bytes() == Path("deltas/101.zt").read_bytes()
+        assert weightcast.diff("run/step-101", "served", files=True)
+
     @pytest.mark.parametrize("option", [("--quantize", "fp8"), ("--quantize", "w4a16", "--group-size", "32")])
     def test_a_quantized_delta_needs_a_quantized_base(self, option):
         arguments = "convert", "run/step-101", "own.zt", *option, "--delta-from"
@@ -349,6 +360,12 @@ def test_new_reshaped_removed_and_tied_tensors():
     report = weightcast.convert(source, "1.zt", delta_from=save(PLAIN[0], "0"), verify=True)
     assert [each.fields["tensors"] for each in report.remarks] == [["b.bias", "count", "empty"]]
     assert contents("1.zt", base="0") == described({"head": arrays["a.weight"], **arrays})
+
+
+def test_a_step_that_changes_nothing_with_an_empty_tensor_and_a_scalar():
+    source = save(arrays := {"empty": normal(0, 3), "scalar": normal(), **PLAIN[0]}, "0")
+    weightcast.convert(source, "1.zt", delta_from=source)
+    assert contents("1.zt", base=source) == described(arrays)
 
 
 def test_a_release_may_lack_one_name_of_a_tie():
