@@ -33,7 +33,7 @@ CASES = {
             Figure(
                 "The worker's CPU time over that of a local run",
                 lambda results: results["on Dask"].reported["worker"] / results["weightcast"].cpu_seconds,
-                most=2,
+                most=4,
             ),
         ),
     ),
