@@ -131,8 +131,10 @@ def publish(plan: Plan, results: Mapping[str, FileResult], staging: Staging) -> 
 
 
 def outcome(plan: Plan, results: Mapping[str, FileResult]) -> Outcome:
+    """This moves the findings out of the results."""
     findings: dict[ModelKey, Findings] = {}
     for name, result in results.items():
         if isinstance(content := plan.files[name], WeightsFile):
             findings.setdefault(content.model.key, Findings()).update(result.findings)
+            result.findings.by_kind.clear()
     return Outcome(plan.models, findings, plan.options.scratch_dir())

@@ -145,7 +145,9 @@ def make_report(
 def _describe_tensors(plan: Plan, found: Outcome, losses: Mapping[Tensor, Losses]) -> Iterator[ConvertedTensor]:
     lossless = Losses()
     for model in plan.models:
-        distortions = found.findings.get(model.key, Findings()).of_kind(Distortion)
+        # These are used up, so that the report takes their memory.
+        distortions = found.findings.get(model.key, Findings()).by_kind.pop(Distortion, {})
+        errors = {name: distortions.pop(name).relative_rms for name in list(distortions)}
         homes = {
             tensor.name: name
             for name, content in plan.files.items()
@@ -154,21 +156,21 @@ def _describe_tensors(plan: Plan, found: Outcome, losses: Mapping[Tensor, Losses
         }
         for name, tensor in model.tensors.items():
             origin = origin_of(tensor)
-            lost, distortion = losses.get(tensor, lossless), distortions.get(tensor.owner)
+            lost = losses.get(tensor, lossless)
             yield ConvertedTensor(
                 name,
                 origin.name,
                 tensor.dtype,
                 origin.dtype,
                 tensor.shape,
-                tensor.nbytes,
+                tensor.values.size,
                 origin.layout,
                 tensor.tied_to,
                 homes.get(name),
                 lost.overflowed,
                 lost.flushed,
                 tensor.marks.scheme,
-                distortion.relative_rms if distortion else None,
+                errors.get(tensor.owner),
                 block_name(tensor),
                 block_name(origin),
             )

@@ -37,8 +37,7 @@ def cast(values: Values, source: DType, target: DType, converter: DTypeConverter
     if target.bits < source.bits and type(values) is Blockwise:
         inner: Any = values.kernel
         if source is DType.F32 and inner.can_round:
-            fused, ratio = _rounding(inner, target, saturate), source.itemsize // target.itemsize
-            out_bytes, size = values.out_bytes // ratio, values.size // ratio
+            fused, out_bytes, size = _rounding(inner, values.out_bytes, values.size, target, saturate)
             return Blockwise(values.streams, values.in_bytes, out_bytes, fused, values.tables, size, values.first_block)
         values = replace(values, kernel=values.kernel.before_narrowing())
     kernel = _cast_kernel(source, target, converter.kernel, saturate)
@@ -46,9 +45,10 @@ def cast(values: Values, source: DType, target: DType, converter: DTypeConverter
 
 
 @lru_cache(maxsize=256)
-def _rounding(kernel: Any, target: DType, saturate: bool) -> Any:
-    """The tensors that share a kernel then share this one."""
-    return replace(kernel, target=target, saturate=saturate)
+def _rounding(kernel: Any, out_bytes: int, size: int, target: DType, saturate: bool) -> tuple[Kernel, int, int]:
+    """The kernel and the sizes of a node that rounds its own F32 results. Tensors of one form share them."""
+    ratio = DType.F32.itemsize // target.itemsize
+    return replace(kernel, target=target, saturate=saturate), out_bytes // ratio, size // ratio
 
 
 def with_losses(copy: Values, losses: Losses) -> Values:

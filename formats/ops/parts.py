@@ -15,7 +15,7 @@ from math import lcm
 
 from weightcast.formats.common.quick_init import quick_init
 from weightcast.formats.ops.blockwise import Blocks, Blockwise, Kernel, blocks_in_a_grain
-from weightcast.formats.ops.passthrough import unreported
+from weightcast.formats.ops.passthrough import open_unreported, unreported
 from weightcast.formats.streaming.cursor import Cursor
 from weightcast.formats.streaming.findings import Finding
 from weightcast.formats.streaming.kept import Room
@@ -44,11 +44,15 @@ def parts_of(
     in_bytes: tuple[int, ...],
     sizes: Sizes,
     kernel: PartsKernel,
+    layer: str,
     tables: tuple[Values, ...] = (),
 ) -> list[Values]:
-    """A node for each part. The inputs are as for `Blockwise`, and are not empty."""
-    computation = _Computation(streams, in_bytes, sizes, kernel, tables)
-    return [_Part(computation, _MAIN), *[unreported(_Part(computation, number)) for number in range(1, len(sizes))]]
+    """A node for each part. The inputs are as for `Blockwise`, and are not empty.
+
+    Equal nodes are tied, and a loader needs every part under each layer's own name. So each node holds that name.
+    """
+    computation = _Computation(streams, in_bytes, sizes, kernel, layer, tables)
+    return [_Part(computation, number) for number in range(len(sizes))]
 
 
 def leading(values: Values, main: Values) -> Values:
@@ -70,6 +74,7 @@ class _Computation:
     in_bytes: tuple[int, ...]
     sizes: Sizes
     kernel: PartsKernel
+    layer: str
     tables: tuple[Values, ...]
 
     def __hash__(self) -> int:
@@ -78,8 +83,7 @@ class _Computation:
 
 @dataclass(frozen=True, slots=True)
 class _MakePart(Kernel):
-    kernel: PartsKernel
-    sizes: Sizes
+    computation: _Computation
     number: int
     # Where to keep parts, by their numbers.
     rooms: Mapping[int, Room] | None = field(default=None, compare=False)
@@ -94,13 +98,14 @@ class _MakePart(Kernel):
         if not out:
             return None
         rooms, outs = self.rooms or {}, {self.number: out}
-        count = -(-len(out) // self.sizes[self.number][0])
-        for number, (block_bytes, size) in enumerate(self.sizes):
-            if number != self.number and (number in rooms or self.kernel.makes_all):
+        sizes, kernel = self.computation.sizes, self.computation.kernel
+        count = -(-len(out) // sizes[self.number][0])
+        for number, (block_bytes, size) in enumerate(sizes):
+            if number != self.number and (number in rooms or kernel.makes_all):
                 outs[number] = blocks.work.borrow(min(count * block_bytes, size - blocks.first * block_bytes))
-        finding = self.kernel.apply(outs, blocks)
+        finding = kernel.apply(outs, blocks)
         for number, room in rooms.items():
-            room.write(outs[number], blocks.first * self.sizes[number][0])
+            room.write(outs[number], blocks.first * sizes[number][0])
         return finding
 
 
@@ -115,7 +120,7 @@ class _Part(Values):
 
     def maker(self, rooms: Mapping[int, Room] | None = None) -> Blockwise:
         whole = self.computation
-        (block_bytes, size), kernel = whole.sizes[self.number], _MakePart(whole.kernel, whole.sizes, self.number, rooms)
+        (block_bytes, size), kernel = whole.sizes[self.number], _MakePart(whole, self.number, rooms)
         return Blockwise(whole.streams, whole.in_bytes, block_bytes, kernel, whole.tables, size)
 
     @property
@@ -143,6 +148,11 @@ class _Part(Values):
         return [Read(self.maker(), in_order, key=self.computation if in_order else None)]
 
     def _make_cursor(self, read_pass: ReadPass, in_order: bool, cut: int) -> Cursor:
+        if self.number == _MAIN:
+            return self._open(read_pass, in_order, cut)
+        return open_unreported(self._open, read_pass, in_order, cut)
+
+    def _open(self, read_pass: ReadPass, in_order: bool, cut: int) -> Cursor:
         if not in_order:
             return self.maker().open(read_pass, in_order, cut)
         key, number = self.computation, self.number

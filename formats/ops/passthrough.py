@@ -70,6 +70,17 @@ def unreported(values: Values) -> Values:
     return values if isinstance(values, View) else _Unreported(values)
 
 
+def open_unreported(
+    start: Callable[[ReadPass, bool, int], Cursor], read_pass: ReadPass, in_order: bool, cut: int
+) -> Cursor:
+    """Call a node's `open`, and give the current tensor none of the findings."""
+    name, read_pass.tensor_name = read_pass.tensor_name, _NO_TENSOR
+    try:
+        return start(read_pass, in_order, cut)
+    finally:
+        read_pass.tensor_name = name
+
+
 class _Unreported(OfOneInput):
     __slots__ = ()
 
@@ -78,11 +89,7 @@ class _Unreported(OfOneInput):
         return self.input.grain
 
     def _make_cursor(self, read_pass: ReadPass, in_order: bool, cut: int) -> Cursor:
-        name, read_pass.tensor_name = read_pass.tensor_name, _NO_TENSOR
-        try:
-            return self.input.open(read_pass, in_order, cut)
-        finally:
-            read_pass.tensor_name = name
+        return open_unreported(self.input.open, read_pass, in_order, cut)
 
     # The input copes with any cut by itself.
     open = _make_cursor

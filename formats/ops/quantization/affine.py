@@ -16,19 +16,15 @@ from weightcast.formats.streaming.values import Values
 
 
 def affine(weights: Values, grid: AffineGrid, layer: str, converter: DTypeConverter) -> list[Values]:
-    """The codes, scales and biases of rows that are not empty. The codes report the `Distortion`.
-
-    Equal nodes are tied, and a loader needs every part under each layer's own name. So each node holds that name.
-    """
+    """The codes, scales and biases of rows that are not empty. The codes report the `Distortion`."""
     row_bytes = grid.dtype.nbytes(grid.columns)
     sizes = tuple(zip(grid.sizes(BAND_ROWS), grid.sizes(weights.size // row_bytes), strict=True))
-    return parts_of((weights,), (BAND_ROWS * row_bytes,), sizes, _Round(grid, layer, converter.kernel))
+    return parts_of((weights,), (BAND_ROWS * row_bytes,), sizes, _Round(grid, converter.kernel), layer)
 
 
 @dataclass(frozen=True, slots=True)
 class _Round(PartsKernel):
     grid: AffineGrid
-    layer: str
     implementation: str
 
     makes_all = True

@@ -30,22 +30,22 @@ def quantized(
 ) -> list[Values]:
     """Each `QuantizedPart` of a matrix that is not empty. The codes report its `Distortion` and the weights' findings.
 
-    Equal nodes are tied, and a loader needs every part under each layer's own name. So each node holds that name.
     `earlier` has the weights of an earlier quantization, and then its parts. A group that is unchanged keeps those.
     """
-    in_bytes, sizes = _sizes(grid, weights.size, bool(earlier))
+    in_bytes, sizes, kernel = _recipe(grid, weights.size, bool(earlier))
     tables = () if global_scale is None else (global_scale,)
-    return parts_of((weights, *earlier), in_bytes, sizes, _Quantize(grid, layer), tables)
+    return parts_of((weights, *earlier), in_bytes, sizes, kernel, layer, tables)
 
 
 @lru_cache(maxsize=256)
-def _sizes(grid: Grid, weight_bytes: int, has_earlier: bool) -> tuple[tuple[int, ...], Sizes]:
-    """Of a band of each input, and of the parts. All matrices of one form share them."""
+def _recipe(grid: Grid, weight_bytes: int, has_earlier: bool) -> tuple[tuple[int, ...], Sizes, PartsKernel]:
+    """The bytes of a band of each input, those of the parts, and the kernel. Matrices of one form share them."""
     row_bytes = grid.dtype.nbytes(grid.columns)
     rows, band_bytes = weight_bytes // row_bytes, grid.band_rows * row_bytes
     parts = _PARTS if grid.method is Method.UINT4_ASYMMETRIC else _PARTS[:2]
     sizes = tuple((grid.nbytes(part, grid.band_rows), grid.nbytes(part, rows)) for part in parts)
-    return (band_bytes, band_bytes, *(size for size, _ in sizes)) if has_earlier else (band_bytes,), sizes
+    in_bytes = (band_bytes, band_bytes, *(size for size, _ in sizes)) if has_earlier else (band_bytes,)
+    return in_bytes, sizes, _Quantize(grid)
 
 
 def largest_in(values: Values, dtype: DType) -> Reduced:
@@ -66,7 +66,6 @@ def nvfp4_global_scale(matrices: Sequence[tuple[Values, DType]], layer: str, top
 @dataclass(frozen=True, slots=True)
 class _Quantize(PartsKernel):
     grid: Grid
-    layer: str
 
     def apply(self, outs: Mapping[int, memoryview], blocks: Blocks) -> Distortion | None:
         global_scale = bytes(blocks.tables[0].read_all(blocks.work)) if blocks.tables else b""

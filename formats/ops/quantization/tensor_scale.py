@@ -25,8 +25,8 @@ _SPAN = 1 << 18
 def fp8_with_one_scale(weights: Values, dtype: DType, layer: str) -> tuple[Values, Values]:
     """The codes and the scale of a matrix that is not empty. Each holds the layer's name, so that none are tied."""
     largest, sizes = largest_in(weights, dtype), ((_SPAN, weights.size // dtype.itemsize),)
-    kernel, tables = _Codes(dtype, layer), (unreported(largest),)
-    (codes,) = parts_of((largest.input_again(),), (dtype.nbytes(_SPAN),), sizes, kernel, tables)
+    kernel, tables = _Codes(dtype), (unreported(largest),)
+    (codes,) = parts_of((largest.input_again(),), (dtype.nbytes(_SPAN),), sizes, kernel, layer, tables)
     return codes, leading(Blockwise((largest,), (F32_BYTES,), F32_BYTES, _Scale(layer)), codes)
 
 
@@ -46,7 +46,6 @@ class _Scale(Kernel):
 @dataclass(frozen=True, slots=True)
 class _Codes(PartsKernel):
     dtype: DType
-    layer: str
 
     def apply(self, outs: Mapping[int, memoryview], blocks: Blocks) -> Distortion:
         out = outs[QuantizedPart.CODES]

@@ -32,7 +32,7 @@ def quantized_in_strips(weights: Values, grid: Grid, layer: str) -> list[Values]
     size = grid.dtype.nbytes(-(-rows // grid.height) * grid.across)
     largest = Reduced(weights, strip_bytes, _LargestInBlocks(grid), size, keeps_input=True)
     sizes = ((_STRIP_ROWS * grid.columns, rows * grid.columns),)
-    (codes,) = parts_of((largest.input_again(),), (strip_bytes,), sizes, _QuantizeStrips(grid, layer), (largest,))
+    (codes,) = parts_of((largest.input_again(),), (strip_bytes,), sizes, _QuantizeStrips(grid), layer, (largest,))
     scale_bytes, kernel_of_scales = grid.scale_dtype.nbytes(grid.across), _Scales(_each_alone(grid), layer)
     scales = Blockwise((largest,), (grid.dtype.nbytes(grid.across),), scale_bytes, kernel_of_scales)
     return [codes, leading(scales, codes)]
@@ -83,7 +83,6 @@ class _QuantizeStrips(PartsKernel):
     """A block of this kernel is one strip."""
 
     grid: Grid
-    layer: str
 
     def apply(self, outs: Mapping[int, memoryview], blocks: Blocks) -> Distortion:
         import numpy as np

@@ -47,7 +47,7 @@ def searched_affine(weights: Weights, bits: int, width: int, layer: str) -> list
 def _parts(
     weights: Weights, recipe: recipes.Recipe, storing: _Storing, layer: str, global_scale: Values | None
 ) -> list[Values]:
-    """The codes report the `Distortion`. Each node holds its layer's name, since equal nodes would be tied."""
+    """The codes report the `Distortion`."""
     rows, columns = prod(weights.shape[:-1]), weights.shape[-1]
     recipe = recipe._replace(largest=min(recipe.largest, TOO_LARGE[weights.dtype] - 1))
     search, across = Search.of(weights, recipe, _BAND_ROWS * columns), columns // recipe.form.width
@@ -58,15 +58,14 @@ def _parts(
     if recipe.form.offset_kind == recipes.ZERO_POINT:
         sizes.append((DType.I32.nbytes(across), DType.I32.nbytes(-(-rows // _BAND_ROWS) * across)))
     tables = (*weights.tables, *([global_scale] if global_scale else []))
-    kernel = _SearchParts(search, storing, layer, global_scale is not None)
-    return parts_of((weights.values,), (weights.dtype.nbytes(search.span),), tuple(sizes), kernel, tables)
+    kernel = _SearchParts(search, storing, global_scale is not None)
+    return parts_of((weights.values,), (weights.dtype.nbytes(search.span),), tuple(sizes), kernel, layer, tables)
 
 
 @dataclass(frozen=True, slots=True)
 class _SearchParts(PartsKernel):
     search: Search
     storing: _Storing
-    layer: str
     # Whether the last table has the number by which all scales are divided.
     has_global_scale: bool
 
