@@ -64,7 +64,7 @@ class ScaleNotFinite(NamedTuple):
         return self
 
 
-def _added_up(sums: memoryview) -> Iterable[float]:
+def _added_up(sums: "memoryview[float]") -> Iterable[float]:
     """Add shortened numbers in F64, where that is exact. One at a time, they would keep the GIL long."""
     if len(sums) > _FEW_SUMS and native.enabled():
         least, _, total, _ = native.kernels.summarize(0, memoryview(bytes(sums)), CASTABLE.index(DType.F64), 1.0)
