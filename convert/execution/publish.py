@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING
 
 from weightcast.engine.pipeline import Pipeline
 from weightcast.execution.write_file import FileResult
@@ -10,17 +9,14 @@ from weightcast.formats.common.errors import Error, located
 from weightcast.formats.common.remarks import Remark
 from weightcast.formats.streaming.findings import Findings
 from weightcast.models.model import ModelKey
-from weightcast.places.base import StagedFile, StagedFolder
+from weightcast.places.base import KeptFolder, StagedFile, StagedFolder
 from weightcast.planning.files import least_size
 from weightcast.planning.plan import Plan
 from weightcast.planning.weights import WeightsFile
 from weightcast.transforms.base import Outcome
 
-if TYPE_CHECKING:
-    from weightcast.places.kept import KeptFolder
 
-
-def check_destination(plan: Plan, kept: "KeptFolder | None" = None) -> None:
+def check_destination(plan: Plan, kept: KeptFolder | None = None) -> None:
     """Raise what staging and publishing would, as far as can be told without writing."""
     place, overwrite = plan.options.destination.place, plan.options.writing.overwrite
     size = sum(least_size(content) or 0 for content in plan.files.values())
@@ -45,7 +41,7 @@ class Staging:
     is held back until `publish`, unless the folder is a kept one, which hides them all.
     """
 
-    def __init__(self, plan: Plan, begun: StagedFile | None = None, kept: "KeptFolder | None" = None) -> None:
+    def __init__(self, plan: Plan, begun: StagedFile | None = None, kept: KeptFolder | None = None) -> None:
         self._begun = begun
         self._place, writing = plan.options.destination.place, plan.options.writing
         self._manner = {"overwrite": writing.overwrite, "fsync": writing.fsync}

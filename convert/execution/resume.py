@@ -34,8 +34,7 @@ from weightcast.formats.ops.layout.reindex import Reindex
 from weightcast.formats.streaming.read_pass import Scratch
 from weightcast.formats.streaming.storage import MeasuredPart, PartChecks, Storage
 from weightcast.formats.streaming.values import Values
-from weightcast.places.base import Nowhere, Place
-from weightcast.places.kept import RECORD_SUFFIX, KeptSettings, kept_name
+from weightcast.places.base import RECORD_SUFFIX, KeptSettings, Nowhere, Place, kept_name
 from weightcast.planning.files import Content
 from weightcast.planning.plan import Plan
 from weightcast.planning.weights import WeightsFile

@@ -51,7 +51,7 @@ def test_every_choice_of_every_function_is_a_literal_type():
 
 
 def test_create_takes_every_option_that_concerns_the_output():
-    about_the_source = {"key", "all", "variant", "include", "exclude", "strip_prefix", "rename"}
+    about_the_source = {"resume", "key", "all", "variant", "include", "exclude", "strip_prefix", "rename"}
     about_the_source |= {
         "average",
         "adapter",

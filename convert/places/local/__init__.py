@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from weightcast.formats.common.errors import MissingFileError, OptionError, accessing, destination_exists
 from weightcast.formats.io.local_file import FileSource
 from weightcast.formats.registry import formats
-from weightcast.places.base import KEPT_SUFFIX, Guard, Place, StagedFile, StagedFolder
+from weightcast.places.base import KEPT_SUFFIX, Guard, KeptFolder, KeptSettings, Place, StagedFile, StagedFolder
 from weightcast.places.local import recovery
 from weightcast.places.local.checks import ensure_creatable, ensure_room
 from weightcast.places.local.file import LocalStagedFile
@@ -17,7 +17,6 @@ from weightcast.places.local.folder import LocalStagedFolder, LocalStagedSet, en
 from weightcast.places.local.hidden_names import KEPT, first_to_create, nearest_folder, path_beside
 
 if TYPE_CHECKING:
-    from weightcast.places.kept import KeptFolder, KeptSettings
     from weightcast.places.local.kept import KeptDirectory
 
 # Git and the Hub's client keep their records in these folders. They are not part of a model, and are never listed.
@@ -134,7 +133,7 @@ class LocalPlace(Place):
     def remove_kept(self) -> bool:
         return kept.remove_unless_locked() if (kept := self._existing_kept()) else True
 
-    def keep_folder(self, settings: "KeptSettings") -> "KeptFolder":
+    def keep_folder(self, settings: KeptSettings) -> KeptFolder:
         from weightcast.places.local.kept import LocalKeptFolder
 
         return LocalKeptFolder(self, self.kept_place(), settings)

@@ -13,8 +13,17 @@ from typing import Self
 
 from weightcast.common import stopping
 from weightcast.formats.common.errors import DestinationExistsError, FileAccessError, accessing
-from weightcast.places.base import KEPT_SUFFIX, FolderHandle, Place, StagedFile
-from weightcast.places.kept import PUBLISHING, RECORD_SUFFIX, KeptFolder, KeptSettings, kept_name
+from weightcast.places.base import (
+    KEPT_SUFFIX,
+    PUBLISHING,
+    RECORD_SUFFIX,
+    FolderHandle,
+    KeptFolder,
+    KeptSettings,
+    Place,
+    StagedFile,
+    kept_name,
+)
 from weightcast.places.local import hidden_names
 from weightcast.places.local.file import LocalStagedFile, sync_parents
 from weightcast.places.local.folder import FileOfFolder, HiddenFolder, part_path

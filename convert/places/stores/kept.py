@@ -14,8 +14,16 @@ from typing import NamedTuple, Self
 
 from weightcast.common.stopping import side_by_side
 from weightcast.formats.common.errors import DestinationExistsError, Error, FileAccessError
-from weightcast.places.base import KEPT_SUFFIX, Place, StagedFile
-from weightcast.places.kept import PUBLISHING, RECORD_SUFFIX, KeptFolder, KeptSettings, kept_name
+from weightcast.places.base import (
+    KEPT_SUFFIX,
+    PUBLISHING,
+    RECORD_SUFFIX,
+    KeptFolder,
+    KeptSettings,
+    Place,
+    StagedFile,
+    kept_name,
+)
 from weightcast.places.stores import prefixes
 from weightcast.places.stores.bucket import Bucket, child_key
 from weightcast.places.stores.prefixes import HiddenObject, Swap

@@ -8,7 +8,7 @@ import obstore
 
 from weightcast.formats.common.errors import DestinationExistsError, OptionError, destination_exists
 from weightcast.formats.io.byte_source import ByteSource
-from weightcast.places.base import KEPT_SUFFIX, Guard, Place, StagedFile, StagedFolder
+from weightcast.places.base import KEPT_SUFFIX, Guard, KeptFolder, KeptSettings, Place, StagedFile, StagedFolder
 from weightcast.places.ranges import PIECE_BYTES, RangedSource, collect
 from weightcast.places.stores.bucket import Bucket, child_key
 from weightcast.places.stores.prefixes import StagedPrefix, remove_folders, visible
@@ -17,8 +17,6 @@ from weightcast.places.stores.uploads import StagedObject
 if TYPE_CHECKING:
     from obstore import ObjectMeta
     from obstore.store import ObjectStore
-
-    from weightcast.places.kept import KeptFolder, KeptSettings
 
 
 class ObjectPlace(Place):
@@ -115,7 +113,7 @@ class ObjectPlace(Place):
     def remove_kept(self) -> bool:
         return remove_folders(self._bucket, self._key, [self._label + KEPT_SUFFIX])
 
-    def keep_folder(self, settings: "KeptSettings") -> "KeptFolder":
+    def keep_folder(self, settings: KeptSettings) -> KeptFolder:
         from weightcast.places.stores.kept import KeptPrefix
 
         check = partial(self._ensure_replaceable, guard=settings.guard, overwrite=settings.overwrite)
