@@ -54,8 +54,8 @@ class Found(NamedTuple):
     def distortion(self, span: int) -> Distortion:
         """Floats are added only within each `span` groups, so a tensor may be cut between any two spans."""
         units, starts = np.square(self.peaks, dtype=np.float64), np.arange(0, len(self.peaks), span)
-        sums = (np.add.reduceat(each * units, starts).tolist() for each in (self.squared_errors, self.squared_weights))
-        return Distortion.of_sums(*sums)
+        sums = (np.add.reduceat(each * units, starts) for each in (self.squared_errors, self.squared_weights))
+        return Distortion.of_pairs(np.column_stack(tuple(sums)).data.cast("B"))
 
 
 def search(values: Floats, recipe: Recipe, columns: Columns, unit: float = 1, *, restores: bool = False) -> Found:
@@ -83,7 +83,10 @@ def _importance_starts(columns: Columns, count: int, width: int, padded_width: i
     """Where the importance of each group begins."""
     matrices, across = len(columns.importance), columns.importance.shape[1] // width
     first = columns.first_value // width
-    starts = np.tile(np.arange(across) * padded_width, count // across + 2)[first % across :][:count]
+    # `np.tile` would hold the GIL.
+    rows = np.empty((count // across + 2, across), np.int64)
+    rows[:] = np.arange(across) * padded_width
+    starts = rows.ravel()[first % across :][:count]
     if matrices > 1:
         numbers = np.arange(first, first + count) // (columns.matrix_size // width)
         starts += np.minimum(numbers, matrices - 1) * (across * padded_width)
