@@ -65,6 +65,20 @@ def leading(values: Values, main: Values) -> Values:
     return unreported(_Leading(values, main))
 
 
+def copies(values: Values, count: int) -> list[Values]:
+    """The same bytes, for tensors that each take some rows. Of a part, each would have to make all the rows."""
+    if count == 1 or not isinstance(values, _Part):
+        return [values] * count
+    return parts_of((values,), (1,), ((1, values.size),) * count, _Copy(), values.computation.layer)
+
+
+@dataclass(frozen=True, slots=True)
+class _Copy(PartsKernel):
+    def apply(self, outs: Mapping[int, memoryview], blocks: Blocks) -> None:
+        for out in outs.values():
+            out[:] = blocks.inputs[0]
+
+
 @quick_init
 @dataclass(frozen=True, slots=True)
 class _Computation:

@@ -12,16 +12,17 @@ import weightcast
 from support import normal, quantizing
 from support.adapters import save_adapter
 from support.clusters import Inline, files_of
+from support.gpt_oss import EXPERTS, GPT_OSS, decoded, published
 from support.imatrix_files import figures_for, save_imatrix
-from support.language_models import save_language_model
+from support.language_models import HIDDEN, save_language_model
 from support.nodes import Collecting, Leaves
 from support.tiny_wan import INNER, save_wan, wan_weights
 from weightcast import DType, Tensor
 from weightcast.engine.pipeline import Pipeline
 from weightcast.formats.io.local_file import FileSource, ScratchFile
 from weightcast.formats.ops.passthrough import Spilled
+from weightcast.formats.ops.quantization import quantize
 from weightcast.formats.ops.quantization.grid import Grid, Method
-from weightcast.formats.ops.quantization.quantize import quantized
 from weightcast.formats.streaming.read_pass import Scratch
 
 ARRAYS = quantizing.llama(blocks=2)
@@ -157,6 +158,23 @@ def test_mlx_and_searched_schemes_compute_once(options, times_read, tmp_path):
     assert times_read(source / "model.safetensors") == {1}
 
 
+@pytest.mark.parametrize("runtime", ["transformers", "mlx"])
+def test_a_merge_into_mxfp4_experts_is_rounded_once(runtime, monkeypatch, tmp_path):
+    source = save_language_model(tmp_path / "source", published(), **GPT_OSS, dtype="float32")
+    factors = {f"{EXPERTS}.lora_A.weight": normal(3, HIDDEN), f"{EXPERTS}.lora_B.weight": normal(2 * HIDDEN, 3)}
+    settings = {"r": 1, "target_modules": [], "target_parameters": ["1.mlp.experts.gate_up_proj"]}
+    adapter = save_adapter(tmp_path / "adapter", factors, **settings)
+    rounded, quantize_into = Counter(), quantize.quantize_into
+
+    def counting(out, data, grid, part, *more):
+        rounded[part] += len(data) // grid.dtype.itemsize
+        return quantize_into(out, data, grid, part, *more)
+
+    monkeypatch.setattr(quantize, "quantize_into", counting)
+    weightcast.convert(source, tmp_path / "out", adapter=adapter, runtime=runtime, threads=1)
+    assert list(rounded.values()) == [decoded(published(), f"{EXPERTS}.gate_up_proj").size] * 2
+
+
 def test_comfyuis_fp8_is_computed_once_into_a_pipe(times_read, tmp_path):
     class Pipe(io.BytesIO):
         def seekable(self):
@@ -237,7 +255,7 @@ def test_without_room_the_weights_are_computed_again(free_bytes, source, weights
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
 def test_a_spill_does_not_wait_for_parts_that_no_worker_has_begun(order, threads):
     weight, grid = ARRAYS[MATRICES[0]], Grid(Method.UINT4_ASYMMETRIC, DType.BF16, 128, 1, 128)
-    parts = quantized(Leaves("deflated").values(weight), grid, "layer")
+    parts = quantize.quantized(Leaves("deflated").values(weight), grid, "layer")
     first, second, third = (parts[number] for number in order)
     tensors = [Tensor("t", DType.U8, (each.size,), (1,), each) for each in (first, Spilled(second), third)]
     with closing(Scratch()) as scratch:

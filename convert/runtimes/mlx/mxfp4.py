@@ -7,6 +7,7 @@ from weightcast.formats.common.wording import counted
 from weightcast.formats.core.tensor import Tensor, computed, marked, renamed, with_role
 from weightcast.formats.dtypes.converter import DTypeConverter
 from weightcast.formats.dtypes.dtype import DType
+from weightcast.formats.ops.parts import copies
 from weightcast.models.config import Config
 from weightcast.models.model import Model
 from weightcast.runtimes.mlx.layout import placed_rules
@@ -32,9 +33,10 @@ def for_mlx_with_codes(model: Model, config: Config, context: PlanContext, text_
             # The four words of a group's codes follow one another in a row.
             words = computed(codes, codes.values, DType.U32, shape=(*codes.shape[:2], 4 * codes.shape[2]))
             for leaf, part in (("weight", words), ("scales", computed(scales, scales.values, DType.U8))):
-                # The rule is for a dense stack, which has its inputs first.
-                whole = with_role(marked(part, pinned=None, scheme=MXFP4.name), spec.role).swapaxes(1, 2)
-                for name, each in zip(names, rule.apply([whole]), strict=True):
+                whole = with_role(marked(part, pinned=None, scheme=MXFP4.name), spec.role)
+                for number, (name, values) in enumerate(zip(names, copies(part.values, len(names)), strict=True)):
+                    # The rule is for a dense stack, which has its inputs first.
+                    each = rule.apply([replace(whole, values=values).swapaxes(1, 2)])[number]
                     made.setdefault(name, []).append(renamed(each, f"{module_of(name)}.{leaf}"))
     context.note("blocks-kept", f"Kept {counted(len(packed), 'stack')} of experts in MXFP4, bit for bit.")
     tensors = {each.name: each for name, tensor in result.tensors.items() for each in made.get(name, [tensor])}
