@@ -57,7 +57,7 @@ def indexed(shape: Sequence[int], key: Index | tuple[Index, ...]) -> Strided:
 
 def _single_index(index: Any) -> int:
     # numpy takes True for a mask, and not for 1.
-    if isinstance(index, bool) or not isinstance(index, SupportsIndex) or is_sequence(index):
+    if isinstance(index, bool) or not hasattr(index, "__index__") or is_sequence(index):
         raise UnsupportedError(
             f"it can be indexed by whole numbers, slices, ... and None, but not by a {type(index).__name__}",
             "Join the slices that you want with weightcast.concatenate or weightcast.stack.",

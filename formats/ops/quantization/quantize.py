@@ -140,12 +140,19 @@ class _GlobalScale(Kernel):
     def apply(self, out: memoryview, blocks: Blocks) -> None:
         if out:
             largest = max(_F32.unpack(data)[0] for data in blocks.inputs)
-            scale = self._rounded(self._rounded(1 / largest) * self.top_scale * _LARGEST_E2M1) if largest else math.inf
-            # As in the reference, a scale that the weights' type can't hold is replaced by 1.
-            _F32.pack_into(out, 0, scale if 0 < scale < math.inf else 1)
+            _F32.pack_into(out, 0, _global_scale(largest, self.dtype, self.top_scale))
 
-    def _rounded(self, value: float) -> float:
+
+# Each part of each fused matrix asks for this, and narrow floats have few values to be the largest.
+@lru_cache(maxsize=1024)
+def _global_scale(largest: float, dtype: DType, top_scale: int) -> float:
+    convert = DTypeConverter("ieee").convert
+
+    def rounded(value: float) -> float:
         """The reference computes each step in F32, and then rounds it to the weights' type."""
-        convert = DTypeConverter("ieee").convert
         in_f32 = convert(struct.pack("<d", value), DType.F64, DType.F32)
-        return float(_F32.unpack(convert(convert(in_f32, DType.F32, self.dtype), self.dtype, DType.F32))[0])
+        return float(_F32.unpack(convert(convert(in_f32, DType.F32, dtype), dtype, DType.F32))[0])
+
+    scale = rounded(rounded(1 / largest) * top_scale * _LARGEST_E2M1) if largest else math.inf
+    # As in the reference, a scale that the weights' type can't hold is replaced by 1.
+    return scale if 0 < scale < math.inf else 1
