@@ -38,7 +38,7 @@ from weightcast.transforms.base import Transform
 from weightcast.transforms.order import TRANSFORMS
 
 KEPT = ".out.weightcast-resume"
-FLAGS = ["--dtype", "bf16", "--max-shard-size", "2000", "--no-fsync"]
+FLAGS = ["--dtype", "bf16", "--max-shard-size", "2000", "--no-fsync", "--threads", "2"]
 
 
 @pytest.fixture
@@ -256,7 +256,7 @@ def test_folders_above_the_destination_need_not_exist(source, out):
 )
 def test_options_that_change_no_byte_may_differ(source, out, others):
     interrupt(source, out, **SHARDED)
-    assert len(reused(finished(source, out, **SHARDED, **others))) == 3
+    assert len(reused(finished(source, out, **SHARDED | others))) == 3
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,11 @@ import weightcast
 from support import normal
 from support.clusters import comparable
 
+# With more threads, several shards are written at once, and which of them a stop finds finished is a matter of chance.
+IN_TURN = {"threads": 2}
 # With these options, each of the six tensors has a shard of its own.
 ARRAYS = {f"w{n}": normal(1000, seed=n) for n in range(6)}
-SHARDED = {"dtype": "bf16", "max_shard_size": 2000}
+SHARDED = {"dtype": "bf16", "max_shard_size": 2000} | IN_TURN
 
 
 def interrupt(source, destination, share=0.6, **options):
@@ -21,7 +23,7 @@ def interrupt(source, destination, share=0.6, **options):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt) as stopped:
-        weightcast.convert(source, destination, resume=True, fsync=False, progress=progress, **options)
+        weightcast.convert(source, destination, resume=True, fsync=False, progress=progress, **IN_TURN | options)
     return stopped.value
 
 

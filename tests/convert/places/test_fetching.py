@@ -270,6 +270,7 @@ def llama(folder, **options):
     [
         {"quantize": "fp8_dynamic"},
         {"quantize": "nvfp4a16"},
+        {"quantize": "w4a16", "threads": 64, "chunk_bytes": 64 * KIB},
         {"quantize": "w4a16", "max_shard_size": 300_000},
         {"max_shard_size": 300_000, "verify": True},
     ],
