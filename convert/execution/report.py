@@ -145,9 +145,10 @@ def make_report(
 def _describe_tensors(plan: Plan, found: Outcome, losses: Mapping[Tensor, Losses]) -> Iterator[ConvertedTensor]:
     lossless = Losses()
     for model in plan.models:
-        # These are used up, so that the report takes their memory.
-        distortions = found.findings.get(model.key, Findings()).by_kind.pop(Distortion, {})
-        errors = {name: distortions.pop(name).relative_rms for name in list(distortions)}
+        # Each distortion gives way to its figure, so that the report can take its memory.
+        errors = found.findings.get(model.key, Findings()).by_kind.pop(Distortion, {})
+        for name, distortion in errors.items():
+            errors[name] = distortion.relative_rms
         homes = {
             tensor.name: name
             for name, content in plan.files.items()

@@ -12,7 +12,7 @@ from weightcast.families.family import EXPERT, Fields, family_of
 from weightcast.families.model_types import has_conv1d
 from weightcast.formats.common.errors import Error
 from weightcast.formats.core.roles import Kind, Role, guessed_role, in_first_expert
-from weightcast.formats.core.tensor import Tensor, with_role
+from weightcast.formats.core.tensor import Tensor, with_marks
 from weightcast.models.config import Config
 
 __all__ = ["Kind", "Role", "Roles", "with_roles"]
@@ -58,4 +58,9 @@ class Roles:
 
 def with_roles(tensors: Mapping[str, Tensor], config: Config | None) -> dict[str, Tensor]:
     roles = Roles(config)
-    return {name: each if each.role else with_role(each, roles.of(each)) for name, each in tensors.items()}
+    # Tensors that are marked alike share their marks.
+    set_in = cache(lambda marks, role: marks._replace(role=role))
+    return {
+        name: each if each.role else with_marks(each, set_in(each.marks, roles.of(each)))
+        for name, each in tensors.items()
+    }

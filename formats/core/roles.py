@@ -66,7 +66,6 @@ EXPERT_STACKS = {
     "down_proj": (("down_proj",), ("w2",)),
 }
 
-_EXPERT_NUMBER = re.compile(r"\.experts\.\d+\.")
 _IN_EXPERT = re.compile(r"(.*\.experts)\.\d+\.")
 # vLLM joins each of these into one matrix.
 _FUSED = (
@@ -164,7 +163,9 @@ def in_first_expert(name: str) -> str:
 
     A layer may have hundreds of experts, so whatever doesn't depend on their numbers is worked out for this name alone.
     """
-    return _EXPERT_NUMBER.sub(".experts.0.", name)
+    layer, _, inner = name.partition(".experts.")
+    number, dot, rest = inner.partition(".")
+    return f"{layer}.experts.0.{rest}" if dot and number.isdecimal() else name
 
 
 def is_weight_of(name: str, modules: Iterable[str]) -> bool:

@@ -59,6 +59,8 @@ class Marks(NamedTuple):
     is_dropped: bool = False
     # How much each of its columns matters, if its scales are to be searched for.
     importance: Importance | None = None
+    # What it is to its model. It is None until a transform needs to know.
+    role: Role | None = None
 
 
 @quick_init
@@ -87,8 +89,6 @@ class Tensor:
     origins: tuple["Tensor", ...] = field(default=(), repr=False)
     # For values that a transform computed in F32: the type to write them in, unless the user asks for another.
     rounds_to: DType | None = field(default=None, repr=False)
-    # What it is to its model. It is None until a transform needs to know.
-    role: Role | None = field(default=None, repr=False)
     marks: Marks = field(default=Marks(), repr=False)
 
     @classmethod
@@ -116,6 +116,10 @@ class Tensor:
     def owner(self) -> str:
         """The name under which its values are written: the one that it is tied to, or else its own."""
         return self.name if self.tied_to is None else self.tied_to
+
+    @property
+    def role(self) -> Role | None:
+        return self.marks.role
 
     @property
     def ndim(self) -> int:
@@ -237,16 +241,16 @@ def listed_as(tensor: Tensor, name: str, tied_to: str | None = None) -> Tensor:
     """The same tensor under the name that the source has for it. A transform uses `renamed` instead."""
     if name == tensor.name and tied_to == tensor.tied_to:
         return tensor
-    return _copy(tensor, name, tied_to, tensor.origins, tensor.role)
+    return _copy(tensor, name, tied_to, tensor.origins, tensor.marks)
 
 
 def renamed(tensor: Tensor, name: str) -> Tensor:
     """The same tensor under a new name, which remembers where it came from."""
-    return tensor if name == tensor.name else _copy(tensor, name, None, origins_of(tensor), tensor.role)
+    return tensor if name == tensor.name else _copy(tensor, name, None, origins_of(tensor), tensor.marks)
 
 
 def with_role(tensor: Tensor, role: Role) -> Tensor:
-    return _copy(tensor, tensor.name, tensor.tied_to, tensor.origins, role)
+    return marked(tensor, role=role)
 
 
 def marked(tensor: Tensor, **marks: Any) -> Tensor:
@@ -255,20 +259,13 @@ def marked(tensor: Tensor, **marks: Any) -> Tensor:
 
 
 def with_marks(tensor: Tensor, marks: Marks) -> Tensor:
-    return _copy(tensor, tensor.name, tensor.tied_to, tensor.origins, tensor.role, marks)
+    return _copy(tensor, tensor.name, tensor.tied_to, tensor.origins, marks)
 
 
-def _copy(
-    tensor: Tensor,
-    name: str,
-    tied_to: str | None,
-    origins: tuple[Tensor, ...],
-    role: Role | None,
-    marks: Marks | None = None,
-) -> Tensor:
+def _copy(tensor: Tensor, name: str, tied_to: str | None, origins: tuple[Tensor, ...], marks: Marks) -> Tensor:
     # `dataclasses.replace` takes three times as long, and a model may have a million tensors.
     described = tensor.dtype, tensor.shape, tensor.strides, tensor.values, tensor.layout, tensor.attributes
-    return Tensor(name, *described, tied_to, tensor.block_type, origins, tensor.rounds_to, role, marks or tensor.marks)
+    return Tensor(name, *described, tied_to, tensor.block_type, origins, tensor.rounds_to, marks)
 
 
 def computed(
@@ -281,14 +278,14 @@ def computed(
     suffix: str = "",
     marks: Marks | None = None,
 ) -> Tensor:
-    """A tensor with values that a transform has made from this one, whose origins and role it has.
+    """A tensor with values that a transform has made from this one, whose origins it has.
 
     It also has its name, followed by any `suffix`, and its marks unless others are given.
     """
     shape = tensor.shape if shape is None else shape
     dtype, block_type = (None, kind) if isinstance(kind, BlockType) else (kind, None)
     described = tensor.name + suffix, dtype, shape, dense_strides(shape), values, DENSE, tensor.attributes
-    return Tensor(*described, None, block_type, origins_of(tensor), rounds_to, tensor.role, marks or tensor.marks)
+    return Tensor(*described, None, block_type, origins_of(tensor), rounds_to, marks or tensor.marks)
 
 
 def unreadable(tensor: Tensor) -> Error | None:

@@ -92,7 +92,7 @@ class _Computation:
     tables: tuple[Values, ...]
 
     def __hash__(self) -> int:
-        return hash(self.streams[0])
+        return hash(self.layer)
 
 
 @dataclass(frozen=True, slots=True)

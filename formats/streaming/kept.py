@@ -20,6 +20,9 @@ _VOLUME_SHARE = 1 / 2
 # The system lets only one thread at a time write to a file, so a volume is striped over several.
 _MOST_FILES = 4
 _STRIPE_BYTES = 1 << 20
+# For a tiny result, a write and a read of a file would cost more than making it. A store holds some in memory instead.
+_LARGEST_IN_MEMORY = 4 << 10
+_MOST_IN_MEMORY = 1 << 20
 
 
 class Promise:
@@ -60,7 +63,15 @@ class _Volume:
         self.used = 0
         self.rooms = 0
 
-    def stripes(self, data: memoryview, offset: int) -> Iterator[tuple[ScratchFile, memoryview, int]]:
+    def write_at(self, data: memoryview, offset: int) -> None:
+        for file, part, start in self._stripes(data, offset):
+            file.write_at(part, start)
+
+    def read_into(self, out: memoryview, offset: int) -> None:
+        for file, part, start in self._stripes(out, offset):
+            file.read_into(part, start)
+
+    def _stripes(self, data: memoryview, offset: int) -> Iterator[tuple[ScratchFile, memoryview, int]]:
         """Each part of `data`, with its file and its offset there."""
         while data:
             stripe, within = divmod(offset, _STRIPE_BYTES)
@@ -74,6 +85,18 @@ class _Volume:
             file.close()
 
 
+class _Buffer(bytearray):
+    """Serves as the volume of one tiny room."""
+
+    __slots__ = ()
+
+    def write_at(self, data: memoryview, offset: int) -> None:
+        self[offset : offset + len(data)] = data
+
+    def read_into(self, out: memoryview, offset: int) -> None:
+        out[:] = self[offset : offset + len(out)]
+
+
 class Store:
     """Gives out rooms in scratch files. Results that are taken at about the same time should share a store."""
 
@@ -83,13 +106,16 @@ class Store:
         self._reuses_files = reuses_files
         self._volumes: list[_Volume] = []
         self._filling: _Volume | None = None
-        self._held = 0
+        self._held = self._in_memory = 0
         self._most = _MOST_BYTES
         self.lock = threading.Lock()
 
     def reserve(self, size: int, threads: int) -> "Room | None":
         """None means that there is no room, and the result must be computed again."""
         with self.lock:
+            if size <= _LARGEST_IN_MEMORY and self._in_memory + size <= _MOST_IN_MEMORY:
+                self._in_memory += size
+                return Room(self, _Buffer(size), 0, size)
             volume = self._filling
             if volume is None or volume.used >= max(_SMALLEST_VOLUME, self._held * _VOLUME_SHARE):
                 volume = self._filling = self._empty_volume(threads)
@@ -112,8 +138,11 @@ class Store:
         self._most = min(_MOST_BYTES, (self._held + free) // 2)
         return volume
 
-    def give_back(self, volume: _Volume, size: int) -> None:
+    def give_back(self, volume: _Volume | _Buffer, size: int) -> None:
         with self.lock:
+            if isinstance(volume, _Buffer):
+                self._in_memory -= size
+                return
             self._held -= size
             volume.rooms -= 1
             if volume.rooms:
@@ -136,7 +165,7 @@ class Room(Promise):
 
     __slots__ = ("_offset", "_size", "_store", "_unread", "_unwritten", "_volume")
 
-    def __init__(self, store: Store, volume: _Volume, offset: int, size: int) -> None:
+    def __init__(self, store: Store, volume: _Volume | _Buffer, offset: int, size: int) -> None:
         super().__init__()
         self._store = store
         self._volume = volume
@@ -144,8 +173,7 @@ class Room(Promise):
         self._size = self._unwritten = self._unread = size
 
     def write(self, data: memoryview, start: int) -> None:
-        for file, part, offset in self._volume.stripes(data, self._offset + start):
-            file.write_at(part, offset)
+        self._volume.write_at(data, self._offset + start)
         with self._store.lock:
             self._unwritten -= len(data)
             if not self._unwritten and not self.is_fulfilled:
@@ -154,8 +182,7 @@ class Room(Promise):
     def open(self, read_pass: RunningPass) -> Cursor:
         def fill(out: memoryview, start: int, work: Work) -> None:
             self.wait(read_pass)
-            for file, part, offset in self._volume.stripes(out, self._offset + start):
-                file.read_into(part, offset)
+            self._volume.read_into(out, self._offset + start)
             with self._store.lock:
                 self._unread -= len(out)
                 is_last = bool(out) and not self._unread
