@@ -87,7 +87,7 @@ sanitize: .venv/installed
 neon: .venv/installed
 	$(DEV)/pytest tests/arm
 
-golden: .venv-references/installed $(GOLDEN_ENVIRONMENTS) $(LLAMA_CPP)
+golden: .venv-references/installed .venv-runtimes/installed $(GOLDEN_ENVIRONMENTS) $(LLAMA_CPP)
 	$(PYTHON) golden/generate.py
 
 model-types: .venv-references/installed

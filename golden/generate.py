@@ -15,6 +15,7 @@ SETTINGS = {
     # torch's last bits otherwise depend on the CPU.
     "ATEN_CPU_CAPABILITY": "default",
     "OMP_NUM_THREADS": "1",
+    "MLX_DISABLE_COMPILE": "1",
     "HF_HUB_OFFLINE": "1",
     "TQDM_DISABLE": "1",
 }
@@ -51,8 +52,11 @@ def make_files(cases: dict, folder: Path) -> None:
 def make_joint(cases: dict, folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
-    job = {"libraries": cases["joint-libraries"], "cases": [with_tensors(case, cases) for case in cases["joint"]]}
-    save_expected(run_maker(".venv-references", "joint.py", job, folder), folder)
+    expected = {}
+    for environment, libraries in cases["joint-libraries"].items():
+        own = [with_tensors(case, cases) for case in cases["joint"] if case.get("in", "references") == environment]
+        expected |= run_maker(f".venv-{environment}", "joint.py", {"libraries": libraries, "cases": own}, folder)
+    save_expected(expected, folder)
 
 
 def main() -> None:

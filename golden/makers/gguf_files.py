@@ -26,6 +26,10 @@ def write(path: str, types: list[str], **splitting: int | bool) -> None:
         array = make_array({"name": name, "dtype": "float32", "shape": [2, 512], "values": "normal"})
         kind = gguf.GGMLQuantizationType[name]
         writer.add_tensor(name.lower(), encode(array, kind), raw_dtype=kind)
+    finish(writer)
+
+
+def finish(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -1,4 +1,4 @@
-"""Makes every `[[joint]]` case in one process, since importing their libraries takes far longer than using them.
+"""Makes an environment's `[[joint]]` cases in one process, since importing their libraries takes most of the time.
 
 The cases come on stdin. `maker = "numpy_files.npz"` names a function of a module beside this one, which writes the
 case into the working folder and returns the tensors that its library reads there.
@@ -15,7 +15,7 @@ def ensure_pinned(libraries: list[str]) -> None:
     for library in libraries:
         name, version = library.split("==")
         if (found := metadata.version(name).partition("+")[0]) != version:
-            sys.exit(f"cases.toml asks for {library}, but the reference environment has {found}.")
+            sys.exit(f"cases.toml asks for {library}, but the environment has {found}.")
 
 
 def main() -> None:

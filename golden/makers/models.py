@@ -8,7 +8,7 @@ import peft
 import torch
 import transformers
 from arrays import make_array
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch_maker import describe_tensors
 
 SIZES = {"vocab_size": 16, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -28,6 +28,20 @@ def llama(dtype: torch.dtype) -> transformers.PreTrainedModel:
     model = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**SIZES), dtype=dtype)
     fill(dict(model.named_parameters()))
     return model
+
+
+def seeded(case: dict, kind: type = transformers.AutoModelForCausalLM, **settings: int) -> transformers.PreTrainedModel:
+    """The case's `config` changes a Llama of the usual sizes."""
+    config = transformers.AutoConfig.for_model(**{"model_type": "llama"} | SIZES | case["config"] | settings)
+    model = kind.from_config(config, dtype=torch.bfloat16)
+    fill(dict(model.named_parameters()))
+    return model
+
+
+def base(case: dict) -> dict:
+    """Another library makes its case from this one."""
+    seeded(case).save_pretrained(case["name"])
+    return describe_tensors(load_file(f"{case['name']}/model.safetensors"))
 
 
 def sharded(case: dict) -> dict:
