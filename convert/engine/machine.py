@@ -6,6 +6,7 @@ Tasks that run side by side on one machine, as a batch's do, each take an equal 
 
 import math
 import os
+import re
 import resource
 import sys
 from collections.abc import Iterator
@@ -62,22 +63,22 @@ def _limit(kind: int) -> int:
 
 @cache
 def _cpu_quota() -> float:
-    settings = (*_settings("", "cpu.max"), *_settings("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us"))
+    settings = (*_settings("", 2, "cpu.max"), *_settings("cpu", 2, "cpu.cfs_quota_us", "cpu.cfs_period_us"))
     return min((quota / period for quota, period in settings), default=math.inf)
 
 
 @cache
 def _memory() -> int:
     settings = (
-        *_settings("", "memory.max"),
-        *_settings("", "memory.high"),
-        *_settings("memory", "memory.limit_in_bytes"),
+        *_settings("", 1, "memory.max"),
+        *_settings("", 1, "memory.high"),
+        *_settings("memory", 1, "memory.limit_in_bytes"),
     )
     return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *(limit for (limit,) in settings)])
 
 
-def _settings(controller: str, *files: str) -> Iterator[list[int]]:
-    """The numbers in these files, for each group that sets them, from the process's own up to the root.
+def _settings(controller: str, count: int, *files: str) -> Iterator[list[int]]:
+    """The `count` numbers in these files, for each group that sets them, from the process's own up to the root.
 
     The second version of control groups names no controller. A container may see its own group as the root.
     """
@@ -89,7 +90,7 @@ def _settings(controller: str, *files: str) -> Iterator[list[int]]:
                 folder = os.path.join(_ALL_GROUPS, controller, *names[: depth + 1])
                 words = [word for file in files for word in _text(os.path.join(folder, file)).split()]
                 # No limit is spelled "max" or "-1".
-                if len(words) >= len(files) and all(map(str.isdecimal, words)):
+                if len(words) == count and all(re.fullmatch("[1-9][0-9]{0,19}", word) for word in words):
                     yield list(map(int, words))
 
 
