@@ -10,9 +10,10 @@ import os
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from io import FileIO
-from typing import Any, NotRequired, TypedDict
+from types import UnionType
+from typing import Any, Literal, NotRequired, TypedDict, Union, get_args, get_origin, get_type_hints, is_typeddict
 
 from weightcast.batches.jobs import OPTIONS, Job
 from weightcast.batches.ownership import OutputRecord
@@ -27,6 +28,8 @@ from weightcast.places.local.hidden_names import first_to_create
 
 _HEADER = {"weightcast_batch_state": 1}
 _ACTION = "write the log"
+
+_fields = cache(get_type_hints)
 
 
 class Writing(TypedDict):
@@ -113,8 +116,9 @@ class State:
                 "this is not a state file that this weightcast knows", "Name another with --state.", path=self._path
             )
         for document in documents[1:]:
-            if isinstance(document, dict) and isinstance(document.get("output"), dict) and "inputs" in document:
-                self._records[str(document.pop("destination", ""))] = document  # type: ignore[assignment]
+            # A damaged record is as good as a torn one, and the one before it counts.
+            if _is_a(JobRecord, document):
+                self._records[str(document.pop("destination", ""))] = document
         if not read_only and not data.endswith(b"\n"):
             # A crash may have torn the last line, which must not swallow the next.
             write_all(file.fileno(), b"\n" if data else json.dumps(_HEADER).encode() + b"\n")
@@ -188,6 +192,23 @@ def _parsed(line: bytes) -> Any:
         return json.loads(line)
     except (ValueError, RecursionError):
         return None
+
+
+def _is_a(hint: Any, value: Any) -> bool:
+    """Whether a value from JSON has this type. A record may have further keys."""
+    container, inner = get_origin(hint), get_args(hint)
+    if is_typeddict(hint):
+        return isinstance(value, dict) and all(
+            _is_a(each, value[key]) if key in value else key in hint.__optional_keys__
+            for key, each in _fields(hint).items()
+        )
+    if container in (Union, UnionType):
+        return any(_is_a(each, value) for each in inner)
+    if container in (list, dict):
+        items = value.values() if isinstance(value, dict) else value
+        return isinstance(value, container) and all(_is_a(inner[-1], item) for item in items)
+    # A later release may have more codes.
+    return isinstance(value, str if container is Literal else hint)
 
 
 class Log:

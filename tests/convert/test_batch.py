@@ -109,6 +109,13 @@ def test_a_torn_state_file_costs_nothing(jobs):
     assert statuses(jobs) == ["skipped"] * 3
 
 
+def test_a_damaged_record_in_the_state_file_costs_nothing(jobs):
+    statuses(jobs)
+    state = jobs.with_name(f"{jobs.name}.weightcast-state")
+    state.write_bytes(b'"versiom"'.join(state.read_bytes().rsplit(b'"version"', 1)))
+    assert sorted(statuses(jobs)) == ["converted", "skipped", "skipped"]
+
+
 def test_a_dead_worker_fails_only_its_job(jobs, monkeypatch):
     take, killed = processes.Processes._take, []
 
