@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -17,15 +18,13 @@ def fuzz_here(name, arguments):
     with atheris.instrument_imports(include=["weightcast"]):
         import pkgutil
 
-        import weightcast.families
-        import weightcast.formats
-        import weightcast.runtimes
-        import weightcast.sums.lists
+        import weightcast
 
-        # Readers, families and runtimes are imported lazily, and would miss their instrumentation.
-        for package in (weightcast.formats, weightcast.families, weightcast.runtimes):
-            for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-                __import__(module.name)
+        # Most modules are imported lazily, and would miss their instrumentation. Some need an extra that is not here.
+        for module in pkgutil.walk_packages(weightcast.__path__, "weightcast."):
+            with suppress(ImportError):
+                if not module.name.endswith("__main__"):
+                    __import__(module.name)
     from support.fuzzing import TARGETS, exercise
 
     as_file = TARGETS[name][1]

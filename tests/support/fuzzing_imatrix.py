@@ -1,8 +1,10 @@
-"""The fuzzing target for legacy importance matrices. The present format is a GGUF file, which has its own."""
+"""The fuzzing target for importance matrices, in both of their formats."""
 
+from support import GOLDEN
 from support.imatrix_files import legacy_bytes
 from weightcast.formats.gguf import imatrix
 from weightcast.formats.io.byte_source import MemorySource
+from weightcast.formats.registry import parsing
 
 
 class MemoryMatrix:
@@ -10,14 +12,16 @@ class MemoryMatrix:
         self.data = data
 
     def parse(self):
-        index = imatrix.parse_legacy(MemorySource(self.data, "imatrix.dat"))
+        source = MemorySource(self.data, "imatrix")
+        index = imatrix.parse_legacy(source) if imatrix.is_legacy(source) else parsing.parse(source)
         imatrix.entries_of(index)
         return index
 
 
 def seeds():
     figures = {"blk.0.attn_q.weight": [1, 2, 3, 4], "blk.0.ffn_up_exps.weight": [[1, 2], [0, 0]]}
-    return [legacy_bytes(figures), legacy_bytes(figures, dataset=None)]
+    present = (GOLDEN / "joint/llama-imatrix/imatrix.gguf").read_bytes()
+    return [legacy_bytes(figures), legacy_bytes(figures, dataset=None), present]
 
 
 TARGETS = {"imatrix": (seeds, MemoryMatrix)}
