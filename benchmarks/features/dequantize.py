@@ -108,11 +108,11 @@ def save(path: Path, tensors: dict, config: dict) -> None:
     (path / "config.json").write_text(json.dumps(config))
 
 
-def packed_llama(pack: Callable[[int, int], dict], settings: dict, path: Path) -> None:
+def packed_llama(pack: Callable[[int, int], dict], settings: dict, path: Path, dense: str = "llama") -> None:
     """Its embedding and head stay dense, as is usual."""
     from safetensors.torch import load_file
 
-    source, tensors = input_path("llama"), {}
+    source, tensors = input_path(dense), {}
     for name, weight in load_file(source / "model.safetensors").items():
         parts = pack(*weight.shape) if name.endswith("_proj.weight") else {"weight": weight}
         tensors |= {name.removesuffix("weight") + part: tensor for part, tensor in parts.items()}

@@ -28,11 +28,11 @@ def one_file(path: Path) -> None:
     torch.save({f"model.{name}.weight": torch.randn(shape) * 0.02 for name, shape in shapes.items()}, path)
 
 
-def zero_3(path: Path) -> None:
+def zero_3(path: Path, source: str = "gathered.pt") -> None:
     """DeepSpeed's layout, written without DeepSpeed. Adam's two moments make the files three times as large."""
     import torch
 
-    state = torch.load(input_path("gathered.pt"), mmap=True)
+    state = torch.load(input_path(source), mmap=True)
     (tag := path / "global_step1").mkdir(parents=True)
     (path / "latest").write_text(tag.name)
     config = {"ds_config": {"zero_optimization": {"stage": 3}}, "ds_version": "0.20.3"}
@@ -52,14 +52,14 @@ def zero_3(path: Path) -> None:
         torch.save(model | config, tag / f"{prefix}_model_states.pt")
 
 
-def fsdp(path: Path) -> None:
+def fsdp(path: Path, source: str = "gathered.pt") -> None:
     """torch's own DTensors. One process plays each rank in turn, in a process group that does not communicate."""
     import torch
     import torch.distributed as dist
     from torch.distributed.tensor import DTensor, Shard, init_device_mesh
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    state = torch.load(input_path("gathered.pt"), mmap=True)
+    state = torch.load(input_path(source), mmap=True)
     path.mkdir()
     for rank in range(RANKS):
         dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=RANKS)
