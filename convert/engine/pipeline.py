@@ -276,7 +276,7 @@ class _Run:
             workers.start(partial(self._work, self._find_memory()), is_needed=True)
         except RuntimeError:
             # A container may allow fewer threads than it has cores, and the default must work there too.
-            if len(self._memories) <= self._pipeline.threads:
+            if self._threads <= self._pipeline.threads:
                 raise
             self._threads = 0
 
