@@ -18,12 +18,11 @@ SITE := import site; print(site.getsitepackages()[0])
 OLLAMA := .venv-ollama/bin/ollama
 NEWER_LLAMA_CPP := build/llama.cpp-newer
 
-.PHONY: demo test test-lowest coverage interop interop-newer lint bench golden model-types families-table fuzz sanitize neon clean
+.PHONY: demo test test-lowest coverage interop interop-newer lint bench golden model-types docs fuzz sanitize neon clean
 
-demo: .venv/installed
-	mkdir -p build/demo
-	$(DEV)/weightcast convert golden/model.pt build/demo/model.safetensors --dtype bf16 --overwrite
-	$(DEV)/weightcast inspect build/demo/model.safetensors
+demo: .venv-demo/installed
+	.venv-demo/bin/weightcast convert golden/model.pt build/demo/model.safetensors --dtype bf16 --overwrite
+	.venv-demo/bin/weightcast inspect build/demo/model.safetensors
 
 test: .venv/installed
 	$(DEV)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
@@ -94,8 +93,8 @@ model-types: .venv-references/installed
 	.venv-references/bin/python tests/support/transformers_table.py
 	.venv-references/bin/python tests/support/diffusers_table.py
 
-families-table: .venv/installed
-	$(DEV)/python tests/support/families_table.py
+docs: .venv/installed
+	PYTHONPATH=tests $(DEV)/python -m support.reference_pages
 
 clean:
 	rm -rf .venv .venv-* build dist *.egg-info
@@ -103,6 +102,12 @@ clean:
 .venv/bin/python .venv-references/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)
 	$@ -m pip install --quiet 'pip>=25.1'
+
+# As a user installs it. The second --quiet hides pip's advice, but no error.
+.venv-demo/installed: $(PACKAGE_INPUTS) $(shell find convert formats -name '*.py')
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --quiet .
+	touch $@
 
 .venv/installed: $(PACKAGE_INPUTS) | .venv/bin/python
 	$(DEV)/python $(INSTALL) . --group test

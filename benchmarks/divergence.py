@@ -1,6 +1,6 @@
 """Measures how far quantized GGUF files stray from the dense model, ours beside llama-quantize's.
 
-    python benchmarks/divergence.py                  the table of ratios, and the chart in docs/quality.md
+    python benchmarks/divergence.py                  the table of ratios, and the chart in docs/benchmarks.md
     python benchmarks/divergence.py smollm2 A.gguf   only these files, which were made from that model
 
 The figure is llama-perplexity's mean KL divergence. Both texts come with Python, and no passage is in both. What

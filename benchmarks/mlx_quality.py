@@ -1,4 +1,4 @@
-"""Prints how far MLX's schemes take a small model from the dense one, beside mlx-lm's own: the table in docs/mlx.md.
+"""Prints how far MLX's schemes take a small model from the dense one, beside mlx-lm's own.
 
 Run it with the python of .venv-runtimes, and name schemes to measure only those. It measures as tuning.py does.
 """

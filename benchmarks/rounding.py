@@ -1,4 +1,4 @@
-"""Prints the errors of GGUF's block types as a part of ggml's: the table of errors in docs/quality.md.
+"""Prints the errors of GGUF's block types as a part of ggml's: the table of errors in docs/benchmarks.md.
 
 The models and their importance matrices are those of divergence.py. ggml is called as the tests call it.
 """

@@ -1,4 +1,4 @@
-"""Prints what --tune and --imatrix gain in vLLM's and MLX's schemes: the table of schemes in docs/quality.md.
+"""Prints what --tune and --imatrix gain in vLLM's and MLX's schemes: the table of schemes in docs/benchmarks.md.
 
 Run it with the python of .venv-runtimes, and name schemes to measure only those. compressed-tensors or mlx-lm restores
 the weights, and transformers runs them, since that is much faster on a CPU. The texts and the importance matrix are

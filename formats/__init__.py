@@ -1,6 +1,6 @@
 """Bytes at rest: descriptors, the Readers and Writers of each format, and what they share.
 
-The names here are for plug-ins, and are provisional: see docs/plug-ins.md.
+The names here are for plug-ins, and are provisional: see contributing/plug-ins.md.
 """
 
 from typing import TYPE_CHECKING

@@ -31,7 +31,14 @@ if TYPE_CHECKING:
 
 
 class Checkpoint:
-    """An open checkpoint: its tensors' descriptors, whose values are read on demand. Threads may share one."""
+    """An open checkpoint, whose values are read on demand. Threads may share one.
+
+    It has `len` and `in`. Iterating gives descriptors, which the read-only mapping `tensors` has by name, and
+    `checkpoint[name]` is `read_tensor(name)`. Its `notes` and `warnings` are those of `inspect`.
+
+    A forked child may use it if its files are local. However many files it has, it keeps only some of them open, and
+    its arrays keep none open.
+    """
 
     def __init__(self, selected: Driver, resources: ExitStack, scratch_dir: PathLike | None) -> None:
         self.tensors: Mapping[str, Tensor] = MappingProxyType(selected.tensors())
@@ -53,7 +60,7 @@ class Checkpoint:
         return list(self.tensors)
 
     def keys(self) -> KeysView[str]:
-        """The names. With this, `dict(checkpoint)` gives every array. Iterating over a checkpoint gives descriptors."""
+        """The names, so that `dict(checkpoint)` gives every array."""
         return self.tensors.keys()
 
     def fetch(self, name: str) -> Tensor:
@@ -67,12 +74,19 @@ class Checkpoint:
     def read_tensor(self, tensor: Tensor | str, *, verify: bool = True, copy: bool = False) -> "NDArray[Any]":
         """Read one tensor as a read-only numpy array, which stays valid after the checkpoint is closed.
 
-        Where the file holds the bytes as they are, the array is a view of the mapped file, and nothing is copied. A
-        stored checksum is checked first, unless `verify` is false. GGUF's blocks are decoded to F32.
+        Where the file holds the bytes as they are, the array is a view of the mapped file, so don't truncate that file
+        while you hold it. GGUF's blocks are decoded to F32, and F4 values come one to an element.
+
+        A stored checksum is checked first, once for each reader, unless `verify` is false. The SHA-256 of a whole file
+        is not. Each call on a part of a compressed storage decodes that storage anew, so for many such parts convert
+        the file first.
 
         `tensor` may also be made from this checkpoint's descriptors, and be joined with those of other open ones.
 
-        With `copy`, the array is writable and row-major, and has memory of its own. Use that to change its values.
+        With `copy`, the array is writable and row-major, and has memory of its own. Use that to change its values, also
+        through `torch.from_numpy`. torch and C code can write even to a read-only array. That never reaches the file,
+        but it shows in other arrays of the same bytes, such as a tie. On Linux a later read gives the file's values
+        again.
         """
         tensor = self._own(tensor)
         with located(path=self.path, tensor=tensor.name), explaining_shortages():
@@ -97,6 +111,9 @@ class Checkpoint:
         With `target_dtype` the values are cast on the way, by `converter` if one is given. A checksum or an overflow
         can only fail after bytes have been written, so discard the output if this raises. GGUF's blocks are written as
         they are stored, unless `target_dtype` is given.
+
+        `converter` may be any object with the `convert` method of DTypeConverter. A stored checksum is checked on the
+        way.
         """
         tensor = self._own(tensor)
         # One thread, so that `output` and `converter` are called only on the caller's.
@@ -169,6 +186,8 @@ def open(
     checkpoint, and `all` takes everything; with neither, a training checkpoint's weights are taken. `include` and
     `exclude` are patterns for names, which `strip_prefix` and `rename` then change as they do for `convert`. The
     result's `warnings` say why it may not be the model that you expect. Close it, or use it in a `with` block.
+
+    A file object needs `read`, `seek` and `tell`. `convert` describes how it is used.
     """
     keywords = locals()
     resources = ExitStack()

@@ -105,6 +105,28 @@ def convert(
     `scheduler` does, but on any concurrent.futures.Executor or Dask client.
 
     Whatever is refused raises a subclass of `weightcast.Error`, and leaves a destination path as it was.
+
+    File objects are never closed. They may be called from a worker thread, but never from two at once, and nor is
+    `progress`. A source needs `read`, `seek` and `tell`. The whole object is the checkpoint, wherever its position is,
+    and that position may move. It is read out of order, so copy one that seeks slowly, such as a GzipFile, to a file
+    first. It can't be a shard index, or be given to an `executor`.
+
+    A file object as the destination needs `write`, and also `to` unless its `name` has a format's suffix. The file is
+    appended at its position, and flushed. It can't be a terminal, or take shards, variants, `verify` or `checksums`.
+    The last 128 KiB are held back until every check has passed, so a failed output is cut short.
+
+    The files that a conversion uses are checked against the SHA-256 sums beside them, and against the Hub's, mostly in
+    the reads that it makes anyway. A local file that is read out of order is read once more. A remote one is not, and
+    is listed in `sums_not_checked`. Sums of `*.md` and `.gitattributes` don't count, since those are often edited
+    later.
+
+    Warnings are in the report, and don't go to Python's `warnings` module. With `strict` they raise UnsupportedError.
+    The logger "weightcast" is silent until it or the root logger has a handler. It gets each warning at WARNING; each
+    source, note, repeated request and published output at INFO; and the plan and each written file at DEBUG.
+
+    On an `executor`, a lost task is tried three times in all, but a ProcessPoolExecutor takes no more tasks once a
+    worker has died. Outside Dask, tasks learn of `cancel` through a file beside a local destination, or else in the
+    temporary folder. One that can't see that file runs to its end, and may leave its shard in an object store.
     """
     keywords, spreading = dict(locals()), None
     with cancellable(cancel), explaining_shortages():

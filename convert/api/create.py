@@ -98,6 +98,15 @@ class CheckpointWriter:
 
         In its place may stand a descriptor of an open reader, or one that is made from such descriptors. Those values
         are streamed from the readers' files and checked on the way, and descriptors that are tied there stay tied.
+
+        An array may have any byte order, and a type of ml_dtypes. GGUF's blocks are copied as they are. A name or type
+        that the format can't hold is refused at once, and the writer stays usable. An overflow or a failed checksum
+        shows at the latest in `close`.
+
+        Until then an array waits uncompressed in a scratch file. A descriptor stays in its own file, unless its reader
+        is closed first. Only a single zTensor file needs no scratch space: it takes arrays at once, until it is given a
+        descriptor, and unless an option such as `dtype`, `quantize`, `files_from` or `verify` needs them all first. In
+        an object store, such a file can't grow beyond 167 GB.
         """
         with self._lock, located(path=self.path, tensor=name):
             self._ensure_new(name)
@@ -293,6 +302,10 @@ def create(
     The checkpoint appears when the writer is closed, or when its `with` block ends without an error.
 
     With `checksums`, the files that this program has read tensors from are first checked against the SHA-256 sums that
-    they have, unless `ignore_sums` is set.
+    they have, unless `ignore_sums` is set. That reads or downloads each once more, also if its reader is closed, so it
+    can't show damage to the first download alone. A mismatch raises DamagedError, and a file that has changed or gone
+    gives a warning or a note. Data from another process, a file object or another library is not checked.
+
+    Read the `warnings` of the writer's `report` once it is closed, or pass `strict`.
     """
     return CheckpointWriter(path, locals())

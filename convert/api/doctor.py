@@ -29,6 +29,7 @@ class ExtraStatus(Report):
     name: str
     purpose: str
     installed: bool
+    # The command that installs it.
     install: str
 
 
@@ -39,6 +40,7 @@ class DoctorReport(Report):
     version: str
     python: str
     machine: str
+    # The code that casts: `avx512`, `avx2`, `neon`, `c`, or `portable` for numpy.
     kernel: str
     kernels: tuple[str, ...]
     reads: tuple[str, ...]

@@ -39,13 +39,14 @@ class InspectedTensor(Report):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     nbytes: int
+    # How it is stored, such as `dense`.
     layout: str
     tied_to: str | None
     attributes: Mapping[str, Any]
-    # Of the dense row-major little-endian bytes. None if not asked for, or if the values can't be interpreted.
+    # With `hash`, that of its dense, row-major, little-endian bytes, or of its GGUF blocks.
     sha256: str | None
     stats: "Statistics | None"
-    # Such as Q4_K. The dtype is then None, the hash is that of the blocks, and the statistics are of their values.
+    # GGUF's type, such as Q4_K. `dtype` is then None.
     block_type: str | None = None
 
 
@@ -80,18 +81,21 @@ class InspectionReport(Report):
     tensors: tuple[InspectedTensor, ...]
     totals: tuple[DTypeTotal, ...]
     metadata: Mapping[str, Any]
-    # The classes and functions that a pickle names. None of them is ever imported.
+    # The classes and functions that a pickle names. None is imported.
     classes: tuple[str, ...]
+    # The part of a nested checkpoint that was taken.
     key: str | None
     left_out: tuple[str, ...]
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
     remarks: tuple[Remark, ...] = ()
-    # The `model_type` of a model folder or a GGUF model, and the runtimes for which we can write that family.
+    # The `model_type`, if its family is known.
     family: str | None = None
+    # The runtimes that it can be written for.
     runtimes: tuple[str, ...] = ()
-    # For a diffusion model: its denoiser's layout, `original` or `diffusers`, and the components of an all-in-one file.
+    # For a diffusion model, `original` or `diffusers`.
     denoiser_layout: str | None = None
+    # The parts of an all-in-one diffusion checkpoint.
     components: tuple[InspectedComponent, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
@@ -130,6 +134,11 @@ def inspect(
 
     Only indexes are read, unless `hash` asks for the SHA-256 of each tensor's values or `stats` for their range, mean
     and special values. Then stored checksums are checked too. The other keywords are as for `convert`.
+
+    A hash or statistics are None where the values can't be interpreted. For GGUF's blocks the hash is of the blocks,
+    and the statistics are of their values. The mean is summed in F64 in a fixed order, so it is the same with any
+    threads, chunk size or CPU. A gzipped file is inflated once even without these. SHA-256 sums of whole files are not
+    checked.
     """
     keywords = locals()
     pipeline = Pipeline.of(**keywords)

@@ -37,13 +37,14 @@ class VerificationReport(Report):
     path: str
     format: str
     tensor_count: int
-    # Tensor data that matched a stored checksum, and that which has none.
+    # Tensor data that matched a stored checksum.
     checked_bytes: int
+    # Tensor data without a checksum.
     unchecked_bytes: int
     algorithms: tuple[str, ...]
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
-    # The paths of the whole files that matched a SHA-256 from a sums file or from the Hub.
+    # The files that matched a SHA-256 sum.
     sums_checked: tuple[str, ...] = ()
     remarks: tuple[Remark, ...] = ()
 
@@ -66,6 +67,10 @@ def verify(
     Whole files are checked against SHA256SUMS, NAME.sha256 and the Hub's own sums, unless `ignore_sums` is set.
     A list of sums is itself a fault if it can't be read, names a file that is missing, or omits the weights.
     The report says how much of the data has no checksum. The keywords are as for `convert`.
+
+    A folder's lists are every SHA256SUMS and *.sha256 in it, at any depth, and a file that SHA256SUMS omits gives a
+    warning. They may be in the forms of sha256sum, BSD or OpenSSL. A remote file with both a sum and checksums of its
+    own may be downloaded twice. With `ignore_sums`, the checksums inside a file are still checked.
     """
     pipeline = Pipeline.of(**locals())
     with (

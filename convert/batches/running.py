@@ -41,7 +41,7 @@ _LANES_ELSEWHERE = 16
 class BatchReport(Report):
     """How each job of a batch ended."""
 
-    # In the order of the file, with one for each output.
+    # One result for each output, in the order of the file.
     jobs: tuple[JobResult, ...]
     converted: int
     skipped: int
@@ -49,7 +49,7 @@ class BatchReport(Report):
     dry_run: bool
     seconds: float
     warnings: tuple[str, ...]
-    # The records of those warnings. The notes are only in the results of the jobs.
+    # The warnings with their codes. Notes are only in the jobs' results.
     remarks: tuple[Remark, ...] = ()
 
 
@@ -71,6 +71,14 @@ def batch(
     fails is reported in the result and is not raised. Finished jobs are recorded in the `state` file, and the next run
     skips those whose inputs, options and output are unchanged. For a jobs file, `state` defaults to a file beside it.
     `log` names a JSON Lines file to append each job's result to. `progress(done, total)` counts jobs.
+
+    `executor` may be any concurrent.futures.Executor or a Dask client. A job with a `scheduler` key spreads its own
+    shards, and the batch may then not have one. Cancelling stops the running jobs, and so does killing this process,
+    unless they run on an executor of your own other than Dask's. If a line of the log can't be written, the batch
+    stops.
+
+    `dry_run` plans each job on this machine, and checks that the log and the state file could be written. It checks the
+    free space for each job alone, and not for their sum.
     """
     started = time.perf_counter()
     if sum(choice is not None for choice in (executor, workers, scheduler)) > 1:

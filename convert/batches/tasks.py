@@ -34,8 +34,11 @@ Status = Literal["converted", "skipped", "failed", "cancelled", "planned"]
 
 @dataclass(frozen=True)
 class JobResult(Report):
+    """How one conversion of a batch ended."""
+
     source: str
     destination: str
+    # One of `converted`, `skipped`, `failed`, `cancelled` and `planned`.
     status: Status
     error: str | None = None
     error_type: str | None = None

@@ -48,7 +48,7 @@ class CalibrationReport(Report):
     device: str
     tokens: int
     windows: int
-    # How many of the tokens were also run backwards.
+    # How many tokens were also run backwards, for gradients.
     gradient_tokens: int
     # How many matrices and stacks of experts the file describes.
     matrices: int
@@ -77,6 +77,18 @@ def calibrate(
 
     `text` is a file of plain text, or of chats in JSON Lines. `progress` is given tokens, and not bytes. The file
     appears only when it is whole. This needs the `calibrate` extra.
+
+    Plain text is UTF-8 or UTF-16. A record of JSON Lines, or of a JSON list, has `text`, `messages` or ShareGPT's
+    `conversations`. A chat goes through the model's chat template, with its tools and without its pictures. Each record
+    begins a window of its own, and of a long text, windows from all over it are taken. The seeds are fixed, so one
+    machine gives the same file again. The file holds no path, and nothing of the text.
+
+    The model must generate text, and be of a family that is written for llama.cpp. Only its language part is run,
+    without speculative heads, and never with code of its own. Anything but a local folder of dense safetensors is first
+    converted into `scratch_dir`, or else into the temporary folder, which needs room for it.
+
+    The whole model is held on one device, with one window's activations, so a shorter `window` needs less memory. A
+    16-bit model runs in BF16, except on a CPU without instructions for that, where it takes twice the memory in F32.
     """
     options = from_keywords(Calibration, locals())
     if min(options.tokens or TOKENS, options.window or WINDOW) < _LEAST_WINDOW:

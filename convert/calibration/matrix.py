@@ -2,6 +2,9 @@
 
 Each figure is spread over a lazy tensor of its parameter's shape, which goes through the family's own rules, as the
 weights would. Only the first row and the first column of each result are read.
+
+Latent attention's `attn_v_b` gets the figures of the latent vectors before attention mixes them, and in the sums of
+`attn_k_b` all columns count alike.
 """
 
 import math

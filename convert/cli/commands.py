@@ -53,11 +53,16 @@ def _reading_options(*transforms: type) -> list[click.Option]:
 @click.group(cls=DiscreetGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(__version__, message="weightcast %(version)s")
 def weightcast() -> None:
-    """Convert model checkpoints between formats and dtypes, without torch.
+    """Turn a training run's checkpoint into a model for transformers, vLLM, llama.cpp, MLX, diffusers or ComfyUI.
+
+    In one pass it joins ranks, merges adapters, casts, quantizes or dequantizes, or stores only what a step changed. It
+    needs no torch, keeps memory flat, and refuses a result that would be wrong.
 
     \b
-    Example:
-      weightcast convert model.pt model.safetensors --dtype bf16
+    Examples:
+      weightcast inspect run/checkpoint-500
+      weightcast convert base served --adapter run/lora --quantize fp8
+      weightcast convert base model.gguf --quantize q4_k_m
     """
 
 
@@ -73,7 +78,8 @@ def _convert_options() -> list[click.Option]:
 def convert(**arguments: Any) -> None:
     """Convert a checkpoint or a model folder.
 
-    The suffix of DESTINATION, such as .safetensors, gives its format. Without one it is a model folder.
+    The suffix of DESTINATION gives its format: .safetensors, .gguf, .zt, or .pt, .pth, .bin and .ckpt. Without one, or
+    with a slash at its end, it is a model folder.
 
     A DESTINATION of - is standard output, and needs --to. The report then goes to standard error. If the command
     fails, discard what it has written.
@@ -141,7 +147,7 @@ def _diff_options() -> list[click.Option]:
         click_value("--rtol", "NUMBER", "Tolerance relative to A's value.  [default: 0]", float),
         click_value("--tolerances", "FILE.toml", "Tolerances by name pattern and by dtype."),
         click_flag("--ignore-extra", "Let B hold tensors that A lacks."),
-        click_flag("--files", "Count a difference in any side file, also outside a proof."),
+        click_flag("--files", "Count any side file that differs, even the model card."),
         click_flag("--unfold", "List every tensor that differs."),
         *click_options(conversion_options()),
         *_reading_options(Select, Rename),

@@ -1,4 +1,9 @@
-"""The numpy interface of ztensor 1.1: `import weightcast.compat.ztensor as ztensor`."""
+"""The numpy interface of ztensor 1.1: `import weightcast.compat.ztensor as ztensor`.
+
+It writes generation 1.1, and reads every format. Unlike ztensor 1.1 it checks digests by default, gives read-only
+views, keeps a scalar's shape, refuses a name that is added twice, and makes sparse tensors dense. It has no
+`to="torch"`, and writes no sparse tensors.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

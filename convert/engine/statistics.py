@@ -36,15 +36,18 @@ _INTEGER_CODES: Mapping[DType, Any] = {
 
 @dataclass(frozen=True, slots=True)
 class Statistics(Report):
-    # Over the finite values, and None if there are none. For complex values, over their magnitudes.
+    """What `inspect` found in one tensor's values."""
+
+    # Like `max` and `mean`, it covers the finite values, and is None without any. Complex values count by magnitude.
     min: float | int | None
     max: float | int | None
     mean: float | None
     nan: int
     inf: int
     zero: int
-    # How many values a cast to each narrow type would overflow, and flush to zero. Empty where none is possible.
+    # For each narrower type, how many values a cast would overflow.
     overflow: Mapping[DType, int]
+    # For each such type, how many it would flush to zero.
     flush: Mapping[DType, int]
 
 

@@ -37,15 +37,15 @@ class ConvertedTensor(Report):
     nbytes: int
     source_layout: str
     tied_to: str | None
-    # None for a tie that was left out.
+    # Where it was written, or None for a tie that was left out.
     file: str | None
     overflowed: int
     flushed: int
-    # The scheme, for the codes and scales that --quantize made.
+    # The scheme that made these codes or scales.
     quantized: str | None = None
-    # For codes: the RMS of their error over the RMS of the weights. A dry run does not know it.
+    # For codes, the RMS of their error over that of the weights, or None in a dry run.
     relative_error: float | None = None
-    # Such as Q4_K, where the dtype is None.
+    # GGUF's type, such as Q4_K. `dtype` is then None.
     block_type: str | None = None
     source_block_type: str | None = None
 
@@ -55,9 +55,9 @@ class WrittenFile(Report):
     """One file of the result."""
 
     name: str
-    # In a dry run this is the least that it will take, or None where compression decides.
+    # A dry run gives the least size, or None where compression decides.
     size: int | None
-    # With --checksums, for every file but the list of sums itself. A dry run does not know it.
+    # It is set with `checksums`, except in a dry run and for the list of sums itself.
     sha256: str | None = None
 
 
@@ -70,26 +70,33 @@ class ConversionReport(Report):
     destination: str
     format: str
     dry_run: bool
+    # Whether the output was read back.
     verified: bool
     tensors: tuple[ConvertedTensor, ...]
     files: tuple[WrittenFile, ...]
-    # The stored data behind the tensors, with a checksum and without.
+    # Source data that has a stored checksum.
     checked_bytes: int
+    # Source data without a checksum.
     unchecked_bytes: int
     output_bytes: int | None
+    # How many values were too large for their type.
     overflowed: int
+    # How many values became zero.
     flushed: int
+    # The part of a nested checkpoint that was taken.
     key: str | None
+    # The source's tensors that were left out.
     left_out: tuple[str, ...]
     left_out_files: tuple[str, ...]
     patterns: tuple[PatternCount, ...]
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
     seconds: float
-    # The path of each input other than the source, with text that changes whenever that input does.
+    # Each further input's path, with text that changes whenever it does.
     other_inputs: Mapping[str, str]
-    # The paths of the input files that have a SHA-256 on record: those that matched it, and those that were not hashed.
+    # The input files that matched a SHA-256 sum.
     sums_checked: tuple[str, ...] = ()
+    # The input files whose sum was not checked.
     sums_not_checked: tuple[str, ...] = ()
     # The notes and warnings again, with their codes.
     remarks: tuple[Remark, ...] = ()

@@ -1,1 +1,1 @@
-"""What weightcast knows of each kind of model. docs/families.md tells how to add one."""
+"""What weightcast knows of each kind of model. contributing/families.md tells how to add one."""

@@ -141,6 +141,8 @@ class Spellings:
 class KeptInF32:
     """Tells the tensors that transformers keeps in F32, such as a router's biases, and matches names as it does.
 
+    In BF16, a DeepSeek router's biases would be too coarse to tell its experts apart.
+
     A pattern is a regular expression that may match anywhere in a name. Those of a sub-model hold for the whole model.
     """
 

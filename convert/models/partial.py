@@ -27,7 +27,7 @@ _PARAMETER = r"(?:.*[._])?(weight|bias)(_[gv]|_[ih]h_l\d+\w*)?|.*\.(gate_up_proj
 _TENSORRT_REMEDY = "weightcast doesn't join these. Start from the model that this checkpoint was made from."
 _META_REMEDY = (
     "Nothing in these files says how they were split, so a command can't join them. Run the script under "
-    "\"Meta's ranks as a transformers folder\" in docs/library.md, or use the model's release for transformers."
+    "\"Meta's ranks as a transformers folder\" in docs/guides/library.md, or use the model's release for transformers."
 )
 
 

@@ -59,7 +59,7 @@ class OutputOptions(Strictness):
 
     to: str | None = option(TEXT, "FORMAT", _describe_formats)
     compress: str | None = option(TEXT, "zstd|planes", "zTensor only. planes is smaller, but only weightcast reads it.")
-    level: int | None = option(NUMBER, "N", "The zstd level.  [default: 3]", TEXT.parse)
+    level: int | None = option(NUMBER, "N", "The zstd level, from -7 to 22.  [default: 3]", TEXT.parse)
     delta_from: str | Source | None = option(
         PATH, "PATH", "Write a zTensor file of only the difference from this checkpoint.", _parse_base
     )
@@ -69,7 +69,7 @@ class OutputOptions(Strictness):
     resume: bool = flag("Keep finished shards if the run stops, and go on from them.", changes_output=False)
     verify: bool = flag("Read the output back and check it before publishing.")
     checksums: bool = flag("Also write SHA-256 sums, which `sha256sum -c` and `weightcast verify` check.")
-    fsync: bool = flag("Don't wait until the output is safely on the disk.", default=True, changes_output=False)
+    fsync: bool = flag("Don't wait for the disk. A power cut may lose the output.", default=True, changes_output=False)
     scheduler: str | None = option(TEXT, "ADDRESS", "Write the shards on this Dask cluster.", changes_output=False)
     dry_run: bool = flag("Show the plan, and write nothing.", changes_output=False)
 

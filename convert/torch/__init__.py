@@ -77,6 +77,13 @@ def load_file(
 
     The other keywords are as for `weightcast.convert`. Since there is no report, its warnings are sent to Python's
     `warnings` module, or with `strict` are refused.
+
+    It needs only the memory of its result, since a cast happens on the way in. SHA-256 sums are checked before it
+    returns. Views of one storage that are not ties become separate tensors. A name that `tied="first"` left out stays
+    out, unless the tensor that stands for it is not selected. Numbers, text and objects are left out.
+
+    Sparse tensors come dense, torch's quantized tensors and GGUF's blocks as F32, and torch's `bits` and sub-byte types
+    as unsigned integers. F4 is `float4_e2m1fn_x2` with at least one axis, and F6 is refused.
     """
     keywords = locals()
     target = _usable(device)
@@ -183,6 +190,10 @@ def save_file(
 
     `destination` is as for `weightcast.create`, and the keywords are as for `weightcast.convert`. `delta_from` may also
     be a copy of the earlier state dict, which spares reading the base back.
+
+    The tensors need no scratch file. One view under several names is a tie. These are refused unless `exclude` leaves
+    them out: meta, uninitialised and nested tensors, DTensors and other wrappers, `bits` and sub-byte types, nested
+    dicts and any other value. `checksums` first checks the files that this program has read, as in `create`.
     """
     keywords = dict(locals())
     if not isinstance(state_dict, Mapping):

@@ -249,7 +249,7 @@ class Arithmetic(Transform):
     """The base of transforms whose results may overflow, which all follow one policy."""
 
     on_overflow: OverflowPolicy = choice(
-        "overflow policy", OVERFLOW_POLICIES, "What to do with a value that the new type can't hold."
+        "overflow policy", OVERFLOW_POLICIES, "Refuse a value that is too large, clamp it, or give inf or NaN."
     )
 
 

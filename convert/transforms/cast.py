@@ -68,7 +68,7 @@ class Cast(Keeping):
     dtype: DType | None = option(
         TEXT, "TYPE", "Cast float tensors: bf16, f16, f32, f64, f8_e4m3, f8_e5m2, ...", _parse_dtype
     )
-    cast: CastRules = option(RULES, "GLOB=TYPE", "Cast tensors that match to their own type.", CastRules.parse)
+    cast: CastRules = option(RULES, "GLOB=TYPE", "Cast tensors that match. The first rule wins.", CastRules.parse)
 
     def apply_to_all(self, models: Sequence[Model], context: PlanContext) -> Sequence[Model]:
         if self.keep or self.cast.globs:

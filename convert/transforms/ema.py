@@ -2,6 +2,8 @@
 
 An average lies under a key such as `model_ema` or `ema`. Its twin has the same name under another key, although some
 libraries drop the dots or write underscores for them, since they keep each average as a buffer of one module.
+
+A list of `shadow_params` has no names, and so no twins.
 """
 
 import re

@@ -32,7 +32,7 @@ class Scope(Transform):
 class Select(Scope):
     """From here on, a tensor's origin has the name that all patterns see: with its folder, and without the key."""
 
-    ema: bool = flag("Take the EMA weights in place of the raw ones that they double.")
+    ema: bool = flag("Take the moving average (EMA) of the weights in place of the raw ones.")
     include: Globs = option(TEXTS, "GLOB", "Take only tensors that match.", Globs)
     exclude: Globs = option(TEXTS, "GLOB", "Leave out tensors that match.", Globs)
 

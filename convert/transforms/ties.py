@@ -17,7 +17,9 @@ class Ties(Transform):
     leaves_tensors_alone = True
 
     tied: str = choice(
-        "tie policy", ("copy", "first"), "In safetensors and GGUF, write each name of a tie, or only the first."
+        "tie policy",
+        ("copy", "first"),
+        "In safetensors and GGUF, write each name of a shared tensor, or only the first.",
     )
 
     def apply(self, model: Model, context: PlanContext) -> Model:

@@ -9,7 +9,12 @@ from weightcast.formats.common.wording import printable, quoted, without_signatu
 
 
 class Error(Exception):
-    """The base of everything that weightcast refuses."""
+    """The base of everything that weightcast refuses.
+
+    `cause` says what is wrong, and `remedy` what to do. A remedy names an option by its flag, so for --keep pass
+    `keep=`. `path` and `tensor` say where the fault lies, or are None. Running out of memory, threads or file
+    descriptors raises an Error too, which is also a MemoryError, a RuntimeError or an OSError.
+    """
 
     default_remedy = ""
     # A tensor is named as in the source, which is what patterns see, unless the fault lies in its new name.
@@ -64,10 +69,14 @@ class CastOverflowError(Error, OverflowError):
 
 
 class DestinationExistsError(Error, FileExistsError):
+    """Something is at the destination already, and may not be replaced."""
+
     default_remedy = "Pass --overwrite to replace it, or choose another name."
 
 
 class MissingTensorError(Error, KeyError):
+    """No tensor has the name that was asked for."""
+
     default_remedy = "`weightcast inspect --all` lists the names."
 
 

@@ -1,4 +1,4 @@
-"""What we refuse to attempt. docs/formats.md lists these; each lies well above what public models need."""
+"""What we refuse to attempt. docs/reference/formats.md lists these; each lies well above what public models need."""
 
 from typing import NamedTuple
 

@@ -17,9 +17,10 @@ from weightcast.formats.streaming.values import Values
 
 
 def concatenate(tensors: Iterable[Tensor], axis: SupportsIndex | None = 0) -> Tensor:
-    """Join tensors along an axis that they have, as numpy does. Nothing is read until the result is used.
+    """Join tensors along an existing axis, as numpy does. Nothing is read until the result is used.
 
-    The result has the first one's name. Floats of different types are joined as F32, or as F64 if one is that.
+    The result has the first one's name. Floats of different types are joined as F32, or as F64 if one is that. Other
+    types must agree. The tensors may be of several open checkpoints.
     """
     parts = _of_one_type(_listed(tensors))
     if axis is None:
@@ -59,7 +60,7 @@ def stack(tensors: Iterable[Tensor], axis: SupportsIndex = 0) -> Tensor:
 def split(
     tensor: Tensor, indices_or_sections: SupportsIndex | Iterable[SupportsIndex], axis: SupportsIndex = 0
 ) -> list[Tensor]:
-    """Cut a tensor into so many equal parts, or before each of some indices, as numpy does."""
+    """Cut a tensor into a number of equal parts, or at the given indices, as numpy does."""
     [tensor] = _listed([tensor])
     with located(tensor=tensor.name):
         axis = axis_number(axis, tensor.ndim)

@@ -66,9 +66,15 @@ class Marks(NamedTuple):
 @quick_init
 @dataclass(frozen=True, slots=True, eq=False)
 class Tensor:
-    """The descriptor of a tensor: its name, type and shape. Its values are read through the checkpoint that has it.
+    """The descriptor of a tensor: its name, type and shape. Its checkpoint reads its values.
 
-    It can be indexed, reshaped, transposed and cast like a numpy array. That gives a new descriptor, and reads nothing.
+    It can be indexed, iterated over, reshaped, transposed and cast like a numpy array, always in row-major order. That
+    gives a new descriptor, and reads nothing. `add_tensor`, `read_tensor` and `write_tensor` then stream the result,
+    and check it as they do any tensor.
+
+    GGUF's blocks, and F4 and F6 values, lie together along the last axis, and a verb that would part them is refused. A
+    slice of a transpose, a cast or a join reads only its own part. Scratch space is used for what no strides can
+    express, such as a transpose of a reshaped transpose, and for strided views of compressed or remote data.
     """
 
     name: str
@@ -126,7 +132,7 @@ class Tensor:
         return len(self.shape)
 
     def __getitem__(self, key: Index | tuple[Index, ...]) -> "Tensor":
-        """Index by whole numbers, slices, `...` and None."""
+        """Index by whole numbers, slices, `...` and None. In place of a list or a mask, concatenate slices."""
         with located(tensor=self.name):
             return self._taking(indexing.indexed(self.shape, key))
 
@@ -161,9 +167,10 @@ class Tensor:
         return self.transpose([{first: second, second: first}.get(axis, axis) for axis in range(self.ndim)])
 
     def astype(self, dtype: Any) -> "Tensor":
-        """Floats or GGUF's blocks in a float type, each rounded once. Overflow is found when the values are read.
+        """Cast floats, or decode GGUF's blocks, to a float type. Each value is rounded once.
 
-        The caller has then chosen the type, so only a tensor that has it already keeps its `rounds_to`.
+        Overflow is found when the values are read, and is refused unless the writer's `on_overflow` or the converter
+        says otherwise. The caller has chosen the type, so only a tensor that has it already keeps its `rounds_to`.
         """
         with located(tensor=self.name):
             numbers = as_numbers(self)

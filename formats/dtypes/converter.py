@@ -26,6 +26,9 @@ class DTypeConverter:
     `on_overflow` says what happens to a value that the target type can't hold: "error" raises CastOverflowError,
     "saturate" gives the largest finite value, and "ieee" gives infinity, or NaN if the type has no infinity.
     `kernel` is one of `kernels()`. It defaults to $WEIGHTCAST_KERNEL, or else to the fastest.
+
+    A cast rounds once, to nearest even, and keeps subnormals. Any NaN becomes the target's plain quiet NaN, with its
+    sign. An infinity stays one where the target has it, and otherwise counts as overflow.
     """
 
     def __init__(self, on_overflow: OverflowPolicy = "error", *, kernel: str | None = None) -> None:

@@ -15,7 +15,7 @@ _SPELLINGS: dict[str, str] = {}
 
 
 class DType(StrEnum):
-    """An element type. Prints as safetensors spells it; `DType("torch.bfloat16")` parses any usual spelling."""
+    """An element type, which prints as safetensors spells it. `DType("torch.bfloat16")` parses any usual spelling."""
 
     bits: int
     # This is 1 for types narrower than a byte, because their data is handled in whole bytes.

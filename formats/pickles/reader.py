@@ -1,4 +1,7 @@
-"""Reads a pickle that stands alone. Its arrays and storages stay in the file, so its size does not matter."""
+"""Reads a pickle that stands alone. Its arrays and storages stay in the file, so its size does not matter.
+
+Protocol 0 is the exception: it escapes binary data, which must then be held in memory.
+"""
 
 import re
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""The values of a delta's tensors. docs/delta-encoding.md specifies the encoding.
+"""The values of a delta's tensors. contributing/delta-encoding.md specifies the encoding.
 
 A tensor is cut into frames, and each frame is stored as its difference from the same frame of the base. A table gives
 the digests of every frame before and after, and the index gives the digests of the table's two columns. So a wrong

@@ -1,4 +1,4 @@
-"""Encodes one frame of a delta, and applies it. docs/delta-encoding.md specifies the forms.
+"""Encodes one frame of a delta, and applies it. contributing/delta-encoding.md specifies the forms.
 
 Training moves all weights by similar amounts, so a small float changes more often than a large one, and by more steps.
 The decoder knows the base too. Both therefore put a frame in the order of the base's exponents, which brings similar

@@ -1,7 +1,7 @@
 """zTensor's compression: independent frames, which threads handle in parallel, and a seek table.
 
 `zt.zstd-seekable/1` is the standard encoding of generation 2, and generation 1 has its frames with no table.
-`weightcast.planes/1` is specified in docs/planes.md, and every later release must be able to read it. A float's
+`weightcast.planes/1` is specified in contributing/planes.md, and every later release must be able to read it. A float's
 exponent is predictable and its mantissa is noise. Rotating each word left by one bit puts the exponent in a byte of its
 own; each byte position then becomes a plane, which zstd compresses if that makes it smaller.
 

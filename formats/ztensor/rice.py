@@ -1,4 +1,4 @@
-"""Rice codes for the lists of numbers in a delta's sparse frames, as docs/delta-encoding.md specifies them.
+"""Rice codes for the lists of numbers in a delta's sparse frames, as contributing/delta-encoding.md specifies them.
 
 A frame has a few thousand changes, and their sizes drift along the list. zstd would spend much on tables, and follow
 none of that drift. Here each group of numbers has a width: that many low bits of a number are stored as they are, and

@@ -260,7 +260,7 @@ def test_misuse_is_refused_without_harm(source, tmp_path):
 
 
 def test_the_manuals_script_splits_a_fused_qkv(tmp_path):
-    [script] = re.findall(r"```python\n([^`]*def split_qkv[^`]*)```", (ROOT / "docs/library.md").read_text())
+    [script] = re.findall(r"```python\n([^`]*def split_qkv[^`]*)```", (ROOT / "docs/guides/library.md").read_text())
     parts = {f"0.{part}.weight": normal(4, 6, dtype=ml_dtypes.bfloat16, seed=ord(part)) for part in "qkv"}
     pt.save(tmp_path / "model.pt", pt.tensors(ARRAYS | {"0.qkv.weight": np.concatenate(list(parts.values()))}))
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)

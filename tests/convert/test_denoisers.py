@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import weightcast
-from support import GOLDEN, families_table, normal
-from support.manual import PAGES
+from support import GOLDEN, normal
 from support.plain_files import save_safetensors
 from support.remedies import flags_in, follow, refusal, succeed, warning
 from support.tiny_wan import wan_weights
@@ -286,7 +285,3 @@ def test_the_frozen_denoiser_goes_back_to_its_seeded_weights(tmp_path):
         GOLDEN / "frozen/denoiser/flux.safetensors", out := tmp_path / "out.safetensors", runtime="comfyui"
     )
     np.testing.assert_equal(arrays_in(out), NARROW)
-
-
-def test_the_manual_lists_every_family():
-    assert families_table.diffusion_table() in PAGES["diffusion.md"], "Run `make families-table`."

@@ -1,31 +1,46 @@
-"""The manual's examples run, and it covers every flag, limit, format and public name."""
+"""The manual is current and whole. tests/interop/test_manual.py runs the examples of its guides."""
 
+import ast
 import re
 import sys
-from functools import cache
-from importlib import import_module
 from pathlib import Path
+from typing import get_args
 
 import pytest
 
 import weightcast
-from support import ROOT, listing, run
-from support.families_table import with_table
-from support.manual import EXAMPLES, PAGES, make_inputs, run_examples
-from weightcast.formats.common import limits
+import weightcast.formats
+from support import GOLDEN, ROOT, listing, reference_pages, run
+from support.manual import EXAMPLES, GUIDES, PAGES, is_shown, run_examples
+from weightcast.formats.common.remarks import Code
 
 
-# The plug-ins' examples and the recipes run from installed packages, in tests/interop.
+def test_the_generated_pages_are_current():
+    assert [path.name for path, text in reference_pages.pages().items() if path.read_text() != text] == [], (
+        "Run `make docs`."
+    )
+
+
+def test_only_pages_whose_examples_are_run_have_any():
+    with_examples = {page for page, examples in EXAMPLES.items() if any(language != "text" for language, _ in examples)}
+    assert with_examples == {"README.md", *GUIDES, "contributing/families.md", "contributing/plug-ins.md"}
+
+
+def test_the_example_of_a_family_runs(tmp_path):
+    run_examples(EXAMPLES["contributing/families.md"], tmp_path, Path(sys.executable).parent)
+
+
 @pytest.mark.parametrize(
-    "page", sorted({name for name, examples in EXAMPLES.items() if examples} - {"plug-ins.md", "recipes.md"})
+    ("shown", "fits"), [("in 0.77 s\n...\nend", True), ("in 0.77 s\nend", False), ("on ...", False)]
 )
-def test_the_examples_run(tmp_path, page):
-    make_inputs(tmp_path)
-    assert run_examples(page, tmp_path, Path(sys.executable).parent) == ""
+def test_an_examples_output_may_differ_only_in_its_time_and_its_omissions(shown, fits):
+    assert is_shown("in 12.01 s\nmiddle\nend\n", shown) == fits
 
 
 def test_the_example_in_the_help_of_batch_runs(tmp_path):
-    make_inputs(tmp_path)
+    (tmp_path / "runs").mkdir()
+    for name in ("first.pt", "second.pt"):
+        (tmp_path / "runs" / name).write_bytes((GOLDEN / "model.pt").read_bytes())
     example = run("batch", "--help").stdout.partition("Example of JOBS.toml:\n")[2].partition("\n\n")[0]
     (tmp_path / "jobs.toml").write_text(example)
     weightcast.batch(tmp_path / "jobs.toml", workers=1)
@@ -38,7 +53,7 @@ def test_every_link_leads_to_a_page_and_a_heading():
         return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
     broken = []
-    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "golden/README.md"):
+    for page in (ROOT / name for name in PAGES):
         for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose(page.read_text())):
             target = page.parent / (name or page.name)
             if not target.exists() or (anchor and anchor not in anchors(target)):
@@ -46,112 +61,62 @@ def test_every_link_leads_to_a_page_and_a_heading():
     assert broken == []
 
 
+def test_every_guide_is_in_the_index():
+    assert [page for page in GUIDES if page.removeprefix("docs/") not in PAGES["docs/README.md"]] == []
+
+
 def prose(text):
-    """A mention in an example explains nothing, so examples don't count as documentation."""
     return re.sub(r"(?s)```.*?```", "", text)
 
 
-def table_rows(text):
-    lines = (line for line in text.splitlines() if line.startswith("| "))
-    return [[cell.strip() for cell in re.split(r"(?<!\\)\|", line)[1:-1]] for line in lines]
-
-
-def code_words(text):
-    return {word for span in re.findall(r"`([^`]+)`", text) for word in re.findall(r"[\w-]+(?:\.\d+)?", span)}
-
-
-def defined_words(text):
-    """The words in code spans. A table row defines only what its first cell names, and merely refers to the rest."""
-    return code_words(re.sub(r"(?m)^(\| .*?) \| .*$", r"\1", prose(text)))
-
-
-def sections(page):
-    """Each second-level heading with its text. The text before the first one has the heading ""."""
-    pieces = ["", *re.split(r"(?m)^## (.*)\n", prose(PAGES[page]))]
-    return dict(zip(pieces[::2], pieces[1::2], strict=True))
-
-
-@cache
-def help_lists(*command):
-    """The left column of each list in the `--help` output, by its heading."""
-    result = run(*command, "--help")
-    assert result.returncode == 0, result.stderr
-    lists = re.findall(r"(?m)^(\w.*):\n((?:  .*\n)+)", result.stdout)
-    assert lists, result.stdout
-    return {heading: re.findall(r"(?m)^  (\S+(?: \S+)*)", rows) for heading, rows in lists}
-
-
-def commands():
-    return help_lists()["Commands"]
+def named_in_column(page, column):
+    """The code spans in that column of all the page's tables."""
+    rows = (re.split(r"(?<!\\)\|", line)[1:-1] for line in PAGES[page].splitlines() if line.startswith("| "))
+    return {name for row in rows for name in re.findall(r"`([\w.-]+)`", row[column])}
 
 
 @pytest.mark.parametrize("command", ["convert", "diff"])
 def test_a_long_help_has_a_topic_for_every_option(command):
-    assert help_lists(command)["Other options"] == ["--json", "-q, --quiet", "-h, --help"]
+    others = run(command, "--help").stdout.partition("Other options:")[2]
+    assert re.findall(r"--[\w-]+", others) == ["--json", "--quiet", "--help"]
 
 
-def option_words(command):
-    """Each flag of a command, and each value of a flag that offers a choice, such as `--tied [copy|first]`."""
-    entries = " ".join(entry for entries in help_lists(command).values() for entry in entries)
-    choices = [choice for group in re.findall(r"[\w-]+(?:\|[\w-]+)+", entries) for choice in group.split("|")]
-    return {*re.findall(r"--[\w-]+", entries), *choices} - {"--help"}
+def test_the_reference_has_every_command_with_every_option():
+    sections = dict(re.findall(r"(?ms)^## (\w+)\n(.*?)(?=^## |\Z)", PAGES["docs/reference/commands.md"]))
+    assert sections.keys() == reference_pages.command_group.commands.keys()
+    for command, text in sections.items():
+        flags = re.findall(r"(?m)^  (?:-\w, )?(--[\w-]+)", run(command, "--help").stdout)
+        assert [flag for flag in flags if flag not in text] == ["--help"]
 
 
-def manual_of(command):
-    """The command's own section or page, and the sections that all commands share."""
-    others = set(commands()) - {command}
-    texts = [text for heading, text in sections("command-line.md").items() if heading not in others]
-    return "\n".join([*texts, PAGES["batches.md"] if command == "batch" else ""])
-
-
-def test_every_command_has_a_section_or_a_page():
-    assert set(commands()) - set(sections("command-line.md")) == {"batch"}
-
-
-def test_every_flag_of_every_command_is_documented_for_that_command():
-    missing = [
-        f"{command} {word}"
-        for command in commands()
-        for word in sorted(option_words(command) - defined_words(manual_of(command)))
-    ]
-    assert missing == []
-
-
-def test_every_flag_in_the_command_line_manual_exists():
-    documented = {word for word in code_words(prose(PAGES["command-line.md"])) if word.startswith("--")}
-    assert documented - set().union(*map(option_words, commands())) - {"--help", "--version"} == set()
-
-
-def test_the_table_of_limits_has_each_limit_with_its_value_in_the_words_of_its_error():
-    _header, *rows = table_rows(sections("formats.md")["Limits"])
-    enforced = [each for each in vars(limits).values() if isinstance(each, limits.Limit)]
-    assert {row[0].lower(): row[1] for row in rows} == {each.subject.lower(): f"{each.most:,}" for each in enforced}
-
-
-def built_in_formats(kind):
-    report = weightcast.doctor()
-    return set(getattr(report, kind)) - {plugin.name for plugin in report.plugins}
+def test_every_flag_in_the_manual_exists():
+    known = set(re.findall(r"--[\w-]+", PAGES["docs/reference/commands.md"]))
+    of_llama_cpp = {"--mmproj", "--reranking", "--lora"}
+    for page in (name for name in PAGES if name.startswith("docs/") and name != "docs/benchmarks.md"):
+        assert set(re.findall(r"(?<=[` ])--[\w-]+", prose(PAGES[page]))) - known - of_llama_cpp == set(), page
 
 
 def test_every_format_is_in_the_table_of_formats():
-    header, *rows = table_rows(sections("formats.md")[""])
-    documented = code_words(" ".join(row[header.index("Name")] for row in rows))
-    assert documented == built_in_formats("reads") | built_in_formats("writes")
+    report = weightcast.doctor()
+    built_in = {*report.reads, *report.writes} - {plugin.name for plugin in report.plugins}
+    assert built_in - named_in_column("docs/reference/formats.md", 1) == set()
 
 
-def test_every_format_that_is_written_is_listed_under_to():
-    [meaning] = [row[1] for row in table_rows(PAGES["command-line.md"]) if row[0].startswith("`--to ")]
-    assert built_in_formats("writes") - code_words(meaning) == set()
+def test_every_public_name_is_documented():
+    reference = PAGES["docs/reference/api.md"] + PAGES["docs/reference/troubleshooting.md"]
+    assert [name for name in weightcast.__all__ if not re.search(rf"(`|### ){name}\b", reference)] == []
+    assert [name for name in weightcast.formats.__all__ if name not in PAGES["contributing/plug-ins.md"]] == []
 
 
-@pytest.mark.parametrize("module", ["weightcast", "weightcast.formats", "weightcast.compat.ztensor"])
-def test_every_public_name_is_documented(module):
-    _header, *rows = table_rows(sections("library.md")["Public names"])
-    documented = code_words(" ".join(row[1] for row in rows if row[0] == f"`{module}`"))
-    if module == "weightcast":
-        documented |= defined_words(sections("library.md")["Errors"]) & set(weightcast.__all__)
-    assert documented == set(import_module(module).__all__)
+def codes_given_as_warnings():
+    for path in (*ROOT.glob("convert/**/*.py"), *ROOT.glob("formats/**/*.py")):
+        if "warn" in (source := path.read_text()):
+            for call in (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Call)):
+                if call.args and ast.unparse(call.func).endswith(("warn", "warning")):
+                    yield getattr(call.args[0], "value", None)
 
 
-def test_the_table_of_families_is_current():
-    assert PAGES["models.md"] == with_table(PAGES["models.md"]), "Run `make families-table`."
+def test_troubleshooting_has_every_warning_and_no_unknown_one():
+    listed = {name for name in named_in_column("docs/reference/troubleshooting.md", 0) if not name.endswith("Error")}
+    assert set(get_args(Code)).intersection(codes_given_as_warnings()) - listed == set()
+    assert listed - set(get_args(Code)) == set()

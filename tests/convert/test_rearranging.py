@@ -10,7 +10,7 @@ import weightcast
 from support import contents, described, flip_bit, normal
 from support import torch_files as pt
 from support.language_models import MIXTRAL, arrays_in, save_language_model, types_in, weights
-from support.manual import BASE, meta_script, save_meta_ranks
+from support.manual import meta_script, save_meta_ranks
 from support.remedies import flags_in, refusal, succeed, tensor_in
 from weightcast import CastOverflowError, DamagedError, OptionError, UnsupportedError, concatenate, split, stack
 
@@ -146,13 +146,13 @@ def test_blocks_are_rearranged_as_they_are_stored(tmp_path):
 
 @pytest.mark.parametrize(("ranks", "embedding_axis"), [(1, 0), (2, 0), (2, 1)])
 def test_the_manuals_script_joins_metas_ranks(tmp_path, ranks, embedding_axis):
-    source = save_meta_ranks(tmp_path / "meta", BASE, ranks, embedding_axis)
+    source = save_meta_ranks(tmp_path / "meta", weights(), ranks, embedding_axis)
     meta_script()(source, tmp_path / "llama", save_language_model(tmp_path / "base"))
-    assert contents(tmp_path / "llama") == described(BASE)
+    assert contents(tmp_path / "llama") == described(weights())
 
 
 def test_the_refusal_of_metas_ranks_leads_to_the_script(tmp_path):
-    source = save_meta_ranks(tmp_path / "meta", BASE, 2, 0) / "consolidated.00.pth"
+    source = save_meta_ranks(tmp_path / "meta", weights(), 2, 0) / "consolidated.00.pth"
     assert "Meta's ranks as a transformers folder" in refusal("convert", source, tmp_path / "out.zt")
 
 

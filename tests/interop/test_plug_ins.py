@@ -1,4 +1,4 @@
-"""The examples of docs/plug-ins.md, installed as packages."""
+"""The examples of contributing/plug-ins.md, installed as packages."""
 
 import json
 import os
@@ -12,7 +12,7 @@ import pytest
 
 from support import GOLDEN, ROOT, contents, described, run
 
-WRITER, PROJECT, READER = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs/plug-ins.md").read_text(), re.DOTALL)
+WRITER, PROJECT, READER = re.findall(r"```\w+\n(.*?)```", (ROOT / "contributing/plug-ins.md").read_text(), re.DOTALL)
 OTHER_PROJECT = """
 [project]
 name = "others"

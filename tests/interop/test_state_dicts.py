@@ -2,8 +2,6 @@
 
 import io
 import json
-import re
-import shutil
 import threading
 import warnings
 import weakref
@@ -14,7 +12,7 @@ import safetensors.torch
 import torch
 
 import weightcast
-from support import GOLDEN, ROOT, flip_bit, listing, sha256
+from support import GOLDEN, flip_bit, listing, sha256
 from weightcast.torch import load_file, save_file, values
 
 NAMES = (
@@ -329,15 +327,3 @@ def test_a_model_in_place_of_its_state_dict_is_refused(tmp_path):
 def test_a_copied_array_can_be_written_through_torch(tmp_path):
     with weightcast.open(saved(tmp_path / "in.pt", {"w": randn(3, 4).T})) as reader:
         assert torch.equal(torch.from_numpy(reader.read_tensor("w", copy=True)).mul_(2), randn(3, 4).T * 2)
-
-
-def test_the_manuals_example_runs(tmp_path, monkeypatch):
-    """Its fence says `py`, so that the tests that have no torch pass over it."""
-    [example] = re.findall(r"```py\n([^`]*)```", (ROOT / "docs/library.md").read_text())
-    monkeypatch.chdir(tmp_path)
-    shutil.copy(GOLDEN / "model.pt", tmp_path)
-    weightcast.convert("model.pt", "model")
-    (tmp_path / "model/config.json").write_text('{"dtype": "float32"}')
-    exec(example, scope := {})
-    assert bits(safetensors.torch.load_file("tuned/model.safetensors")) == bits(scope["state"])
-    assert json.loads((tmp_path / "tuned/config.json").read_text()) == {"dtype": "bfloat16"}

@@ -84,7 +84,7 @@ def test_each_scheme_loads_or_meets_a_limit_of_vllm(name, faults_in, tmp_path):
 
 
 def test_the_manual_names_each_limit():
-    manual = " ".join((ROOT / "docs/quantizing.md").read_text().replace("`", "").split())
+    manual = " ".join((ROOT / "docs/guides/quantizing.md").read_text().replace("`", "").split())
     assert [words for limits in LIMITS.values() for words in limits.values() if words not in manual] == []
 
 

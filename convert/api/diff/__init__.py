@@ -62,23 +62,24 @@ class DiffReport(Report):
 
     a: str
     b: str
-    # The same names and shapes, and no failing element. If `exact` is true, also the same types.
+    # Whether names, shapes and values agree, and any side files that count.
     equal: bool
-    # In A only, and in B only.
+    # The names that only A has.
     missing: tuple[str, ...]
+    # The names that only B has.
     extra: tuple[str, ...]
     shape_changes: tuple[ShapeChange, ...]
     # Every tensor that was compared, worst first.
     tensors: tuple[TensorDifference, ...]
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
-    # Between models that have a config and a tokenizer. Each says whether it counts against `equal`.
+    # The side files that differ.
     file_differences: tuple[FileDifference, ...]
-    # Whether side files were compared, and the config and the tokenizer among them had to agree.
+    # Whether the config and the tokenizer were compared, and had to agree.
     counts_files: bool
-    # Whether B had to be what converting A gives, in its types and its bits.
+    # Whether this was a proof, in which types and bits had to agree.
     exact: bool = False
-    # As for one tensor, over all the floats that were compared.
+    # The relative error of all floats together.
     relative_rms_error: float | None = None
     remarks: tuple[Remark, ...] = ()
 
@@ -142,6 +143,21 @@ def diff(
     `a` lacks. Side files that differ and that no proof counts are a warning, and with `files` a difference.
 
     A difference is not raised: the result's `equal` is false, and so is the result itself.
+
+    A tensor's tolerance comes from the first that applies of: the first `[name."GLOB"]` that matches, the
+    `[dtype.TYPE]` of `b` or else of `a`, `atol` and `rtol`, and `[defaults]`. Both are 0 by default. Two integer
+    tensors compare exactly whatever the tolerance, NaN equals only NaN, and an infinity only itself. Without a keyword
+    that changes values or layout, values are compared in this way too, and a changed dtype is no difference.
+
+    A proof refuses what `convert` would refuse. It compares the codes and scales of `quantize` as they are, and takes
+    the types that `fit` chose from `b`. Its configs must agree exactly, so 1, 1.0 and true all differ. By value, and
+    with `ignore_extra`, the config's dtype and a scheme that only one side has are ignored. If `b` is a lone file other
+    than GGUF, it has no config or tokenizer to compare.
+
+    A name that `tied="first"` left out is compared by the tensor that it is tied to. `variant` applies to `a` if that
+    has it, and otherwise to `b`. With `dequantize`, a folder's weights are rounded to its config's dtype, so their
+    error can be a little above the one that `convert` reported. SHA-256 sums are not checked. No figure depends on the
+    threads, the chunk size or the CPU.
     """
     keywords = dict(locals())
     allowed = Tolerances(atol, rtol, None if tolerances is None else os.fspath(tolerances))

@@ -42,7 +42,7 @@ class FileDifference(Report):
     """A side file that is not the same in both folders."""
 
     name: str
-    # missing (from B), extra (in B) or changed.
+    # One of `missing` (from B), `extra` (in B) and `changed`.
     status: str
     # For a changed JSON file, the paths of the keys that differ.
     keys: tuple[str, ...] = ()

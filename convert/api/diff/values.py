@@ -105,19 +105,22 @@ class TensorDifference(Report):
     shape: tuple[int, ...]
     dtype_a: DType | None
     dtype_b: DType | None
-    # How many elements lie outside the tolerance, or in an exact comparison don't have the same bits.
+    # How many elements lie outside the tolerance, or in a proof have other bits.
     failing: int
-    # Infinite where a NaN or an infinity meets anything else. The indices are None where there is no error.
+    # It is infinite where a NaN or an infinity meets anything else.
     max_abs_error: float | int
+    # Where that error is, or None if there is none.
     max_abs_index: tuple[int, ...] | None
+    # The largest error, as a share of A's value.
     max_rel_error: float
     max_rel_index: tuple[int, ...] | None
     atol: float
     rtol: float
-    # Such as Q4_K, where the dtype is None.
+    # GGUF's type in A, where `dtype_a` is None.
     block_type_a: str | None = None
+    # GGUF's type in B, where `dtype_b` is None.
     block_type_b: str | None = None
-    # The RMS of the errors over the RMS of A's values. None where the squares lie outside the range of F64.
+    # The RMS of the errors over that of A's values, or None if F64 can't hold the squares.
     relative_rms_error: float | None = None
 
 

@@ -36,6 +36,7 @@ _BUILT_IN = {_STREAMS: 4, "altup_active_idx": 0, "altup_correct_scale": True, "l
 _BUILT_IN |= {INPUT_SIZE: 256, CAP: 30}
 _PERIOD, _SPARSE_LAYERS, _LAYERS_WITH_KEYS = 5, 10, 20
 # A sparse layer cuts off this share of its gates, which lies so many standard deviations above their mean.
+# llama.cpp's cut differs slightly from that of transformers, which matters only in far narrower models.
 _SHARE_CUT, _CUTOFF = 0.95, 1.6448533535
 
 

@@ -2,6 +2,9 @@
 
 It has the original names and true shapes, and no settings but the architecture. diffusers unpacks blocks only in linear
 layers, and both loaders in Python take BF16 for a type of blocks. So every other tensor is F32 or F16.
+
+ComfyUI-GGUF's own converter reshapes tensors whose rows 256 doesn't divide. Only its loader would restore them, so here
+they get a type with blocks of 32. A UNet's names begin with `model.diffusion_model.`, which diffusers needs.
 """
 
 import re

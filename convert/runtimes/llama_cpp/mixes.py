@@ -104,6 +104,7 @@ class Mix(Scheme):
         return replace(model, metadata={**model.metadata, FILE_TYPE_KEY: U32(FILE_TYPES[self.name])})
 
     def _type_of(self, name: str, sizes: "_Sizes") -> BlockType:
+        # Build 9222 of llama-quantize also gives MXFP4 to attn_k_b and attn_v_b. Later builds leave them in Q8_0.
         if self.base in (Q8_0, MXFP4):
             return self.base if "_exps." in name else Q8_0
         if name in sizes.heads:

@@ -1,6 +1,9 @@
 """Runs the schemes over a Model, and then makes its layers dense or pins them against a cast.
 
 What no scheme has claimed is refused, if it looks like a part of a quantized layer.
+
+Different layouts have the same names and shapes, so most schemes need their settings. Only the files of bitsandbytes,
+gpt-oss and ComfyUI describe themselves, and FP8's blocks can be guessed.
 """
 
 import re

@@ -1,4 +1,8 @@
-"""Settles which layers of a Model are quantized, and refuses a choice that a loader could not follow."""
+"""Settles which layers of a Model are quantized, and refuses a choice that a loader could not follow.
+
+The rules for names are tested against the modules that transformers builds for each model type. A model with code of
+its own is taken on trust.
+"""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace

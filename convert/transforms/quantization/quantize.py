@@ -77,7 +77,9 @@ def _ensure_suits_denoiser(scheme: "Scheme", models: Sequence[Model]) -> None:
 
 
 def _scheme_help() -> str:
-    return f"Quantize the linear layers: {', '.join(_scheme_names())}. The q*, iq* and *_moe names are for GGUF."
+    return (
+        f"Quantize linear layers: {', '.join(_scheme_names())}. q*, iq* and *_moe are for GGUF; *bit and mxfp4 for MLX."
+    )
 
 
 @dataclass(frozen=True, eq=False)

@@ -40,6 +40,7 @@ class Quantizer(Scheme):
 
     @property
     def is_searched(self) -> bool:
+        """FP8's relative error hardly depends on the scale, so in a large block a search loses what it gains."""
         return self.preset.height == 1
 
     @property

@@ -1,6 +1,9 @@
 """ComfyUI's scaled FP8: one scale for each linear layer of a denoiser, and one mark for them all.
 
 This is the oldest of its three spellings. New versions translate it, and old ones would ignore the others' scales.
+
+ComfyUI 0.3.65 holds every linear layer in the type of the mark, and so rounds the dense ones to FP8. A mark in BF16
+would avoid that, but the model would then take as much memory as in BF16.
 """
 
 from collections.abc import Sequence

@@ -24,7 +24,7 @@ class Tune(Quantizing):
     """Opens the importance matrix and folds scales, while the tensors still have their family's names."""
 
     imatrix: str | None = option(PATH, "FILE", "Weigh rounding errors by this importance matrix.")
-    tune: bool = flag("Search for scales, and fold column scales into the neighbouring layers.")
+    tune: bool = flag("Lose less in quantizing: search for scales, and rebalance neighbouring layers.")
 
     @property
     def is_tuning(self) -> bool:

@@ -3,6 +3,8 @@
 The codes of `w4a16_asym` are packed as MLX packs them, and a zero point is a bias of a whole number of steps. Rounding
 adds noise to the weights, so the levels that fit best lie a little nearer to zero than those that the codes were chosen
 for. Shrinking them lowers the error by about a 200th, to just under that of MLX's own rounding.
+
+The levels always include zero, so a group whose weights have one sign gets coarser ones than in MLX.
 """
 
 import struct

@@ -78,7 +78,7 @@ def test_a_higher_level_gives_a_smaller_file(tmp_path):
 
 
 def planes_by_the_specification(blob):
-    """A reader written from docs/planes.md alone. Returns the data, and whether each plane was raw."""
+    """A reader written from contributing/planes.md alone. Returns the data, and whether each plane was raw."""
     count = int.from_bytes(blob[-9:-5], "little")
     position, data, raw = 0, b"", []
     for stored_size, size in struct.iter_unpack("<II", blob[-9 - 8 * count : -9]):

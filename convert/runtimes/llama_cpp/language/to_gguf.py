@@ -77,6 +77,7 @@ def _metadata_for(
     return {
         ARCHITECTURE_KEY: layout_of(config.family).name,
         "general.type": "model",
+        # This is not the folder's name, so that the bytes don't depend on where the source lies.
         "general.name": name,
         **general_keys(files, context),
         "general.quantization_version": U32(2),

@@ -113,6 +113,7 @@ def _compiled_search() -> Callable[..., None]:
     signature = (*inputs, floats[::1], numba.uint8[::1], floats[::1], floats[::1])
     compiled: Callable[..., None]
     try:
+        # numba keeps compiled code beside the package, in the user's cache folder or under NUMBA_CACHE_DIR.
         # numba notices changes only to the function's own file, but it names its cache after the function.
         sources = "".join(map(inspect.getsource, (kernels, lanes, recipes)))
         kernels.search.__qualname__ = f"search_{hashlib.sha256(sources.encode()).hexdigest()[:16]}"
