@@ -112,9 +112,9 @@ class _Form(NamedTuple):
     nbytes: int
 
 
-# A model has many tensors but few forms, so each is checked once and shared. The types count too, since 1.0 equals 1.
-@lru_cache(maxsize=256, typed=True)
-def _form(dtype: DType, *counts: object) -> _Form:
+# A model has many tensors but few forms, which they share.
+@lru_cache(maxsize=256)
+def _form(dtype: DType, counts: tuple[int, ...]) -> _Form:
     shape = checked_shape(counts)
     if prod(shape) * dtype.bits % 8:
         raise DamagedError(f"its {dtype} values don't fill whole bytes")
@@ -127,12 +127,7 @@ def _parse_entry(entry: object) -> tuple[_Form, int, int]:
     dtype = DTYPES.get(entry["dtype"])
     if dtype is None:
         raise UnsupportedError(f"its dtype {quoted(entry['dtype'])} is unknown", "A newer weightcast may know it.")
-    shape = entry.get("shape")
-    try:
-        form = _form(dtype, *shape if isinstance(shape, list) else checked_shape(shape))
-    except TypeError:
-        # Only a list or an object can't be hashed, and neither is a count.
-        form = _form(dtype, *checked_shape(shape))
+    form = _form(dtype, checked_counts(entry.get("shape"), "shape"))
     offsets = checked_counts(entry.get("data_offsets"), "data_offsets")
     if len(offsets) != 2 or offsets[0] > offsets[1]:
         raise DamagedError("its data_offsets must be a start and an end, in that order")

@@ -247,14 +247,15 @@ def _refusals_for_unknown_scales(tensors: Mapping[str, Tensor]) -> dict[str, Err
     Every library names its scales differently, and a weight that is cast without its scale is thousands of times too
     large yet still loads. So the looks of a name are enough to refuse a cast.
     """
-    # No scheme scales FP8 by FP8. Such a neighbour is a parameter that was cast along with all the others.
-    others = {name: tensor for name, tensor in tensors.items() if tensor.dtype not in FP8}
     by_module: dict[str, list[str]] = {}
     for name, tensor in tensors.items():
         if tensor.dtype in FP8:
             by_module.setdefault(name.rpartition(".")[0], []).append(name)
     refusals: dict[str, Error] = {}
-    for name, tensor in others.items() if by_module else ():
+    for name, tensor in tensors.items() if by_module else ():
+        # No scheme scales FP8 by FP8. Such a neighbour is a parameter that was cast along with all the others.
+        if tensor.dtype in FP8:
+            continue
         for weight in (*_weights_beside(name, by_module), *_weights_named_in(name, tensor, by_module)):
             scale_name, weight_name = quoted(origin_of(tensor).name), quoted(origin_of(tensors[weight]).name)
             cause = f"it is FP8, and {scale_name} looks like its scale, in a scheme that weightcast doesn't know"
