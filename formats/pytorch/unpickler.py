@@ -157,6 +157,8 @@ class _Machine:
         # Picklers number their memo from 0 upward, and a list takes a fraction of a dict's memory.
         self.memo: list[object] = []
         self.scattered_memo: dict[int, object] = {}
+        # A dialect's shortcut may remember what a number in the memo stands for.
+        self.is_memo_overwritten = False
         self.persistents: list[Persistent] = []
         self.names: set[str] = set()
 
@@ -329,7 +331,7 @@ class _Machine:
         if self.dialect is None:
             return position
         self.stack[-1], offset = self.dialect.built(target, self.base + position)
-        if offset != self.base + position or self.scattered_memo:
+        if offset != self.base + position or self.scattered_memo or self.is_memo_overwritten:
             self.skipped += offset - self.base - position
             return offset - self.base
         position, cost = self.dialect.take_shortcut(self.data, position, self.stack, self.memo)
@@ -489,7 +491,7 @@ def _put(machine: _Machine, key: int) -> None:
     if key == len(machine.memo):
         machine.memo.append(machine.stack[-1])
     elif key < len(machine.memo):
-        machine.memo[key] = machine.stack[-1]
+        machine.memo[key], machine.is_memo_overwritten = machine.stack[-1], True
     else:
         machine.scattered_memo[key] = machine.stack[-1]
         machine.spent += _SCATTERED_MEMO_COST

@@ -55,6 +55,20 @@ def test_an_index_that_shares_objects_among_its_records_is_read(save):
     assert contents(save(edit=share)) == described(WEIGHTS)
 
 
+def test_records_follow_an_entry_of_the_memo_that_is_overwritten(save):
+    """From the third of its places on, a rank's file has another name, as it would to Python's own unpickler."""
+    index = save({"a": WEIGHTS["a"], "c": WEIGHTS["a"]}, 4) / ".metadata"
+    data = index.read_bytes()
+    operations = [(each.name, argument, position) for each, argument, position in pickletools.genops(data)]
+    spelled = next(position for _, argument, position in operations if argument == "__2_0.distcp")
+    number = sum(name == "MEMOIZE" and position < spelled for name, _, position in operations)
+    uses = [position for name, argument, position in operations if name.endswith("GET") and argument == number]
+    cut = next(position for name, _, position in operations if name == "BUILD" and position > uses[1])
+    index.write_bytes(data[:cut] + b"\x8c\x0c__9_0.distcpr" + number.to_bytes(4, "little") + b"0" + data[cut:])
+    with pytest.raises(weightcast.Error, match=r"__9_0\.distcp"):
+        weightcast.open(index.parent)
+
+
 @pytest.mark.parametrize(
     ("options", "taken"),
     [({}, 3), ({"key": "optimizer.exp_avg"}, 3), ({"include": ["b"]}, 1), ({"all": True}, 9)],
