@@ -15,12 +15,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from weightcast.batches.jobs import Job, natural_order
+from weightcast.batches.jobs import Job
 from weightcast.batches.ownership import foreign_files, not_ours, record_output
 from weightcast.batches.records import JobRecord, State, StepRecord, Writing, is_intact, skipped, version_if_any
 from weightcast.batches.tasks import Earlier, JobResult, Task, TaskResult
 from weightcast.formats.common.errors import CancelledError, DestinationExistsError, Error, MissingFileError
-from weightcast.formats.common.wording import listed, quoted
+from weightcast.formats.common.wording import listed, natural_order, quoted
+from weightcast.models.file_names import SUMS_SUFFIX
 from weightcast.models.open import ABSENT
 from weightcast.places import place_at
 
@@ -91,10 +92,10 @@ class Chain:
         steps |= {job.destination: _Step(job.destination, job.source, job) for job in jobs}
         self._steps = sorted(steps.values(), key=lambda step: natural_order(step.source))
         self._given = self._given_base(jobs[0], steps)
-        earlier = {self._given.destination: self._given} if self._given else {}
+        # A base may come later than its step, once the run has moved or another chain has started from it.
+        bases = {self._given.destination: self._given} | steps if self._given else steps
         for step in self._steps:
-            self._examine(step, earlier)
-            earlier[step.destination] = step
+            self._examine(step, bases)
         new = [step for step in self._steps if step.can_be_written and not step.exists]
         lanes = 1 if dry_run else max(1, min(lanes, len(new) // _LEAST_LANE))
         self._lane_starts = {new[number * len(new) // lanes] for number in range(1, lanes)}
@@ -110,7 +111,7 @@ class Chain:
             path, version=version, exists=True, is_intact=version != ABSENT or not was_used, has_same_values=True
         )
 
-    def _examine(self, step: _Step, earlier: Mapping[str, _Step]) -> None:
+    def _examine(self, step: _Step, bases: Mapping[str, _Step]) -> None:
         """This raises if an output can't be looked at, since nothing then tells what is safe."""
         record = step.record = self._state.get(step.destination) or step.record
         place = place_at(step.destination)
@@ -121,7 +122,7 @@ class Chain:
         if begun and is_foreign:
             written, step.is_unproven = begun, True
         if written and step.exists and written["base"] is not None:
-            base = earlier.get(self._state.absolute(written["base"]))
+            base = bases.get(self._state.absolute(written["base"]))
             is_there = base is not None and (base is not self._given or base.version == written["base_version"])
             step.base = base if is_there else _Step(self._state.absolute(written["base"]))
         if step.job:
@@ -158,10 +159,7 @@ class Chain:
 
     def next_tasks(self) -> list[Task]:
         """The tasks that can begin now. Each must be given to `settle` when it has ended."""
-        dependents: dict[_Step | None, list[_Step]] = {}
-        for step in self._steps:
-            dependents.setdefault(step.base, []).append(step)
-        blocked = self._blocked(dependents)
+        needed, blocked = {step.base for step in self._steps}, self._blocked()
         # `best` is the nearest step that may be a base, and `is_final` says that no nearer one is still to come.
         best = self._given if self._given and self._given.is_current else None
         rebuildable, is_final, tasks = {None, best}, True, list[Task | None]()
@@ -177,7 +175,7 @@ class Chain:
             elif is_sound and step.base is best:
                 if is_final:
                     self._report(step)
-            elif step.has_same_values or step not in dependents:
+            elif step.has_same_values or step not in needed:
                 base = step.base
                 is_in_the_way = base and base.can_be_written and not base.has_same_values and base not in blocked
                 if is_final or is_in_the_way or (step in self._lane_starts and not step.exists):
@@ -188,13 +186,13 @@ class Chain:
                 is_final = False
         return list(filter(None, tasks))
 
-    def _blocked(self, dependents: Mapping[_Step | None, list[_Step]]) -> set[_Step]:
+    def _blocked(self) -> set[_Step]:
         """The changed steps that can't be replaced, since they are needed by one that can't be written again."""
         blocked: set[_Step] = set()
-        for step in reversed(self._steps):
-            needing = dependents.get(step, ())
-            if not step.has_same_values and any(not each.can_be_written or each in blocked for each in needing):
-                blocked.add(step)
+        for base in (step.base for step in self._steps if not step.can_be_written):
+            while base and not base.has_same_values and base not in blocked:
+                blocked.add(base)
+                base = base.base
         return blocked
 
     def _begin(self, step: _Step, base: _Step | None, *, only_compares: bool = False) -> Task | None:
@@ -209,7 +207,9 @@ class Chain:
             options["delta_from"], earlier = base.destination, None
             expected.append((base.destination, base.version or ""))
         elif base is not None and base.job and base.version and base.has_same_values:
-            earlier = Earlier(job=base.job)
+            # A dry run records nothing, so the record may be that of an older output.
+            recorded = {} if self._dry_run else base.record.get("other_inputs", {})
+            earlier = Earlier(base.job, {self._state.absolute(path): each for path, each in recorded.items()})
             expected.append((base.source, base.version))
         elif base is not None:
             # This reads the whole chain, but is needed only for the first step after a checkpoint that has gone.
@@ -233,8 +233,8 @@ class Chain:
                 found = found._replace(other_inputs={path: each for path, each in inputs if path != base.destination})
             if found.output is not None:
                 self._record(step, self._state.record_of(found, step.inputs), self._writing(step, base))
-        elif result.status == "failed" and base and base.job and base.version and _version(base) != base.version:
-            # The trainer has deleted or changed the checkpoint before this one meanwhile, so its output must serve.
+        elif result.status == "failed" and base and base.job and base.version and self._has_changed(base):
+            # What the step before was made from has been deleted or changed meanwhile, so its output must serve.
             base.version = None
         elif attempt.only_compares and (result.error_type == DestinationExistsError.__name__ or not step.exists):
             needing = [each.destination for each in self._steps if each.base is step]
@@ -248,6 +248,12 @@ class Chain:
                 self._record(step, step.record, self._written(step))
             step.has_failed = True
             self._report(step, None if step.result and step.is_intact else result)
+
+    def _has_changed(self, step: _Step) -> bool:
+        with suppress(Error):
+            has_same_others = self._dry_run or self._state.has_same_other_inputs(step.record)
+            return version_if_any(step.source) != step.version or not has_same_others
+        return True
 
     def abandon(self) -> None:
         """Report the steps that are left when the batch ends."""
@@ -282,6 +288,13 @@ class Chain:
             self._state.put([(step.destination, step.record)])
 
 
+def without_own_outputs(jobs: Sequence[Job], state: State) -> list[Job]:
+    """A chain's pattern may also match its outputs. Once their checkpoints have gone, only the record tells that."""
+    chains = {(job.place, state.relative(job.chain)) for job in jobs if job.chain}
+    written = {path: step["chain"] for path, step in state.steps().items()}
+    return [job for job in jobs if (job.place, written.get(job.source.removesuffix(SUMS_SUFFIX))) not in chains]
+
+
 def _recorded_steps(jobs: Sequence[Job], state: State) -> dict[str, str]:
     """The source of each recorded output of this chain, or of one that is linked to it under another name."""
     recorded, name = state.steps(), state.relative(jobs[0].chain)
@@ -294,12 +307,6 @@ def _recorded_steps(jobs: Sequence[Job], state: State) -> dict[str, str]:
     for path in found:
         found += neighbours.pop(path, ())
     return {path: state.absolute(recorded[path]["source"]) for path in found if path in recorded}
-
-
-def _version(step: _Step) -> str | None:
-    with suppress(Error):
-        return version_if_any(step.source)
-    return None
 
 
 def _is_untouched(step: _Step) -> bool:

@@ -15,7 +15,7 @@ from weightcast.common.arguments import as_list
 from weightcast.common.options import FLAG, TEXT, TEXTS, from_keywords
 from weightcast.common.toml_files import ensure_known_keys, ensure_type, load_toml
 from weightcast.formats.common.errors import Error, OptionError, located
-from weightcast.formats.common.wording import counted, quoted
+from weightcast.formats.common.wording import counted, natural_order, quoted
 from weightcast.formats.registry import formats
 from weightcast.models.file_names import SUMS_SUFFIX
 from weightcast.places import ensure_unsigned, is_url, place_at
@@ -116,6 +116,7 @@ def make_jobs(tables: Iterable[object], defaults: object, folder: str) -> list[J
     if not jobs:
         raise OptionError("there are no jobs", "Add a [[job]] with a source and a destination.")
     _ensure_independent(jobs)
+    _ensure_chains_agree(jobs)
     return jobs
 
 
@@ -245,11 +246,6 @@ def _ensure_valid(job: Job) -> None:
         )
 
 
-def natural_order(path: str) -> tuple[list[str | int], str]:
-    """A key by which step-9 comes before step-10."""
-    return [int(part) if number % 2 else part for number, part in enumerate(re.split(r"([0-9]{1,99})", path))], path
-
-
 def _absolute(path: str, folder: str) -> str:
     if is_url(path):
         return path
@@ -295,6 +291,19 @@ def _ensure_independent(jobs: list[Job]) -> None:
                 raise OptionError(
                     f"{_label(job)} needs {writers[path].destination}, which {_label(writers[path])} writes",
                     "Run them as two batches.",
+                )
+
+
+def _ensure_chains_agree(jobs: list[Job]) -> None:
+    """Jobs with one destination make one chain, and these options hold for all of it."""
+    first_jobs: dict[str, Job] = {}
+    for job in (each for each in jobs if each.chain):
+        first = first_jobs.setdefault(job.chain, job)
+        for key in ("delta_from", "dry_run"):
+            if (first.options.get(key) or None) != (job.options.get(key) or None):
+                raise OptionError(
+                    f"{first.place} and {job.place} write one chain, but differ in {key}",
+                    "Give both the same, or give each a destination of its own.",
                 )
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from weightcast.batches.chains import Chain, ensure_no_step_needs, steps_on
+from weightcast.batches.chains import Chain, ensure_no_step_needs, steps_on, without_own_outputs
 from weightcast.batches.jobs import Job, make_jobs, read_jobs
 from weightcast.batches.ownership import foreign_files, not_ours
 from weightcast.batches.records import JobRecord, Log, State, is_intact, skipped
@@ -95,6 +95,7 @@ def batch(
         )
     with explaining_shortages(), ExitStack() as resources:
         ledger = State(None if state is None else os.fspath(state), resources, read_only=dry_run)
+        all_jobs = without_own_outputs(all_jobs, ledger)
         log_file = None if log is None else resources.enter_context(closing(Log(os.fspath(log), dry_run=dry_run)))
         is_local = not scheduler and executor is None
         workers = workers or (min(usable_cores(), _MOST_DEFAULT_WORKERS) if is_local else _LANES_ELSEWHERE)

@@ -59,10 +59,12 @@ class JobResult(Report):
 
 
 class Earlier(NamedTuple):
-    """Where the values of a step's base are to be had. With neither field, the step has no base."""
+    """Where the values of a step's base are to be had. With neither a job nor outputs, the step has no base."""
 
     # The base's own job, which is done again in memory. That takes the same time for every step.
     job: Job | None = None
+    # The versions that its further inputs had when it was written. With any others it would give other values.
+    other_inputs: Mapping[str, str] = {}
     # Otherwise the base's output, and then all that this is rebuilt from.
     outputs: Sequence[str] = ()
 
@@ -175,6 +177,9 @@ def _open_earlier(job: Job, earlier: Earlier, resources: ExitStack) -> "ExactBas
     if earlier.job:
         options = parse_options(earlier.job.source, job.destination, earlier.job.options | {"delta_from": ExactBase()})
         planned = resources.enter_context(plan(options))
+        for place, version in planned.other_inputs:
+            if earlier.other_inputs.get(place.path.rstrip("/"), version) != version:
+                raise DamagedError(*CHANGED, path=place.path)
         [model] = planned.models
         return ExactBase(list(model.tensors.values()), model.files, planned.inputs)
     if earlier.outputs:

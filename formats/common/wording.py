@@ -42,8 +42,12 @@ def listed(names: Sequence[str], most: int = 3) -> str:
 
 
 def in_natural_order(names: Iterable[str]) -> list[str]:
-    """Sorted with each run of digits as a number, so that `checkpoint-900` comes before `checkpoint-1000`."""
-    return sorted(names, key=lambda name: (re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name), name))
+    return sorted(names, key=natural_order)
+
+
+def natural_order(name: str) -> tuple[str, str]:
+    """A key that takes each run of digits as a number, so that `checkpoint-900` comes before `checkpoint-1000`."""
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name), name
 
 
 def counted(count: int, noun: str) -> str:

@@ -156,6 +156,56 @@ def test_a_changed_step_is_kept_while_it_holds_the_only_copy_of_another(run):
     run.assert_is_chain(8, 9, 11)
 
 
+def test_the_only_copy_of_a_step_is_safe_when_the_run_moves_to_a_folder_that_sorts_later(run):
+    run.batch()
+    run.delete(11)
+    run.save(10)
+    (run.folder / "run").rename(run.folder / "saved")
+    run.job["source"] = run.folder / "saved/step-*.pt"
+    run.batch()
+    assert "it is the base of" in run.report.jobs[2].error
+    assert run.rebuilt(11) == run.saved[11][0]
+
+
+def test_a_step_that_another_chain_starts_from_is_kept(run):
+    run.batch()
+    shutil.copy(run.source(8), run.folder / "fork-1.pt")
+    fork = run.job | {"source": run.folder / "fork-*.pt", "destination": run.folder / "forks/{stem}.zt"}
+    fork |= {"delta_from": run.output(11), "base": run.folder / "deltas"}
+    assert weightcast.batch([fork], Inline(), state=run.folder / "state").converted == 1
+    run.save(11)
+    assert run.batch() == "skipped skipped skipped failed"
+    assert run.rebuilt(11) == run.saved[11][0]
+
+
+@pytest.mark.parametrize("field", ["{stem}", "{name}"])
+def test_outputs_beside_the_checkpoints_are_never_taken_for_checkpoints(run, field):
+    run.job |= {"source": run.folder / "run/step-*", "destination": run.folder / f"run/{field}.zt"}
+    run.job["checksums"] = True
+    run.batch()
+    run.delete(8, 9)
+    assert run.batch() == "skipped skipped"
+
+
+def test_another_input_may_change_between_two_steps(run):
+    def disturb(tasks):
+        if tasks[0].job.source == str(run.source(10)):
+            pt.save(other, {"model": pt.tensors({"w": np.ones(4000, "f4")})})
+
+    pt.save(other := run.folder / "other.pt", {"model": pt.tensors({"w": np.zeros(4000, "f4")})})
+    run.job["average"] = other
+    assert run.batch(Inline(disturb)) == "converted converted converted converted"
+    weightcast.convert(run.source(11), run.folder / "expected.zt", average=other, key="model", dtype="bf16")
+    assert weightcast.diff(run.folder / "expected.zt", run.output(11), base=run.folder / "deltas").equal
+
+
+@pytest.mark.parametrize("keys", [{"dry_run": True}, {"delta_from": "base.pt"}])
+def test_jobs_that_write_one_chain_must_agree_on_it(run, keys):
+    jobs = [run.job | {"source": run.source(8)}, run.job | {"source": run.source(9)} | keys]
+    with pytest.raises(weightcast.OptionError, match=f"job 1 and job 2 write one chain, but differ in {min(keys)}"):
+        weightcast.batch(jobs, Inline())
+
+
 def test_a_job_that_is_no_chain_leaves_the_bases_of_a_chain_alone(run):
     run.batch()
     run.delete(11)
