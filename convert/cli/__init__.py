@@ -15,8 +15,8 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, _terminate)
-    # Parsing an index makes millions of objects that all stay alive, and collecting among them only takes time.
-    gc.set_threshold(1_000_000)
+    # A plan has about ten objects for each tensor. They all stay alive, and collecting among them only takes time.
+    gc.set_threshold(2_000_000)
     # We multiply no matrices, and idle BLAS threads would spin on the cores that we need.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from weightcast.cli import streams

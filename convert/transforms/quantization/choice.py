@@ -7,6 +7,7 @@ its own is taken on trust.
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from enum import StrEnum
+from functools import cache
 from typing import NamedTuple
 
 from weightcast.common.globs import Globs, keep_flags
@@ -53,7 +54,8 @@ def prepared(model: Model, keep: Globs, loaders: Loaders, context: PlanContext) 
         if mixers and each.role and each.role.fused and parent_of(name) in mixers
     }
     roles |= _further_layers(tensors, loaders)
-    return replace(model, tensors=tensors | {name: with_role(tensors[name], role) for name, role in roles.items()})
+    tensors |= {name: with_role(tensors[name], role) for name, role in roles.items()}
+    return replace(model, tensors=tensors)
 
 
 def _further_layers(names: Collection[str], loaders: Loaders) -> dict[str, Role]:
@@ -70,7 +72,7 @@ def fused_sets(weights: Mapping[str, Tensor]) -> list[list[str]]:
     """The names in sets that vLLM joins into one matrix. A weight that stands alone is a set of one."""
     sets: dict[object, list[str]] = {}
     for name, weight in weights.items():
-        key = (parent_of(name), weight.role.fused) if weight.role and weight.role.fused else name
+        key = (parent_of(name), role.fused) if (role := weight.role) and role.fused else name
         sets.setdefault(key, []).append(name)
     return list(sets.values())
 
@@ -87,7 +89,11 @@ def choose(model: Model, keep: Globs, loaders: Loaders) -> Choice:
     weights = {
         name: each for name, each in model.tensors.items() if name.endswith(WEIGHT) or is_expert_stack(name, each.shape)
     }
-    reasons = {name: _why_dense(each) for name, each in weights.items()}
+    why_dense = cache(_why_dense)
+    reasons = {
+        name: Dense.KEPT if is_expert_stack(name, each.shape) else why_dense(each.role, each.shape)
+        for name, each in weights.items()
+    }
     linear = {name: weights[name] for name, why in reasons.items() if why is None}
     tied = {name for pair in ties_in(weights).items() for name in pair}
     fused = fused_sets(linear)
@@ -115,15 +121,13 @@ def choose(model: Model, keep: Globs, loaders: Loaders) -> Choice:
     return choice
 
 
-def _why_dense(weight: Tensor) -> Kind | Dense | None:
+def _why_dense(role: Role | None, shape: tuple[int, ...]) -> Kind | None:
     """None for a linear layer."""
-    kind = weight.role.kind if weight.role else Kind.OTHER
-    if is_expert_stack(weight.name, weight.shape):
-        return Dense.KEPT
-    if weight.ndim == 1 and kind is not Kind.TOWER:
+    kind = role.kind if role else Kind.OTHER
+    if len(shape) == 1 and kind is not Kind.TOWER:
         return Kind.NORM
     if kind in (Kind.LINEAR, Kind.EXPERT):
-        return None if weight.ndim == 2 and weight.size else Kind.OTHER
+        return None if len(shape) == 2 and all(shape) else Kind.OTHER
     return kind
 
 
