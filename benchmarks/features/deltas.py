@@ -3,8 +3,9 @@
 import json
 import mmap
 import os
+import shutil
 from collections.abc import Callable
-from itertools import zip_longest
+from itertools import cycle, pairwise, zip_longest
 from operator import itemgetter
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from inputs import input_path
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEPS, STEPS_KEPT, TOKENS_PER_STEP = 20, 3, 128
 DISTILBERT = "distilbert/distilbert-base-uncased"
+LINKS = 50
 PIECE_BYTES = 1 << 20
 WAYS = "writes", "rebuilds"
 
@@ -40,8 +42,30 @@ def training_run(path: Path) -> None:
             tokenizer.save_pretrained(path / f"step-{number}")
 
 
-def step(number: int) -> Callable[[Path], None]:
-    return lambda path: path.symlink_to(input_path("training-run").name + f"/step-{number}")
+def long_run(path: Path) -> None:
+    """A chain of deltas from the first step that was kept, and its last checkpoint. The real updates take turns."""
+    import ml_dtypes
+    import numpy as np
+
+    import weightcast
+
+    def weights_in(folder: Path, mode: str = "r") -> np.memmap:
+        return np.memmap(folder / "model.safetensors", ml_dtypes.bfloat16, mode)
+
+    steps, updates = sorted(input_path("training-run").iterdir()), []
+    for old, new in pairwise(map(weights_in, steps)):
+        changed = np.flatnonzero(old.view(np.uint16) != new.view(np.uint16))
+        updates.append((changed, new[changed] - old[changed]))
+    before, last = (shutil.copytree(steps[0], path / name) for name in ("before", "last"))
+    for number, (changed, update) in zip(range(1, LINKS + 1), cycle(updates)):
+        weights_in(last, "r+")[changed] += update
+        weightcast.convert(last, path / f"deltas/{number}.zt", delta_from=before, fsync=False)
+        weights_in(before, "r+")[changed] += update
+    shutil.rmtree(before)
+
+
+def part_of(name: str, part: str) -> Callable[[Path], None]:
+    return lambda path: path.symlink_to(f"{input_path(name).name}/{part}")
 
 
 def as_bf16(repository: str) -> Callable[[Path], None]:
@@ -57,8 +81,14 @@ def as_bf16(repository: str) -> Callable[[Path], None]:
 
 INPUTS = {
     "training-run": training_run,
-    "step-before": step(STEPS - 1),
-    "step-after": step(STEPS),
+    "step-first": part_of("training-run", f"step-{STEPS - STEPS_KEPT + 1}"),
+    "step-before": part_of("training-run", f"step-{STEPS - 1}"),
+    "step-after": part_of("training-run", f"step-{STEPS}"),
+    "long-run": long_run,
+    "long-run-deltas": part_of("long-run", "deltas"),
+    "long-run-2.zt": part_of("long-run", "deltas/2.zt"),
+    "long-run-last.zt": part_of("long-run", f"deltas/{LINKS}.zt"),
+    "long-run-last": part_of("long-run", "last"),
     "distilbert.safetensors": as_bf16(DISTILBERT),
     "distilbert-sst-2.safetensors": as_bf16(f"{DISTILBERT}-finetuned-sst-2-english"),
 }
@@ -127,6 +157,10 @@ def size_beside(title: str, other: str, most: float | None = None) -> Figure:
     return Figure(title, share, "{:.2%}", most=most)
 
 
+def growth_of_memory(results: dict) -> float:
+    return results["weightcast, all links"].mib / results["weightcast, 2 links"].mib
+
+
 def commands(source: str, base: str, rebuilt: str) -> dict[str, str]:
     return {
         "weightcast writes": f"weightcast convert <{source} >packed.zt --delta-from <{base} --no-fsync",
@@ -154,6 +188,19 @@ CASES = {
         most_mib=96,
         figures=sizes(most_of_xor=1 / 3),
         in_turns=True,
+    ),
+    "delta-chain": Case(
+        f"A chain of {LINKS} such steps, rebuilt and compared with its last checkpoint",
+        {
+            "weightcast, 2 links": "weightcast convert <long-run-2.zt >out --no-fsync "
+            "--base <step-first --base <long-run-deltas",
+            "weightcast, all links": "weightcast convert <long-run-last.zt >packed --no-fsync "
+            "--base <step-first --base <long-run-deltas",
+            "weightcast compares": "weightcast diff <long-run-last packed",
+        },
+        most_mib=96,
+        runs=1,
+        figures=(Figure("Memory beside that of 2 links", growth_of_memory, most=1.25),),
     ),
     "delta-fine-tune": Case(
         "DistilBERT's SST-2 fine-tune as BF16, as a delta",
