@@ -86,6 +86,7 @@ class Pipeline:
         )
         self.threads = min(tuning.threads or min(light, _MOST_LIGHT_THREADS), _MOST_THREADS)
         self.heavy_threads = min(tuning.threads or heavy, _MOST_THREADS)
+        self.chooses_threads = not tuning.threads
         # How many runs share the threads just now.
         self.runs_at_once = 1
         self.scratch_dir = tuning.scratch_dir
@@ -216,6 +217,7 @@ class _Run:
     ) -> None:
         self._pipeline = pipeline
         self._threads = threads
+        self._may_take_fewer = pipeline.chooses_threads and not heavy
         self._fetcher = fetcher
         self._read_pass = read_pass
         self._units = units(tensors, consumer, read_pass)
@@ -262,6 +264,8 @@ class _Run:
             try:
                 workers.start(partial(self._work, memory), is_needed=True)
                 while not self._is_ending.is_set():
+                    if self._may_take_fewer:
+                        self._threads = min(self._threads, self._read_pass.useful_threads)
                     # The share grows as the runs beside this one end.
                     if len(self._memories) < self._threads // self._pipeline.runs_at_once:
                         self._add_worker(workers)

@@ -97,6 +97,8 @@ class ReadPass:
     ) -> None:
         self.chunk_bytes = chunk_bytes
         self.threads = threads
+        # A node lowers this as it is opened, if further threads would mostly cost memory.
+        self.useful_threads = threads
         # The most that one worker should hold for a node that needs more than a chunk.
         self.band_bytes = chunk_bytes * max(1, _BAND_CHUNKS // max(2, threads))
         self.scratch = scratch or Scratch()

@@ -34,6 +34,8 @@ FRAME_BYTES = 1 << 20
 # A frame's stored size, and its digests in the base and in the result.
 ROW = struct.Struct("<IQQ")
 LARGEST_STORED_FRAME = FRAME_BYTES + 64
+# A frame takes many short calls of numpy, so further threads would wait for each other, with 10 MiB or more each.
+_USEFUL_THREADS = 4
 
 
 def digest_of_frames(digests: Iterable[int]) -> int:
@@ -162,6 +164,7 @@ class _RebuildingCursor(Cursor):
     def __init__(self, node: Rebuilt, read_pass: ReadPass, in_order: bool) -> None:
         self._node = node
         self._read_pass = read_pass
+        read_pass.useful_threads = _USEFUL_THREADS
         self._tables = [_Table(link, node.size, read_pass, in_order) for link in node.links]
         self._base = unreported(node.base).open(read_pass, in_order, FRAME_BYTES) if node.base else None
         self.step = max(1, read_pass.chunk_bytes // FRAME_BYTES) * FRAME_BYTES
@@ -250,6 +253,7 @@ class BesideBase(Values):
 
 class _BesideBaseCursor(Cursor):
     def __init__(self, node: BesideBase, read_pass: ReadPass, in_order: bool, cut: int) -> None:
+        read_pass.useful_threads = _USEFUL_THREADS
         self._input = node.input.open(read_pass, in_order, cut)
         self._base = unreported(node.base).open(read_pass, in_order, cut)
         self.step = min(self._input.step, self._base.step)

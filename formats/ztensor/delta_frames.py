@@ -30,6 +30,8 @@ _POSITION_MASK = (1 << _POSITION_BITS) - 1
 _MOST_SPARSE_CHANGES = 1 << 17
 # A prime, so that a sample doesn't keep to a few columns.
 _SAMPLE_STRIDE = 127
+# The small values are sought in this many words at a time, so that the temporary arrays stay in the cache.
+_BLOCK_WORDS = 1 << 17
 
 # glibc returns freed memory to the system unless it has seen a much larger block freed. Without this one, which is
 # never touched, every frame would fault its temporary arrays in anew, and take twice as long.
@@ -86,6 +88,12 @@ class _WordType(NamedTuple):
         """The sorted keys of the words whose exponents are less than `ceiling`."""
         if not ceiling:
             return np.empty(0, np.int32)
+        starts = range(0, len(words), _BLOCK_WORDS)
+        keys = np.concatenate([self._block_keys(ceiling, words[at : at + _BLOCK_WORDS], at) for at in starts])
+        keys.sort()
+        return keys
+
+    def _block_keys(self, ceiling: int, words: _Array, start: int) -> _Array:
         # numpy finds the true items twice as quickly once a tenth are true, which the padding ensures.
         padding = len(words) // 8
         is_small = np.empty(len(words) + padding + 1, np.bool_)
@@ -93,7 +101,7 @@ class _WordType(NamedTuple):
         np.less(self.magnitudes(words), ceiling << self.mantissa_bits, out=is_small[: len(words)])
         positions = is_small.nonzero()[0][: -padding - 1]
         keys = self.keys(words.take(positions), positions)
-        keys.sort()
+        keys += start
         return keys
 
     def order(self, words: _Array) -> _Array | slice:
@@ -112,16 +120,21 @@ def encode(data: memoryview, base: memoryview | None, kind: DType | BlockType, w
         return _encode_plain(data, kind, work)
     word_type = _WordType.of(kind)
     old, new = word_type.view(base), word_type.view(data)
-    differs = old != new
-    count = np.count_nonzero(differs)
-    if not count:
+    changed = _few_changes(old, new)
+    if changed is not None and not len(changed):
         return b""
-    is_sparse = count <= min(len(old) // 4, _MOST_SPARSE_CHANGES)
-    if is_sparse and (sparse := _encode_sparse(word_type, old, new, np.flatnonzero(differs))):
+    if changed is not None and (sparse := _encode_sparse(word_type, old, new, changed)):
         return sparse
     dense = _encode_dense(word_type, old, new, work)
     # Weights by themselves seldom shrink to half, so the plain form is tried only beyond that.
     return dense if len(dense) <= len(data) // 2 else min(_encode_plain(data, kind, work), dense, key=len)
+
+
+def _few_changes(old: _Array, new: _Array) -> _Array | None:
+    """The positions that differ, or None if they are too many for the sparse form."""
+    differs = old != new
+    is_sparse = np.count_nonzero(differs) <= min(len(old) // 4, _MOST_SPARSE_CHANGES)
+    return np.flatnonzero(differs) if is_sparse else None
 
 
 def _encode_plain(data: memoryview, kind: DType | BlockType, work: Work) -> bytes:
