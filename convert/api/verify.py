@@ -18,6 +18,7 @@ from weightcast.formats.core.tensor import DENSE, Tensor
 from weightcast.formats.core.writer import Consumer
 from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.gguf.splits import set_of
+from weightcast.formats.streaming.cursor import pieces
 from weightcast.formats.streaming.read_pass import ReadPass, Scratch
 from weightcast.formats.streaming.storage import Storage
 from weightcast.formats.streaming.view import View
@@ -109,7 +110,7 @@ def verify(
             for tensor in (each for each in tensors if each.layout != DENSE):
                 with located(tensor=tensor.name):
                     tensor.values.validate(ReadPass(pipeline.chunk_bytes, pipeline.threads, scratch, cancel, True))
-        _check_carried_files(source, lacks_base)
+        _check_carried_files(source, lacks_base, pipeline)
         source.ensure_unchanged()
         checked, unchecked = checked_and_unchecked_bytes(owners, sums.covers if sums else None)
         if digested:
@@ -157,11 +158,14 @@ def _check(name: str, storage: Storage) -> Tensor:
     return Tensor.of_bytes(name, storage)
 
 
-def _check_carried_files(source: Source, lacks_base: bool) -> None:
-    """A side file inside a delta is checked when it is opened."""
+def _check_carried_files(source: Source, lacks_base: bool, pipeline: Pipeline) -> None:
+    """A side file inside a delta is checked as it is read."""
     if source.is_delta and source.is_folder and not lacks_base:
-        for file in source.list_files():
-            source.folder.child(file).open().close()
+        for name in source.list_files():
+            with closing(source.folder.child(name).open()) as file:
+                for start, length in pieces(file.size, pipeline.chunk_bytes):
+                    file.read(start, length)
+                    pipeline.advance(0)
 
 
 def _all_sums(source: Source, storages: Iterable[Storage], said: Remarks) -> SumChecks | None:

@@ -1,15 +1,19 @@
 """Plans the one file of --delta-from: the tensors of all components and the side files, each beside its base."""
 
+import io
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 from weightcast.formats.common import limits
 from weightcast.formats.common.errors import UnsupportedError
 from weightcast.formats.common.wording import byte_size, counted, listed, quoted
 from weightcast.formats.core.reader import Index
 from weightcast.formats.core.tensor import Tensor, listed_as, origin_of
+from weightcast.formats.core.writer import Sink
 from weightcast.formats.dtypes.dtype import WIDE_FLOATS, DType
+from weightcast.formats.gguf.writer import GgufWriter
 from weightcast.formats.io.byte_source import MemorySource
 from weightcast.formats.streaming.storage import Storage
 from weightcast.formats.streaming.values import Values, peek
@@ -57,7 +61,7 @@ def plan_delta(models: Sequence[Model], given: str | Source, context: PlanContex
         pairing = base.pairing(tensors)
     else:
         config = files.as_tensor(CONFIG_NAME, model.files[CONFIG_NAME]).values if CONFIG_NAME in model.files else None
-        pairing = _best_pairing(tensors, BaseTensors(base, context.bases, config), context.source)
+        pairing = _best_pairing(tensors, BaseTensors(base, context.bases), config, context.source)
         _judge(pairing, [tensor for tensor in tensors if tensor.tied_to is None], base, context)
     bases = {name: Base(other.name, values_like(other, model.tensors[name])) for name, other in pairing.items()}
     for path, content in sorted(model.files.items()):
@@ -70,6 +74,8 @@ def plan_delta(models: Sequence[Model], given: str | Source, context: PlanContex
                 bases[file.name] = Base(file.name, other.values)
     limits.TENSORS.enforce_on_output(len(tensors), limits.FEWER_TENSORS)
     planned = written_by(DeltaWriter(model.metadata, None, bases), model, tensors)
+    if FOLDER_KEY in model.metadata and FOLDER_KEY not in planned.template.metadata:
+        raise UnsupportedError("a delta can't hold the metadata of a component", "Leave it out with --drop-metadata.")
     context.remark(describe_losses(planned.template, model, model.metadata, tensors))
     return planned
 
@@ -87,8 +93,13 @@ def _joined(models: Sequence[Model], context: PlanContext) -> Model:
         CarriedComponent(each.folder, each.stem, _entry(each, context.source), None if is_one else each.metadata)
         for each in models
     ]
-    record = FolderRecord(components if context.output and context.output.is_folder else (), context.source.variant)
+    is_folder = context.output and context.output.is_folder
+    record = FolderRecord(components if is_folder else (), context.source.variant)
     metadata = {key: value for key, value in models[0].metadata.items() if key != FOLDER_KEY} if is_one else {}
+    if not is_folder and models[0].index.format == GgufWriter.format:
+        writer = GgufWriter(metadata)
+        record = record._replace(gguf=_without_tensors(writer))
+        metadata = {key: value for key, value in metadata.items() if key not in writer.metadata}
     tensors = (
         listed_as(tensor, model.folder + name, tensor.tied_to and model.folder + tensor.tied_to)
         for model in models
@@ -98,17 +109,25 @@ def _joined(models: Sequence[Model], context: PlanContext) -> Model:
     return replace(models[0], tensors=joined, metadata=metadata | record.as_metadata(), folder="", files=files)
 
 
+def _without_tensors(writer: GgufWriter) -> bytes:
+    writer.arrange([])
+    writer.start(cast(Sink, file := io.BytesIO()))
+    return file.getvalue()
+
+
 def _entry(model: Model, source: Source) -> str:
     """The name of the weights file, only where it tells which library loads the folder."""
     entry = source.entry_of(model)
     return entry if entry in file_names.OPEN_CLIP_FILES.values() or entry.startswith("consolidated.safe") else ""
 
 
-def _best_pairing(tensors: Sequence[Tensor], base: BaseTensors, source: Source) -> Mapping[str, Tensor]:
+def _best_pairing(
+    tensors: Sequence[Tensor], base: BaseTensors, config: Values | None, source: Source
+) -> Mapping[str, Tensor]:
     """A base that was saved like the source has its names. One that was converted like it has the new names."""
     stored = {id(each.values): each.name for each in reversed(source.index.tensors)}
     as_stored = [stored.get(id(origin_of(each).values), each.name) for each in tensors]
-    pairings = base.pairings(tensors, as_stored, [each.name for each in tensors])
+    pairings = base.pairings(tensors, config, as_stored, [each.name for each in tensors])
     by_name = {tensor.name: tensor for tensor in tensors}
     useful = (
         {name: other for name, other in pairing.items() if _is_comparable(other, by_name[name])} for pairing in pairings

@@ -33,6 +33,9 @@ from weightcast.formats.ztensor.writer import Generation2Writer
 
 _BLOCK_TYPES = frozenset(kind for kind in TYPES.values() if isinstance(kind, BlockType))
 _INDEX_LEVEL = 9
+# Decoding takes many times an index's size in memory, so a small file must not have a large one.
+_INDEX_INFLATION = limits.Limit("the ratio of a delta's large index to the size of the delta", 100)
+_SMALL_DELTA_BYTES = 20_000
 
 
 def _type_name(kind: DType | BlockType) -> str:
@@ -142,7 +145,9 @@ class DeltaWriter(Generation2Writer):
         parts = {"frames": {"dtype": "u8", "blob": blob, "digest": f"xxh3:{self._digest.hexdigest()}"}}
         index = cbor.encode([self._entry(tensor) for tensor in self._tensors])
         limits.INDEX_BYTES.enforce_on_output(len(index), limits.FEWER_TENSORS)
-        attributes = {"index": zstandard.compress(index, _INDEX_LEVEL), "index_length": len(index)}
+        packed = zstandard.compress(index, _INDEX_LEVEL)
+        _INDEX_INFLATION.enforce_on_output(_inflation(len(index), len(packed) + blob[1]), limits.FEWER_TENSORS)
+        attributes = {"index": packed, "index_length": len(index)}
         self.write_manifest({DELTA: {"shape": [], "layout": DELTA, "attributes": attributes, "parts": parts}}, [])
 
     def _entry(self, tensor: Tensor) -> dict[str, object]:
@@ -151,11 +156,17 @@ class DeltaWriter(Generation2Writer):
         return {"name": tensor.name, **entry, **({"attributes": attributes} if attributes else {})}
 
 
+def _inflation(index_length: int, stored_bytes: int) -> int:
+    return index_length // max(stored_bytes, _SMALL_DELTA_BYTES)
+
+
 def read_delta(frames: Storage, attributes: Mapping[str, Any], metadata: Mapping[str, Any]) -> Index:
     """List the tensors of a delta, from the part and the attributes of its one object."""
     length = required(attributes, "index_length", int)
     limits.INDEX_BYTES.enforce(length)
-    index = decompress_exactly(memoryview(required(attributes, "index", bytes)), length, Work())
+    packed = required(attributes, "index", bytes)
+    _INDEX_INFLATION.enforce(_inflation(length, len(packed) + frames.size))
+    index = decompress_exactly(memoryview(packed), length, Work())
     entries = cbor.decode(index, deterministic=True)
     if not isinstance(entries, list):
         raise DamagedError("the delta's index is not an array")

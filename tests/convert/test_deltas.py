@@ -4,6 +4,7 @@ import io
 import json
 import random
 import resource
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
@@ -11,20 +12,22 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+from xxhash import xxh3_64_intdigest
 
 import weightcast
 from support import GOLDEN, contents, described, flip_bit, listing, normal, peak_mib, run, sha256
 from support import torch_files as pt
 from support.adapters import lora, save_adapter
-from support.delta_files import delta_of
+from support.delta_files import assembled, delta_of
 from support.language_models import HIDDEN, save_language_model, weights
 from support.mock_hub import MockHub
 from support.places import ObjectSite
 from support.plain_files import load_safetensors, save_safetensors, save_sharded
 from support.remedies import flags_in, refusal, succeed, warning
 from support.training_files import dcp_files, save_zero, write_files
-from weightcast.formats.streaming.values import Constant
-from weightcast.formats.ztensor.delta_file import DeltaWriter
+from weightcast.common.stopping import Threads
+from weightcast.engine import machine
+from weightcast.formats.ztensor.delta import FRAME_BYTES, ROW, digest_of_frames
 from weightcast.places.stores.objects import ObjectPlace
 
 BF16 = ml_dtypes.bfloat16
@@ -167,6 +170,46 @@ class TestFolders:
         report = weightcast.convert("run/step-101", "own.zt", delta_from=made_from)
         assert "delta-stored-whole" not in [each.code for each in report.remarks]
         assert contents("own.zt", base="100.gguf") == described(MODELS[1])
+
+    @pytest.mark.parametrize("destination", ["out.gguf", "out"])
+    def test_a_gguf_model_stays_one(self, destination):
+        for step in (100, 101):
+            weightcast.convert(f"run/step-{step}", f"{step}.gguf")
+        weightcast.convert("101.gguf", "own.zt", delta_from="100.gguf", verify=True, strict=True)
+        weightcast.convert("own.zt", f"back/{destination}", base="100.gguf", strict=True)
+        weightcast.convert("101.gguf", f"expected/{destination}")
+        assert files_in("back") == files_in("expected")
+
+    def test_a_link_may_be_laid_out_for_llama_cpp(self):
+        for step in (100, 101):
+            weightcast.convert(f"run/step-{step}", f"{step}.gguf")
+        weightcast.convert("101.gguf", "1.zt", delta_from="100.gguf")
+        weightcast.convert("run/step-102", "2.zt", delta_from="1.zt", base="100.gguf", strict=True)
+        assert contents("2.zt", base=["100.gguf", "1.zt"]) == described(MODELS[2])
+
+    @pytest.mark.parametrize("name", ["Shot at 1\u202fPM.png", "a\\\\b.txt"])
+    def test_a_file_may_have_an_odd_name(self, name):
+        Path("run/step-101", name).write_text("odd")
+        weightcast.convert("run/step-101", "own.zt", delta_from="run/step-100")
+        weightcast.convert("own.zt", "back", base="run/step-100")
+        assert Path("back", name).read_text() == "odd"
+
+    def test_large_files_need_no_temporary_folder(self, monkeypatch):
+        for step, name in ((100, "kept.png"), (101, "kept.png"), (101, "new.png")):
+            Path(f"run/step-{step}", name).write_text(NOISE * 12)
+        weightcast.convert("run/step-101", "own.zt", delta_from="run/step-100")
+        monkeypatch.setattr(tempfile, "tempdir", "absent")
+        weightcast.convert("own.zt", "back", base="run/step-100")
+        assert Path("back/kept.png").read_text() == Path("back/new.png").read_text() == NOISE * 12
+
+    def test_verify_finds_damage_in_a_file_of_an_earlier_delta(self):
+        for step in (101, 102):
+            Path(f"run/step-{step}/README.md").write_text(NOISE[::-1])
+        weightcast.convert("run/step-101", "1.zt", delta_from="run/step-100")
+        weightcast.convert("run/step-102", "2.zt", delta_from="run/step-101")
+        flip_bit(Path("1.zt"), 50_000)
+        for command in (("verify", "2.zt"), ("convert", "2.zt", "out")):
+            assert "error: 1.zt: " in refusal(*command, "--base", "run/step-100", "1.zt")
 
     def test_a_frozen_delta_gives_its_folder(self):
         save_language_model(Path("base"), MODELS[0])
@@ -322,6 +365,9 @@ def test_experts_that_training_stacks_are_matched_with_the_published_ones():
     report = weightcast.convert("1.pt", "1.zt", delta_from="0.pt", files_from=release)
     assert "delta-stored-whole" not in [each.code for each in report.remarks]
     assert contents("1.zt", base="0.pt") == contents("1.zt", base=release) == described(published[1])
+    # The base is fitted to the config of the delta that was made from it, which a later one need not have.
+    weightcast.convert(save(published[0], "bare"), "2.zt", delta_from="1.zt", base="0.pt")
+    assert contents("2.zt", base=["0.pt", "1.zt"]) == described(published[0])
 
 
 def test_averages_are_matched_with_the_bases_averages():
@@ -347,10 +393,31 @@ def test_a_narrower_base_is_widened_with_a_note():
     assert size_of("small.zt") < LEAST_BYTES + 3000
 
 
-def test_a_chain_may_change_its_type():
-    weightcast.convert(save(F32[1], "1"), "1.zt", delta_from=save(F32[0], "0"))
-    weightcast.convert(save(F32[2], "2"), "2.zt", delta_from="1.zt", base="0", dtype="bf16")
-    assert contents("2.zt", base=["1.zt", "0"]) == described(PLAIN[2])
+@pytest.mark.parametrize(
+    "options",
+    [
+        [{}, {"dtype": "bf16"}],
+        [{}, {"dtype": "bf16"}, {}],
+        [{}, {"dtype": "f16"}, {"dtype": "bf16"}],
+        [{"dtype": "bf16", "keep": "a.*"}, {"dtype": "bf16", "keep": "b.*"}],
+    ],
+)
+def test_a_chain_may_change_its_types(options):
+    bases = [save(F32[0], "0")]
+    for number, own in enumerate(options, 1):
+        source, delta = save(F32[number], str(number)), f"{number}.zt"
+        weightcast.convert(source, delta, delta_from=bases[-1], base=bases, **own)
+        bases.append(delta)
+    weightcast.convert(source, "expected.zt", **own)
+    assert contents(delta, base=bases) == contents(delta, base=bases[::-1]) == contents("expected.zt")
+
+
+@pytest.mark.parametrize("dtype", ["f16", "f8_e4m3"])
+def test_a_base_may_overflow_and_have_nans(dtype):
+    base = save(F32[0] | {"b.bias": np.float32([np.nan, np.inf, 1e30, -1e30] * 32)}, "0")
+    weightcast.convert(save(F32[1], "1"), "1.zt", delta_from=base, dtype=dtype)
+    weightcast.convert("1", "expected.zt", dtype=dtype)
+    assert contents("1.zt", base=base) == contents("expected.zt")
 
 
 def test_new_reshaped_removed_and_tied_tensors():
@@ -550,21 +617,52 @@ class TestChains:
         assert "--delta-from writes one" in warning("convert", "1.safetensors", "out.zt", "--base", "0.safetensors")
 
 
+def save_by_hand(path, file, component, frame_count=0):
+    """A folder's delta with one side file, which is so many frames of zeros."""
+    after = xxh3_64_intdigest(bytes(FRAME_BYTES))
+    entry = {"name": f"weightcast.file/{file}", "type": "U8", "shape": [frame_count * FRAME_BYTES]}
+    rows = ROW.pack(0, 0, after) * frame_count
+    entry |= {"length": len(rows), "digest": digest_of_frames([after] * frame_count)}
+    metadata = {"weightcast.folder": {"components": [{"stem": "model", **component}]}}
+    Path(path).write_bytes(assembled([entry], rows, metadata))
+
+
 @pytest.mark.parametrize(
     ("file", "component"),
-    [("../x", {}), ("/x", {}), ("x", {"folder": "../"}), ("x", {"stem": "../x"}), ("x", {"stem": 1})],
+    [
+        *((file, {}) for file in ("../x", "/x", "a/./x", "..\\x", "a//x")),
+        *(("x", {"folder": folder}) for folder in ("../", ".git/", "a/.ssh/")),
+        *(("x", {"stem": stem}) for stem in ("../x", ".x", 1)),
+    ],
 )
-def test_a_path_that_leaves_the_folder_is_refused(file, component):
-    writer = DeltaWriter({"weightcast.folder": {"components": [{"stem": "model", **component}]}})
-    tensor = weightcast.Tensor(f"weightcast.file/{file}", weightcast.DType.U8, (0,), (1,), Constant(b""))
-    with Path("bad.zt").open("wb") as output:
-        writer.arrange([tensor])
-        writer.start(type("Sink", (), {"write": output.write, "size": property(lambda _: output.tell())})())
-        writer.begin(tensor)
-        writer.end(tensor)
-        writer.finish()
-    with pytest.raises(weightcast.DamagedError, match=r"not inside its folder|'stem' must be"):
+def test_a_path_that_leaves_the_folder_or_hides_weights_is_refused(file, component):
+    save_by_hand("bad.zt", file, component)
+    with pytest.raises(weightcast.DamagedError, match=r"not inside its folder|'stem' must be|can't be called"):
         weightcast.inspect("bad.zt")
+
+
+def test_a_vast_config_is_refused_unread():
+    save_by_hand("bad.zt", "config.json", {}, frame_count=100_000)
+    assert "over the limit" in refusal("convert", "bad.zt", "out")
+
+
+def test_a_small_delta_may_not_have_a_vast_index():
+    Path("bad.zt").write_bytes(assembled(b"\x9a\x00\x40\0\0" + b"\xa0" * (1 << 22), b""))
+    assert "the ratio of a delta's large index" in refusal("inspect", "bad.zt")
+
+
+@pytest.mark.parametrize(("threads", "most"), [(None, 4), (6, 6)])
+def test_few_threads_are_the_default_on_many_cores(monkeypatch, threads, most):
+    monkeypatch.setattr(machine, "usable_cores", lambda: 64)
+    started = []
+    monkeypatch.setattr(
+        Threads, "start", lambda *each, start=Threads.start, **more: started.append(start(*each, **more))
+    )
+    save({"sampled": normal(2, 2), "w": np.zeros(12 << 20, np.uint8)}, "0")
+    for source, destination, option in (("0", "1.zt", "delta_from"), ("1.zt", "back.zt", "base")):
+        started.clear()
+        weightcast.convert(source, destination, threads=threads, **{option: "0"})
+        assert 0 < len(started) <= most
 
 
 def save_chain(array, count):

@@ -71,12 +71,14 @@ def stepped(array, share, seed=0, most=3):
     return words.view(array.dtype).reshape(array.shape)
 
 
-def assembled(index, frames):
+def assembled(index, frames, metadata=None):
     """A delta with this index, as entries or as CBOR, and these bytes as its part."""
     index = index if isinstance(index, bytes) else cbor2.dumps(index, canonical=True)
     file, attributes = Generation2(), {"index": zstandard.compress(index), "index_length": len(index)}
     found = {"shape": [], "layout": "weightcast.delta/1", "parts": {"frames": file.part("u8", frames)}}
-    return file.to_bytes({"weightcast.delta/1": found | {"attributes": attributes}})
+    return file.to_bytes(
+        {"weightcast.delta/1": found | {"attributes": attributes}}, **({"attributes": metadata} if metadata else {})
+    )
 
 
 def with_frame(stored, old, new, kind="BF16"):

@@ -100,7 +100,8 @@ class MemoryFolder:
         with closing(open_delta(file, NO_BASES, needs_values=False)) as source:
             for path in source.list_files():
                 assert not {"", ".", ".."} & set(path.split("/"))
-                source.folder.child(path).open().close()
+                with closing(source.folder.child(path).open()) as side_file:
+                    side_file.read(0, side_file.size)
             return source.index
 
 

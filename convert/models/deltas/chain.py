@@ -4,9 +4,9 @@ A delta's index has the digests of what it needs and of what it gives, so the li
 checkpoint has no such digests. Two small tensors of it are hashed, and more only where that leaves a choice.
 """
 
-import sys
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -52,8 +52,9 @@ class Delta:
     def __init__(self, source: Source, descriptions: dict[Hashable, Tensor]) -> None:
         self.source = source
         self.path = source.place.path
-        self.entries: list[Entry] = []
         self.files: dict[str, Rebuilt] = {}
+        self.described: list[Tensor] = []
+        self.links: list[Link] = []
         owners: dict[Rebuilt, str] = {}
         for tensor in source.index.tensors:
             values = rebuilt(tensor)
@@ -64,17 +65,26 @@ class Delta:
             owner = owners.setdefault(values, tensor.name)
             if (key := (tensor.name, owner, values.kind, tensor.shape)) not in descriptions:
                 descriptions[key] = listed_as(tensor, tensor.name, None if owner == tensor.name else owner)
-            [link] = values.links
-            self.entries.append(Entry(descriptions[key], link._replace(base_name=sys.intern(link.base_name))))
-        self.based = [entry for entry in self.entries if entry.link.base_digest is not None]
-        self.gives = frozenset(entry.link.digest for entry in self.entries)
+            self.described.append(descriptions[key])
+            self.links += values.links
 
-    def needs(self) -> frozenset[int | None]:
-        return frozenset(entry.link.base_digest for entry in self.based)
+    def entries(self) -> Iterator[Entry]:
+        return map(Entry, self.described, self.links)
+
+    def based(self) -> list[Entry]:
+        return [entry for entry in self.entries() if entry.link.base_digest is not None]
+
+    def follows(self, other: "Delta") -> bool:
+        return {entry.link.base_digest for entry in self.based()} <= {link.digest for link in other.links}
+
+    def is_laid_out_like(self, other: "Delta") -> bool:
+        """Whether the other has what this needs with no cast and no other name, so that digests tell if it follows."""
+        theirs = {(tensor.name, rebuilt(tensor).kind, tensor.shape) for tensor in other.described}
+        return all((link.base_name, rebuilt(tensor).kind, tensor.shape) in theirs for tensor, link in self.based())
 
     def most_telling_first(self) -> list[Entry]:
         """A tensor that this step has changed tells its base from the later checkpoints."""
-        return sorted(self.based, key=lambda each: (each.link.digest == each.link.base_digest, each.described.nbytes))
+        return sorted(self.based(), key=lambda each: (each.link.digest == each.link.base_digest, each.described.nbytes))
 
     def sample(self) -> list[Entry]:
         """A small vector often stays the same for many steps, so a matrix is taken too."""
@@ -93,9 +103,9 @@ class Chain(NamedTuple):
     def values(self) -> dict[str, Rebuilt]:
         """Those of the last delta's tensors, by their names."""
         first = self.deltas[0]
-        values = {entry.described.name: entry.values() for entry in first.entries}
+        values = {entry.described.name: entry.values() for entry in first.entries()}
         if self.base:
-            for tensor, _ in first.based:
+            for tensor, _ in first.based():
                 with located(tensor=tensor.name):
                     base = values_like(self.pairing[tensor.owner], tensor)
                     values[tensor.name] = bound(values[tensor.name], base, self.base.place.path)
@@ -103,8 +113,8 @@ class Chain(NamedTuple):
             by_digest = {each.links[-1].digest: each for each in values.values()}
             # Zeros have the same digest in several types, and only links of one type join into a flat chain.
             by_type = {(each.links[-1].digest, each.kind): each for each in values.values()}
-            values = {entry.described.name: entry.values() for entry in delta.entries}
-            for tensor, link in delta.based:
+            values = {entry.described.name: entry.values() for entry in delta.entries()}
+            for tensor, link in delta.based():
                 own, digest = values[tensor.name], link.base_digest or 0
                 values[tensor.name] = bound(own, by_type.get((digest, own.kind)) or by_digest[digest], before.path)
         return values
@@ -132,63 +142,99 @@ class _Start(NamedTuple):
     pairing: Mapping[str, Tensor]
 
 
-class Search:
-    """The search for the chain that leads to one delta."""
+# Every delta that leads to one, the nearest first, each with the one that follows it.
+_Leading = dict[Delta, Delta | None]
 
-    def __init__(self, last: Delta, others: Sequence[Delta], bases: Bases) -> None:
-        self._bases = bases
-        # Every delta that leads to the last, the nearest first, each with the one that follows it.
-        self.reached: dict[Delta, Delta | None] = {last: None}
-        self.unreached = list(others)
+
+def _deltas_from(first: Delta, leading: _Leading) -> list[Delta]:
+    deltas = [first]
+    while following := leading[deltas[-1]]:
+        deltas.append(following)
+    return deltas
+
+
+def _possibly_earlier(deltas: Sequence[Delta]) -> dict[Delta, list[Delta]]:
+    """For each delta, those that give the most telling of the tensors that it needs."""
+    needed = {delta: entry.link.base_digest for delta in deltas for entry in delta.most_telling_first()[:1]}
+    givers: dict[int | None, list[Delta]] = {digest: [] for digest in needed.values()}
+    for delta in deltas:
+        for digest in givers.keys() & (link.digest for link in delta.links):
+            givers[digest].append(delta)
+    return {delta: givers.get(needed.get(delta), []) for delta in deltas}
+
+
+class Search:
+    """The search among some deltas for the chain that leads to one of them."""
+
+    def __init__(self, deltas: Sequence[Delta], bases: Bases) -> None:
+        self._deltas = deltas
+        self._may_precede = _possibly_earlier(deltas)
+        self._tensors_of = cache(lambda base: BaseTensors(base, bases))
+        self._starts = cache(self._likely_starts)
+        self._follows = cache(Delta.follows)
         self._digests: dict[Values, int] = {}
         self._faults: dict[tuple[Delta, Source], Error] = {}
+
+    def chain_to(self, last: Delta, wholes: Sequence[Source], as_source: Callable[[Chain], Source]) -> Chain:
+        leading = self._leading_to(last)
+        earliest, others = list(leading)[-1], [each for each in self._deltas if each not in leading]
+        # Where a step has changed the types or the layout, digests can't show that two deltas belong together.
+        may_follow_other = not all(map(earliest.is_laid_out_like, others))
+        if chain := self._from_one_of(wholes, leading, is_last_resort=not may_follow_other):
+            return chain
+        for base in self._rebuilt_from(wholes, others, as_source) if may_follow_other else ():
+            if chain := self._from_one_of([base], leading):
+                return chain
+        if len(wholes) == 1:
+            raise self._faults[earliest, wholes[0]]
+        paths = listed([base.place.path for base in wholes])
+        fault = f"it was made from none of {paths}" if wholes else "the checkpoint that it was made from is not given"
+        raise OptionError(f"this is a delta, and {fault}", NAME_THE_BASE, path=earliest.path)
+
+    def _leading_to(self, last: Delta) -> _Leading:
+        leading: _Leading = {last: None}
         queue = [last]
         for delta in queue:
-            needs = delta.needs()
-            if earlier := [each for each in self.unreached if needs <= each.gives]:
-                self.unreached = [each for each in self.unreached if each not in earlier]
-                self.reached |= dict.fromkeys(earlier, delta)
-                queue += earlier
+            earlier = [each for each in self._may_precede[delta] if each not in leading and self._follows(delta, each)]
+            leading |= dict.fromkeys(earlier, delta)
+            queue += earlier
+        return leading
 
-    def from_one_of(self, bases: Sequence[Source], *, is_last_resort: bool) -> Chain | None:
-        if whole := next((delta for delta in self.reached if not delta.based), None):
-            return Chain(self._from(whole), None, {})
-        starts = [start for base in bases for start in self._likely_starts(base)]
-        starts.sort(key=lambda start: len(self._from(start.delta)))
+    def _from_one_of(self, bases: Sequence[Source], leading: _Leading, *, is_last_resort: bool = False) -> Chain | None:
+        if whole := next((delta for delta in leading if not delta.based()), None):
+            return Chain(_deltas_from(whole, leading), None, {})
+        starts = [start for base in bases for delta in leading for start in self._starts(delta, base)]
+        starts.sort(key=lambda start: len(_deltas_from(start.delta, leading)))
         for start in starts:
             # The only choice that is left needs no test, since its values are checked as they are read.
             if (is_last_resort and start is starts[-1]) or self._has_values(start, start.delta.most_telling_first()):
-                return Chain(self._from(start.delta), start.base, start.pairing)
+                return Chain(_deltas_from(start.delta, leading), start.base, start.pairing)
         return None
 
-    def refusal(self, bases: Sequence[Source]) -> Error:
-        """Why no chain starts at any of these."""
-        earliest = list(self.reached)[-1]
-        if len(bases) == 1:
-            return self._faults[earliest, bases[0]]
-        paths = listed([base.place.path for base in bases])
-        fault = f"it was made from none of {paths}" if bases else "the checkpoint that it was made from is not given"
-        return OptionError(f"this is a delta, and {fault}", NAME_THE_BASE, path=earliest.path)
+    def _rebuilt_from(
+        self, wholes: Sequence[Source], deltas: Sequence[Delta], as_source: Callable[[Chain], Source]
+    ) -> Iterator[Source]:
+        """Each of the deltas that can be rebuilt, also by way of the others. The end of a long chain is likeliest."""
+        waiting = {delta: self._leading_to(delta) for delta in deltas}
+        queue = [wholes]
+        for bases in queue:
+            for delta in sorted(waiting, key=lambda each: -len(waiting[each])):
+                if chain := self._from_one_of(bases, waiting[delta]):
+                    del waiting[delta]
+                    queue.append([source := as_source(chain)])
+                    yield source
 
-    def _from(self, first: Delta) -> list[Delta]:
-        deltas = [first]
-        while following := self.reached[deltas[-1]]:
-            deltas.append(following)
-        return deltas
-
-    def _likely_starts(self, base: Source) -> Iterator[_Start]:
-        config = next(iter(self.reached)).files.get(CONFIG_NAME)
-        tensors = BaseTensors(base, self._bases, config)
-        for delta in self.reached:
-            wanted = [entry.described for entry in delta.based]
-            spellings = [entry.link.base_name for entry in delta.based], [each.name for each in wanted]
-            pairings = list(tensors.pairings(wanted, *spellings))
-            best = max(pairings, key=len, default={})
-            if lacking := next((each for each in wanted if each.owner not in best), None):
-                self._blame(delta, base, lacking, "it lacks this tensor, or has another shape or type")
-            for pairing in (each for each in pairings if not lacking and len(each) == len(best)):
-                if self._has_values(start := _Start(delta, base, pairing), delta.sample()):
-                    yield start
+    def _likely_starts(self, delta: Delta, base: Source) -> list[_Start]:
+        based = delta.based()
+        wanted = [entry.described for entry in based]
+        spellings = [entry.link.base_name for entry in based], [each.name for each in wanted]
+        pairings = self._tensors_of(base).pairings(wanted, delta.files.get(CONFIG_NAME), *spellings)
+        best = max(pairings, key=len, default={})
+        if lacking := next((each for each in wanted if each.owner not in best), None):
+            self._blame(delta, base, lacking, "it lacks this tensor, or has another shape or type")
+            return []
+        starts = (_Start(delta, base, pairing) for pairing in pairings if len(pairing) == len(best))
+        return [start for start in starts if self._has_values(start, delta.sample())]
 
     def _has_values(self, start: _Start, entries: Sequence[Entry]) -> bool:
         for tensor, link in entries:

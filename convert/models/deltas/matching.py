@@ -21,24 +21,28 @@ from weightcast.models.open import Bases, Source
 
 # A training checkpoint has a few copies of the model's names, such as its averages and the optimizer's states.
 _MOST_PREFIXES = 8
+# Each level of a prefix takes a search of the base's names.
+_DEEPEST_PREFIX = 16
 
 
 class BaseTensors:
     """The tensors of a base, under the full names that it stores, and if need be as a model folder would have them."""
 
-    def __init__(self, base: Source, bases: Bases, config: Values | None) -> None:
-        """`config` is the file that the delta carries, since a training checkpoint has none of its own."""
+    def __init__(self, base: Source, bases: Bases) -> None:
         self._stored = _Names(base.index.tensors, base.index.default_key)
-        self._published = cache(lambda: _Names(bases.as_published(base, _bytes_of(config)), None))
+        self._published = cache(lambda config: _Names(bases.as_published(base, config), None))
 
-    def pairings(self, wanted: Sequence[Tensor], *spellings: Sequence[str]) -> list[dict[str, Tensor]]:
+    def pairings(
+        self, wanted: Sequence[Tensor], config: Values | None, *spellings: Sequence[str]
+    ) -> list[dict[str, Tensor]]:
         """Each way to find the tensors here, the likeliest first. A spelling has a name for each of them.
 
         A pairing gives the base's tensor by the name of the one that owns the values, and may lack some.
+        `config` is the file that the delta carries, since a training checkpoint has none of its own.
         """
         found = list(self._stored.pairings(wanted, spellings))
         if wanted and max(map(len, found), default=0) < len({tensor.owner for tensor in wanted}):
-            found += self._published().pairings(wanted, spellings)
+            found += self._published(_bytes_of(config)).pairings(wanted, spellings)
         return found
 
 
@@ -76,7 +80,7 @@ class _Names:
         """Pairs of what to take from the front of this name and what to put there, to get one of the base's."""
         if name not in self._prefixes:
             pairs: list[tuple[str, str]] = []
-            for start in (0, *(dot.end() for dot in re.finditer(r"\.", name))):
+            for start in (0, *(dot.end() for dot in islice(re.finditer(r"\.", name), _DEEPEST_PREFIX))):
                 end = name[start:]
                 others = (each for each in self._by_name if each.endswith(end))
                 prefixes = (each.removesuffix(end) for each in others)

@@ -1,29 +1,19 @@
 """A delta and its bases, opened as one source."""
 
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Hashable, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from typing import IO, cast
+from functools import partial
 
 from weightcast.common.globs import flags_for
-from weightcast.engine.consumers import Copying
-from weightcast.engine.pipeline import Pipeline
-from weightcast.formats.common.errors import (
-    DamagedError,
-    Error,
-    OptionError,
-    UnsupportedError,
-    is_circumstantial,
-    located,
-)
+from weightcast.formats.common.errors import DamagedError, Error, UnsupportedError, is_circumstantial, located
 from weightcast.formats.common.remarks import Remark, note
 from weightcast.formats.common.wording import byte_size, counted, listed, printable, quoted
 from weightcast.formats.core.tensor import Tensor, renamed
-from weightcast.formats.core.writer import Sink
-from weightcast.formats.dtypes.dtype import DType
 from weightcast.formats.streaming.storage import Storage
+from weightcast.formats.streaming.values import peek
 from weightcast.formats.streaming.view import Whole
-from weightcast.formats.ztensor.delta import Rebuilt, bound
+from weightcast.formats.ztensor.delta import FRAME_BYTES, Rebuilt, bound
 from weightcast.models import file_names
 from weightcast.models.config import CONFIG_NAME
 from weightcast.models.deltas.carried import (
@@ -33,7 +23,7 @@ from weightcast.models.deltas.carried import (
     CarriedPlace,
     read_record,
 )
-from weightcast.models.deltas.chain import NAME_THE_BASE, Chain, Delta, Search, rebuilt
+from weightcast.models.deltas.chain import NAME_THE_BASE, Chain, Delta, Search
 from weightcast.models.discovery import Component
 from weightcast.models.folder_files import FolderFiles
 from weightcast.models.model import Model
@@ -69,7 +59,8 @@ def open_delta(file: Source, bases: Bases, *, needs_values: bool) -> Source:
         try:
             chain = Chain([last], None, {})
             if bases.paths or needs_values:
-                chain = _find_chain(last, others, wholes, bases)
+                as_source = partial(DeltaSource, wholes=wholes, others=others)
+                chain = Search([last, *others], bases).chain_to(last, wholes, as_source)
         except Error as error:
             telling = [each for each in faults if not file_names.is_sums_file(each.path or "")]
             raise (telling[0] if telling else error) from None
@@ -92,30 +83,10 @@ def _checkpoints_at(place: Place) -> list[Place]:
     return [place] if is_model or not deltas else list(map(place.child, deltas))
 
 
-def _find_chain(last: Delta, others: list[Delta], wholes: Sequence[Source], bases: Bases) -> Chain:
-    search = Search(last, others, bases)
-    # Where a step has changed the types, the digests of two deltas can't show that they belong together.
-    types = _types(list(search.reached)[-1])
-    unlike = [each for each in search.unreached if _types(each) != types]
-    if chain := search.from_one_of(wholes, is_last_resort=not unlike):
-        return chain
-    for other in unlike:
-        with suppress(OptionError, DamagedError):
-            alike = [each for each in unlike if each is not other and _types(each) == _types(other)]
-            base = DeltaSource(_find_chain(other, alike, wholes, bases), wholes)
-            if chain := search.from_one_of([base], is_last_resort=False):
-                return chain
-    raise search.refusal(wholes)
-
-
-def _types(delta: Delta) -> set[object]:
-    return {rebuilt(entry.described).kind for entry in delta.entries}
-
-
 class DeltaSource(Source):
     """The whole checkpoint that a chain gives. If that was a model folder, so is this."""
 
-    def __init__(self, chain: Chain, wholes: Sequence[Source], others: Sequence[Delta] = ()) -> None:
+    def __init__(self, chain: Chain, wholes: Sequence[Source], others: Sequence[Delta]) -> None:
         """The side files that the chain takes from its base may also lie in any of `wholes` or `others`."""
         self._chain = chain
         file, base = chain.deltas[-1].source, chain.base
@@ -125,24 +96,28 @@ class DeltaSource(Source):
         self.behind = list(dict.fromkeys((*self.behind, *(delta.source for delta in self._holders.values()))))
         self._lenders = [each for each in dict.fromkeys((base, *wholes)) if each]
         self.place, self.variant, self._parts = file.place, None, []
+        record = read_record(file.index.metadata)
         metadata = {key: value for key, value in file.index.metadata.items() if key != FOLDER_KEY}
+        metadata |= record.gguf_keys(self.place.path) or {}
         notes = [*file.index.notes, _describe(chain)]
         values = chain.values()
         # A delta that serves only as a base has forgotten its own descriptors.
-        own = file.index.tensors or [entry.described for entry in chain.deltas[-1].entries]
+        own = file.index.tensors or chain.deltas[-1].described
         tensors = [replace(each, values=values[each.name], tied_to=None) for each in own if each.name in values]
         self.index = replace(file.index, tensors=tensors, metadata=metadata, notes=notes)
-        self._carried = CarriedFiles(file.place, list(chain.deltas[-1].files), self._rebuild)
-        parts = read_record(file.index.metadata).components
+        self._carried = CarriedFiles(file.place, list(chain.deltas[-1].files), self._file_values)
+        # For each side file that a base's folder has to give, the file that has proved right.
+        self._lent: dict[str, Place] = {}
+        parts = record.components
         self.is_folder = bool(parts) or file.is_folder
         self.folder = CarriedPlace(self._carried) if parts else file.folder
-        self._files = FolderFiles(self.folder, self._carried.paths if parts else None)
+        self._files = FolderFiles(self.folder, list(self._carried.paths) if parts else None)
         self._weight_files = set() if parts else file.weight_files()
         parts = parts or [CarriedComponent("", file.models[0].stem, file.entry_of(file.models[0]), None)]
         self._components = [Component(each.folder, each.entry, each.stem) for each in parts]
-        self.models = self._models(parts)
+        self.models = self._models(parts, "gguf" if record.gguf else self.index.format)
 
-    def _models(self, parts: Sequence[CarriedComponent]) -> list[Model]:
+    def _models(self, parts: Sequence[CarriedComponent], format: str) -> list[Model]:
         tensors: dict[str, list[Tensor]] = {part.folder: [] for part in parts}
         for tensor in self.index.tensors:
             if (folder := component_of(tensor.name, tensors)) not in tensors:
@@ -150,7 +125,9 @@ class DeltaSource(Source):
             tensors[folder].append(tensor)
         models = []
         for folder, stem, _, metadata in parts:
-            index = replace(self.index, tensors=tensors[folder], metadata=metadata or self.index.metadata)
+            index = replace(
+                self.index, format=format, tensors=tensors[folder], metadata=metadata or self.index.metadata
+            )
             own = (renamed(tensor, tensor.name.removeprefix(folder)) for tensor in index.tensors)
             place = self.folder.child(folder.rstrip("/")) if folder else self.folder
             models.append(Model({each.name: each for each in own}, index.metadata, index, place, folder, stem))
@@ -170,11 +147,10 @@ class DeltaSource(Source):
             source.ensure_unchanged()
 
     def close(self) -> None:
-        self._carried.close()
         _close_all(self.behind)
 
-    def _rebuild(self, path: str, output: IO[bytes]) -> None:
-        """Write a side file. It comes from the latest delta that holds it whole, or else from a base's folder."""
+    def _file_values(self, path: str, resources: ExitStack) -> Rebuilt:
+        """A side file comes from the latest delta that holds it whole, or else from a base's folder."""
         links: list[Rebuilt] = []
         for delta in [self._holders[path]] if path in self._holders else reversed(self._chain.deltas):
             values = delta.files.get(path)
@@ -184,27 +160,15 @@ class DeltaSource(Source):
         values = links.pop()
         while links:
             values = bound(links.pop(), values, self.place.path)
-
-        def write(values: Rebuilt) -> None:
-            output.seek(0)
-            tensor = Tensor(path, DType.U8, (values.size,), (1,), values)
-            Pipeline.of(threads=1).run([tensor], Copying(cast(Sink, output)))
-
         if values.refusal() is None:
-            return write(values)
-        others = list(self._files_at(path))
-        for place in others:
-            with closing(place.open()) as file:
-                try:
-                    return write(bound(values, Whole(Storage(file, 0, file.size)), place.path))
-                except DamagedError as error:
-                    if error.path != place.path:
-                        raise
-        raise self._lacking(path, others)
-
-    def _files_at(self, path: str) -> Iterator[Place]:
-        places = (lender.folder.child(lender.side_folder() + path) for lender in self._lenders)
-        return (place for place in places if place.is_file())
+            return values
+        if path not in self._lent:
+            places = (lender.folder.child(lender.side_folder() + path) for lender in self._lenders)
+            others = [place for place in places if place.is_file()]
+            if not (right := next((place for place in others if _is_base_of(values, place)), None)):
+                raise self._lacking(path, others)
+            self._lent[path] = right
+        return _on_file(values, self._lent[path], resources)
 
     def _lacking(self, path: str, others: Sequence[Place]) -> Error:
         fault = f"'{printable(others[0].path)}' is not that file" if others else "no base has that file"
@@ -214,6 +178,23 @@ class DeltaSource(Source):
             f"To do without it, add {flags_for('--exclude-files', [path])}.",
             path=self.place.path,
         )
+
+
+def _on_file(values: Rebuilt, place: Place, resources: ExitStack) -> Rebuilt:
+    file = resources.enter_context(closing(place.open()))
+    return bound(values, Whole(Storage(file, 0, file.size)), place.path)
+
+
+def _is_base_of(values: Rebuilt, place: Place) -> bool:
+    with ExitStack() as resources:
+        try:
+            for _ in peek(_on_file(values, place, resources), FRAME_BYTES):
+                pass
+        except DamagedError as error:
+            if error.path != place.path:
+                raise
+            return False
+    return True
 
 
 def _holders_of_files(last: Delta, deltas: Sequence[Delta]) -> dict[str, Delta]:
@@ -229,10 +210,10 @@ def _holders_of_files(last: Delta, deltas: Sequence[Delta]) -> dict[str, Delta]:
 
 def _describe(chain: Chain) -> Remark:
     first = chain.deltas[0]
-    if chain.base or not first.based:
+    if chain.base or not first.based():
         paths = [*([chain.base.place.path] if chain.base else ()), *(delta.path for delta in chain.deltas[:-1])]
         return note("delta-rebuilt", f"This is a delta. Its bases are {listed(paths) or 'none'}.", bases=paths)
-    needed = [entry for entry in first.based if entry.described.tied_to is None]
+    needed = [entry for entry in first.based() if entry.described.tied_to is None]
     largest = max(needed, key=lambda entry: entry.described.nbytes).link
     return note(
         "delta-needs-base",
