@@ -12,6 +12,8 @@ from support import tokenizer_files as tiny
 from weightcast.formats.gguf.metadata import encode_value
 from weightcast.formats.io.byte_source import MemorySource
 from weightcast.models.tokenizers import sliced_json
+from weightcast.models.tokenizers.settings import Settings
+from weightcast.runtimes.llama_cpp.settings.general import generation_files
 from weightcast.runtimes.llama_cpp.tokenizers.to_files import tokenizer_files
 from weightcast.runtimes.llama_cpp.tokenizers.to_keys import tokenizer_keys
 
@@ -43,10 +45,13 @@ class MemoryTokenizer:
     def parse(self):
         # With slices of their real size, these few merges would never be cut.
         with mock.patch.object(sliced_json, "_SLICE_BYTES", 24):
-            keys = tokenizer_keys(self.files, {"model_type": "gpt2"}, ROWS, tiny.Remarks(), "phi3")
+            keys = tokenizer_keys(
+                self.files, Settings(self.files, {"model_type": "gpt2"}), ROWS, tiny.Remarks(), "phi3"
+            )
         for value in keys.values():
             encode_value(value)
         with suppress(weightcast.Error):
+            generation_files(keys, {})
             tokenizer_files(keys, tiny.Remarks())
         return keys
 

@@ -5,7 +5,9 @@ import json
 import struct
 from pathlib import Path
 
+from weightcast.models.tokenizers.settings import Settings
 from weightcast.places import place_at
+from weightcast.runtimes.llama_cpp.settings.general import generation_files
 from weightcast.runtimes.llama_cpp.tokenizers.steps import SPLITTINGS
 from weightcast.runtimes.llama_cpp.tokenizers.to_files import tokenizer_files
 from weightcast.runtimes.llama_cpp.tokenizers.to_keys import tokenizer_keys
@@ -60,7 +62,7 @@ def keys_of(folder, rows=320, config=None, remarks=None, name=""):
     """The folder's keys. Unless `remarks` is given to take the warnings, there must be none."""
     files = {path.relative_to(folder).as_posix(): place_at(path) for path in folder.rglob("*") if path.is_file()}
     context = remarks or Remarks()
-    keys = tokenizer_keys(files, config or {}, rows, context, name)
+    keys = tokenizer_keys(files, Settings(files, config or {}), rows, context, name)
     assert remarks or not context.warnings, context.warnings
     return keys
 
@@ -68,7 +70,7 @@ def keys_of(folder, rows=320, config=None, remarks=None, name=""):
 def rebuild(keys, folder, remarks=None):
     """Write the files for these keys. Warnings are treated as in `keys_of`."""
     context = remarks or Remarks()
-    for name, data in tokenizer_files(keys, context).items():
+    for name, data in (tokenizer_files(keys, context) | generation_files(keys, {})).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(data)
     assert remarks or not context.warnings, context.warnings

@@ -53,10 +53,9 @@ class Settings:
                     ids = read_object(place)
                     self.added = [AddedToken.parse(index, {"content": text}) for text, index in ids.items()]
         self._model_ids = {role: _ids(config, role, CONFIG_NAME) for role in ROLE_KEYS}
-        if place := files.get(GENERATION_CONFIG):
-            generation = read_object(place)
-            for role in ROLE_KEYS:
-                self._model_ids[role] += _ids(generation, role, GENERATION_CONFIG)
+        self.generation = read_object(files[GENERATION_CONFIG]) if GENERATION_CONFIG in files else {}
+        for role in ROLE_KEYS:
+            self._model_ids[role] += _ids(self.generation, role, GENERATION_CONFIG)
 
     def model_ids(self, role: str) -> list[int]:
         """The ids that config.json and generation_config.json give a role."""

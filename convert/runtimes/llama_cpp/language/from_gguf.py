@@ -16,9 +16,9 @@ from weightcast.formats.common.wording import listed, quoted
 from weightcast.formats.core.tensor import Tensor, origin_of, readable_dtype
 from weightcast.formats.dtypes.blocks import MXFP4
 from weightcast.formats.dtypes.dtype import DType
-from weightcast.models.config import CONFIG_NAME, Config, config_in, json_bytes, with_dtype
+from weightcast.models.config import CONFIG_NAME, Config, json_bytes, with_dtype
 from weightcast.models.model import Model
-from weightcast.models.tokenizers.settings import GENERATION_CONFIG, TOKENIZER_CONFIG
+from weightcast.models.tokenizers.settings import TOKENIZER_CONFIG
 from weightcast.runtimes.llama_cpp.catalog import family_as_run, family_in_file
 from weightcast.runtimes.llama_cpp.keys import SINGLE_FILE_REMEDY, Keys
 from weightcast.runtimes.llama_cpp.language.in_keys import tensors_from_keys
@@ -60,10 +60,7 @@ def for_transformers(model: Model, architecture: object, context: PlanContext) -
         rebuilt[layout_of(family).speculative.field] = 1
     dtype = _usual_dtype(tensors)
     config = dict(with_dtype(kept, dtype)) if kept else _completed(rebuilt, model.metadata, dtype, context)
-    own_files = _missing_files(model, context)
-    # Where several tokens end a text, the tokenizer has begun this file with them.
-    begun = config_in(own_files[GENERATION_CONFIG]) if GENERATION_CONFIG in own_files else None
-    own_files |= generation_files(model.metadata, begun or token_ids(model.metadata))
+    own_files = _missing_files(model, context) | generation_files(model.metadata, config)
     files = {model.folder + name: data for name, data in own_files.items()} | dict(model.files)
     files[model.folder + CONFIG_NAME] = json_bytes(config)
     context.note("layout-changed", f"Turned llama.cpp's {architecture} into transformers' {config['model_type']}.")

@@ -12,6 +12,7 @@ from weightcast.formats.core.tensor import Tensor, readable_dtype, renamed
 from weightcast.formats.gguf.metadata import ARCHITECTURE_KEY, U32
 from weightcast.models.config import Config
 from weightcast.models.model import Model, RuntimeLayout
+from weightcast.models.tokenizers.settings import Settings
 from weightcast.runtimes import strictness
 from weightcast.runtimes.llama_cpp.catalog import family_for
 from weightcast.runtimes.llama_cpp.language.speculative import HEAD_COUNT_KEY, head_for_llama_cpp
@@ -74,15 +75,16 @@ def _metadata_for(
     model: Model, config: Fields, tensors: Mapping[str, Tensor], settings: Mapping[str, Any], context: PlanContext
 ) -> dict[str, Any]:
     files, name = model.readable_files(), _name_for(config.family, tensors)
+    tokenizer = Settings(files, config.config)
     return {
         ARCHITECTURE_KEY: layout_of(config.family).name,
         "general.type": "model",
         # This is not the folder's name, so that the bytes don't depend on where the source lies.
         "general.name": name,
-        **general_keys(files, context),
+        **general_keys(files, tokenizer.generation, context),
         "general.quantization_version": U32(2),
         **settings,
-        **tokenizer_keys(files, config.config, tensors[EMBEDDING].shape[0], context, name),
+        **tokenizer_keys(files, tokenizer, tensors[EMBEDDING].shape[0], context, name),
     }
 
 

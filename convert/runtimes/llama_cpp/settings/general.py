@@ -7,12 +7,12 @@ from typing import Any
 from weightcast.formats.common.wording import listed
 from weightcast.formats.gguf.keys import fitted
 from weightcast.formats.gguf.metadata import I32, U32, Array
-from weightcast.models.config import json_bytes
+from weightcast.models.config import Config, json_bytes
 from weightcast.models.model_card import MODEL_CARD, card_entries, hub_id_of
-from weightcast.models.tokenizers.inputs import read_object
 from weightcast.models.tokenizers.settings import GENERATION_CONFIG
 from weightcast.places.base import Place
 from weightcast.runtimes.llama_cpp.keys import shortest_decimal
+from weightcast.runtimes.llama_cpp.tokenizers.to_files import end_tokens, token_ids
 from weightcast.transforms.base import PlanContext
 
 SAMPLING_PREFIX = "general.sampling."
@@ -31,8 +31,7 @@ _SUPPRESSED_KEY = f"tokenizer.ggml.{_SUPPRESSED}"
 _LICENCE_KEYS = {"license": "license", "license_name": "license.name", "license_link": "license.link"}
 
 
-def general_keys(files: Mapping[str, Place], context: PlanContext) -> dict[str, Any]:
-    generation = read_object(files[GENERATION_CONFIG]) if GENERATION_CONFIG in files else {}
+def general_keys(files: Mapping[str, Place], generation: Mapping[str, Any], context: PlanContext) -> dict[str, Any]:
     return _sampling_keys(generation, context) | (_card_keys(files[MODEL_CARD], context) if MODEL_CARD in files else {})
 
 
@@ -80,7 +79,7 @@ def _card_keys(card: Place, context: PlanContext) -> dict[str, Any]:
     return keys
 
 
-def generation_files(metadata: Mapping[str, Any], token_ids: Mapping[str, Any]) -> dict[str, bytes]:
+def generation_files(metadata: Mapping[str, Any], config: Config) -> dict[str, bytes]:
     """The way back. Where this file is present, transformers takes the ids of tokens from it alone."""
     settings: dict[str, Any] = {}
     for field, key in SAMPLING_KEYS.items():
@@ -94,4 +93,11 @@ def generation_files(metadata: Mapping[str, Any], token_ids: Mapping[str, Any]) 
         settings["do_sample"] = True
     if tokens := _token_ids(metadata.get(_SUPPRESSED_KEY)):
         settings[_SUPPRESSED] = tokens
-    return {GENERATION_CONFIG: json_bytes(dict(sorted({**token_ids, **settings}.items())))} if settings else {}
+    ends = end_tokens(metadata)
+    if not settings and len(ends) < 2:
+        return {}
+    # A config that came with the side files may know more end tokens than the keys do.
+    given = config.get("eos_token_id")
+    ends = list(dict.fromkeys(ends + _token_ids(given if isinstance(given, list) else [given])))
+    ids = token_ids(metadata) | ({"eos_token_id": ends if len(ends) > 1 else ends[0]} if ends else {})
+    return {GENERATION_CONFIG: json_bytes(dict(sorted((ids | settings).items())))}

@@ -13,7 +13,7 @@ from weightcast.formats.gguf.metadata import ARCHITECTURE_KEY
 from weightcast.models.config import json_bytes
 from weightcast.models.tokenizers.inputs import ensure_unicode
 from weightcast.models.tokenizers.sentencepiece import CONTROL, NORMAL, UNKNOWN, USER_DEFINED
-from weightcast.models.tokenizers.settings import GENERATION_CONFIG, ROLE_KEYS, TEMPLATE_FILE, TOKENIZER_CONFIG
+from weightcast.models.tokenizers.settings import ROLE_KEYS, TEMPLATE_FILE, TOKENIZER_CONFIG
 from weightcast.models.tokenizers.sliced_json import encode_tokenizer
 from weightcast.runtimes.llama_cpp.settings.attention import FULL_LENGTH_KEY
 from weightcast.runtimes.llama_cpp.tokenizers import steps
@@ -63,6 +63,22 @@ def token_ids(metadata: Mapping[str, Any]) -> dict[str, int]:
     """The ids that config.json names."""
     roles = _roles(metadata)
     return {f"{role}_token_id": roles[role] for role in ("bos", "eos", "pad") if role in roles}
+
+
+def end_tokens(metadata: Mapping[str, Any]) -> list[int]:
+    """The ids of all the tokens at which llama.cpp or Ollama stops, beginning with the usual one."""
+    roles = _roles(metadata)
+    try:
+        tokens, types = _tokens(metadata, roles)
+    except DamagedError:
+        # The tokenizer may come from other files.
+        tokens, types = [], []
+    stops = [roles.get("eos"), *(_token_id(metadata, key) for key in STOP_KEYS)]
+    if isinstance(all_ends := metadata.get(PREFIX + ALL_ENDS_KEY), list):
+        stops += [int(index) for index in all_ends if isinstance(index, int) and 0 <= index < len(tokens)]
+    ends = HARMONY_ENDS if all(text in tokens for text in HARMONY_ENDS) else (*TURN_ENDS, CALL_END)
+    stops += [index for text in ends if text in tokens and types[index := tokens.index(text)] != NORMAL]
+    return [each for each in dict.fromkeys(stops) if each is not None]
 
 
 def tokenizer_files(metadata: Mapping[str, Any], context: PlanContext) -> dict[str, bytes]:
@@ -121,7 +137,7 @@ def _document(metadata: Mapping[str, Any], context: PlanContext) -> dict[str, An
 
 def _settings_files(metadata: Mapping[str, Any], context: PlanContext) -> dict[str, bytes]:
     roles = _roles(metadata)
-    tokens, types = _tokens(metadata, roles)
+    tokens, _ = _tokens(metadata, roles)
     settings = {
         # Any other class would put its own steps in the place of those in tokenizer.json.
         "tokenizer_class": "PreTrainedTokenizerFast",
@@ -133,15 +149,7 @@ def _settings_files(metadata: Mapping[str, Any], context: PlanContext) -> dict[s
     architecture = metadata.get(ARCHITECTURE_KEY)
     length = metadata.get(f"{architecture}.{FULL_LENGTH_KEY}", metadata.get(f"{architecture}.context_length"))
     settings |= {"model_max_length": int(length)} if isinstance(length, int) else {}
-    files = {TOKENIZER_CONFIG: json_bytes(settings)}
-    stops = [roles.get("eos"), *(_token_id(metadata, key) for key in STOP_KEYS)]
-    if isinstance(all_ends := metadata.get(PREFIX + ALL_ENDS_KEY), list):
-        stops += [int(index) for index in all_ends if isinstance(index, int) and 0 <= index < len(tokens)]
-    ends = HARMONY_ENDS if all(text in tokens for text in HARMONY_ENDS) else (*TURN_ENDS, CALL_END)
-    stops += [index for text in ends if text in tokens and types[index := tokens.index(text)] != NORMAL]
-    if len(stops := [each for each in dict.fromkeys(stops) if each is not None]) > 1:
-        files[GENERATION_CONFIG] = json_bytes(token_ids(metadata) | {"eos_token_id": stops})
-    return files | _template_files(metadata, context)
+    return {TOKENIZER_CONFIG: json_bytes(settings)} | _template_files(metadata, context)
 
 
 def _framing(metadata: Mapping[str, Any], roles: Mapping[str, int]) -> dict[str, bool]:

@@ -42,7 +42,7 @@ from weightcast.transforms.base import PlanContext
 
 
 def tokenizer_keys(
-    files: Mapping[str, Place], config: Mapping[str, Any], rows: int, context: PlanContext, name: str = ""
+    files: Mapping[str, Place], settings: Settings, rows: int, context: PlanContext, name: str = ""
 ) -> dict[str, Any]:
     """`files` are the model's side files by relative path, and `rows` is the number of the embedding's rows.
 
@@ -50,7 +50,6 @@ def tokenizer_keys(
     the keys include a better one.
     """
     limits.TOKENS.enforce(rows)
-    settings = Settings(files, config)
     vocabulary, place = _read_vocabulary(files, settings, rows, context)
     templates = _template_keys(files, settings)
     with located(path=place.path):
