@@ -156,7 +156,9 @@ def inspect(
             _diffusion_fields(model, selected.context) for model in selected.models if may_hold_denoiser(model.tensors)
         )
         diffusion = max(found, key=len, default={})
-    family = runtime_of(opened.index.format).model_type_in(opened.index, config)
+    written_for = runtime_of(opened.index.format)
+    remarks.records += written_for.remarks_on_kind(opened.index)
+    family = written_for.model_type_in(opened.index, config)
     kind: dict[str, Any] = {"family": family}
     kind["runtimes"] = tuple(runtime.name for runtime in runtimes() if runtime.takes(family)) if family else ()
     return InspectionReport(

@@ -13,7 +13,7 @@ from weightcast.formats.common.errors import UnsupportedError, located
 from weightcast.formats.common.remarks import texts
 from weightcast.formats.common.wording import listed, quoted
 from weightcast.formats.streaming.view import View
-from weightcast.models.file_names import MODULES_NAME, SUMS_NAME, SUMS_SUFFIX
+from weightcast.models.file_names import SUMS_NAME, SUMS_SUFFIX
 from weightcast.models.model import Model
 from weightcast.models.open import OpeningOptions, Source, SumsOption
 from weightcast.places import place_at
@@ -27,7 +27,7 @@ from weightcast.transforms.driver import Driver, configured
 from weightcast.transforms.merge import Merge
 from weightcast.transforms.order import TRANSFORMS
 from weightcast.transforms.quantization.quantize import Quantize
-from weightcast.transforms.runtime import RuntimeOption, ensure_one_component, runtime_for, takes_side_files
+from weightcast.transforms.runtime import RuntimeOption
 from weightcast.transforms.side_files import SideFiles
 
 if TYPE_CHECKING:
@@ -133,7 +133,7 @@ def plan(options: Options) -> Iterator[Plan]:
         )
         context.rehearsal = Rehearsal(partial(_rehearsed_size, options, is_folder), options.tuning)
         ensure_apart(options.destination.place, source, is_folder)
-        models = _transformed(options, driver, context.output.is_folder)
+        models = _transformed(options, driver)
         files: dict[str, Content] = {}
         guard = None
         if delta_from is not None:
@@ -153,15 +153,9 @@ def plan(options: Options) -> Iterator[Plan]:
         yield Plan(options, context.opened, context.other_inputs, models, files, guard, context.remarks, sums)
 
 
-def _transformed(options: Options, driver: Driver, is_folder: bool) -> Sequence[Model]:
-    models, context = driver.models, driver.context
-    # `LayOut` judges the components that a runtime may yet join.
-    may_be_joined = len(models) > 1 and takes_side_files(context) and MODULES_NAME in context.source.list_files()
-    # A runtime for denoisers has its own advice on a pipeline.
-    if not (is_folder or may_be_joined or (options.runtime and runtime_for(context).runs_denoisers)):
-        ensure_one_component(models)
+def _transformed(options: Options, driver: Driver) -> Sequence[Model]:
     driver.apply(options.transforms)
-    models = driver.models
+    models, context = driver.models, driver.context
     if misfiled := [name for model in models for name, tensor in model.tensors.items() if name != tensor.name]:
         raise AssertionError(f"A transform put tensors under names that are not theirs: {listed(misfiled)}.")
     if not context.source.may_be_empty and not any(model.tensors for model in models):

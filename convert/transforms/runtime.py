@@ -44,6 +44,8 @@ _MODULES = {
     "comfyui": "comfyui",
 }
 _RUNTIME_BY_FORMAT = {"gguf": "llama.cpp"}
+# A runtime that shares its format with others marks its files, with `format` in their metadata.
+_RUNTIME_BY_MARK = {"mlx": "mlx"}
 Change = Callable[[Tensor], Tensor]
 
 
@@ -97,6 +99,10 @@ class Runtime:
     def files_read(self, model: Model) -> Mapping[str, Place | bytes]:
         """The side files that reach the output in some form, where they are not copied."""
         return {}
+
+    def loads_beside(self, path: str) -> bool:
+        """Whether this file of further weights stays right when the model beside it is converted."""
+        return False
 
     def with_own_blocks(self, model: Model, context: PlanContext) -> Model:
         """Repack the quantized weights that it can hold without loss. No later step changes their type."""
@@ -189,6 +195,10 @@ class Runtime:
     def is_projector(self, index: Index) -> bool:
         return False
 
+    def remarks_on_kind(self, index: Index) -> Iterable[Remark]:
+        """For `inspect`: what the file is, if it is no whole model."""
+        return ()
+
     def as_source(self, tensors: Sequence[Tensor], metadata: Mapping[str, Any]) -> Index | None:
         """A program's tensors as such a source, if the metadata that it gives declares a layout."""
         return None
@@ -228,9 +238,9 @@ def runtime_of(format: str | None) -> Runtime:
 
 
 def runtime_of_model(model: Model) -> Runtime:
-    """As `runtime_of`, but it also tells MLX's files from others, by the mark that mlx-lm gives them."""
-    is_marked = model.index.format not in _RUNTIME_BY_FORMAT and model.index.metadata.get("format") == "mlx"
-    return runtime_named("mlx") if is_marked else runtime_of(model.index.format)
+    """As `runtime_of`, but it also heeds the mark that a runtime has given the file."""
+    marked = _RUNTIME_BY_MARK.get(str(model.index.metadata.get("format")), "transformers")
+    return runtime_named(_RUNTIME_BY_FORMAT.get(model.index.format, marked))
 
 
 def runtime_for(context: PlanContext) -> Runtime:
@@ -290,7 +300,7 @@ def copies_side_files(context: PlanContext) -> bool:
     return bool(context.output and context.output.is_folder and not is_embedding)
 
 
-def ensure_one_component(models: Sequence[Model]) -> None:
+def _ensure_one_component(models: Sequence[Model]) -> None:
     # An adapter among them may yet be merged.
     if len(components := [model for model in models if model.stem != ADAPTER_STEM] or models) > 1:
         folders = listed([model.folder or "." for model in components])
@@ -331,7 +341,7 @@ class LayOut(Transform):
         runtime = runtime_for(context)
         models = runtime.joined(models)
         if context.publishes and context.output and not context.output.is_folder:
-            ensure_one_component(models)
+            _ensure_one_component(models)
         return [part for model in models for part in runtime.lay_out(model, context, text_only=self.text_only)]
 
     def review(self, outcome: Outcome) -> Iterable[Remark]:

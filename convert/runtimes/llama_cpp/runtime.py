@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from weightcast.families.family import Fields, family_named
 from weightcast.formats.common.errors import Error
+from weightcast.formats.common.remarks import Remark, note
 from weightcast.formats.core.reader import Index
 from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.core.writer import Writer
@@ -37,10 +38,15 @@ from weightcast.runtimes.llama_cpp.layout import (
 )
 from weightcast.runtimes.llama_cpp.metadata import into_gguf, out_of_gguf, typed_as_given
 from weightcast.runtimes.llama_cpp.precision import with_needed_types
+from weightcast.runtimes.llama_cpp.projector_beside import (
+    is_projector_file,
+    note_projector_left,
+    without_projector_files,
+)
 from weightcast.transforms.base import Outcome, PlanContext
 from weightcast.transforms.metadata import ensure_held
 from weightcast.transforms.quantization import comfyui
-from weightcast.transforms.runtime import Placed, Runtime
+from weightcast.transforms.runtime import Placed, Runtime, copies_side_files
 from weightcast.transforms.side_files import SideFiles
 
 if TYPE_CHECKING:
@@ -85,6 +91,9 @@ class LlamaCpp(Runtime):
             if (name := path.removeprefix(model.folder)) in _FILES_READ or name.startswith(_MORE_TEMPLATES)
         }
 
+    def loads_beside(self, path: str) -> bool:
+        return is_projector_file(path)
+
     def with_own_blocks(self, model: Model, context: PlanContext) -> Model:
         has_codes = any(name.endswith("_blocks") for name in model.tensors)
         if not (has_codes and model.config and self.files_read(model)):
@@ -107,6 +116,10 @@ class LlamaCpp(Runtime):
                     "files-from-unused",
                     "--files-from has no effect, since the source has its settings and tokenizer inside.",
                 )
+            if text_only:
+                model = without_projector_files(model, context) if copies_side_files(context) else model
+            elif EMBEDDING in model.tensors and not (copies_side_files(context) and context.source.is_model_folder):
+                note_projector_left("Give that to llama.cpp with --mmproj, along with the result.", context)
             return [with_needed_types(replace(model, layout=layout))]
         is_copy = any(tensor.block_type for tensor in model.tensors.values())
         if is_diffusion_model(model) and not (is_copy or loadable.asks_for_bare(model, context)):
@@ -197,6 +210,12 @@ class LlamaCpp(Runtime):
     def is_projector(self, index: Index) -> bool:
         return self.layout_in(index) == RuntimeLayout(self.name, PROJECTOR)
 
+    def remarks_on_kind(self, index: Index) -> Iterable[Remark]:
+        if self.is_projector(index):
+            yield note("gguf-vision-part", "This is a model's vision or audio part. llama.cpp takes it with --mmproj.")
+        elif index.metadata.get("general.type") == "adapter":
+            yield note("gguf-adapter", "This is an adapter. llama.cpp takes it with --lora, along with its base model.")
+
     def as_source(self, tensors: Sequence[Tensor], metadata: Mapping[str, Any]) -> Index | None:
         if ARCHITECTURE_KEY not in metadata:
             return None
@@ -216,6 +235,7 @@ class LlamaCpp(Runtime):
             return [for_diffusers(model, context)]
         from weightcast.runtimes.llama_cpp.embedders.from_gguf import restored
 
+        note_projector_left("It can't be turned back into transformers' layout.", context)
         return restored(model, model.index.metadata[ARCHITECTURE_KEY], context)
 
     def plain_metadata(self, model: Model, kept: Mapping[str, Any], writer: type[Writer]) -> Mapping[str, Any]:

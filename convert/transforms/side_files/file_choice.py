@@ -12,7 +12,7 @@ from weightcast.models import file_names
 from weightcast.models.side_file_rules import LeftOut, is_tokenizer_file, reason_to_leave_out
 from weightcast.places.base import Place
 from weightcast.transforms.base import PlanContext
-from weightcast.transforms.runtime import copies_side_files
+from weightcast.transforms.runtime import copies_side_files, runtime_for
 
 _MOST_LEFT_OUT_SHOWN = 10
 # A model is of no use without these, so a stale hash in one is only reported.
@@ -38,7 +38,8 @@ class FileChoice:
         self._training_state = context.source.training_state()
 
     def default_reason(self, path: str) -> LeftOut | None:
-        return LeftOut.TRAINING if path in self._training_state else reason_to_leave_out(path, self._stems)
+        reason = LeftOut.TRAINING if path in self._training_state else reason_to_leave_out(path, self._stems)
+        return None if reason is LeftOut.WEIGHTS and runtime_for(self._context).loads_beside(path) else reason
 
     def is_excluded(self, path: str) -> bool:
         return matches_file(self._exclude, path)

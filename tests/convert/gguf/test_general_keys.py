@@ -129,3 +129,17 @@ def test_sampling_and_several_end_tokens_come_back_together(source, tmp_path):
     weightcast.convert(source, tmp_path / "model.gguf")
     weightcast.convert(tmp_path / "model.gguf", tmp_path / "back")
     assert json.loads((tmp_path / "back/generation_config.json").read_text()).items() >= given.items()
+
+
+@pytest.mark.parametrize("sampling", [{}, SAMPLING])
+def test_every_end_token_comes_back_beside_a_tokenizer_that_is_lent(source, tmp_path, sampling):
+    (source / "generation_config.json").write_text(json.dumps(sampling | {"eos_token_id": [2, 1]}))
+    weightcast.convert(source, tmp_path / "model.gguf")
+    (source / "generation_config.json").unlink()
+    weightcast.convert(tmp_path / "model.gguf", tmp_path / "back", files_from=edit_config(source, eos_token_id=[2, 0]))
+    assert json.loads((tmp_path / "back/generation_config.json").read_text())["eos_token_id"] == [2, 1, 0]
+
+
+@pytest.mark.parametrize(("file", "text"), [("llama-lora", "is an adapter"), ("mmproj-gemma4", "vision or audio part")])
+def test_inspect_says_what_a_file_is_that_holds_no_whole_model(file, text):
+    assert text in run("inspect", GOLDEN / f"frozen/{file}.gguf").stdout

@@ -216,3 +216,40 @@ class TestStoredFiles:
     def test_an_mmproj_is_not_quantized_by_a_mix(self, output):
         with pytest.raises(weightcast.UnsupportedError, match="which tensors of the architecture 'clip'"):
             weightcast.convert(self.mmproj, output, quantize="q8_0")
+
+
+@pytest.fixture
+def pair(source, tmp_path):
+    """A folder with a GGUF model and its vision part."""
+    weightcast.convert(source, tmp_path / "pair", to="gguf")
+    return tmp_path / "pair"
+
+
+def left_behind(report):
+    return [path for each in report.remarks if each.code == "vision-part-left" for path in each.fields["files"]]
+
+
+def test_a_gguf_folder_keeps_its_vision_part_unless_only_text_is_wanted(pair, tmp_path):
+    weightcast.convert(pair, tmp_path / "small", to="gguf", quantize="q8_0", strict=True)
+    assert (tmp_path / "small/mmproj-model.gguf").read_bytes() == (pair / "mmproj-model.gguf").read_bytes()
+    assert weightcast.diff(pair, tmp_path / "small", quantize="q8_0", files=True).equal
+    report = weightcast.convert(pair, tmp_path / "text", to="gguf", text_only=True)
+    assert [file.name for file in report.files] == ["model.gguf"]
+    assert "Copied" not in str(report.notes)
+
+
+@pytest.mark.parametrize("named", ["", "model.gguf"])
+@pytest.mark.parametrize("result", ["small.gguf", "back/"])
+@pytest.mark.parametrize("part", ["mmproj-model.gguf", "mmproj-F16.gguf"])
+def test_a_vision_part_that_stays_behind_is_named(pair, tmp_path, named, result, part):
+    (pair / "mmproj-model.gguf").rename(pair / part)
+    assert left_behind(weightcast.convert(pair / named, f"{tmp_path}/{result}")) == [part]
+
+
+def test_a_lone_gguf_file_that_becomes_a_folder_names_its_vision_part(pair, tmp_path):
+    assert left_behind(weightcast.convert(pair / "model.gguf", tmp_path / "small", to="gguf")) == ["mmproj-model.gguf"]
+
+
+def test_nothing_is_said_of_a_vision_part_that_is_unwanted_or_is_the_source(pair, output, tmp_path):
+    assert not left_behind(weightcast.convert(pair, output, text_only=True))
+    assert not left_behind(weightcast.convert(pair / "mmproj-model.gguf", tmp_path / "part.gguf"))
