@@ -3,9 +3,10 @@
 import hashlib
 import os
 import re
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import fields, is_dataclass
 from enum import Enum
+from functools import cache
 from typing import NamedTuple
 
 from weightcast import __version__
@@ -22,6 +23,7 @@ from weightcast.planning.weights import WeightsFile
 
 # These fields of a node choose among kernels that give the same bytes, so machines with different CPUs may differ.
 _KERNEL_CHOICES = ("implementation", "is_native")
+_PLAIN = (int, str, type(None), bytes, float, Enum)
 
 
 class Fingerprint(NamedTuple):
@@ -87,18 +89,23 @@ class _Describer:
         self._storages = 0
 
     def digest(self, value: object) -> str:
-        if value is None or isinstance(value, str | bytes | int | float | Enum):
+        if isinstance(value, _PLAIN):
             return repr(value)
-        if id(value) not in self._known:
+        if (known := self._known.get(id(value))) is None:
             text = f"{type(value).__name__}({','.join(self._parts(value))})"
-            self._known[id(value)] = value, hashlib.sha256(text.encode()).hexdigest()
-        return self._known[id(value)][1]
+            known = self._known[id(value)] = value, hashlib.sha256(text.encode()).hexdigest()
+        return known[1]
 
-    def _parts(self, value: object) -> list[str]:
+    def _parts(self, value: object) -> Iterable[str]:
+        # The usual kinds come first, since a large model has millions of nodes.
+        if isinstance(value, tuple):
+            return map(self.digest, value)
         if isinstance(value, Storage):
             self._storages += 1
             checksums = [check for check in value.checks if isinstance(check, Checksum)]
             return [repr((self._storages, value.size, value.stored_size, checksums))]
+        if (names := _deciding_fields(type(value))) is not None:
+            return [self.digest(getattr(value, name)) for name in names]
         if isinstance(value, Globs | re.Pattern):
             return [repr(value.patterns if isinstance(value, Globs) else value.pattern)]
         if isinstance(value, Mapping):
@@ -106,11 +113,14 @@ class _Describer:
         if isinstance(value, Set):
             return sorted(map(self.digest, value))
         if isinstance(value, Sequence):
-            return list(map(self.digest, value))
-        if is_dataclass(value):
-            # What is no part of a node's equality, such as a path for messages, is no part of its bytes either.
-            given = (each.name for each in fields(value) if each.init and each.compare)
-            names = [name for name in given if name not in _KERNEL_CHOICES]
-            return [self.digest(getattr(value, name)) for name in names]
+            return map(self.digest, value)
         # Anything else, such as a function, is known by its name or its type, and the version vouches for the rest.
         return [getattr(value, "__qualname__", "")]
+
+
+@cache
+def _deciding_fields(kind: type) -> list[str] | None:
+    """For a dataclass. What is no part of its equality, such as a path for messages, is no part of its bytes either."""
+    if not is_dataclass(kind):
+        return None
+    return [each.name for each in fields(kind) if each.init and each.compare and each.name not in _KERNEL_CHOICES]
