@@ -199,7 +199,7 @@ def load_remote_indexes(tensors: Iterable[Tensor]) -> None:
 def storages_behind(tensors: Sequence[Tensor]) -> list[Storage]:
     """Each storage that the tensors read, once. Equal tensors give them in the same order."""
     load_remote_indexes(tensors)
-    return list(dict.fromkeys([storage for tensor in tensors for storage in tensor.values.find_storages()]))
+    return list(dict.fromkeys(storage for tensor in tensors for storage in tensor.values.find_storages()))
 
 
 class _Run:

@@ -117,12 +117,7 @@ def make_report(
     digests = {name: result.sha256 for name, result in results.items() if options.writing.checksums}
     if plan.sums and plan.sums.name:
         sizes[plan.sums.name] = plan.sums.size
-    planned = [tensor for model in plan.models for tensor in model.tensors.values()]
-    # A delta's digests vouch for all that it is rebuilt from.
-    rebuilt = set(storages_behind([tensor for each in plan.inputs if each.behind for tensor in each.index.tensors]))
-    checked, unchecked = checked_and_unchecked_bytes(
-        storages_behind(planned), lambda storage: storage in rebuilt or bool(checks and checks.covers(storage))
-    )
+    checked, unchecked = _stored_bytes(plan, checks)
     return ConversionReport(
         source=source.place.path,
         source_format=source.index.format,
@@ -146,6 +141,15 @@ def make_report(
         other_inputs={place.path: version for place, version in plan.other_inputs},
         sums_checked=checks.paths(checked=True) if checks else (),
         sums_not_checked=checks.paths(checked=False) if checks else (),
+    )
+
+
+def _stored_bytes(plan: Plan, checks: "SumChecks | None") -> tuple[int, int]:
+    planned = [tensor for model in plan.models for tensor in model.tensors.values()]
+    # A delta's digests vouch for all that it is rebuilt from.
+    rebuilt = set(storages_behind([tensor for each in plan.inputs if each.behind for tensor in each.index.tensors]))
+    return checked_and_unchecked_bytes(
+        storages_behind(planned), lambda storage: storage in rebuilt or bool(checks and checks.covers(storage))
     )
 
 
