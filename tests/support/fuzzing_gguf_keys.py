@@ -48,6 +48,8 @@ def seeds():
     sampling = {"general.sampling.temp": ("f64", 0.7), "general.sampling.top_k": ("i32", 20)}
     for number, path in enumerate(FILES):
         keys = {key: value for key, value in gguf_files.keys_in(path).items() if key not in vocabulary}
+        if path.name.startswith("wan"):
+            keys["comfy.gguf.orig_shape.blocks.0.ffn.2.weight"] = ("array", ("i32", [32, 256]))
         yield bytes([number]) + gguf_files.to_bytes({}, keys | sampling)
 
 

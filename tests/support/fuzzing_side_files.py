@@ -2,6 +2,7 @@
 
 import json
 from types import SimpleNamespace
+from unittest import mock
 
 from support import fuzzing_tokenizers
 from support.embedders import PAIR_TEMPLATE
@@ -20,7 +21,7 @@ from weightcast.runtimes.llama_cpp.embedders.sentence_modules import module_file
 from weightcast.transforms.adapters.diffusion_keys import SETTINGS_KEY, read_patches, settings_in
 from weightcast.transforms.adapters.mlx_lm import is_mlx_lms, read_trained
 from weightcast.transforms.adapters.settings import parse_settings
-from weightcast.transforms.side_files.local_paths import without_local_paths
+from weightcast.transforms.side_files.local_paths import metadata_without_local_paths, without_local_paths
 
 NAMES = ("README.md", "adapter_config.json", "tokenizer_config.json")
 
@@ -32,7 +33,9 @@ class Text:
     def parse(self):
         token_in_text(self.data)
         card_entries(InMemory("README.md", self.data), ("license", "base_model"))
-        model = Model({}, {}, None, LocalPlace(""), files=dict.fromkeys(NAMES, self.data))
+        metadata = {"general.name": self.data.decode(errors="replace")}
+        model = Model({}, metadata, None, LocalPlace(""), files=dict.fromkeys(NAMES, self.data))
+        metadata_without_local_paths(model, metadata, mock.Mock())
         cleaned = without_local_paths(model, SimpleNamespace(publishes=False))
         return cleaned.files if self.data.startswith(b"---") else parse_config(cleaned.files["adapter_config.json"])
 
