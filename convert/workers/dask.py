@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from distributed import Client, get_client, get_worker
+from distributed import Client, get_worker
 from distributed.comm.addressing import get_address_host
 from distributed.worker_state_machine import TaskState
 
@@ -106,7 +106,8 @@ class _DaskEnd(TaskEnd):
 
     def connect(self) -> TaskEnd:
         worker = get_worker()
-        return _DaskEnd(self.name, get_client(), worker.state.tasks[worker.get_current_task()])
+        # `get_client` takes no lock, and would give a second thread a client that is still connecting.
+        return _DaskEnd(self.name, worker.client, worker.state.tasks[worker.get_current_task()])
 
     def on_this_machine(self, at_once: int) -> int:
         assert self._client is not None

@@ -57,3 +57,24 @@ def test_a_batch_downloads_once_for_its_outputs_and_chains_a_run(tmp_path, mock_
         assert weightcast.batch(jobs, cluster.client).converted == 10
     assert mock_s3.bytes_sent == source.stat().st_size
     assert weightcast.diff(source, tmp_path / "deltas/step-7.zt", base=tmp_path / "deltas").equal
+
+
+def test_the_first_tasks_of_a_worker_with_several_threads_all_run(tmp_path):
+    """They come while the worker's own client is still connecting."""
+
+    def connect_slowly():
+        import asyncio
+
+        from distributed import Client
+
+        async def start_later(client, start=Client._start, **options):
+            await asyncio.sleep(0.5)
+            return await start(client, **options)
+
+        Client._start = start_later
+
+    source = save_safetensors(tmp_path / "in", {"w": normal(9)})
+    job = {"source": source, "destination": [tmp_path / f"{number}.zt" for number in range(4)]}
+    with dask_cluster(tmp_path, "a", threads=4) as cluster:
+        cluster.client.run(connect_slowly)
+        assert [each.status for each in weightcast.batch([job], cluster.client).jobs] == ["converted"] * 4

@@ -54,7 +54,7 @@ class Cluster(NamedTuple):
 
 
 @contextlib.contextmanager
-def dask_cluster(folder, workers="ab"):
+def dask_cluster(folder, workers="ab", threads=1):
     """The processes get this one's environment, but work in `folder`."""
     from distributed import Client
 
@@ -66,7 +66,8 @@ def dask_cluster(folder, workers="ab"):
             return stack.enter_context(running([*dask, *arguments, *quiet], folder / f"{name}.log", cwd=folder))
 
         scheduler = start("scheduler", "scheduler", "--host", address)
-        options = [address, "--host", "127.0.0.1", "--nthreads", "1", "--no-nanny", "--local-directory", folder]
+        options = [address, "--host", "127.0.0.1", "--no-nanny", "--local-directory", folder]
+        options += ["--nthreads", str(threads)]
         processes = {name: start(name, "worker", *options, "--name", name) for name in workers}
         client = stack.enter_context(Client(address, timeout=60, set_as_default=False))
         client.wait_for_workers(len(workers), timeout=60)
