@@ -3,8 +3,9 @@
 from pathlib import Path
 
 import matplotlib
-from case import Result
 from matplotlib.figure import Figure
+
+from case import Result
 
 # For each case, the job and its peer's label in that case.
 JOBS = {

@@ -30,10 +30,8 @@ from weightcast.formats.common.remarks import Remark, note
 from weightcast.formats.common.wording import byte_size, counted, printable
 from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.core.writer import Consumer
-from weightcast.formats.ops.layout.reindex import Reindex
 from weightcast.formats.streaming.read_pass import Scratch
 from weightcast.formats.streaming.storage import MeasuredPart, PartChecks, Storage
-from weightcast.formats.streaming.values import Values
 from weightcast.places.base import RECORD_SUFFIX, KeptSettings, Nowhere, Place, kept_name
 from weightcast.planning.files import Content
 from weightcast.planning.plan import Plan
@@ -130,7 +128,6 @@ class Resumption:
         self._sharing_checks: set[str] = set()
         self._recorded_parts: defaultdict[Storage, set[MeasuredPart]] = defaultdict(set)
         self._part_checks: dict[Storage, PartChecks] = {}
-        self._sliced: set[Values] = set()
         self._checks = checks
         # Reading for a hash is no part of the progress, but can be cancelled.
         self._hashing = Pipeline(plan.options.tuning, lambda done, total: stopping.check())
@@ -166,7 +163,6 @@ class Resumption:
         self._recorded_parts.update({each: set(begun.measured()) for each, begun in self._part_checks.items()})
         # What the reused shards took of a flat buffer must not be fetched again for its checksum.
         pipeline.shares_buffers = any(not storage.verified for storage in self._part_checks)
-        self._sliced = _first_sliced_by(records, self._shards) if records else set()
         return {name: record.result() for name, record in records.items()}
 
     def _recorded(self, contents: Collection[str]) -> list[str]:
@@ -246,7 +242,6 @@ class Resumption:
 
     def prepare(self, files: Iterable[Content], scratch: Scratch) -> None:
         """Give the scratch in which these files will be written what the reused shards would have left in it."""
-        scratch.sliced_elsewhere = self._sliced
         for content in files if self._part_checks else ():
             for storage in storages_of(content):
                 if begun := self._part_checks.pop(storage, None):
@@ -335,17 +330,3 @@ def _read_record(place: Place) -> ShardRecord | None:
         if file.size <= shard_record.LARGEST_RECORD:
             return shard_record.parse(bytes(file.read(0, file.size)))
     return None
-
-
-def _first_sliced_by(names: Iterable[str], shards: Mapping[str, WeightsFile]) -> set[Values]:
-    """The nodes whose findings these shards have been given, as the first to take a slice of them."""
-    first: dict[Values, str] = {}
-    for name, shard in shards.items():
-        nodes = [(tensor.values, False) for tensor in shard.arranged]
-        for node, is_sliced in nodes:
-            if is_sliced and node.has_findings:
-                first.setdefault(node, name)
-            slices = is_sliced or (isinstance(node, Reindex) and node.size < node.input.size)
-            nodes += [(each, slices) for each in node.inputs]
-    wanted = set(names)
-    return {node for node, name in first.items() if name in wanted}

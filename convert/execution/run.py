@@ -11,6 +11,7 @@ from weightcast.common.logs import DEBUG, INFO, log, log_remarks
 from weightcast.engine.pipeline import Pipeline, Progress
 from weightcast.execution.publish import Staging, check_destination, outcome, publish
 from weightcast.execution.report import ConversionReport, make_report
+from weightcast.execution.slices import FirstSlices
 from weightcast.execution.write_file import (
     FileResult,
     HeadStart,
@@ -126,9 +127,11 @@ class _FileWriting(NamedTuple):
                 results = resumption.take_up(pipeline)
                 pipeline.advance(sum(map(sizes.__getitem__, results)))
                 rest = planned._replace(files=resumption.files_to_write())
+            slices = FirstSlices(planned.files if results or self.spreading else {})
 
             def write(names: Iterable[str]) -> None:
-                results.update(self._write_in_turn(rest._replace(files={name: rest.files[name] for name in names})))
+                group = rest._replace(files={name: rest.files[name] for name in names})
+                results.update(self._write_in_turn(group, slices))
 
             if not self.spreading and (at_once := files_at_once(rest, pipeline)) > 1:
                 pipeline.side_by_side([partial(write, names) for names in independent_groups(rest)], at_once)
@@ -142,7 +145,7 @@ class _FileWriting(NamedTuple):
         pipeline.advance(0)
         return {name: results[name] for name in planned.files}
 
-    def _write_in_turn(self, planned: Plan) -> dict[str, FileResult]:
+    def _write_in_turn(self, planned: Plan, slices: FirstSlices) -> dict[str, FileResult]:
         """The files share a scratch. Other threads may write other files of the same folder meanwhile."""
         staging, pipeline, spreading, checks, head_start, resumption = self
         results: dict[str, FileResult] = {}
@@ -153,6 +156,7 @@ class _FileWriting(NamedTuple):
                 shards = resources.enter_context(spreading.start(planned, staging.folder, pipeline, keep))
             own_files = {name: each for name, each in planned.files.items() if not (shards and name in shards)}
             own, scratch = resources.enter_context(writing(planned._replace(files=own_files), pipeline))
+            scratch.sliced_elsewhere = slices.outside(own_files)
             if resumption:
                 resumption.prepare(planned.files.values(), scratch)
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from weightcast import __version__
 from weightcast.engine.pipeline import Pipeline
 from weightcast.execution.fingerprints import file_digest, input_versions
+from weightcast.execution.slices import FirstSlices
 from weightcast.execution.storage_checks import StorageChecks
 from weightcast.execution.write_file import FileResult, storages_of, write_file, writing
 from weightcast.formats.common.errors import CancelledError, Error, UnsupportedError
@@ -53,12 +54,12 @@ def write_shard(task: ShardTask, watch: Watch) -> ShardResult:
             f"{_this_worker()} has weightcast {__version__}, and the caller has {task.version}",
             "Install the same version everywhere.",
         )
-    with watch.shared(partial(_planned_again, task)) as planned:
-        return _write(_narrowed(planned, task), task, watch)
+    with watch.shared(partial(_planned_again, task)) as (planned, slices):
+        return _write(_narrowed(planned, task), slices, task, watch)
 
 
 @contextmanager
-def _planned_again(task: ShardTask) -> Iterator[Plan]:
+def _planned_again(task: ShardTask) -> Iterator[tuple[Plan, FirstSlices]]:
     """The whole plan, once it is known to be made from the caller's inputs. Those stay open at these versions."""
     with ExitStack() as resources:
         try:
@@ -77,7 +78,7 @@ def _planned_again(task: ShardTask) -> Iterator[Plan]:
             raise UnsupportedError(
                 f"{_this_worker()} and the caller see different versions of this", _SAME_INPUTS, path=path
             )
-        yield planned
+        yield planned, FirstSlices(planned.files)
 
 
 def _narrowed(planned: Plan, task: ShardTask) -> Plan:
@@ -91,12 +92,13 @@ def _narrowed(planned: Plan, task: ShardTask) -> Plan:
     return planned._replace(files={task.name: content})
 
 
-def _write(planned: Plan, task: ShardTask, watch: Watch) -> ShardResult:
+def _write(planned: Plan, slices: FirstSlices, task: ShardTask, watch: Watch) -> ShardResult:
     pipeline = Pipeline(planned.options.tuning, watch.progress, watch.cancel)
     pipeline.shares_buffers = True
     with writing(planned, pipeline) as (planned, scratch), task.folder.stage_file(task.name) as staged:
         # Other shards take the rest of a flat buffer, so this worker must not read that just to check it.
         scratch.needed_later = lambda: scratch.part_checks
+        scratch.sliced_elsewhere = slices.outside(planned.files)
         result = write_file(planned, task.name, staged, pipeline, scratch)
         content = planned.files[task.name]
         # The caller looks at all the inputs before it publishes.

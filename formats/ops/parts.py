@@ -146,6 +146,10 @@ class _Part(Values):
         return self.computation.streams + self.computation.tables
 
     @property
+    def reported_inputs(self) -> Sequence[Values]:
+        return (self.maker(),) if self.number == _MAIN else ()
+
+    @property
     def grain(self) -> int:
         whole = self.computation
         return whole.sizes[self.number][0] * lcm(*map(blocks_in_a_grain, whole.streams, whole.in_bytes))

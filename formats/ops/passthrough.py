@@ -83,6 +83,7 @@ def open_unreported(
 
 class _Unreported(OfOneInput):
     __slots__ = ()
+    reported_inputs = ()
 
     @property
     def grain(self) -> int:

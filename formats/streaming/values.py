@@ -90,6 +90,16 @@ class Values(ABC):
         return False
 
     @property
+    def is_slice(self) -> bool:
+        """Whether it takes only a part of its input, of which other tensors may take the rest."""
+        return False
+
+    @property
+    def reported_inputs(self) -> Sequence["Values"]:
+        """The nodes just below this one whose findings its tensor gets."""
+        return self.inputs
+
+    @property
     def is_heavy(self) -> bool:
         """Whether making the bytes takes so much longer than writing them that it is worth every core."""
         return any(node.is_heavy for node in self.inputs)

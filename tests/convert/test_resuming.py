@@ -29,10 +29,10 @@ from support.training_files import save_zero
 from support.vision_model import save_vision_model
 from weightcast.execution import fingerprints, shard_record
 from weightcast.execution.resume import Resumption
-from weightcast.execution.run import run_conversion
 from weightcast.formats.core.tensor import computed, renamed
-from weightcast.formats.ops.blockwise import Blockwise, Kernel
 from weightcast.formats.ops.cast import Losses
+from weightcast.formats.ops.parts import PartsKernel, parts_of
+from weightcast.formats.ops.passthrough import unreported
 from weightcast.planning.plan import parse_options
 from weightcast.transforms.base import Transform
 from weightcast.transforms.order import TRANSFORMS
@@ -426,35 +426,35 @@ def test_an_inputs_sum_covers_the_part_that_an_earlier_run_read(source, out, ign
 
 
 @dataclass(frozen=True)
-class CountRows(Kernel):
-    reports = True
-
-    def apply(self, out, blocks):
-        out[:] = blocks.inputs[0]
-        return Losses(flushed=len(out) // 800)
+class CountRows(PartsKernel):
+    def apply(self, outs, blocks):
+        outs[0][:] = blocks.inputs[0]
+        return Losses(flushed=len(outs[0]) // 1200)
 
 
 @dataclass(frozen=True)
 class CountAndCut(Transform):
+    """The first slice stands for a scale, which reads its weight but leaves the findings to the codes."""
+
     def apply(self, model, context):
         [whole] = model.tensors.values()
-        counted = computed(whole, Blockwise((whole.values,), (800,), 800, CountRows()), whole.dtype)
-        return replace(model, tensors={"a": renamed(counted[:, :100], "a"), "b": renamed(counted[:, 100:], "b")})
+        [values] = parts_of((whole.values,), (1200,), ((1200, whole.nbytes),), CountRows(), "w")
+        counted = computed(whole, values, whole.dtype)
+        a, b, c = (renamed(counted[:, 100 * n : 100 * n + 100], name) for n, name in enumerate("abc"))
+        return replace(model, tensors={"a": replace(a, values=unreported(a.values)), "b": b, "c": c})
 
 
-def test_the_findings_of_a_tensor_that_is_cut_across_shards_are_counted_once(tmp_path, out):
-    source = save_safetensors(tmp_path / "in.safetensors", {"w": normal(10, 200)})
-    options = parse_options(source, out, {"max_shard_size": 4000, "resume": True}, (CountAndCut, *TRANSFORMS))
-
-    def stop_in_the_second_shard(done, total):
-        if done == total:
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        run_conversion(options, stop_in_the_second_shard)
-    report = run_conversion(options)
-    assert len(reused(report)) == 1
-    assert [tensor.flushed for tensor in report.tensors] == [10, 0]
+@pytest.mark.parametrize("kept_shards", [0, 1, 2])
+@pytest.mark.parametrize("executor", [None, Inline()])
+def test_the_findings_of_a_tensor_that_is_cut_across_shards_are_counted_once(
+    tmp_path, out, monkeypatch, executor, kept_shards
+):
+    source = save_safetensors(tmp_path / "in.safetensors", {"w": normal(10, 300)})
+    monkeypatch.setattr(parse_options, "__defaults__", ((CountAndCut, *TRANSFORMS),))
+    interrupt(source, out, (kept_shards + 1) / 3, max_shard_size=4000)
+    report = finished(source, out, executor=executor, max_shard_size=4000)
+    assert len(reused(report)) == kept_shards
+    assert [tensor.flushed for tensor in report.tensors] == [0, 10, 0]
 
 
 def test_workers_shards_are_kept_as_they_end_in_any_order(source, out):

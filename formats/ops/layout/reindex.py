@@ -244,11 +244,15 @@ class Reindex(OfOneInput):
     def grain(self) -> int:
         return self.selection.item_size
 
+    @property
+    def is_slice(self) -> bool:
+        return self.size < self.input.size
+
     def reads(self, in_order: bool) -> Iterable[Read | ReadAhead]:
         return [Read(self.input, False)]
 
     def _make_cursor(self, read_pass: ReadPass, in_order: bool, cut: int) -> Cursor:
-        with read_pass.slicing() if self.size < self.input.size else nullcontext():
+        with read_pass.slicing() if self.is_slice else nullcontext():
             return self._open_input(read_pass, in_order, cut)
 
     @abstractmethod
