@@ -26,12 +26,12 @@ _SPARSE_HEAD = struct.Struct("<HII")
 # A key is an exponent above a position in the frame, so sorting keys orders by both.
 _POSITION_BITS = 20
 _POSITION_MASK = (1 << _POSITION_BITS) - 1
-# The sparse form takes up to 200 bytes of memory for each change, on every thread.
+# The sparse form takes up to 100 bytes of memory for each change, on every thread.
 _MOST_SPARSE_CHANGES = 1 << 17
 # A prime, so that a sample doesn't keep to a few columns.
 _SAMPLE_STRIDE = 127
-# The small values are sought in this many words at a time, so that the temporary arrays stay in the cache.
-_BLOCK_WORDS = 1 << 17
+# The small values are sought in this many words at a time, so that the temporary arrays stay small.
+_BLOCK_WORDS = 1 << 18
 
 # glibc returns freed memory to the system unless it has seen a much larger block freed. Without this one, which is
 # never touched, every frame would fault its temporary arrays in anew, and take twice as long.
@@ -120,21 +120,12 @@ def encode(data: memoryview, base: memoryview | None, kind: DType | BlockType, w
         return _encode_plain(data, kind, work)
     word_type = _WordType.of(kind)
     old, new = word_type.view(base), word_type.view(data)
-    changed = _few_changes(old, new)
-    if changed is not None and not len(changed):
-        return b""
-    if changed is not None and (sparse := _encode_sparse(word_type, old, new, changed)):
+    sparse = _encode_sparse(word_type, old, new)
+    if sparse is not None:
         return sparse
     dense = _encode_dense(word_type, old, new, work)
     # Weights by themselves seldom shrink to half, so the plain form is tried only beyond that.
     return dense if len(dense) <= len(data) // 2 else min(_encode_plain(data, kind, work), dense, key=len)
-
-
-def _few_changes(old: _Array, new: _Array) -> _Array | None:
-    """The positions that differ, or None if they are too many for the sparse form."""
-    differs = old != new
-    is_sparse = np.count_nonzero(differs) <= min(len(old) // 4, _MOST_SPARSE_CHANGES)
-    return np.flatnonzero(differs) if is_sparse else None
 
 
 def _encode_plain(data: memoryview, kind: DType | BlockType, work: Work) -> bytes:
@@ -154,8 +145,25 @@ def _make_dense_encoder() -> PlanesEncoder:
     return PlanesEncoder(window_log=15)
 
 
-def _encode_sparse(word_type: _WordType, old: _Array, new: _Array, changed: _Array) -> bytes | None:
-    """Return None if a change is too large for this form, as only one of a 64-bit float can be."""
+def _encode_sparse(word_type: _WordType, old: _Array, new: _Array) -> bytes | None:
+    """Return None if the changes are too many, or one is too large, as only that of a 64-bit float can be."""
+    differs = old != new
+    count = np.count_nonzero(differs)
+    if not count or count > min(len(old) // 4, _MOST_SPARSE_CHANGES):
+        return None if count else b""
+    ceiling, changed, slot_gaps = _in_sparse_order(word_type, old, np.flatnonzero(differs))
+    steps = word_type.ordered(new.take(changed)) - word_type.ordered(old.take(changed))
+    sizes = np.abs(steps).view(f"<u{word_type.width}")
+    if int(sizes.max()) >= rice.NUMBER_LIMIT:
+        return None
+    long = np.flatnonzero(sizes > 1).astype(np.int32)
+    head = _SPARSE + _SPARSE_HEAD.pack(ceiling, count, len(long))
+    signs = np.packbits(steps < 0, bitorder="little").tobytes()
+    return head + signs + rice.encode([slot_gaps, _gaps(long), sizes.take(long) - 2])
+
+
+def _in_sparse_order(word_type: _WordType, old: _Array, changed: _Array) -> tuple[int, _Array, _Array]:
+    """The ceiling, the changed positions in the order that it gives, and the gaps that select them."""
     keys = word_type.keys(old.take(changed), changed)
     keys.sort()
     # Ordering more than the smallest third, or for the last few changes, takes time and saves next to nothing.
@@ -165,15 +173,8 @@ def _encode_sparse(word_type: _WordType, old: _Array, new: _Array, changed: _Arr
     small = word_type.keys_below(ceiling, old)
     changed, ordered_count = keys & _POSITION_MASK, keys.searchsorted(np.int32(ceiling << _POSITION_BITS))
     changed[ordered_count:].sort()
-    slots = np.concatenate([small.searchsorted(keys[:ordered_count]), changed[ordered_count:] + len(small)])
-    steps = (word_type.ordered(new.take(changed)) - word_type.ordered(old.take(changed))).astype(np.int64)
-    sizes = np.abs(steps)
-    if sizes.view(np.uint64).max() >= rice.NUMBER_LIMIT:
-        return None
-    long = np.flatnonzero(sizes > 1)
-    head = _SPARSE + _SPARSE_HEAD.pack(ceiling, len(slots), len(long))
-    signs = np.packbits(steps < 0, bitorder="little").tobytes()
-    return head + signs + rice.encode([_gaps(slots), _gaps(long), sizes[long] - 2])
+    slots = [small.searchsorted(keys[:ordered_count]), changed[ordered_count:] + len(small)]
+    return ceiling, changed, _gaps(np.concatenate(slots, dtype=np.int32))
 
 
 def _gaps(ascending: _Array) -> _Array:

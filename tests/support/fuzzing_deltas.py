@@ -1,5 +1,6 @@
 """The fuzzing targets for a delta's index, and for its frames, which are applied to a fixed base."""
 
+import struct
 from contextlib import closing
 from dataclasses import replace
 from functools import cache
@@ -108,7 +109,9 @@ class MemoryFolder:
 def folder_seeds():
     components = [{"stem": "model", "entry": "model.zt"}, {"folder": "vae/", "stem": "model", "metadata": {"a": "b"}}]
     names = ["vae/w", "weightcast.file/vae/config.json"]
-    return [cbor2.dumps({"components": components, "variant": "fp16", "names": names})]
+    gguf = b"GGUF" + struct.pack("<IQQQ1sII", 3, 0, 1, 1, b"a", 4, 7)
+    records = {"components": components, "variant": "fp16", "names": names}, {"gguf": gguf, "names": []}
+    return list(map(cbor2.dumps, records))
 
 
 TARGETS = {
