@@ -290,6 +290,12 @@ class TestFolders:
         assert files_in("merged") == files_in("expected")
 
 
+def test_a_frozen_delta_gives_its_gguf_file():
+    weightcast.convert(GOLDEN / "frozen/delta-of-gguf.zt", "back.gguf", base=save(PLAIN[0], "0"), strict=True)
+    weightcast.convert(save(PLAIN[1], "1"), "1.gguf", metadata={"general.name": "step", "general.alignment": "64"})
+    assert Path("back.gguf").read_bytes() == Path("1.gguf").read_bytes()
+
+
 def save_pipeline(folder, arrays, name="diffusion_pytorch_model.safetensors"):
     for component, own in (("unet", arrays), ("vae", PLAIN[0])):
         save(own, f"{folder}/{component}/{name}")
