@@ -30,7 +30,7 @@ CLASSES = {
     weightcast.DType: "",
     weightcast.DTypeConverter: "",
 }
-PRIVATE_MEMBERS = {"component_size", "of_bytes", "owner"}
+PRIVATE_MEMBERS = {"component_size", "of_bytes", "owner", "role"}
 
 
 def table(headings, rows):
