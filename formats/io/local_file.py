@@ -209,9 +209,13 @@ class ScratchFile(DescriptorSource):
                 data, offset = data[count:], offset + count
 
 
-def write_all(descriptor: int, data: bytes | bytearray | memoryview) -> None:
-    while (count := os.write(descriptor, data)) < len(data):
-        data = memoryview(data)[count:]
+def write_all(descriptor: int, *parts: bytes | bytearray | memoryview) -> None:
+    """This takes one system call, unless the system cuts it short."""
+    written = os.writev(descriptor, parts)
+    for part in parts:
+        while written < len(part):
+            written += os.write(descriptor, memoryview(part)[written:])
+        written -= len(part)
 
 
 def sync(descriptor: int) -> None:

@@ -7,6 +7,7 @@ overwrite that file, it is then renamed over it.
 
 import os
 from contextlib import ExitStack, suppress
+from itertools import pairwise
 
 from weightcast.formats import native
 from weightcast.formats.common.errors import access_error, accessing, destination_exists
@@ -23,6 +24,8 @@ _BUFFER_BYTES = 256 << 10
 # Linux caches a larger write in larger blocks of memory. Those are slow to get in a virtual machine that hands its free
 # memory back to the host, where a cast then often took twice as long.
 _LARGEST_WRITE = 512 << 10
+# Writes end at multiples of this. Around any other end Linux would use many tiny blocks, and take a quarter longer.
+_ALIGNMENT = 64 << 10
 # If the file will be synced, writing to the disk starts after each step of this size, so the final sync is short.
 _WRITEBACK_BYTES = 16 << 20
 # The system applies the umask to this mode, as it does for any new file.
@@ -69,17 +72,18 @@ class LocalStagedFile(StagedFile):
             native.kernels.reserve(self._descriptor, least)
 
     def write(self, data: bytes | memoryview, /) -> None:
+        offset = self.size
         self.size += len(data)
+        if len(self._buffer) + len(data) < _BUFFER_BYTES or (aligned := len(data) - self.size % _ALIGNMENT) <= 0:
+            self._buffer += data
+            return
+        view, cuts = memoryview(data), range(_LARGEST_WRITE - offset % _LARGEST_WRITE, aligned, _LARGEST_WRITE)
         try:
-            if len(self._buffer) + len(data) < _BUFFER_BYTES:
-                self._buffer += data
-                return
-            self._flush()
-            view = memoryview(data)
-            for start in range(0, len(view), _LARGEST_WRITE):
-                write_all(self._descriptor, view[start : start + _LARGEST_WRITE])
+            for start, stop in pairwise((0, *cuts, aligned)):
+                self._flush(view[start:stop])
         except OSError as error:
             raise access_error(error, "write", self._path) from error
+        self._buffer += view[aligned:]
         if self._fsync and self.size - self._written_back >= _WRITEBACK_BYTES and native.enabled():
             native.kernels.start_writeback(self._descriptor, self._written_back, self.size - self._written_back)
             self._written_back = self.size
@@ -148,10 +152,9 @@ class LocalStagedFile(StagedFile):
                 self._link(self._hidden_path)
             os.replace(self._hidden_path, self._destination)
 
-    def _flush(self) -> None:
-        if self._buffer:
-            write_all(self._descriptor, self._buffer)
-            self._buffer = bytearray()
+    def _flush(self, more: bytes | memoryview = b"") -> None:
+        write_all(self._descriptor, self._buffer, more)
+        self._buffer = bytearray()
 
     def _complete(self) -> None:
         self._flush()

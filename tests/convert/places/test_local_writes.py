@@ -22,15 +22,16 @@ def write_in_pieces(path, sizes):
     return b"".join(pieces)
 
 
-def test_small_writes_are_gathered_and_large_ones_are_cut(tmp_path, monkeypatch):
-    write, counts = os.write, []
-    monkeypatch.setattr(os, "write", lambda descriptor, data: counts.append(write(descriptor, data)) or counts[-1])
+def test_small_writes_are_gathered_and_large_ones_are_cut_at_round_offsets(tmp_path, monkeypatch):
+    write, counts = os.writev, []
+    monkeypatch.setattr(os, "writev", lambda descriptor, parts: counts.append(write(descriptor, parts)) or counts[-1])
     write_in_pieces(tmp_path / "out", [100] * 1000 + [BUFFER, 5 * BUFFER, 5, 6])
-    assert counts == [100_000, BUFFER, 2 * BUFFER, 2 * BUFFER, BUFFER, 11]
+    assert counts == [*(size << 10 for size in (320, 192, 512, 512, 64)), 100_011 - (64 << 10)]
 
 
 @pytest.mark.parametrize("most", [50, 200_000, BUFFER])
 def test_a_write_that_the_system_cuts_short_is_completed(tmp_path, monkeypatch, most):
     write = os.write
     monkeypatch.setattr(os, "write", lambda descriptor, data: write(descriptor, data[:most]))
+    monkeypatch.setattr(os, "writev", lambda descriptor, parts: os.write(descriptor, b"".join(parts)))
     assert write_in_pieces(tmp_path / "out", SIZES) == (tmp_path / "out").read_bytes()
