@@ -25,6 +25,7 @@ from weightcast.formats.common.errors import (
 )
 from weightcast.formats.common.wording import listed, quoted
 from weightcast.formats.core.roles import GENERATING_CLASS, is_in_a_tower
+from weightcast.formats.io.scratch_folder import default_scratch_folder
 from weightcast.models.config import CONFIG_NAME, Config, config_or_empty, read_config
 from weightcast.models.open import Source
 from weightcast.places.local import LocalPlace
@@ -54,8 +55,9 @@ class Subject:
             self._folder = source.place.path
             if is_quantized or not _is_plain(source):
                 tell("The model is first copied to the scratch folder, as dense safetensors.")
-                with accessing("make a scratch folder", scratch_dir or tempfile.gettempdir()):
-                    scratch = tempfile.TemporaryDirectory(prefix="weightcast-", dir=scratch_dir)
+                parent = scratch_dir or default_scratch_folder()
+                with accessing("make a scratch folder", parent):
+                    scratch = tempfile.TemporaryDirectory(prefix="weightcast-", dir=parent)
                 self._folder = os.path.join(resources.enter_context(scratch), "model")
                 convert(
                     source.place.path,

@@ -24,6 +24,7 @@ from weightcast.engine.forecast import forecast
 from weightcast.engine.remote import RemoteSource
 from weightcast.engine.requests import LARGEST_REQUEST, Request, Requests
 from weightcast.formats.core.tensor import Tensor
+from weightcast.formats.io.scratch_folder import default_scratch_folder
 
 _MOST_REQUESTS = 32
 _AHEAD_BYTES = 64 << 20
@@ -253,7 +254,7 @@ class DiskCache:
             slot = self._free_slots[-1] if self._free_slots else len(self._slots) * LARGEST_REQUEST
             try:
                 if self._file is None:
-                    self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+                    self._file = tempfile.TemporaryFile(dir=self._folder or default_scratch_folder())  # noqa: SIM115
                 descriptor = self._file.fileno()
                 if not self._has_room(descriptor, output_bytes) or os.pwrite(descriptor, data, slot) < len(data):
                     return False

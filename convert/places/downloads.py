@@ -7,7 +7,6 @@ which the system removes however the process ends. What finds no room is simply 
 
 import mmap
 import shutil
-import tempfile
 import threading
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
@@ -17,6 +16,7 @@ from operator import itemgetter
 
 from weightcast.formats.common.errors import Error
 from weightcast.formats.io.local_file import ScratchFile
+from weightcast.formats.io.scratch_folder import default_scratch_folder
 from weightcast.formats.streaming.storage import gaps
 
 # Remote files that are opened while this is set read through it.
@@ -30,7 +30,7 @@ class Downloads:
     """Each version of a remote file has a region of the scratch file. What was not fetched is a hole there."""
 
     def __init__(self, folder: str | None) -> None:
-        self.folder = folder or tempfile.gettempdir()
+        self.folder = folder or default_scratch_folder()
         # Whether what is fetched from now on is kept. Nobody would read what the last conversion kept.
         self.keeps_more = True
         self.lacked_room = False

@@ -16,6 +16,7 @@ from typing import TypeVar
 from weightcast.formats import native
 from weightcast.formats.common.errors import Error, UnsupportedError, access_error, accessing, closed_error
 from weightcast.formats.io.byte_source import ByteSource, changed, checked_sibling_name
+from weightcast.formats.io.scratch_folder import default_scratch_folder
 from weightcast.formats.io.strides import Axis
 
 # Input files may keep this share of the process's limit on descriptors, and never more than this many. Further files
@@ -192,7 +193,7 @@ class ScratchFile(DescriptorSource):
     def __init__(self, folder: str | None) -> None:
         import tempfile
 
-        folder = folder or tempfile.gettempdir()
+        folder = folder or default_scratch_folder()
         with accessing("make a scratch file", folder), tempfile.TemporaryFile(dir=folder) as file:
             super().__init__(os.dup(file.fileno()), folder, 0)
 
