@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from weightcast.common.logs import DEBUG, INFO, log, log_remarks
 from weightcast.engine.pipeline import Pipeline, Progress
+from weightcast.execution.file_groups import files_at_once, independent_groups
 from weightcast.execution.publish import Staging, check_destination, outcome, publish
 from weightcast.execution.report import ConversionReport, make_report
 from weightcast.execution.slices import FirstSlices
@@ -16,8 +17,6 @@ from weightcast.execution.write_file import (
     FileResult,
     HeadStart,
     bytes_to_process,
-    files_at_once,
-    independent_groups,
     storages_of,
     write_file,
     writing,
