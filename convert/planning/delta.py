@@ -1,19 +1,15 @@
 """Plans the one file of --delta-from: the tensors of all components and the side files, each beside its base."""
 
-import io
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import cast
 
 from weightcast.formats.common import limits
 from weightcast.formats.common.errors import UnsupportedError
 from weightcast.formats.common.wording import byte_size, counted, listed, quoted
 from weightcast.formats.core.reader import Index
 from weightcast.formats.core.tensor import Tensor, listed_as, origin_of
-from weightcast.formats.core.writer import Sink
 from weightcast.formats.dtypes.dtype import WIDE_FLOATS, DType
-from weightcast.formats.gguf.writer import GgufWriter
 from weightcast.formats.io.byte_source import MemorySource
 from weightcast.formats.streaming.storage import Storage
 from weightcast.formats.streaming.values import Values, peek
@@ -29,7 +25,8 @@ from weightcast.places import place_at
 from weightcast.places.base import Place
 from weightcast.planning.weights import WeightsFile, describe_losses, written_by
 from weightcast.transforms.base import PlanContext
-from weightcast.transforms.runtime import runtime_for
+from weightcast.transforms.metadata import EditMetadata
+from weightcast.transforms.runtime import runtime_for, runtime_of
 
 # With less of its data found in the base, a delta is refused, or gets a warning.
 _LEAST_SHARE, _LEAST_USUAL_SHARE = 0.01, 0.5
@@ -96,10 +93,10 @@ def _joined(models: Sequence[Model], context: PlanContext) -> Model:
     is_folder = context.output and context.output.is_folder
     record = FolderRecord(components if is_folder else (), context.source.variant)
     metadata = {key: value for key, value in models[0].metadata.items() if key != FOLDER_KEY} if is_one else {}
-    if not is_folder and models[0].index.format == GgufWriter.format:
-        writer = GgufWriter(metadata)
-        record = record._replace(gguf=_without_tensors(writer))
-        metadata = {key: value for key, value in metadata.items() if key not in writer.metadata}
+    if not is_folder:
+        given = context.earlier(EditMetadata).metadata
+        header, metadata = runtime_of(models[0].index.format).split_off_header(models[0], metadata, given)
+        record = record._replace(gguf=header)
     tensors = (
         listed_as(tensor, model.folder + name, tensor.tied_to and model.folder + tensor.tied_to)
         for model in models
@@ -107,12 +104,6 @@ def _joined(models: Sequence[Model], context: PlanContext) -> Model:
     )
     joined = {tensor.name: tensor for tensor in tensors}
     return replace(models[0], tensors=joined, metadata=metadata | record.as_metadata(), folder="", files=files)
-
-
-def _without_tensors(writer: GgufWriter) -> bytes:
-    writer.arrange([])
-    writer.start(cast(Sink, file := io.BytesIO()))
-    return file.getvalue()
 
 
 def _entry(model: Model, source: Source) -> str:

@@ -211,6 +211,12 @@ class Runtime:
         """The inverse of `joined` and `lay_out`."""
         return [model]
 
+    def split_off_header(
+        self, model: Model, planned: dict[str, Any], given: Mapping[str, Any]
+    ) -> tuple[bytes | None, dict[str, Any]]:
+        """For a delta: the planned metadata that only this runtime's own format can hold, in that, and the rest."""
+        return None, planned
+
     def plain_metadata(self, model: Model, kept: Mapping[str, Any], writer: type[Writer]) -> Mapping[str, Any]:
         """The metadata as another runtime's format can hold it."""
         return kept

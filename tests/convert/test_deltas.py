@@ -27,6 +27,7 @@ from support.remedies import flags_in, refusal, succeed, warning
 from support.training_files import dcp_files, save_zero, write_files
 from weightcast.common.stopping import Threads
 from weightcast.engine import machine
+from weightcast.formats.gguf.metadata import I16, U64, Array
 from weightcast.formats.ztensor.delta import FRAME_BYTES, ROW, digest_of_frames
 from weightcast.places.stores.objects import ObjectPlace
 
@@ -294,6 +295,17 @@ def test_a_frozen_delta_gives_its_gguf_file():
     weightcast.convert(GOLDEN / "frozen/delta-of-gguf.zt", "back.gguf", base=save(PLAIN[0], "0"), strict=True)
     weightcast.convert(save(PLAIN[1], "1"), "1.gguf", metadata={"general.name": "step", "general.alignment": "64"})
     assert Path("back.gguf").read_bytes() == Path("1.gguf").read_bytes()
+
+
+def test_the_keys_of_a_gguf_file_keep_their_types():
+    keys = {"wide": U64(1), "signed": Array(I16, [1]), "general.alignment": 64, "llama.context_length": 8}
+    for number in (0, 1):
+        weightcast.convert(save(PLAIN[number], str(number)), f"{number}.gguf", metadata=keys)
+    changes = {"metadata": {"llama.context_length": "16"}}
+    weightcast.convert("1.gguf", "1.zt", delta_from="0.gguf", **changes)
+    weightcast.convert("1.zt", "back.gguf", base="0.gguf")
+    weightcast.convert("1.gguf", "expected.gguf", **changes)
+    assert Path("back.gguf").read_bytes() == Path("expected.gguf").read_bytes()
 
 
 def save_pipeline(folder, arrays, name="diffusion_pytorch_model.safetensors"):

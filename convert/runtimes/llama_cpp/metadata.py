@@ -1,17 +1,19 @@
 """Carries metadata into GGUF, where each key has a type, and out of it."""
 
+import io
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from weightcast.formats.common import limits
 from weightcast.formats.common.errors import OptionError
 from weightcast.formats.common.wording import listed, quoted
 from weightcast.formats.core.tensor import origin_of
-from weightcast.formats.core.writer import Writer
+from weightcast.formats.core.writer import Sink, Writer
 from weightcast.formats.gguf.keys import describe, expected_type, fitted, is_alignment, plain, usual_type
 from weightcast.formats.gguf.metadata import ALIGNMENT_KEY, FILE_TYPE_KEY, Array, file_type_of
 from weightcast.formats.gguf.splits import SPLIT_KEYS
+from weightcast.formats.gguf.writer import GgufWriter
 from weightcast.models.model import Model
 from weightcast.transforms.base import PlanContext
 
@@ -82,6 +84,18 @@ def out_of_gguf(model: Model, kept: Mapping[str, Any], writer: Writer) -> dict[s
             needs_text = is_single and not writer.holds_metadata(key, value)
             metadata[key] = json.dumps(value) if needs_text else value
     return metadata
+
+
+def as_header(
+    planned: Mapping[str, Any], stored: Mapping[str, Any], given: Mapping[str, Any]
+) -> tuple[bytes, dict[str, Any]]:
+    """Undo `out_of_gguf`, for a delta. Give a GGUF file with only the keys, and then those that it can't hold."""
+    keys = {key: value for key, value in stored.items() if key in planned or key == ALIGNMENT_KEY}
+    keys |= {key: value for key, value in planned.items() if key not in stored or plain(stored[key]) != value}
+    writer = GgufWriter(keys | typed_as_given(given, stored))
+    writer.arrange([])
+    writer.start(cast(Sink, file := io.BytesIO()))
+    return file.getvalue(), {key: value for key, value in planned.items() if key not in writer.metadata}
 
 
 def _with_true_file_type(model: Model, kept: Mapping[str, Any]) -> dict[str, Any]:

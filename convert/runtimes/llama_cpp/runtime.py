@@ -36,7 +36,7 @@ from weightcast.runtimes.llama_cpp.layout import (
     is_for_comfyui,
     placed_rules,
 )
-from weightcast.runtimes.llama_cpp.metadata import into_gguf, out_of_gguf, typed_as_given
+from weightcast.runtimes.llama_cpp.metadata import as_header, into_gguf, out_of_gguf, typed_as_given
 from weightcast.runtimes.llama_cpp.precision import with_needed_types
 from weightcast.runtimes.llama_cpp.projector_beside import (
     is_projector_file,
@@ -240,6 +240,11 @@ class LlamaCpp(Runtime):
 
     def plain_metadata(self, model: Model, kept: Mapping[str, Any], writer: type[Writer]) -> Mapping[str, Any]:
         return out_of_gguf(model, kept, writer({}, None))
+
+    def split_off_header(
+        self, model: Model, planned: dict[str, Any], given: Mapping[str, Any]
+    ) -> tuple[bytes | None, dict[str, Any]]:
+        return as_header(planned, model.index.metadata, given)
 
     def embedded_tokens(self, model: Model) -> "Tokens | None":
         from weightcast.runtimes.llama_cpp.tokenizers.vocabulary import tokens_in_gguf
