@@ -1,10 +1,12 @@
 """What it costs a Dask worker to write very many shards of a model with very many tensors."""
 
 import time
+from functools import partial
 
 from case import Case, Figure, ours, report
+from features.scale import many_experts
 
-SHARD_SIZE = "470kB"
+SHARD_SIZE = "120kB"
 
 
 def on_one_worker(source: str, output: str) -> None:
@@ -21,12 +23,14 @@ def on_one_worker(source: str, output: str) -> None:
     report("worker", after - before)
 
 
+INPUTS = {"fewer-experts": partial(many_experts, layers=16)}
+
 CASES = {
     "cluster": Case(
-        "139,000 tensors from block FP8 to FP8, with the shards on one Dask worker",
+        "35,000 tensors from block FP8 to FP8, in about 160 shards on one Dask worker",
         {
-            "weightcast": ours("many-experts", f"--dequantize --quantize fp8 --max-shard-size {SHARD_SIZE}", "out"),
-            "on Dask": "peer cluster.on_one_worker <many-experts >out",
+            "weightcast": ours("fewer-experts", f"--dequantize --quantize fp8 --max-shard-size {SHARD_SIZE}", "out"),
+            "on Dask": "peer cluster.on_one_worker <fewer-experts >out",
         },
         runs=1,
         figures=(
