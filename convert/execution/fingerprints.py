@@ -104,7 +104,8 @@ class _Describer:
             self._storages += 1
             checksums = [check for check in value.checks if isinstance(check, Checksum)]
             return [repr((self._storages, value.size, value.stored_size, checksums))]
-        if (names := _deciding_fields(type(value))) is not None:
+        kind: type = type(value)
+        if (names := _deciding_fields(kind)) is not None:
             return [self.digest(getattr(value, name)) for name in names]
         if isinstance(value, Globs | re.Pattern):
             return [repr(value.patterns if isinstance(value, Globs) else value.pattern)]
