@@ -7,9 +7,10 @@ whoever starts one hands them on with `inheriting`. `Threads` and `side_by_side`
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import copy_context
 from functools import partial
+from queue import Empty, SimpleQueue
 from typing import ParamSpec, TypeVar
 
 from weightcast.formats.common.errors import CancelledError
@@ -76,16 +77,33 @@ def cancellable(cancel: threading.Event | None) -> AbstractContextManager[None]:
     return when() if cancel is None else when(cancel.is_set)
 
 
+class _Ending:
+    """Like an Event that one thread waits for. Ctrl-C within `Event.wait` can turn into a RuntimeError."""
+
+    def __init__(self) -> None:
+        self._has_come = False
+        self._wakings: SimpleQueue[None] = SimpleQueue()
+
+    def set(self) -> None:
+        self._has_come = True
+        self._wakings.put(None)
+
+    def wait(self) -> None:
+        while not self._has_come:
+            with suppress(Empty):
+                self._wakings.get(timeout=POLL_SECONDS)
+
+
 class Threads:
     """Threads that inherit their starter's context and reasons to stop, and that `close` stops and waits for."""
 
     def __init__(self) -> None:
         self.is_closed = False
-        self._threads: list[tuple[threading.Thread, threading.Event]] = []
+        self._threads: list[tuple[threading.Thread, _Ending]] = []
 
     def start(self, function: Callable[[], object], *, is_needed: bool = False) -> None:
         """If the system has no thread to spare, the caller does with fewer, unless this one `is_needed`."""
-        done, stoppable = threading.Event(), inheriting(function, lambda: self.is_closed)
+        done, stoppable = _Ending(), inheriting(function, lambda: self.is_closed)
 
         def run() -> None:
             try:
@@ -113,8 +131,7 @@ class Threads:
         Nor will `Thread.join` do, because once Ctrl-C has interrupted it, Python takes the thread for finished.
         """
         for _, done in self._threads:
-            while not done.wait(POLL_SECONDS):
-                pass
+            done.wait()
 
     def close(self) -> None:
         self.is_closed = True
