@@ -46,7 +46,18 @@ def fingerprint(plan: Plan) -> Fingerprint:
         source.ensure_unchanged()
     shards = {name: file_digest(each) for name, each in plan.files.items() if isinstance(each, WeightsFile)}
     planned = shards, [model.config for model in plan.models]
-    return Fingerprint(__version__, *map(describer.digest, (inputs, _deciding(plan.options), planned)))
+    return Fingerprint(_versions(), *map(describer.digest, (inputs, _deciding(plan.options), planned)))
+
+
+def _versions() -> str:
+    """Any plug-in may have read an input, so all of them count."""
+    from importlib.metadata import entry_points
+
+    from weightcast.formats.registry.plugins import READER_GROUP, WRITER_GROUP
+
+    installed = entry_points()
+    packages = (each.dist for group in (READER_GROUP, WRITER_GROUP) for each in installed.select(group=group))
+    return ", ".join([__version__, *sorted({f"{each.name} {each.version}" for each in packages if each})])
 
 
 def _deciding(options: Options) -> list[object]:

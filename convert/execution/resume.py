@@ -3,8 +3,8 @@
 A shard is reused only if its record has this conversion's fingerprint, and its bytes are as they were. The record
 also holds all that writing the shard found and checked, so the run ends with the same review as an undisturbed one.
 
-The state of a SHA-256 can't be stored. So where a run stopped within an input file that has a sum, the next one hashes
-that much of the file again, and thereby also learns that the kept shards were made from the right bytes.
+The state of a SHA-256 can't be stored. So if an input file with a sum has yet to be read further, the next run hashes
+the part so far again, and thereby also learns that the kept shards were made from the right bytes.
 """
 
 import errno
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 
 # Why nothing is reused, for each field of a fingerprint.
 _CHANGES = Fingerprint(
-    "another version of weightcast wrote them",
+    "weightcast or a plug-in has another version now",
     "an input has changed",
     "the options have changed",
     "the model's settings or side files have changed",
@@ -63,7 +63,9 @@ def resuming(plan: Plan, checks: "SumChecks | None", size: int, remarks: list[Re
         try:
             yield resumption
         except BaseException as error:
-            _tell_of_kept(error, place, resumption.kept_bytes(), "Resume from there, or delete that folder.")
+            _tell_of_kept(
+                error, place, resumption.kept_bytes(), "Run it again to go on from them, or delete that folder."
+            )
             raise
         if not (writing.dry_run or resumption.folder.is_removed):
             text = f"Could not remove '{printable(resumption.folder.hidden.path)}', which is of no more use. Delete it."
@@ -74,7 +76,7 @@ def resuming(plan: Plan, checks: "SumChecks | None", size: int, remarks: list[Re
         try:
             yield None
         except BaseException as error:
-            _tell_of_kept(error, place, size, "Add --resume to go on from there, or delete that folder.")
+            _tell_of_kept(error, place, size, "Add --resume to go on from them, or delete that folder.")
             raise
         if writing.dry_run or place.remove_kept():
             verb = "Would remove" if writing.dry_run else "Removed"
@@ -151,7 +153,7 @@ class Resumption:
         records = {name: found[name] for name, is_intact in zip(found, intact, strict=True) if is_intact}
         records = {name: records[name] for name in self._with_right_inputs(records)}
         self._describe(records, contents, found)
-        # In a store nothing else would remove these, and a later run might not notice what is wrong with them.
+        # In a store these would stay until they are replaced, and a later run might not notice what is wrong.
         self.folder.forget(name for name in found if name not in records)
         for name, record in records.items():
             self.folder.take_up(name, record.size)
@@ -198,19 +200,27 @@ class Resumption:
         for name, record in records.items():
             for path, running in self._sums[name].items():
                 stages[running].append(record.sums.get(_digest(path)))
+        still_to_read = self._sums_outside(records)
 
         def restore(running: RunningSum) -> bool:
             known = [each for each in stages[running] if each]
             furthest = max(known, key=lambda each: (each.is_whole, each.size), default=None)
-            if furthest and (furthest.is_whole or len(known) == len(stages[running])):
+            if not furthest or (len(known) < len(stages[running]) and not furthest.is_whole):
+                # The earlier run had --ignore-sums.
+                running.finish(_check_for_stop, downloads=True)
+            elif running in still_to_read:
                 return running.restore(furthest, _check_for_stop)
-            # The earlier run had --ignore-sums.
-            running.finish(_check_for_stop, downloads=True)
+            else:
+                running.adopt(furthest)
             return True
 
         agreeing = stopping.side_by_side(restore, stages, self._hashing.threads)
         wrong = {running for running, agrees in zip(stages, agreeing, strict=True) if not agrees}
         return [name for name in records if wrong.isdisjoint(self._sums[name].values())]
+
+    def _sums_outside(self, names: Collection[str]) -> set[RunningSum]:
+        """The sums of the input files that any shard but these reads."""
+        return {running for name, sums in self._sums.items() if name not in names for running in sums.values()}
 
     def _why_none(self, contents: Collection[str], found: Collection[str]) -> str | None:
         """The reason to give if nothing is reused, or None if nothing was kept."""
@@ -273,10 +283,8 @@ class Resumption:
         """A file that no further shard reads is hashed to its end now, so that no later run need begin it again."""
         if not (self._checks and self._sums[name]):
             return {}
-        later = {
-            path for other, sums in self._sums.items() if other != name and other not in self._kept for path in sums
-        }
-        ending = [running for path, running in self._sums[name].items() if not (path in later or running.digest)]
+        still_to_read = self._sums_outside({name, *self._kept})
+        ending = [each for each in self._sums[name].values() if not (each in still_to_read or each.digest)]
         stopping.side_by_side(
             lambda running: running.finish(_check_for_stop, downloads=False), ending, self._hashing.threads
         )

@@ -307,7 +307,7 @@ class KeptFolder(StagedFolder):
 
     @abstractmethod
     def remove_unused(self) -> None:
-        """Make room, by deleting whatever has not been added or taken up by this run."""
+        """Delete what earlier runs have left, and this one will neither take up nor replace."""
 
     def file(self, name: str) -> Place:
         return self.hidden.child(kept_name(self._settings.key, name))

@@ -117,6 +117,9 @@ class PartialSum(NamedTuple):
     size: int
     digest: str
     is_whole: bool
+    # What had been downloaded only for the sum's sake. It decides whether the sum can be finished.
+    spent_bytes: int
+    spent_requests: int
 
 
 class RunningSum(DeferredHash):
@@ -152,16 +155,22 @@ class RunningSum(DeferredHash):
 
     def so_far(self) -> PartialSum:
         with self._lock:
-            return PartialSum(self.size, self.digest or self.hexdigest(), self.digest is not None)
+            digest = self.digest or self.hexdigest()
+            return PartialSum(self.size, digest, self.digest is not None, self._spent_bytes, self._spent_requests)
 
-    def restore(self, earlier: PartialSum, advance: Callable[[int], None]) -> bool:
-        """Get to where an earlier run was. If that saw other bytes, go back to the start, and return False."""
+    def adopt(self, earlier: PartialSum) -> None:
+        """Take an earlier run's word for it. A sum that was left unfinished has to begin again."""
+        self._spent_bytes, self._spent_requests = earlier.spent_bytes, earlier.spent_requests
         if earlier.is_whole:
             self.size, self.digest = earlier.size, earlier.digest
-            return True
+
+    def restore(self, earlier: PartialSum, advance: Callable[[int], None]) -> bool:
+        """Hash up to where an earlier run was. If that saw other bytes, go back to the start, and return False."""
         with closing(self.place.open()) as file:
             self._read_until(file, min(earlier.size, file.size), advance)
-        if not (agrees := self.so_far() == earlier):
+        if agrees := self.hexdigest() == earlier.digest:
+            self.adopt(earlier)
+        else:
             self.size, self._state = 0, hashlib.sha256()
         return agrees
 

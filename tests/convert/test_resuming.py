@@ -20,8 +20,10 @@ import weightcast
 from support import GOLDEN, ROOT, adapters, flip_bit, listing, normal, sha256
 from support import torch_files as pt
 from support.clusters import Inline, files_of
+from support.imatrix_files import figures_for, save_imatrix
 from support.language_models import save_language_model
 from support.plain_files import save_safetensors, save_sharded
+from support.plug_ins import install_plug_ins
 from support.quantizing import llama, save_model
 from support.remedies import attempt, folder_in, refusal, succeed
 from support.resuming import ARRAYS, SHARDED, apart_from_resuming, files_written, interrupt, resume, reused
@@ -278,7 +280,49 @@ def test_nothing_is_reused_for_other_options(source, out, before, after):
 def test_nothing_is_reused_from_another_version(source, out, monkeypatch):
     interrupt(source, out, **SHARDED)
     monkeypatch.setattr(fingerprints, "__version__", "99")
-    assert "since another version of weightcast wrote them" in finished(source, out, **SHARDED).notes[-1]
+    assert "since weightcast or a plug-in has another version" in finished(source, out, **SHARDED).notes[-1]
+
+
+@pytest.mark.parametrize("kind", ["readers", "writers"])
+def test_nothing_is_reused_once_a_plug_in_has_been_upgraded(tmp_path, source, out, monkeypatch, kind):
+    site = install_plug_ins(tmp_path / "packages", "foo", **{kind: {"foo": "foo:Foo"}})
+    # The registry would remember this plug-in for later tests.
+    monkeypatch.setattr("weightcast.formats.registry.plugins.discover", lambda group: ())
+    monkeypatch.syspath_prepend(site)
+    interrupt(source, out, **SHARDED)
+    (site / "foo-1.0.dist-info/METADATA").write_text("Name: foo\nVersion: 1.1\n")
+    assert "since weightcast or a plug-in has another version" in finished(source, out, **SHARDED).notes[-1]
+
+
+def with_further_input(option):
+    def make(folder):
+        source, options = save_language_model(folder / "in"), {"quantize": "q4_0", "max_shard_size": "30kB"}
+        if option == "imatrix":
+            save_imatrix(path := folder / "imatrix.gguf", figures_for(source))
+        else:
+            path = shutil.copytree(source, folder / "other")
+        return source, "m.gguf", options | {option: path}
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("make", "file"),
+    [
+        (with_further_input("imatrix"), "imatrix.gguf"),
+        (with_further_input("average"), "other/model.safetensors"),
+        (with_further_input("files_from"), "other/tokenizer.json"),
+        (delta, "base.safetensors"),
+        (delta, "step.zt"),
+        (zero, "run/**/*rank_1*optim_states.pt"),
+    ],
+)
+def test_nothing_is_reused_once_any_file_behind_the_weights_has_been_written_again(tmp_path, out, make, file):
+    source, name, options = make(tmp_path)
+    interrupt(source, out.with_name(name), **options)
+    [path] = tmp_path.glob(file)
+    path.write_bytes(path.read_bytes())
+    assert "since an input has changed" in resume(source, out.with_name(name), dry_run=True, **options).notes[-1]
 
 
 @pytest.mark.parametrize("file", ["base/model.safetensors", "base/config.json", "adapter/adapter_model.safetensors"])
@@ -423,6 +467,20 @@ def test_an_inputs_sum_covers_the_part_that_an_earlier_run_read(source, out, ign
     interrupt(source, out, ignore_sums=ignore_sums, overwrite=True, **SHARDED)
     with pytest.raises(weightcast.DamagedError, match="SHA-256 checksum mismatch"):
         resume(source, out, overwrite=True, **SHARDED)
+
+
+def test_an_input_is_hashed_again_for_a_shard_that_has_to_be_written_again(source, out, monkeypatch):
+    """The input decays on the disk, which changes none of its times."""
+    source.with_name("SHA256SUMS").write_text(f"{sha256(source.read_bytes())}  {source.name}\n")
+    monkeypatch.setattr(fingerprints, "input_versions", lambda *arguments, **keywords: [])
+    with monkeypatch.context() as patch:
+        patch.setattr("weightcast.execution.run.publish", lambda *arguments: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            resume(source, out, **SHARDED)
+    records(out)[0].unlink()
+    flip_bit(source, 1000)
+    with pytest.raises(weightcast.DamagedError, match="SHA-256 checksum mismatch"):
+        resume(source, out, **SHARDED)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Kept files in object storage, from where the store copies them into place.
 
-A store has no locks. So nothing is deleted here until a run has published, and runs with different keys can't disturb
-each other before that. Runs with the same key write the same bytes.
+A store has no locks. A run deletes what lies under other keys as it begins, so of two runs at once with different keys
+the earlier one is refused when it comes to publish. Runs with the same key write the same bytes.
 
 A run that publishes first writes an object as its claim. It stops once the claim is another's. If it is killed, the
 claim tells the next run that the copies with the key in their marks are the rest of its own work.
@@ -94,7 +94,12 @@ class KeptPrefix(KeptFolder):
         return {name: each["size"] for name, each in self._bucket.list_below(self._handle.hidden_key).items()}
 
     def remove_unused(self) -> None:
-        """Another run may be using the rest, and a store has room. It goes when this folder is published."""
+        """While another run has the claim, its files may be the only whole model here, so they stay."""
+        key = self._settings.key
+        if others := [name for name in self.contents() if name != PUBLISHING and not name.startswith(key)]:
+            claim = self._mark_of(self._inside + PUBLISHING)
+            if claim is None or claim.startswith(key):
+                self._bucket.delete([child_key(self._handle.hidden_key, name) for name in others])
 
     def handle(self) -> KeptHandle:
         return self._handle
@@ -113,10 +118,13 @@ class KeptPrefix(KeptFolder):
             staged.write(data)
             staged.publish()
 
-    def publish(self) -> None:
+    def ensure_whole(self) -> None:
         key, found = self._settings.key, self.contents()
         whole = {name for name, size in self._sizes.items() if found.get(kept_name(key, name)) == size}
         prefixes.ensure_among(self._sizes, whole, self._place.path)
+
+    def publish(self) -> None:
+        key = self._settings.key
         new = {name: HiddenObject(self._inside + kept_name(key, name), self._sizes[name]) for name in self._in_order()}
         swap = Swap(self._place, self._bucket, self._key, self._settings.guard, new, key)
         old, foreign = self._old_files()
@@ -127,6 +135,8 @@ class KeptPrefix(KeptFolder):
         claim = f"{key}-{os.urandom(8).hex()}"
         try:
             self._claim(claim)
+            # Until now, a run that began later could have deleted the files.
+            self.ensure_whole()
             if foreign:
                 swap.remove_entries(old)
             swap.copy_in(partial(self._is_due, claim, new, set(old) - set(foreign)))

@@ -15,6 +15,7 @@ from support.training_files import save_zero
 
 LARGE = {f"w{n}": normal(300_000, seed=n) for n in range(6)}
 LARGE_SHARDS = {"dtype": "bf16", "max_shard_size": 600_000}
+GAPS = ("used", 25_000), ("gap", 10)
 TWO = {name: ARRAYS[name] for name in ("w0", "w1")}
 
 
@@ -105,15 +106,36 @@ def test_what_was_not_reused_is_gone_after_a_success(tmp_path, s3, source, optio
     assert s3.everything() == expected(tmp_path, source, **options)
 
 
-def test_runs_with_other_options_at_once_neither_mix_nor_disturb_each_other(tmp_path, s3, source):
-    calls = itertools.count()
+def test_what_cannot_be_reused_is_removed_before_anything_is_written(s3, source):
+    interrupt(source, s3 / "out", **SHARDED)
+    before = set(s3.objects)
+    interrupt(source, s3 / "out", 0.2, **SHARDED | {"dtype": "f16"})
+    assert len(s3.objects) == len(set(s3.objects) - before) == 2
+
+
+def test_of_two_runs_with_other_options_the_earlier_is_refused_and_the_old_model_stays(tmp_path, s3, source):
+    weightcast.convert(source, s3 / "out")
+    calls, old, options = itertools.count(), s3.everything(), SHARDED | {"overwrite": True}
 
     def start_another(done, total):
         if done > total / 2 and not next(calls):
-            interrupt(source, s3 / "out", **SHARDED | {"dtype": "f16"})
+            interrupt(source, s3 / "out", **options | {"dtype": "f16"})
 
-    resume(source, s3 / "out", progress=start_another, **SHARDED)
-    assert s3.everything() == expected(tmp_path, source)
+    with pytest.raises(weightcast.FileAccessError, match="only one conversion at a time"):
+        resume(source, s3 / "out", progress=start_another, **options)
+    assert visible(s3) == old
+    assert len(reused(resume(source, s3 / "out", **options | {"dtype": "f16"}))) == 3
+    assert s3.everything() == expected(tmp_path, source, dtype="f16")
+
+
+def test_the_files_of_a_run_that_was_killed_while_publishing_stay_until_another_has_published(s3, source):
+    states = []
+    s3.on_change = lambda: states.append(copy.copy(s3.objects))
+    resume(source, s3 / "out", **SHARDED)
+    s3.objects = next(copy.copy(state) for state in states if "out/.weightcast-resume/publishing" in state)
+    before = set(s3.objects)
+    interrupt(source, s3 / "out", overwrite=True, **SHARDED | {"dtype": "f16"})
+    assert before < set(s3.objects)
 
 
 def test_a_run_does_not_publish_while_one_with_other_options_does(tmp_path, s3, source):
@@ -158,6 +180,21 @@ def test_only_the_file_in_which_a_run_stopped_is_downloaded_again_for_its_sum(tm
     assert (len(reused(report)), len(report.sums_checked)) == (5, 3)
     assert apart_from_resuming(report) == apart_from_resuming(whole)
     assert hub.store.bytes_sent < 3 * LARGE["w0"].nbytes
+
+
+def test_a_finished_file_whose_sum_was_given_up_is_not_downloaded_again(tmp_path, hub):
+    """Each small gap costs a request, and the sum of a file is given up after sixteen."""
+    files = [{f"{n:02}{kind}{file}": normal(size) for n in range(24) for kind, size in GAPS} for file in range(4)]
+    index = save_sharded(tmp_path / "in", files)
+    hub.sums = {path.name: sha256(path.read_bytes()) for path in index.parent.glob("*.safetensors")}
+    source, options = hub.put_folder(index.parent), {"exclude": "*gap*", "max_shard_size": 800_000}
+    whole = weightcast.convert(source, tmp_path / "whole", fsync=False, **options)
+    interrupt(source, tmp_path / "out", 0.9, **options)
+    hub.store.reset_counts()
+    report = resume(source, tmp_path / "out", **options)
+    assert len(report.sums_not_checked) == 4
+    assert apart_from_resuming(report) == apart_from_resuming(whole)
+    assert hub.store.bytes_sent < 1.5 * sum(array.nbytes for array in files[0].values())
 
 
 def test_a_shard_of_wrong_bytes_is_forgotten_even_if_the_run_that_notices_is_stopped(tmp_path, s3, source):
