@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 # An axis is a number of items, their stride in the input, and their stride in the output. Strides are in bytes.
 Axis = tuple[int, int, int]
+# The kernel transposes items of these sizes in vectors, but only if they are adjacent.
+_VECTOR_ITEMS = 1, 2, 4
 
 
 def dense_strides(shape: Sequence[int], item_size: int = 1) -> tuple[int, ...]:
@@ -66,6 +68,13 @@ def copy_strided(out: memoryview, data: memoryview, axes: Sequence[Axis], item_s
         densest = min(ordered[:-1], key=lambda axis: axis[1])
         ordered.remove(densest)
         ordered.insert(-1, densest)
+    if len(ordered) == 2 and ordered[0][1] == 2 * item_size < ordered[1][1] and item_size in _VECTOR_ITEMS:
+        # For every other column, as of interleaved experts, it is quicker to transpose all and then take half.
+        (rows, _, row_stride), (columns, in_stride, out_stride) = ordered
+        row_bytes = columns * item_size
+        all_rows = memoryview(bytearray((2 * rows - 1) * row_bytes))
+        copy_strided(all_rows, data, [(2 * rows - 1, item_size, row_bytes), (columns, in_stride, item_size)], item_size)
+        data, ordered = all_rows, [(rows, 2 * row_bytes, row_stride), (columns, item_size, out_stride)]
     native.kernels.copy_strided(native.vectorized(), out, data, ordered, item_size)
 
 

@@ -82,6 +82,16 @@ def test_each_kernel_transposes_as_numpy_does(monkeypatch, kernel, size, rows, c
     assert np.array_equal(np.asarray(out), np.asarray(expected))
 
 
+@pytest.mark.parametrize("size", [1, 2, 4, 8])
+@pytest.mark.parametrize("first", [0, 1])
+def test_every_other_column_is_transposed_as_numpy_does(size, first):
+    stored = random_bits((70, 150), f"u{size}")
+    expected = stored[:, first::2].T
+    out, data = memoryview(bytearray(expected.nbytes)), memoryview(stored.tobytes())[first * size :]
+    copy_strided(out, data, [(75, 2 * size, 70 * size), (70, 150 * size, size)], size)
+    assert out == expected.tobytes()
+
+
 @pytest.mark.parametrize("dtype", [None, "BF16"])
 def test_a_transposed_matrix_is_read_once(tmp_path, source_reads, dtype):
     stored = normal(333, 2000)
