@@ -3,9 +3,8 @@
 Squares are summed in F64 and in a fixed order, so they can't overflow, and every kernel gives the same bytes.
 """
 
-from array import array
 from dataclasses import dataclass
-from operator import add
+from typing import Any
 
 from weightcast.formats import native
 from weightcast.formats.dtypes.converter import DTypeConverter
@@ -35,16 +34,18 @@ class _ColumnSquares(Fold):
     columns: int
     is_native: bool
 
-    def measure(self, data: memoryview, work: Work) -> "array[float]":
-        sums = array("d", bytes(self.columns * _F64_BYTES))
-        _sum_squares(memoryview(sums), data, self.columns, True, self.is_native)
+    def measure(self, data: memoryview, work: Work) -> Any:
+        import numpy as np
+
+        sums = np.zeros(self.columns)
+        sum_squares(sums.data, data, self.columns, True, self.is_native)
         return sums
 
-    def combine(self, earlier: "array[float]", later: "array[float]") -> "array[float]":
-        return array("d", map(add, earlier, later))
+    def combine(self, earlier: Any, later: Any) -> Any:
+        return earlier + later
 
-    def finish(self, total: "array[float]") -> bytes:
-        return total.tobytes()
+    def finish(self, total: Any) -> bytes:
+        return bytes(total)
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +65,7 @@ class _SetLengths(Kernel):
         else:
             rows = len(out) // (self.columns * F32_BYTES)
             lengths = blocks.tables[0].read(blocks.first * F32_BYTES, rows * F32_BYTES, work)
-            _sum_squares(sums := work.borrow(rows * _F64_BYTES), data, self.columns, False, self.is_native)
+            sum_squares(sums := work.borrow(rows * _F64_BYTES), data, self.columns, False, self.is_native)
         if self.is_native:
             scratch = work.borrow(len(sums))
             scratch[:] = sums
@@ -75,7 +76,7 @@ class _SetLengths(Kernel):
         return Spoiled(spoiled) if spoiled else None
 
 
-def _sum_squares(sums: memoryview, data: memoryview, columns: int, by_columns: bool, is_native: bool) -> None:
+def sum_squares(sums: memoryview, data: memoryview, columns: int, by_columns: bool, is_native: bool) -> None:
     if is_native:
         native.kernels.sum_squares(sums, data, columns, by_columns, native.vectorized())
     else:

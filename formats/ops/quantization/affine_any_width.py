@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from weightcast.formats import native
 from weightcast.formats.dtypes.converter import cast_into
 from weightcast.formats.dtypes.dtype import F32_BYTES, DType
 from weightcast.formats.io.strides import copy_strided
+from weightcast.formats.ops.merging.lengths import sum_squares
 from weightcast.formats.ops.quantization.affine_grid import AffineGrid, AffineParts
 from weightcast.formats.ops.quantization.findings import Distortion, largest_magnitude
 from weightcast.formats.ops.quantization.grid import TOO_LARGE
@@ -76,6 +78,8 @@ def _round_rows(parts: AffineParts, data: memoryview, grid: AffineGrid, implemen
     weights, steps, nearest = np.frombuffer(memory, np.float32, 3 * count).reshape(3, grid.width, -1)
     codes, others = np.frombuffer(memory, np.uint8, 2 * count, 3 * weights.nbytes).reshape(2, grid.width, -1)
     _transpose(widen(data, steps).reshape(-1, grid.width), weights)
+    squared_weights = np.empty(count // grid.columns)
+    sum_squares(squared_weights.data, steps.data.cast("B"), grid.columns, False, implementation != native.PORTABLE)
     least, most = weights.min(0) + 0, weights.max(0) + 0
     step, edge = (most - least) / top, np.where(-least > most, least, most)
     steps_to_zero = np.rint(np.abs(edge) / step)
@@ -90,10 +94,8 @@ def _round_rows(parts: AffineParts, data: memoryview, grid: AffineGrid, implemen
     pack_bits(parts.codes, _transpose(codes, others), grid.bits, spare=codes)
     store(np.where(is_better, outlying.scales, between.scales), parts.scales)
     store(np.where(is_better, outlying.biases, between.biases), parts.biases)
-    unit = np.where(edge == 0, 1, edge)
-    weights /= unit
-    sums = np.minimum(outlying.squared_errors, between.squared_errors), _sums_of_squares(weights, unit)
-    return Distortion.of_sums(*(each.reshape(-1, grid.columns // grid.width).sum(1).tolist() for each in sums))
+    squared_errors = np.minimum(outlying.squared_errors, between.squared_errors).reshape(len(squared_weights), -1)
+    return Distortion.of_pairs(np.column_stack((squared_errors.sum(1), squared_weights)).data.cast("B"))
 
 
 def _sums_of_squares(values: Floats, unit: Floats) -> NDArray[np.float64]:
