@@ -77,10 +77,13 @@ def marked(during: int, function: Callable) -> Callable:
 
 def convert(arguments: list[str]) -> None:
     from weightcast.engine import pipeline
+    from weightcast.engine import units as cutting
 
     def units_in_turn(*arguments: object) -> Iterator:
         return iter(marked(IN_TURN, partial(next, units(*arguments), None)), None)
 
+    # The lone worker takes pieces of the size that many workers would.
+    cutting.FEW_THREADS = 0
     units, pipeline.units = pipeline.units, units_in_turn
     pipeline._Run._commit = marked(IN_TURN, pipeline._Run._commit)  # noqa: SLF001
     pipeline.Pipeline.run = marked(WORKING, pipeline.Pipeline.run)

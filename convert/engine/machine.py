@@ -8,11 +8,12 @@ import math
 import os
 import re
 import resource
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
+
+from weightcast.formats.io.local_file import descriptor_limit
 
 # The workers together get this share of the memory, up to a bound. The rest is for the plan and the system's cache.
 _MEMORY_SHARE = 1 / 4
@@ -45,20 +46,15 @@ def usable_cores() -> int:
 
 def usable_workers(bytes_each: int) -> int:
     """One for each core, as far as the memory and the descriptors reach."""
-    memory = min(_memory(), _limit(resource.RLIMIT_AS) / _ADDRESSES_FOR_A_BYTE)
+    addresses = resource.getrlimit(resource.RLIMIT_AS)[0]
+    memory = _memory() if addresses == resource.RLIM_INFINITY else min(_memory(), addresses / _ADDRESSES_FOR_A_BYTE)
     budget = min(memory * _MEMORY_SHARE / _tasks.get(), _LARGEST_BUDGET)
-    descriptors = _limit(resource.RLIMIT_NOFILE)
-    return max(1, int(min(usable_cores(), budget / bytes_each, descriptors / _DESCRIPTORS_OF_A_WORKER)))
+    return max(1, int(min(usable_cores(), budget / bytes_each, descriptor_limit() / _DESCRIPTORS_OF_A_WORKER)))
 
 
 def usable_files() -> int:
     """How many files the descriptors allow to be written at once."""
-    return max(1, _limit(resource.RLIMIT_NOFILE) // _DESCRIPTORS_OF_A_FILE)
-
-
-def _limit(kind: int) -> int:
-    limit = resource.getrlimit(kind)[0]
-    return sys.maxsize if limit == resource.RLIM_INFINITY else limit
+    return max(1, descriptor_limit() // _DESCRIPTORS_OF_A_FILE)
 
 
 @cache

@@ -5,8 +5,8 @@ in to be committed: the steps that need order, such as hashing and writing, run 
 most two units per worker are in flight, and the first fault in the data is the one reported, whatever the threads.
 A unit of many tiny pieces is done while the other workers wait, for the reason that `TinyUnitTimer` gives.
 
-Heavy work, such as quantizing, gets every core. Light work, such as a cast, gets few, since more would only wait for
-the commit. A run has one commit, so several files are written by runs side by side, which share the workers.
+Heavy work, such as quantizing, gets every core, as far as the commit keeps up. Light work, such as a cast, gets few.
+A run has one commit, so several files are written by runs side by side, which share the workers.
 """
 
 import itertools
@@ -133,6 +133,8 @@ class Pipeline:
         threads = self.heavy_threads if heavy else self.threads
         read_pass = ReadPass(self.chunk_bytes, threads, scratch, self._cancel, self._verify)
         read_pass.follow = self.follow
+        # This leaves out the run's own stop, which would hide the fault that caused it.
+        read_pass.ensure_wanted = stopping.inheriting(stopping.check)
         with explaining_shortages():
             if OPEN_SOURCES:
                 tensors = list(tensors)
@@ -218,6 +220,7 @@ class _Run:
         self._pipeline = pipeline
         self._threads = threads
         self._may_take_fewer = pipeline.chooses_threads and not heavy
+        self._is_out_of_threads = False
         self._fetcher = fetcher
         self._read_pass = read_pass
         self._units = units(tensors, consumer, read_pass)
@@ -258,38 +261,45 @@ class _Run:
         return memory
 
     def _run_workers(self, memory: WorkerMemory) -> None:
-        # This leaves out the run's own stop, which would hide the fault that caused it.
-        ensure_wanted = stopping.inheriting(stopping.check)
         with closing(Threads()) as workers, when(lambda: self._read_pass.stopped):
             try:
-                workers.start(partial(self._work, memory), is_needed=True)
+                if not self._start_worker(workers, memory):
+                    self._work(memory)
                 while not self._is_ending.is_set():
-                    if self._may_take_fewer:
-                        self._threads = min(self._threads, self._read_pass.useful_threads)
-                    # The share grows as the runs beside this one end.
-                    if len(self._memories) < self._threads // self._pipeline.runs_at_once:
-                        self._add_worker(workers)
+                    if self._wants_worker():
+                        self._start_worker(workers, self._find_memory())
                     elif not self._is_ending.wait(POLL_SECONDS):
-                        ensure_wanted()
+                        self._read_pass.ensure_wanted()
                 workers.wait()
             finally:
                 self._read_pass.stopped = True
 
-    def _add_worker(self, workers: Threads) -> None:
+    def _wants_worker(self) -> bool:
+        pipeline, count = self._pipeline, len(self._memories)
+        most = self._read_pass.useful_threads if self._may_take_fewer else self._threads
+        # The share grows as the runs beside this one end.
+        if self._is_out_of_threads or count >= most // pipeline.runs_at_once:
+            return False
+        # Once the commit has no time to spare, further workers would only wait for it, each with its memory.
+        return count < pipeline.threads or not self._order.is_busy
+
+    def _start_worker(self, workers: Threads, memory: WorkerMemory) -> bool:
+        """Return whether the system had a thread to spare."""
         try:
-            workers.start(partial(self._work, self._find_memory()), is_needed=True)
+            workers.start(partial(self._work, memory), is_needed=True)
         except RuntimeError:
             # A container may allow fewer threads than it has cores, and the default must work there too.
-            if self._threads <= self._pipeline.threads:
+            if not self._pipeline.chooses_threads:
                 raise
-            self._threads = 0
+            self._is_out_of_threads = True
+        return not self._is_out_of_threads
 
     def _work(self, memory: WorkerMemory) -> None:
         try:
             if self._fetcher:
                 self._fetcher.join()
             while not self._read_pass.stopped and self._do_unit(memory):
-                pass
+                stopping.check()
         except BaseException as error:
             self._fail(error)
         finally:

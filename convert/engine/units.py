@@ -20,7 +20,9 @@ _MOST_PIECES = 48
 # always be joined by a second one.
 _FULL = 0.75
 # A piece of heavy work holds about this many chunks with its input, so that Python's share of its time stays small.
-_HEAVY_CHUNKS = 6
+# That share limits only many workers, so a few take smaller pieces and save the memory.
+_HEAVY_CHUNKS, _HEAVY_CHUNKS_OF_FEW = 6, 3
+FEW_THREADS = 4
 # The work on a smaller tensor is mostly Python's own, whatever its nodes.
 _SMALLEST_HEAVY_TENSOR = 32 << 10
 _MANY_PIECES = 24
@@ -42,6 +44,7 @@ def units(tensors: Iterable[Tensor], consumer: Consumer, read_pass: ReadPass) ->
     """Yield each unit, and whether more may follow. Cursors are opened only as their turn comes."""
     unit: list[Piece] = []
     load = 0.0
+    heavy_bytes = read_pass.chunk_bytes * (_HEAVY_CHUNKS if read_pass.threads > FEW_THREADS else _HEAVY_CHUNKS_OF_FEW)
     for tensor, reads in _open_all(tensors, consumer, read_pass):
         for cursor, total, cut, taker in reads:
             step = cursor.step or 1
@@ -50,7 +53,7 @@ def units(tensors: Iterable[Tensor], consumer: Consumer, read_pass: ReadPass) ->
             if total > step and tensor.values.is_heavy:
                 # However small a preliminary read's step is, it takes about a chunk of input.
                 held = 2 * max(step, read_pass.chunk_bytes) if taker is None else step * (1 + tensor.values.input_ratio)
-                step *= max(1, _HEAVY_CHUNKS * read_pass.chunk_bytes // held)
+                step *= max(1, heavy_bytes // held)
             elif takes_half_chunks and taker is not None and tensor.values.input_ratio == 2:
                 # Casting to half the size is so quick that workers would often wait for each other's turn in
                 # Python. So the pieces are a chunk of the output rather than of the input.
@@ -179,6 +182,10 @@ class CommitOrder:
         self._waiting: dict[int, tuple[Callable[[], None], UnitMemory]] = {}
         self._next = 0
         self._committing = threading.Lock()
+
+    @property
+    def is_busy(self) -> bool:
+        return self._committing.locked()
 
     def hand_in(self, number: int, commit: Callable[[], None], memory: UnitMemory) -> None:
         """`commit` must not raise. It may run later and on another thread, and then frees the memory."""

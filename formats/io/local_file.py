@@ -9,6 +9,7 @@ import fcntl
 import os
 import resource
 import stat
+import sys
 import weakref
 from collections.abc import Callable
 from typing import TypeVar
@@ -33,9 +34,13 @@ _WRITE_SCRATCH = "write scratch data (--scratch-dir picks the folder)"
 _held: set[int] = set()
 
 
-def _is_over_budget() -> bool:
+def descriptor_limit() -> int:
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return len(_held) > _MOST_DESCRIPTORS or 0 < limit < len(_held) * _SHARE_OF_DESCRIPTORS
+    return sys.maxsize if limit == resource.RLIM_INFINITY else limit
+
+
+def _is_over_budget() -> bool:
+    return len(_held) > min(_MOST_DESCRIPTORS, descriptor_limit() / _SHARE_OF_DESCRIPTORS)
 
 
 def _close_held(descriptor: int) -> None:

@@ -4,19 +4,24 @@ A result is promised when its maker is opened, so a taker may be opened, and wai
 Large results lie in scratch files. Each is taken once, and its room is then given back.
 """
 
-import os
 import threading
 from collections.abc import Iterator
 
 from weightcast.formats.common.errors import Error
-from weightcast.formats.io.local_file import ScratchFile
+from weightcast.formats.io.local_file import ScratchFile, descriptor_limit
+from weightcast.formats.io.scratch_folder import free_bytes, is_in_memory
 from weightcast.formats.streaming.cursor import POLL_SECONDS, Cursor, FunctionCursor, RunningPass, Work
 
 # A store holds no more than this, which is more than a usual shard, and leaves at least half of the free disk space.
 _MOST_BYTES = 8 << 30
+# It holds only this much if no folder was named, and the default one is in memory.
+_MOST_BYTES_WITHOUT_DISK = 32 << 20
 # Disk space is given back a volume at a time. Volumes grow with the store, so that they take few descriptors.
 _SMALLEST_VOLUME = 8 << 20
 _VOLUME_SHARE = 1 / 2
+_USUAL_VOLUMES = 16
+# A store takes at most one in so many of the process's descriptors. Its last volume then grows instead.
+_SHARE_OF_DESCRIPTORS = 16
 # The system lets only one thread at a time write to a file, so a volume is striped over several.
 _MOST_FILES = 4
 _STRIPE_BYTES = 1 << 20
@@ -48,11 +53,6 @@ class Promise:
             read_pass.ensure_running()
             if self._latch.acquire(timeout=POLL_SECONDS):
                 self._latch.release()
-
-
-def _free_bytes(folder: str) -> int:
-    disk = os.statvfs(folder)
-    return disk.f_bavail * disk.f_frsize
 
 
 class _Volume:
@@ -101,7 +101,7 @@ class Store:
     """Gives out rooms in scratch files. Results that are taken at about the same time should share a store."""
 
     def __init__(self, folder: str | None, *, reuses_files: bool) -> None:
-        """Writing over an emptied file is quicker than making one, but its disk space stays taken until `close`."""
+        """Writing over an emptied file is quicker than making one, but its disk space stays taken."""
         self._folder = folder
         self._reuses_files = reuses_files
         self._volumes: list[_Volume] = []
@@ -118,7 +118,7 @@ class Store:
                 return Room(self, _Buffer(size), 0, size)
             volume = self._filling
             if volume is None or volume.used >= max(_SMALLEST_VOLUME, self._held * _VOLUME_SHARE):
-                volume = self._filling = self._empty_volume(threads)
+                volume = self._filling = self._next_volume(threads)
             if volume is None or self._held + size > self._most:
                 return None
             room = Room(self, volume, volume.used, size)
@@ -127,15 +127,20 @@ class Store:
             self._held += size
             return room
 
-    def _empty_volume(self, threads: int) -> _Volume | None:
+    def _next_volume(self, threads: int) -> _Volume | None:
         volume = next((each for each in self._volumes if not each.rooms), None)
+        descriptors = descriptor_limit() // _SHARE_OF_DESCRIPTORS
+        file_count = max(1, min(threads, _MOST_FILES, descriptors // _USUAL_VOLUMES))
+        if volume is None and (len(self._volumes) + 1) * file_count > descriptors:
+            return self._filling
         try:
             if volume is None:
-                self._volumes.append(volume := _Volume(self._folder, min(threads, _MOST_FILES)))
-            free = _free_bytes(volume.files[0].path)
+                self._volumes.append(volume := _Volume(self._folder, file_count))
+            free = free_bytes(folder := volume.files[0].path)
         except (Error, OSError):
             return None
-        self._most = min(_MOST_BYTES, (self._held + free) // 2)
+        has_disk = self._folder is not None or not is_in_memory(folder)
+        self._most = min(_MOST_BYTES if has_disk else _MOST_BYTES_WITHOUT_DISK, (self._held + free) // 2)
         return volume
 
     def give_back(self, volume: _Volume | _Buffer, size: int) -> None:
@@ -150,10 +155,19 @@ class Store:
             used, volume.used = volume.used, 0
             if self._reuses_files or (volume is self._filling and used < _SMALLEST_VOLUME):
                 return
-            if volume is self._filling:
-                self._filling = None
-            self._volumes.remove(volume)
+            self._forget(volume)
         volume.close()
+
+    def close_empty_volumes(self) -> None:
+        """Call this between passes, since a later file of the output may need the space."""
+        for volume in [each for each in self._volumes if not each.rooms]:
+            self._forget(volume)
+            volume.close()
+
+    def _forget(self, volume: _Volume) -> None:
+        self._volumes.remove(volume)
+        if volume is self._filling:
+            self._filling = None
 
     def close(self) -> None:
         for volume in self._volumes:

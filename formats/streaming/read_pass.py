@@ -58,6 +58,7 @@ class Scratch:
 
     def release_unless_needed(self, storages: Iterable[Storage]) -> None:
         """Give the disk space back, unless one of these storages, which are still to be read, lies in it."""
+        self.measured_inputs.close_empty_volumes()
         if self._file is not None and not any(each in self.offsets or each in self.transposed for each in storages):
             self._close_file()
 
@@ -109,6 +110,8 @@ class ReadPass:
         self.tensor_name = ""
         # Gives the follower of a file that has one, such as a sum of the whole file.
         self.follow: Callable[[ByteSource], Follower | None] | None = None
+        # Raises if the caller has any other reason to stop, such as a fault in a pass beside this one.
+        self.ensure_wanted: Callable[[], None] = lambda: None
         self._cancel = cancel
         self._verify = verify
         self._checking: set[Storage] = set()
@@ -302,6 +305,7 @@ class ReadPass:
     def ensure_running(self) -> None:
         if self.stopped or (self._cancel is not None and self._cancel.is_set()):
             raise CancelledError("cancelled")
+        self.ensure_wanted()
 
     def finish(self) -> None:
         """Add up the findings. Assert that every check that was begun has passed, since reports count on that."""

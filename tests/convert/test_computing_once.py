@@ -23,6 +23,7 @@ from weightcast.formats.io.local_file import FileSource, ScratchFile
 from weightcast.formats.ops.passthrough import Spilled
 from weightcast.formats.ops.quantization import quantize
 from weightcast.formats.ops.quantization.grid import Grid, Method
+from weightcast.formats.streaming import kept
 from weightcast.formats.streaming.read_pass import Scratch
 
 ARRAYS = quantizing.llama(blocks=2)
@@ -216,26 +217,63 @@ def test_each_layer_reports_only_its_own_losses(scheme, tmp_path):
     assert sorted(each.flushed for each in report.tensors if each.flushed) == list(range(1, len(MATRICES)))
 
 
-@pytest.mark.parametrize("scheme", ["nvfp4a16", "fp8_block"])
-def test_scratch_holds_the_quantized_parts_but_few_dense_weights(scheme, monkeypatch, tmp_path):
-    # Blocks of very wide rows are measured first too.
-    monkeypatch.setattr("weightcast.formats.ops.quantization.wide_blocks._MOST_BAND_BYTES", 0)
-    monkeypatch.setattr("weightcast.formats.streaming.kept._SMALLEST_VOLUME", 64 << 10)
-    arrays, sizes, held, write_at = quantizing.llama(np.float32, blocks=12), Counter(), [], ScratchFile.write_at
+@pytest.fixture
+def scratch_sizes(monkeypatch):
+    """Gives the size of each scratch file that holds results just now. Volumes are as small as the models are."""
+    sizes, write_at = Counter(), ScratchFile.write_at
 
     def measuring(file, data, offset):
         write_at(file, data, offset)
         sizes[file] = max(sizes[file], offset + len(data))
 
-    def progress(done, total):
-        held.append(sum(size for file, size in list(sizes.items()) if not file._closed))
-
     monkeypatch.setattr(ScratchFile, "write_at", measuring)
+    monkeypatch.setattr(kept, "_SMALLEST_VOLUME", 64 << 10)
+    return lambda: [size for file, size in list(sizes.items()) if not file._closed]
+
+
+@pytest.mark.parametrize("scheme", ["nvfp4a16", "fp8_block"])
+def test_scratch_holds_the_quantized_parts_but_few_dense_weights(scheme, scratch_sizes, monkeypatch, tmp_path):
+    # Blocks of very wide rows are measured first too.
+    monkeypatch.setattr("weightcast.formats.ops.quantization.wide_blocks._MOST_BAND_BYTES", 0)
+    arrays, held = quantizing.llama(np.float32, blocks=12), []
+
+    def progress(done, total):
+        held.append(sum(scratch_sizes()))
+
     source = quantizing.save_model(tmp_path / "source", arrays)
     weightcast.convert(source, tmp_path / "out", quantize=scheme, dtype="bf16", threads=1, progress=progress)
     dense_block = sum(array.nbytes for array in arrays.values()) / 2 / 12
     assert max(held) < (tmp_path / "out/model.safetensors").stat().st_size + 2 * dense_block
     assert held[-1] < 2 * dense_block
+
+
+def test_scratch_leaves_most_descriptors_to_others(scratch_sizes, source, adapter, tmp_path, monkeypatch):
+    monkeypatch.setattr(kept, "descriptor_limit", lambda: 32)
+    monkeypatch.setattr(kept, "_SMALLEST_VOLUME", 1)
+    counts = []
+    options = {"adapter": adapter, "quantize": "fp8_dynamic", **TUNING}
+    weightcast.convert(source, tmp_path / "out", progress=lambda *_: counts.append(len(scratch_sizes())), **options)
+    assert max(counts) == 2
+
+
+def test_dense_weights_leave_scratch_when_their_file_is_written(scratch_sizes):
+    weight = ARRAYS[MATRICES[0]]
+    again = quantize.largest_in(Leaves("deflated").values(weight), DType.BF16).input_again()
+    with closing(Scratch()) as scratch:
+        Pipeline.of().run([Tensor("t", DType.U8, (again.size,), (1,), again)], Collecting(), scratch)
+        assert sum(scratch_sizes()) == weight.nbytes
+        scratch.release_unless_needed([])
+        assert not scratch_sizes()
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_folder_in_memory_is_filled_only_if_named(is_named, scratch_sizes, source, adapter, tmp_path, monkeypatch):
+    options, held = {"adapter": adapter, "quantize": "nvfp4a16", "scratch_dir": tmp_path if is_named else None}, []
+    weightcast.convert(source, tmp_path / "out", **options)
+    monkeypatch.setattr(kept, "is_in_memory", lambda folder: True)
+    monkeypatch.setattr(kept, "_MOST_BYTES_WITHOUT_DISK", 0)
+    assert weightcast.diff(source, tmp_path / "out", progress=lambda *_: held.extend(scratch_sizes()), **options).equal
+    assert bool(held) == is_named
 
 
 @pytest.mark.parametrize("free_bytes", [0, 200_000])
@@ -244,7 +282,7 @@ def test_without_room_the_weights_are_computed_again(free_bytes, source, weights
     roomy = weightcast.convert(source, tmp_path / "roomy", **options)
     times_read(weights)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("weightcast.formats.streaming.kept._free_bytes", lambda folder: free_bytes)
+        patch.setattr(kept, "free_bytes", lambda folder: free_bytes)
         tight = weightcast.convert(source, tmp_path / "tight", **options)
     assert 1 < max(times_read(weights)) <= 3
     assert files_of(tmp_path / "tight") == files_of(tmp_path / "roomy")

@@ -3,8 +3,10 @@
 import os
 import resource
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from fractions import Fraction
 from types import SimpleNamespace
 
@@ -15,12 +17,14 @@ import weightcast
 from support import flip_bit, listing, normal
 from support import torch_files as pt
 from support.language_models import save_language_model
+from weightcast.common import stopping
 from weightcast.engine import machine
 from weightcast.engine.pipeline import Pipeline
 from weightcast.execution.publish import Staging
 from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.core.writer import Consumer
 from weightcast.formats.io.byte_source import MemorySource
+from weightcast.formats.ops.passthrough import Spilled
 from weightcast.formats.ops.quantization.findings import Distortion
 from weightcast.formats.streaming.storage import Storage
 
@@ -103,16 +107,33 @@ def test_only_heavy_work_gets_every_core(host, is_heavy, workers):
     assert len(run_units(Meeting(workers, is_heavy)).workers) == workers
 
 
-def test_heavy_work_makes_do_with_the_threads_that_the_system_allows(host, monkeypatch):
-    start, started = threading.Thread.start, []
+def allow_threads(monkeypatch, count):
+    start, before = threading.Thread.start, threading.active_count()
 
     def start_few(thread):
-        if len(started) == 10:
+        if threading.active_count() >= before + count:
             raise RuntimeError("can't start new thread")
-        started.append(start(thread))
+        start(thread)
 
     monkeypatch.setattr(threading.Thread, "start", start_few)
+
+
+def test_heavy_work_makes_do_with_the_threads_that_the_system_allows(host, monkeypatch):
+    allow_threads(monkeypatch, 10)
     assert len(run_units(Meeting(10, True)).workers) == 10
+
+
+def test_workers_that_would_only_wait_for_the_commit_are_not_started(host):
+    class SlowDisk(Consumer):
+        is_heavy, most_threads = True, 0
+
+        def write(self, tensor, data, prepared):
+            if not self.most_threads and threading.current_thread() is not threading.main_thread():
+                time.sleep(0.2)
+                self.most_threads = threading.active_count()
+
+    before = threading.active_count()
+    assert run_units(SlowDisk()).most_threads - before <= 16
 
 
 @pytest.fixture
@@ -205,6 +226,34 @@ def test_eight_files_are_written_at_once_and_no_more(host, staging, source, tmp_
     staging.begin = lambda number: 0 < number <= 8 and eight.wait()
     weightcast.convert(source, tmp_path / "out", threads=128, **SHARDED)
     assert staging.most == 8
+
+
+@pytest.mark.parametrize("count", [0, 1, 5])
+def test_files_at_once_make_do_with_few_threads_or_none(count, host, source, tmp_path, monkeypatch):
+    weightcast.convert(source, tmp_path / "alone", threads=1, **SHARDED)
+    allow_threads(monkeypatch, count)
+    weightcast.convert(source, tmp_path / "out", **SHARDED)
+    assert files_in(tmp_path / "out") == files_in(tmp_path / "alone")
+
+
+def test_a_spill_ends_when_a_run_beside_it_has_failed():
+    pipeline, is_spilling, reads = Pipeline.of(chunk_bytes=1000), threading.Event(), []
+
+    class Watched(MemorySource):
+        def read_into(self, out, offset):
+            reads.append(is_spilling.set())
+            while not stopping.is_requested():
+                time.sleep(0.001)
+
+    def fail():
+        is_spilling.wait(30)
+        raise KeyError
+
+    stored = Tensor.of_bytes("t", Storage(Watched(bytes(100_000), "zeros"), 0, 100_000))
+    spilled = replace(stored, values=Spilled(stored.values))
+    with pytest.raises(KeyError):
+        pipeline.side_by_side([fail, lambda: pipeline.run([spilled], Consumer())], 2)
+    assert len(reads) == 1
 
 
 def test_files_that_share_a_storage_are_written_in_turn(staging, tmp_path):
