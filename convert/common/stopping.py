@@ -67,7 +67,7 @@ def check() -> None:
 
 
 def wait_for(wait: Callable[[float], bool]) -> None:
-    """Call `wait` with short time-outs until it returns true, or this thread is stopped. `Event.wait` will do."""
+    """Call `wait` with short time-outs until it returns true, or this thread is stopped. `Latch.wait` will do."""
     while not wait(POLL_SECONDS):
         check()
 
@@ -77,21 +77,26 @@ def cancellable(cancel: threading.Event | None) -> AbstractContextManager[None]:
     return when() if cancel is None else when(cancel.is_set)
 
 
-class _Ending:
-    """Like an Event that one thread waits for. Ctrl-C within `Event.wait` can turn into a RuntimeError."""
+class Latch:
+    """An Event that is set only once. Ctrl-C within `Event.wait` can become a RuntimeError, or leave its lock held."""
 
     def __init__(self) -> None:
-        self._has_come = False
+        self._is_set = False
         self._wakings: SimpleQueue[None] = SimpleQueue()
 
     def set(self) -> None:
-        self._has_come = True
+        self._is_set = True
         self._wakings.put(None)
 
-    def wait(self) -> None:
-        while not self._has_come:
+    def is_set(self) -> bool:
+        return self._is_set
+
+    def wait(self, seconds: float) -> bool:
+        if not self._is_set:
             with suppress(Empty):
-                self._wakings.get(timeout=POLL_SECONDS)
+                # Each thread that wakes up wakes the next.
+                self._wakings.put(self._wakings.get(timeout=seconds))
+        return self._is_set
 
 
 class Threads:
@@ -99,11 +104,11 @@ class Threads:
 
     def __init__(self) -> None:
         self.is_closed = False
-        self._threads: list[tuple[threading.Thread, _Ending]] = []
+        self._threads: list[tuple[threading.Thread, Latch]] = []
 
     def start(self, function: Callable[[], object], *, is_needed: bool = False) -> None:
         """If the system has no thread to spare, the caller does with fewer, unless this one `is_needed`."""
-        done, stoppable = _Ending(), inheriting(function, lambda: self.is_closed)
+        done, stoppable = Latch(), inheriting(function, lambda: self.is_closed)
 
         def run() -> None:
             try:
@@ -131,7 +136,8 @@ class Threads:
         Nor will `Thread.join` do, because once Ctrl-C has interrupted it, Python takes the thread for finished.
         """
         for _, done in self._threads:
-            done.wait()
+            while not done.wait(POLL_SECONDS):
+                pass
 
     def close(self) -> None:
         self.is_closed = True

@@ -52,7 +52,7 @@ class _Answer:
     __slots__ = ("arrived", "data", "error")
 
     def __init__(self) -> None:
-        self.arrived = threading.Event()
+        self.arrived = stopping.Latch()
         self.data: memoryview | None = None
         self.error: BaseException | None = None
 

@@ -236,7 +236,7 @@ class _Run:
         self._unit_bytes = largest if self._leaves_units else 0
         self._memories: list[WorkerMemory] = []
         self._committing: Tensor | None = None
-        self._is_ending = threading.Event()
+        self._is_ending = stopping.Latch()
         self._error: BaseException | None = None
 
     def finish(self) -> None:

@@ -115,7 +115,7 @@ def interruptibly(call: Callable[[], _T]) -> _T:
     stopping.check()
     results: list[_T] = []
     errors: list[BaseException] = []
-    done, given_up = threading.Event(), threading.Event()
+    done, given_up = stopping.Latch(), stopping.Latch()
 
     def run() -> None:
         try:

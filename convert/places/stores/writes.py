@@ -35,7 +35,7 @@ def run_write(start: Callable[[], Awaitable[_T]]) -> _T:
 
     global _last_write_ended
     stopping.check()
-    future, done = asyncio.run_coroutine_threadsafe(call(), _loop()), threading.Event()
+    future, done = asyncio.run_coroutine_threadsafe(call(), _loop()), stopping.Latch()
     future.add_done_callback(lambda _: done.set())
     try:
         stopping.wait_for(done.wait)
