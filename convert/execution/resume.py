@@ -101,8 +101,10 @@ def _say(remarks: list[Remark], remark: Remark) -> None:
 
 
 def _tell_of_kept(error: BaseException, place: Place, size: int, advice: str) -> None:
-    # The folder of a run that is still working must not be deleted.
-    if size and getattr(error, "errno", None) != errno.EBUSY and (hidden := place.kept_place()):
+    is_another_runs = getattr(error, "errno", None) == errno.EBUSY
+    # Ctrl-C may have come just after the output was published. A store that has failed is not asked.
+    is_there = size and (place.is_remote or place.kept_bytes())
+    if is_there and not is_another_runs and (hidden := place.kept_place()):
         text = f"{byte_size(size)} of finished shards are kept in '{printable(hidden.path)}'. {advice}"
         if isinstance(error, Error):
             error.remedy = f"{error.remedy} {text}".lstrip()

@@ -35,6 +35,7 @@ from weightcast.formats.core.tensor import computed, renamed
 from weightcast.formats.ops.cast import Losses
 from weightcast.formats.ops.parts import PartsKernel, parts_of
 from weightcast.formats.ops.passthrough import unreported
+from weightcast.places.local.folder import LocalStagedFolder
 from weightcast.planning.plan import parse_options
 from weightcast.transforms.base import Transform
 from weightcast.transforms.order import TRANSFORMS
@@ -245,7 +246,28 @@ def test_a_disk_without_hard_links_will_do(source, out, monkeypatch):
     monkeypatch.setattr("weightcast.places.local.file._open_unnamed", lambda folder, mode: None)
     monkeypatch.setattr(os, "link", refuse)
     interrupt(source, out, **SHARDED)
-    assert len(reused(finished(source, out, **SHARDED))) == 3
+
+    def get_in_the_way(done, total):
+        if done:
+            out.touch()
+
+    with pytest.raises(weightcast.DestinationExistsError, match=r"12\.6 kB of finished shards are kept"):
+        resume(source, out, progress=get_in_the_way, **SHARDED)
+    out.unlink()
+    weightcast.convert(source, out.with_name("old"), fsync=False, **SHARDED | {"dtype": "f16"})
+    out.with_name("old").rename(out)
+    assert len(reused(finished(source, out, overwrite=True, **SHARDED))) == 6
+
+
+def test_ctrl_c_just_after_publishing_tells_of_no_kept_shards(source, out, monkeypatch):
+    def publish_and_stop(self):
+        publish(self)
+        raise KeyboardInterrupt
+
+    publish = LocalStagedFolder.publish
+    monkeypatch.setattr(LocalStagedFolder, "publish", publish_and_stop)
+    assert not hasattr(interrupt(source, out, 2, **SHARDED), "__notes__")
+    assert os.listdir(out.parent) == ["out"]
 
 
 def test_folders_above_the_destination_need_not_exist(source, out):

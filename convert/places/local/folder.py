@@ -85,14 +85,16 @@ class HiddenFolder(StagedFolder):
         self._sizes[name] = size
 
     def link(self, name: str, path: str, size: int) -> None:
-        """Add a file of the same disk. It also stays where it is, if the disk has hard links."""
+        """Add a file of the same disk. Without hard links it is moved, and moved back unless it gets published."""
         with accessing("write", self.shown_path_of(name)), suppress(FileNotFoundError):
             # `ensure_whole` tells of a file that is missing.
             self._sizes[name] = size
+            new = self._make_room(name)
             try:
-                os.link(path, self._make_room(name))
+                os.link(path, new)
             except OSError:
-                os.rename(path, self._make_room(name))
+                self._cleanup.callback(_move_back, new, path, os.stat(path))
+                os.rename(path, new)
 
     def shown_path_of(self, name: str) -> str:
         return os.path.join(self._shown_folder, name)
@@ -116,6 +118,13 @@ class HiddenFolder(StagedFolder):
                 "Nothing was published. Convert again, and leave the hidden folder beside the destination alone.",
                 path=self._shown_path,
             )
+
+
+def _move_back(path: str, origin: str, moved: os.stat_result) -> None:
+    # Once the folder has been published, its hidden name may be the old folder's.
+    with suppress(OSError):
+        if os.path.samestat(os.stat(path), moved):
+            os.rename(path, origin)
 
 
 class FileOfFolder(LocalStagedFile):
