@@ -9,7 +9,6 @@ For each group, the search
 """
 
 from collections.abc import Callable
-from itertools import pairwise
 from typing import Any, TypeVar
 
 import numba
@@ -22,6 +21,7 @@ from weightcast.formats.ops.quantization.search.lanes import (
     greater,
     lesser,
     load,
+    looked_up,
     partner,
     power_of_two,
     rounded,
@@ -59,7 +59,7 @@ _LEAST_IMPORTANCE = 2.0**-22
 _NEWTON_STEPS = 3
 # A column that the calibration found idle may matter for other texts, so clipping leaves this part of any weight.
 _LEAST_KEPT = 0.4
-_IQ4_MIDDLES = tuple((low + high) / 2 for low, high in pairwise(IQ4_LEVELS))
+_IQ4_NEXT_LEVELS = IQ4_LEVELS[1:]
 
 
 def _inlined(function: _Function) -> _Function:
@@ -78,19 +78,17 @@ def _gap(values: Lanes, numbers: Numbers) -> Lanes:
 
 
 @_inlined
-def _among_four(values: Lanes, first: int) -> Lanes:
-    level = filled(IQ4_LEVELS[first])
-    for number in range(first, first + 3):
-        level = where(values > _IQ4_MIDDLES[number], IQ4_LEVELS[number + 1], level)
-    return level
+def _iq4_place(values: Lanes) -> Lanes:
+    """The nearest level is at this place or at the next, since the levels lie close enough to a line."""
+    return rounded(lesser(greater((values + 104.0) * (1 / 14), 0.0), 14.0))
 
 
 @_inlined
 def _nearest(values: Lanes, numbers: Numbers) -> Lanes:
     if numbers.is_iq4:
-        lower = where(values > _IQ4_MIDDLES[3], _among_four(values, 4), _among_four(values, 0))
-        upper = where(values > _IQ4_MIDDLES[11], _among_four(values, 12), _among_four(values, 8))
-        return where(values > _IQ4_MIDDLES[7], upper, lower)
+        place = _iq4_place(values)
+        lower, upper = looked_up(IQ4_LEVELS, place), looked_up(_IQ4_NEXT_LEVELS, place)
+        return where(values + values > lower + upper, upper, lower)
     values = lesser(greater(values, numbers.low), numbers.high)
     if numbers.precision == 0:
         return rounded(values)
@@ -111,10 +109,8 @@ def _neighbour(values: Lanes, numbers: Numbers, turn: int, above: int) -> Lanes:
 def _code(level: Lanes, levels: Numbers) -> Lanes:
     """A float's own bits, or else the level's place among all levels."""
     if levels.is_iq4:
-        code = filled(0.0)
-        for number in range(15):
-            code = where(level > _IQ4_MIDDLES[number], number + 1, code)
-        return code
+        place = _iq4_place(level)
+        return where(level > looked_up(IQ4_LEVELS, place), place + 1.0, place)
     if levels.precision == 0:
         return level - levels.low
     gap = _gap(level, levels)
