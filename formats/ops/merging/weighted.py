@@ -16,7 +16,7 @@ from weightcast.formats.ops.merging.checks import Spoiled
 from weightcast.formats.streaming.values import Values
 
 # The sums of so many values stay in the CPU's cache.
-_AT_ONCE = 1 << 14
+_AT_ONCE = 1 << 15
 
 
 def weighted_mean(terms: Sequence[tuple[Values, DType]], weights: Sequence[float], converter: DTypeConverter) -> Values:
@@ -41,23 +41,28 @@ class _WeightedMean(Kernel):
         import numpy as np
 
         terms, results = [np.frombuffer(each, np.float32) for each in blocks.inputs], np.frombuffer(out, np.float32)
+        # New arrays of this size would be handed back to the system each time, and faulted in again.
+        spare = np.frombuffer(blocks.work.borrow(DType.F64.nbytes(2 * min(_AT_ONCE, len(results))))).reshape(2, -1)
         overflowed = spoiled = 0
         with np.errstate(all="ignore"):
             for start in range(0, len(results), _AT_ONCE):
                 part = slice(start, start + _AT_ONCE)
-                counts = self._fill(results[part], *(term[part] for term in terms))
+                counts = self._fill(results[part], spare, *(term[part] for term in terms))
                 overflowed, spoiled = overflowed + counts[0], spoiled + counts[1]
         if spoiled:
             return Spoiled(spoiled)
         return Losses(overflowed) if overflowed and not self.is_narrowed else None
 
-    def _fill(self, results: Any, first: Any, *others: Any) -> tuple[int, int]:
+    def _fill(self, results: Any, spare: Any, first: Any, *others: Any) -> tuple[int, int]:
         """Return how many values overflowed, and how many were spoiled."""
         import numpy as np
 
-        total = first.astype(np.float64) * self.weights[0]
+        total, term = spare[:, : len(results)]
+        total[:] = first
+        total *= self.weights[0]
         for other, weight in zip(others, self.weights[1:], strict=True):
-            total += other.astype(np.float64) * weight
+            term[:] = other
+            total += np.multiply(term, weight, out=term)
         total /= fsum(self.weights)
         results[:] = total
         if np.isfinite(results).all():
