@@ -276,7 +276,7 @@ class _Run:
 
     def _wants_worker(self) -> bool:
         pipeline, count = self._pipeline, len(self._memories)
-        most = self._read_pass.useful_threads if self._may_take_fewer else self._threads
+        most = min(self._threads, self._read_pass.useful_threads) if self._may_take_fewer else self._threads
         # The share grows as the runs beside this one end.
         if self._is_out_of_threads or count >= most // pipeline.runs_at_once:
             return False

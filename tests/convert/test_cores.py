@@ -24,6 +24,7 @@ from weightcast.execution.publish import Staging
 from weightcast.formats.core.tensor import Tensor
 from weightcast.formats.core.writer import Consumer
 from weightcast.formats.io.byte_source import MemorySource
+from weightcast.formats.io.local_file import FileSource
 from weightcast.formats.ops.passthrough import Spilled
 from weightcast.formats.ops.quantization.findings import Distortion
 from weightcast.formats.streaming.storage import Storage
@@ -163,6 +164,22 @@ def model(tmp_path_factory):
 def test_quantizing_and_compressing_are_heavy(host, threads_of_runs, model, tmp_path, name, options, threads):
     weightcast.convert(model, tmp_path / name, fsync=False, **options)
     assert max(threads_of_runs) == threads
+
+
+def test_a_delta_gets_no_more_workers_than_there_are_cores(host, source, tmp_path, monkeypatch):
+    host("0::/\n", {"cpu.max": "200000 100000"})
+    changed = pt.save(tmp_path / "new.pt", pt.tensors({name: array * 2 for name, array in ARRAYS.items()}))
+    weightcast.convert(changed, tmp_path / "delta.zt", delta_from=source)
+    counts, before, read_into = [], threading.active_count(), FileSource.read_into
+
+    def read_slowly(*arguments):
+        time.sleep(0.002)
+        counts.append(threading.active_count() - before)
+        read_into(*arguments)
+
+    monkeypatch.setattr(FileSource, "read_into", read_slowly)
+    weightcast.convert(tmp_path / "delta.zt", tmp_path / "out", base=source, chunk_bytes=1000)
+    assert max(counts) <= 2
 
 
 def test_tasks_share_the_cores(host, threads_of_runs, model, tmp_path):
