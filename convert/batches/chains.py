@@ -9,17 +9,29 @@ keep every output rebuildable at every moment, whatever fails or is killed:
 Writing a step again on another base leaves its values as they are, so that is always safe, and it does the rest. The
 steps that need a changed one are moved to an earlier base, and back once it has been replaced. A step that fails is
 passed over. A long run is cut into lanes, whose first steps start from whatever is there, and are moved at the end.
+
+Versions only spare us the reading. Where one differs from its record, the bytes decide: an output is still ours if it has
+its digest, and a step whose base has gone is based on the chain's `delta_from` if it can be rebuilt from that.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
 
+from weightcast.api.verify import verify
 from weightcast.batches.jobs import Job
-from weightcast.batches.ownership import foreign_files, not_ours, record_output
+from weightcast.batches.ownership import foreign_files, not_ours, record_output, renewed
 from weightcast.batches.records import JobRecord, State, StepRecord, Writing, is_intact, skipped, version_if_any
 from weightcast.batches.tasks import Earlier, JobResult, Task, TaskResult
-from weightcast.formats.common.errors import CancelledError, DestinationExistsError, Error, MissingFileError
+from weightcast.formats.common.errors import (
+    CancelledError,
+    DamagedError,
+    DestinationExistsError,
+    Error,
+    MissingFileError,
+    is_circumstantial,
+)
 from weightcast.formats.common.wording import listed, natural_order, quoted
 from weightcast.models.file_names import SUMS_SUFFIX
 from weightcast.models.open import ABSENT
@@ -61,11 +73,20 @@ class _Step:
     def can_be_written(self) -> bool:
         return self.job is not None and not self.has_failed
 
+    @property
+    def is_gone(self) -> bool:
+        return self.job is None and not self.is_intact
+
     def with_bases(self) -> Iterator["_Step"]:
         step: _Step | None = self
         while step is not None:
             yield step
             step = step.base
+
+    def holds_back(self, other: "_Step") -> bool:
+        """Whether this can't be written again and needs the other, with no step between that could be moved."""
+        bases = takewhile(lambda each: not (each.can_be_written and each.has_same_values), self.with_bases())
+        return not self.can_be_written and other in bases
 
 
 @dataclass
@@ -99,7 +120,7 @@ class Chain:
         new = [step for step in self._steps if step.can_be_written and not step.exists]
         lanes = 1 if dry_run else max(1, min(lanes, len(new) // _LEAST_LANE))
         self._lane_starts = {new[number * len(new) // lanes] for number in range(1, lanes)}
-        self._report_lost()
+        self._report_lost(jobs[0].paths_in("base"))
 
     def _given_base(self, job: Job, steps: Mapping[str, _Step]) -> _Step | None:
         if not (path := job.options.get("delta_from", "").rstrip("/")):
@@ -116,15 +137,16 @@ class Chain:
         record = step.record = self._state.get(step.destination) or step.record
         place = place_at(step.destination)
         versions = place.versions()
+        if not is_intact(record, versions) and (output := renewed(place, record["output"])):
+            record["output"] = output
+            self._save(step)
         is_foreign = bool(foreign_files(place, versions, record["output"]))
         step.exists, step.is_intact = bool(versions), is_intact(record, versions)
         written, begun = (record["step"]["written"], record["step"]["begun"]) if "step" in record else (None, None)
         if begun and is_foreign:
             written, step.is_unproven = begun, True
         if written and step.exists and written["base"] is not None:
-            base = bases.get(self._state.absolute(written["base"]))
-            is_there = base is not None and (base is not self._given or base.version == written["base_version"])
-            step.base = base if is_there else _Step(self._state.absolute(written["base"]))
+            step.base = self._recorded_base(self._state.absolute(written["base"]), written["base_version"], bases)
         if step.job:
             try:
                 step.version, step.inputs = version_if_any(step.source), self._state.inputs_of(step.job)
@@ -138,24 +160,34 @@ class Chain:
         if written and step.is_unproven and not (step.job and step.has_same_values):
             # Nothing is left to compare it with, and a file appears at its destination only when it is whole.
             step.is_unproven, step.is_intact = False, True
-            self._record(step, JobRecord(inputs=written["inputs"], output=record_output(place)), written)
+            self._record(step, JobRecord(inputs=written["inputs"], output=record_output(place, with_digest=True)), written)
         elif step.job and not step.is_unproven and is_foreign:
             self._fail(step, _foreign(step))
         elif step.job and step.job.lacks_sums(versions):
             step.is_intact = False
 
-    def _report_lost(self) -> None:
-        """A step whose checkpoint has gone is reported only if it can't be rebuilt, for want of another such step."""
+    def _recorded_base(self, path: str, version: str | None, bases: Mapping[str, _Step]) -> _Step:
+        if (base := bases.get(path)) and (base is not self._given or base.version == version):
+            return base
+        # The job need not name an earlier `delta_from` any more, and the steps can be read as long as that is there.
+        exists = bool(place_at(path).versions())
+        return _Step(path, exists=exists, is_intact=exists and base is None)
+
+    def _report_lost(self, further_bases: Sequence[str]) -> None:
+        """Fail each output that can be neither rebuilt nor written again. One that was removed is not missed."""
+        given = self._given
+        # For each such step, the file at which its chain breaks off.
         lost: dict[_Step | None, _Step] = {}
         for step in self._steps:
-            if step.job is None and not step.exists:
-                lost[step] = step
-            elif step.job is None and step.base in lost:
-                missing = lost[step] = lost[step.base]
-                cause = f"it can't be rebuilt, since {quoted(missing.destination)} and both checkpoints have gone"
-                self._fail(
-                    step, MissingFileError(cause, "Put that file back, or delete this one.", path=step.destination)
-                )
+            gone = lost.get(step.base) or next((each for each in (step.base, step) if each and each.is_gone), None)
+            if not gone or not step.exists or (given and step.destination == given.destination):
+                continue
+            if given and step.is_intact and _is_rebuilt_from(step.destination, [given.destination, *further_bases]):
+                step.base = given
+                self._record(step, step.record, self._writing(step, given) | {"inputs": step.record["inputs"]})
+            elif step.job is None:
+                lost[step] = gone = gone if step.is_intact else step
+                self._fail(step, _lost(step, gone))
 
     def next_tasks(self) -> list[Task]:
         """The tasks that can begin now. Each must be given to `settle` when it has ended."""
@@ -237,7 +269,7 @@ class Chain:
             # What the step before was made from has been deleted or changed meanwhile, so its output must serve.
             base.version = None
         elif attempt.only_compares and (result.error_type == DestinationExistsError.__name__ or not step.exists):
-            needing = [each.destination for each in self._steps if each.base is step]
+            needing = [each.destination for each in self._steps if each.holds_back(step)]
             reason = "its checkpoint or its options have changed"
             self._fail(step, _foreign(step) if step.is_unproven else _still_needed(step.destination, needing, reason))
         else:
@@ -284,6 +316,9 @@ class Chain:
         step.record = record.copy()
         source = self._state.relative(step.source)
         step.record["step"] = StepRecord(chain=self._name, source=source, written=written, begun=begun)
+        self._save(step)
+
+    def _save(self, step: _Step) -> None:
         if not self._dry_run:
             self._state.put([(step.destination, step.record)])
 
@@ -316,6 +351,28 @@ def _is_untouched(step: _Step) -> bool:
     return False
 
 
+def _is_rebuilt_from(path: str, bases: Sequence[str]) -> bool:
+    """A wrong base is nearly always told by its first tensors, and the right one is read whole."""
+    try:
+        verify(path, base=bases)
+    except Error as error:
+        if is_circumstantial(error):
+            raise
+        return False
+    return True
+
+
+def _lost(step: _Step, gone: _Step) -> Error:
+    name = "this file" if gone is step else quoted(gone.destination)
+    return (DamagedError if gone.exists else MissingFileError)(
+        f"it can't be rebuilt, since its checkpoint has gone and {name} "
+        + ("is damaged or has been replaced" if gone.exists else "is missing"),
+        "Put that back as it was, or name a whole copy of the step before this one with `delta_from`. "
+        "To go on without this step, move its file away.",
+        path=step.destination,
+    )
+
+
 def _foreign(step: _Step) -> Error:
     error = not_ours(place_at(step.destination), [""])
     error.remedy = "Move it away."
@@ -325,7 +382,8 @@ def _foreign(step: _Step) -> Error:
 def _still_needed(path: str, needing: Sequence[str], reason: str) -> DestinationExistsError:
     return DestinationExistsError(
         f"{reason}, but it is the base of {listed(needing)}, which can't be written again",
-        "It was left as it is. Give the job another destination, or delete the deltas that are based on it.",
+        "It was left as it is. Give the job another destination. Or convert each of those steps that you still want to "
+        "a whole checkpoint, and then move their deltas away.",
         path=path,
     )
 

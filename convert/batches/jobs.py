@@ -166,9 +166,10 @@ def _expand(settings: dict[str, Any], folder: str, place: str) -> list[Job]:
         sources.sort(key=natural_order)
     jobs, made, unchecked = [], set(), set(range(len(outputs)))
     for source in sources:
+        fields = _fields_of(source, pattern, folder)
         for number, (template, options, is_chain) in enumerate(outputs):
-            path = _absolute(_fill(template, source), folder)
-            chain = _absolute(_chain_name(template, pattern, source), folder) if is_chain else ""
+            path = _absolute(_fill(template, fields), folder)
+            chain = _absolute(_chain_name(template, pattern, fields), folder) if is_chain else ""
             # A pattern may also match what an earlier run made from its other matches, or the base of a chain.
             if path.rstrip("/") != source and "{" in template:
                 made.add(path.rstrip("/"))
@@ -181,10 +182,11 @@ def _expand(settings: dict[str, Any], folder: str, place: str) -> list[Job]:
     return [job for job in jobs if job.source not in made]
 
 
-def _chain_name(template: str, pattern: str, source: str) -> str:
+def _chain_name(template: str, pattern: str, fields: Mapping[str, str]) -> str:
     """`runs/*/step-*` gives a chain for each run, and `run/step-*/model.pt` only one."""
     steps_are_siblings = _MAGIC.search(pattern.rstrip("/").rpartition("/")[2])
-    return template.replace("{parent}", _fill("{parent}", source)) if steps_are_siblings else template
+    template = template.replace("{match}", os.path.join(os.path.dirname(fields["match"]), "{match}"))
+    return template.replace("{parent}", fields["parent"]) if steps_are_siblings else template
 
 
 class _Output(NamedTuple):
@@ -252,18 +254,36 @@ def _absolute(path: str, folder: str) -> str:
     return os.path.normpath(os.path.join(folder, os.path.expanduser(path))) + "/" * path.endswith("/")
 
 
-def _fill(template: str, source: str) -> str:
+def _fields_of(source: str, pattern: str, folder: str) -> dict[str, str]:
     parent, _, name = source.rstrip("/").rpartition("/")
     stem, suffix = os.path.splitext(name)
     # A folder such as Llama-3.1-8B has dots but no suffix.
     has_suffix = suffix[1:].isalpha() if is_url(source) else not os.path.isdir(source)
-    fields = {"stem": stem if has_suffix else name, "name": name, "parent": parent.rpartition("/")[2]}
+    return {
+        "stem": stem if has_suffix else name,
+        "name": name,
+        "parent": parent.rpartition("/")[2],
+        "match": _matched(source, pattern, folder) or name,
+    }
 
+
+def _matched(source: str, pattern: str, folder: str) -> str:
+    """The part of the source's path from the first name that a wildcard has matched to the last."""
+    pattern = pattern.rstrip("/") if is_url(pattern) else os.path.normpath(pattern)
+    names = pattern.split("/")
+    if not (wild := [number for number, name in enumerate(names) if _MAGIC.search(name)]):
+        return ""
+    start = _absolute("".join(f"{name}/" for name in names[: wild[0]]), folder)
+    found = source.removeprefix(start.rstrip("/")).strip("/").split("/")
+    return "/".join(found[: len(found) - len(names[wild[-1] + 1 :])])
+
+
+def _fill(template: str, fields: Mapping[str, str]) -> str:
     def field(match: re.Match[str]) -> str:
         if match[1] not in fields:
             raise OptionError(
                 f"the destination has the unknown field {quoted(match[0])}",
-                "Use {stem}, {name} or {parent}; or {quantize}, {dtype} or {fit}, if the job has that key.",
+                "Use {stem}, {name}, {parent} or {match}; or {quantize}, {dtype} or {fit}, if the job has that key.",
             )
         return fields[match[1]]
 
@@ -276,12 +296,13 @@ def _ensure_independent(jobs: list[Job]) -> None:
     canonical = cache(_canonical)
     for job in jobs:
         if (other := writers.setdefault(_canonical(job.destination), job)) is not job:
-            raise OptionError(
-                f"{_label(other)} and {_label(job)} have one destination, {job.destination}",
-                "Put {stem} or {parent} in the destination."
-                if other.source != job.source
-                else "Give each output its own, or put {quantize}, {dtype} or {fit} in the destination.",
-            )
+            if other.source == job.source:
+                remedy = "Give each output its own, or put {quantize}, {dtype} or {fit} in the destination."
+            elif other.place == job.place:
+                remedy = "Put {match} in the destination. It stands for the names that the source's wildcards match."
+            else:
+                remedy = "Give each job its own."
+            raise OptionError(f"{_label(other)} and {_label(job)} have one destination, {job.destination}", remedy)
     for job in jobs:
         read = map(canonical, (job.source, *job.paths_in("delta_from", "base")))
         for path in (*read, _canonical(job.destination).rpartition("/")[0]):

@@ -7,11 +7,13 @@ An attempt may die before it can record its output. Output is deterministic, so 
 that such a job is done.
 """
 
+import hashlib
 import os
 from collections.abc import Callable
 from contextlib import closing
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
+import xxhash
 from zlib_ng import zlib_ng
 
 from weightcast.formats.common.errors import DestinationExistsError, accessing, destination_exists
@@ -30,18 +32,31 @@ class FileRecord(TypedDict):
     inode: int
     size: int
     samples: list[int]
+    # Only for a local step of a chain, which may be the only copy, and so can't be proved by writing it again.
+    digest: NotRequired[str]
 
 
 # By the file's name within the destination, or "" for the destination itself.
 OutputRecord = dict[str, FileRecord]
 
 
-def record_output(place: Place) -> OutputRecord:
+def record_output(place: Place, *, with_digest: bool = False) -> OutputRecord:
     records = {}
     for name, version in place.versions().items():
         inode, size, samples = _sample(place, name, None)
         records[name] = FileRecord(version=version, inode=inode, size=size, samples=samples)
+    if with_digest and "" in records and isinstance(place, LocalPlace):
+        with accessing("read", place.path), open(place.path, "rb") as file:
+            records[""]["digest"] = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
     return records
+
+
+def renewed(place: Place, record: OutputRecord) -> OutputRecord | None:
+    """A new record for a file that still has its digest. Copying it or changing its mode gives it another version."""
+    if not (digest := record[""].get("digest") if "" in record else None):
+        return None
+    found = record_output(place, with_digest=True)
+    return found if "" in found and found[""].get("digest") == digest else None
 
 
 def foreign_files(place: Place, versions: dict[str, str], record: OutputRecord) -> list[str]:

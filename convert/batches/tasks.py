@@ -125,7 +125,8 @@ def run_task(
         options = job.options | {"cancel": watch.cancel if watch else None, "dry_run": dry_run}
         with ExitStack() as resources:
             report = _convert(task, target, options | _for_step(task, resources) if job.chain else options)
-        record = None if dry_run else record_output(job.output_place([file.name for file in report.files]))
+        written = [file.name for file in report.files]
+        record = None if dry_run else record_output(job.output_place(written), with_digest=bool(job.chain))
     except Exception as error:
         if downloads and downloads.held_bytes and getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
             # An output must never fail for the room that the download takes.

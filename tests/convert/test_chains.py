@@ -4,8 +4,10 @@ import contextlib
 import json
 import os
 import random
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import ml_dtypes
 import numpy as np
@@ -13,7 +15,7 @@ import pytest
 
 import weightcast
 from released import scenes
-from support import GOLDEN, normal
+from support import GOLDEN, flip_bit, normal
 from support import torch_files as pt
 from support.clusters import Inline, files_of
 from support.language_models import save_language_model, weights
@@ -149,7 +151,7 @@ def test_a_changed_step_is_kept_while_it_holds_the_only_copy_of_another(run):
     assert run.batch() == "skipped converted skipped"
     run.save(9)
     assert run.batch() == "skipped failed skipped"
-    assert "delete the deltas that are based on it" in run.report.jobs[1].error
+    assert "move their deltas away" in run.report.jobs[1].error
     assert run.rebuilt(10) == run.saved[10][0]
     run.output(10).unlink()
     assert run.batch() == "skipped converted converted"
@@ -236,6 +238,124 @@ def test_the_first_step_may_have_a_base_and_does_without_once_that_is_deleted(ru
     run.delete(8)
     assert run.batch() == "converted skipped skipped"
     run.assert_is_chain(9, 10, 11)
+
+
+def prune(run, step, name):
+    weightcast.convert(run.output(step), kept := run.folder / name, base=[run.folder / "deltas", *run.folder.glob("k*")])
+    for each in range(8, step + 1):
+        run.output(each).unlink(missing_ok=True)
+    run.job["delta_from"] = kept
+
+
+def test_a_chain_is_pruned_again_and_again(run):
+    run.batch()
+    run.delete(8, 9, 10)
+    prune(run, 8, "kept-8.zt")
+    assert run.batch() == "skipped"
+    prune(run, 9, "kept-9.safetensors")
+    (run.folder / "kept-8.zt").unlink()
+    run.delete(11)
+    run.save(12)
+    assert run.batch() == "converted"
+    assert run.batch() == "skipped"
+    with weightcast.open(run.output(12), base=[run.job["delta_from"], run.output(10), run.output(11)]) as checkpoint:
+        assert checkpoint.read_tensor("w").tobytes() == run.saved[12][0]
+
+
+def test_pruning_to_the_wrong_step_is_reported_until_it_is_mended(run):
+    run.batch()
+    prune(run, 9, "kept.zt")
+    run.source(8).rename(wrong := run.folder / "wrong.pt")
+    run.delete(9, 10)
+    run.job["delta_from"] = wrong
+    assert run.batch() == "converted failed"
+    assert "delete" not in run.report.jobs[1].error.lower()
+    run.job["delta_from"] = run.folder / "kept.zt"
+    assert run.batch() == "converted"
+
+
+def test_a_copy_that_lacks_a_side_file_is_no_base_to_prune_to(tmp_path):
+    for step in (1, 2, 3):
+        (folder := tmp_path / f"step-{step}").mkdir()
+        save_safetensors(folder / "model.safetensors", {"w": normal(99, seed=step)})
+        (folder / "notes.txt").write_text("the same")
+    job = {"source": tmp_path / "step-*", "destination": tmp_path / "deltas/{name}.zt", "chain": True}
+    weightcast.batch([job], Inline(), state=tmp_path / "state")
+    (tmp_path / "step-1").rename(kept := tmp_path / "kept")
+    (tmp_path / "deltas/step-1.zt").unlink()
+    shutil.rmtree(tmp_path / "step-2")
+    assert weightcast.batch([job | {"delta_from": kept}], Inline(), state=tmp_path / "state").failed == 0
+    (kept / "notes.txt").unlink()
+    assert weightcast.batch([job | {"delta_from": kept}], Inline(), state=tmp_path / "state").failed == 1
+
+
+def test_damage_to_the_only_copy_of_a_step_is_reported_with_the_steps_that_need_it(run):
+    run.batch()
+    run.delete(8, 9, 10)
+    sound = run.output(9).read_bytes()
+    flip_bit(run.output(9), 4100)
+    assert run.batch() == "converted failed failed"
+    assert "step-9.zt' is damaged" in run.report.jobs[2].error
+    run.output(9).write_bytes(sound)
+    assert run.batch() == "converted"
+    run.assert_is_chain(8, 9, 10, 11)
+
+
+@pytest.mark.parametrize(("happens", "words"), [("delete", "is missing"), ("save", "has been replaced")])
+def test_the_loss_of_the_first_base_is_reported(run, happens, words):
+    run.job["delta_from"] = run.source(8)
+    run.batch()
+    run.delete(9)
+    getattr(run, happens)(8)
+    assert run.batch() == "converted skipped failed"
+    assert words in run.report.jobs[2].error
+    run.output(9).rename(run.folder / "moved")
+    assert run.batch() == "skipped skipped"
+
+
+@pytest.mark.parametrize("has_base", [False, True])
+def test_a_chain_may_be_copied_and_made_read_only(run, tmp_path_factory, has_base):
+    if has_base:
+        run.job["delta_from"] = run.source(8)
+    run.batch()
+    run.delete(9, 10)
+    before = files_of(run.folder / "deltas")
+    copy = Run(tmp_path_factory.mktemp("copy"))
+    shutil.copytree(run.folder, copy.folder, dirs_exist_ok=True)
+    if has_base:
+        copy.job["delta_from"] = copy.source(8)
+    assert "failed" not in copy.batch()
+    for path in copy.folder.glob("deltas/*"):
+        path.chmod(0o444)
+    assert set(copy.batch().split()) == {"skipped"}
+    assert files_of(copy.folder / "deltas") == before
+
+
+def test_after_a_rollback_the_stale_steps_are_named(run):
+    run.save(12)
+    run.batch()
+    run.delete(11, 12)
+    run.save(9, 10)
+    assert run.batch() == "skipped failed failed"
+    for job in run.report.jobs[1:]:
+        assert re.findall(r"step-(\d+)\.zt'", job.error) == ["11", "12"]
+    for step in (11, 12):
+        run.output(step).rename(run.folder / f"{step}.zt")
+    assert run.batch() == "skipped converted converted"
+    run.assert_is_chain(8, 9, 10)
+
+
+@pytest.mark.parametrize("pattern", ["*/step_*/actor/hf", "./**/actor/hf/"])
+def test_checkpoints_deep_in_their_steps_are_named_by_what_the_pattern_matches(tmp_path, pattern):
+    for name, step in product("ab", (1, 2)):
+        (folder := tmp_path / f"runs/{name}/step_{step}/actor/hf").mkdir(parents=True)
+        save_safetensors(folder / "model.safetensors", {"w": normal(99, seed=step)})
+    job = {"source": f"{tmp_path}/runs/{pattern}", "destination": tmp_path / "out/{parent}.zt", "chain": True}
+    with pytest.raises(weightcast.OptionError, match=r"Put \{match\} in the destination"):
+        weightcast.batch([job], Inline())
+    assert weightcast.batch([job | {"destination": tmp_path / "out/{match}.zt"}], Inline()).converted == 4
+    assert sorted(os.listdir(tmp_path / "out/a")) == ["step_1.zt", "step_2.zt"]
+    assert files_of(tmp_path / "out/a") == files_of(tmp_path / "out/b")
 
 
 @pytest.mark.parametrize("happens", ["delete", "save"])

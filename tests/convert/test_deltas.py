@@ -517,10 +517,10 @@ class TestChains:
         ("bases", "words"),
         [
             ([], "deltas/3.zt: this is a delta, and the checkpoint that it was made from is not given"),
-            (["deltas"], "deltas/1.zt: this is a delta, and the checkpoint that it was made from is not given"),
-            (["0.safetensors", "deltas/2.zt"], "0.safetensors: .* not the checkpoint that the delta 'deltas/2.zt'"),
+            (["deltas"], "deltas/1.zt: the chain breaks off at this delta, which was made from none of the bases"),
+            (["0.safetensors", "deltas/2.zt"], "deltas/2.zt: .* breaks off .*\nA delta in between may be missing"),
             (["0.safetensors", "3.safetensors"], "made from none of '0.safetensors', '3.safetensors'"),
-            ([GOLDEN / "model.pt"], "model.pt: tensor 'a.weight': .* it lacks this tensor"),
+            ([GOLDEN / "model.pt"], "deltas/3.zt: tensor 'a.weight': .*model.pt' lacks this tensor"),
             (["typo", "deltas"], "typo: can't open"),
         ],
     )

@@ -27,6 +27,7 @@ from weightcast.models.deltas.matching import BaseTensors, values_like
 from weightcast.models.open import Bases, Source
 
 NAME_THE_BASE = "Name the checkpoint that it was made from with --base, and likewise every delta in between."
+_ADD_THE_LINK = "A delta in between may be missing: add the step just before this one to the bases."
 
 
 def rebuilt(tensor: Tensor) -> Rebuilt:
@@ -134,6 +135,14 @@ class _FrameDigests(Consumer):
         self.digests.append(prepared)
 
 
+def digest_as(other: Tensor, tensor: Tensor) -> int:
+    """The digest that a delta would record for the other's values, in the type of `tensor`."""
+    # A flat buffer's checksum would take a read of all its tensors.
+    pipeline, frames = Pipeline(from_keywords(Tuning, {}), verify=False), _FrameDigests()
+    pipeline.run([replace(tensor, name=other.name, values=values_like(other, tensor), tied_to=None)], frames)
+    return digest_of_frames(frames.digests)
+
+
 class _Start(NamedTuple):
     """A whole checkpoint that has every tensor which a delta needs, though perhaps with other values."""
 
@@ -168,6 +177,7 @@ class Search:
 
     def __init__(self, deltas: Sequence[Delta], bases: Bases) -> None:
         self._deltas = deltas
+        self._has_bases = bool(bases.paths)
         self._may_precede = _possibly_earlier(deltas)
         self._tensors_of = cache(lambda base: BaseTensors(base, bases))
         self._starts = cache(self._likely_starts)
@@ -187,9 +197,13 @@ class Search:
                 return chain
         if len(wholes) == 1:
             raise self._faults[earliest, wholes[0]]
-        paths = listed([base.place.path for base in wholes])
-        fault = f"it was made from none of {paths}" if wholes else "the checkpoint that it was made from is not given"
-        raise OptionError(f"this is a delta, and {fault}", NAME_THE_BASE, path=earliest.path)
+        if not self._has_bases:
+            cause = "this is a delta, and the checkpoint that it was made from is not given"
+            raise OptionError(cause, NAME_THE_BASE, path=earliest.path)
+        paths = listed([base.place.path for base in wholes]) or "the bases"
+        remedy = f"{_ADD_THE_LINK} If this is the first delta, add the whole checkpoint that it was made from."
+        cause = f"the chain breaks off at this delta, which was made from none of {paths}"
+        raise OptionError(cause, remedy, path=earliest.path)
 
     def _leading_to(self, last: Delta) -> _Leading:
         leading: _Leading = {last: None}
@@ -231,7 +245,7 @@ class Search:
         pairings = self._tensors_of(base).pairings(wanted, delta.files.get(CONFIG_NAME), *spellings)
         best = max(pairings, key=len, default={})
         if lacking := next((each for each in wanted if each.owner not in best), None):
-            self._blame(delta, base, lacking, "it lacks this tensor, or has another shape or type")
+            self._blame(delta, base, lacking, "lacks this tensor, or has another shape or type")
             return []
         starts = (_Start(delta, base, pairing) for pairing in pairings if len(pairing) == len(best))
         return [start for start in starts if self._has_values(start, delta.sample())]
@@ -241,20 +255,17 @@ class Search:
             other = start.pairing[tensor.owner]
             values = values_like(other, tensor)
             if values not in self._digests:
-                # A flat buffer's checksum would take a read of all its tensors.
-                pipeline, frames = Pipeline(from_keywords(Tuning, {}), verify=False), _FrameDigests()
                 with located(path=start.base.place.path):
-                    pipeline.run([replace(tensor, name=other.name, values=values, tied_to=None)], frames)
-                self._digests[values] = digest_of_frames(frames.digests)
+                    self._digests[values] = digest_as(other, tensor)
             if self._digests[values] != link.base_digest:
-                self._blame(start.delta, start.base, other, "it has other values")
+                self._blame(start.delta, start.base, other, "has other values")
                 return False
         return True
 
     def _blame(self, delta: Delta, base: Source, tensor: Tensor, fault: str) -> None:
         self._faults[delta, base] = DamagedError(
-            f"this is not the checkpoint that the delta '{printable(delta.path)}' was made from: {fault}",
-            f"{NAME_THE_BASE} If this is that checkpoint, it is damaged: download or copy it again.",
-            path=base.place.path,
+            f"the chain breaks off at this delta, since '{printable(base.place.path)}' {fault}",
+            f"{_ADD_THE_LINK} If none is missing, that checkpoint is the wrong one, or is damaged.",
+            path=delta.path,
             tensor=tensor.name,
         )
