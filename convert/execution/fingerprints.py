@@ -31,6 +31,7 @@ class Fingerprint(NamedTuple):
 
     version: str
     inputs: str
+    # A word for each option, with its name and a digest of its value.
     options: str
     plan: str
 
@@ -46,7 +47,14 @@ def fingerprint(plan: Plan) -> Fingerprint:
         source.ensure_unchanged()
     shards = {name: file_digest(each) for name, each in plan.files.items() if isinstance(each, WeightsFile)}
     planned = shards, [model.config for model in plan.models]
-    return Fingerprint(_versions(), *map(describer.digest, (inputs, _deciding(plan.options), planned)))
+    options = " ".join(f"{name}={describer.digest([value])[:16]}" for name, value in _deciding(plan.options).items())
+    return Fingerprint(_versions(), describer.digest(inputs), options, describer.digest(planned))
+
+
+def changed_options(then: Fingerprint, now: Fingerprint) -> list[str]:
+    """The flags whose values differ."""
+    changed = set(now.options.split()) - set(then.options.split())
+    return sorted("--" + word.partition("=")[0].replace("_", "-") for word in changed)
 
 
 def _versions() -> str:
@@ -60,15 +68,16 @@ def _versions() -> str:
     return ", ".join([__version__, *sorted({f"{each.name} {each.version}" for each in packages if each})])
 
 
-def _deciding(options: Options) -> list[object]:
+def _deciding(options: Options) -> dict[str, object]:
     """The values of the options that change the output. What a path leads to is an input, however it is spelled."""
-    refusing = declared([Strictness])
-    return [options.runtime, options.destination.format.name] + [
-        bool(getattr(group, name)) if option.kind.is_path else getattr(group, name)
+    checking = {*declared([Strictness]), "verify", "checksums"}
+    values: dict[str, object] = {
+        name: bool(getattr(group, name)) if option.kind.is_path else getattr(group, name)
         for group in (options.opening, *options.transforms, options.writing)
         for name, option in declared([group]).items()
-        if option.changes_output and name not in refusing
-    ]
+        if option.changes_output and name not in checking
+    }
+    return values | {"runtime": options.runtime, "to": options.destination.format.name}
 
 
 def input_versions(plan: Plan, *, with_settings: bool = False) -> list[str]:

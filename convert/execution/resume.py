@@ -11,9 +11,10 @@ import errno
 import hashlib
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from typing import TYPE_CHECKING
+from itertools import compress
+from typing import TYPE_CHECKING, Any
 
 import xxhash
 
@@ -21,10 +22,10 @@ from weightcast.common import logs, stopping
 from weightcast.engine.consumers import Hashing
 from weightcast.engine.pipeline import Pipeline
 from weightcast.execution import shard_record
-from weightcast.execution.fingerprints import Fingerprint, fingerprint
+from weightcast.execution.fingerprints import Fingerprint, changed_options, fingerprint
 from weightcast.execution.shard_record import ShardRecord
 from weightcast.execution.storage_checks import StorageChecks
-from weightcast.execution.write_file import FileResult, storages_of
+from weightcast.execution.write_file import FileResult, ensure_reads_back, storages_of
 from weightcast.formats.common.errors import DamagedError, Error, FileAccessError, is_circumstantial
 from weightcast.formats.common.remarks import Remark, note
 from weightcast.formats.common.wording import byte_size, counted, printable
@@ -45,7 +46,7 @@ if TYPE_CHECKING:
 _CHANGES = Fingerprint(
     "weightcast or a plug-in has another version now",
     "an input has changed",
-    "the options have changed",
+    "the options have changed ({})",
     "the model's settings or side files have changed",
 )
 _DAMAGED = "they or their records are damaged or unfinished"
@@ -151,8 +152,8 @@ class Resumption:
         """Return the results of the shards that need not be written again, and take over their checks."""
         contents = self.folder.contents()
         found = self._read_records(contents)
-        intact = self.folder.hidden.map(lambda name: self._is_intact(found[name]), found)
-        records = {name: found[name] for name, is_intact in zip(found, intact, strict=True) if is_intact}
+        intact = compress(found.values(), self.folder.hidden.map(self._is_intact, found.values()))
+        records = {each.name: each for each in map(self._checked, intact) if each}
         records = {name: records[name] for name in self._with_right_inputs(records)}
         self._describe(records, contents, found)
         # In a store these would stay until they are replaced, and a later run might not notice what is wrong.
@@ -182,7 +183,6 @@ class Resumption:
             and (record.fingerprint, record.name) == (self._fingerprint, name)
             and record.size == contents.get(kept_name(self._key, name))
             and record.checks.fits(self._shards[name])
-            and bool(record.sha256) == bool(self._plan.sums)
         }
 
     def _is_intact(self, record: ShardRecord) -> bool:
@@ -190,11 +190,26 @@ class Resumption:
         if place.is_remote:
             return place.versions().get("") == record.seal
         logs.tell("Checking the shards that an earlier run has kept.")
-        hashing = Hashing(xxhash.xxh3_128, Consumer())
-        with _unless_unreadable(), closing(place.open()) as file:
-            self._hashing.run([Tensor.of_bytes("", Storage(file, 0, file.size))], hashing)
-            return hashing.digests[""].hex() == record.seal
+        with _unless_unreadable():
+            return self._hash(place, xxhash.xxh3_128) == record.seal
         return False
+
+    def _checked(self, record: ShardRecord) -> ShardRecord | None:
+        """Read a shard again for --verify and --checksums, which the earlier run may not have had. None if it fails."""
+        place = self.folder.file(record.name)
+        with _unless_unreadable():
+            if self._plan.options.writing.verify:
+                with closing(place.open()) as file:
+                    ensure_reads_back(file, self._shards[record.name].arranged, None, self._hashing)
+            sha256 = (record.sha256 or self._hash(place, hashlib.sha256)) if self._plan.sums else ""
+            return record._replace(sha256=sha256)
+        return None
+
+    def _hash(self, place: Place, algorithm: Callable[[], Any]) -> str:
+        hashing = Hashing(algorithm, Consumer())
+        with closing(place.open()) as file:
+            self._hashing.run([Tensor.of_bytes("", Storage(file, 0, file.size))], hashing)
+        return hashing.digests[""].hex()
 
     def _with_right_inputs(self, records: Mapping[str, ShardRecord]) -> list[str]:
         """Bring each input's sum to where it was. Return the shards whose inputs hash as they did then."""
@@ -230,7 +245,8 @@ class Resumption:
         other = next((name for name in records if not name.startswith(self._key)), None)
         if not found and other and (record := _read_record(self.folder.hidden.child(other))):
             changes = zip(_CHANGES, record.fingerprint, self._fingerprint, strict=True)
-            return next((reason for reason, then, now in changes if then != now), _DAMAGED)
+            reason = next((reason for reason, then, now in changes if then != now), _DAMAGED)
+            return reason.format(", ".join(changed_options(record.fingerprint, self._fingerprint)))
         return _DAMAGED if records else None
 
     def _describe(self, records: Mapping[str, ShardRecord], contents: Collection[str], found: Collection[str]) -> None:

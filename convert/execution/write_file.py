@@ -14,6 +14,7 @@ from weightcast.formats.common.errors import DamagedError, Error
 from weightcast.formats.common.wording import listed
 from weightcast.formats.core.tensor import Tensor, origin_of, origins_of
 from weightcast.formats.core.writer import Consumer, Sink, Writer
+from weightcast.formats.io.byte_source import ByteSource
 from weightcast.formats.registry import parsing
 from weightcast.formats.streaming.cursor import Cursor
 from weightcast.formats.streaming.findings import Findings
@@ -134,7 +135,8 @@ def _write_weights(
     findings = pipeline.run(with_bytes, hashed or writer, scratch)
     writer.finish()
     if hashed:
-        _ensure_reads_back(staged, content.arranged, hashed.digests, pipeline)
+        with closing(staged.reread()) as file:
+            ensure_reads_back(file, content.arranged, hashed.digests, pipeline)
     return findings
 
 
@@ -169,20 +171,22 @@ def _hashing(consumer: Consumer) -> Hashing:
     return Hashing(xxhash.xxh3_128, consumer)
 
 
-def _ensure_reads_back(
-    staged: StagedFile, meant: Sequence[Tensor], digests: Mapping[str, bytes], pipeline: Pipeline
+def ensure_reads_back(
+    file: ByteSource, meant: Sequence[Tensor], digests: Mapping[str, bytes] | None, pipeline: Pipeline
 ) -> None:
-    """Read a staged file back with its format's Reader. `digests` are those of the bytes that went to the Writer."""
+    """Read a file back with its format's Reader. `digests` are those of the bytes that went to the Writer.
+
+    A shard that an earlier run has kept has none. Its seal shows that it has the bytes that were written.
+    """
     reread = _hashing(Consumer())
-    with closing(staged.reread()) as file:
-        try:
-            found = parsing.parse(file, as_shard=True).tensors
-            pipeline.run(_with_bases(found, meant), reread)
-        except DamagedError as error:
-            raise _failure(file.path, error.cause).at(tensor=error.tensor) from None
+    try:
+        found = parsing.parse(file, as_shard=True).tensors
+        pipeline.run(_with_bases(found, meant), reread)
+    except DamagedError as error:
+        raise _failure(file.path, error.cause).at(tensor=error.tensor) from None
     described = {tensor.name: _describe(tensor, reread.digests[tensor.name]) for tensor in found}
     for tensor in meant:
-        if described.get(tensor.name) != _describe(tensor, digests[tensor.owner]):
+        if described.get(tensor.name) != _describe(tensor, (digests or reread.digests).get(tensor.owner, b"")):
             raise _failure(file.path, "it is not what was meant to be written").at(tensor=tensor.name)
     if len(found) != len(meant):
         raise _failure(file.path, f"it has {len(found):,} tensors, and should have {len(meant):,}")

@@ -287,8 +287,6 @@ def test_options_that_change_no_byte_may_differ(source, out, others):
     ("before", "after"),
     [
         ({}, {"dtype": "f16"}),
-        ({}, {"verify": True}),
-        ({}, {"checksums": True}),
         ({"metadata": {"a": "1"}}, {"metadata": {"a": "2"}}),
         ({"exclude": "w0"}, {"exclude": "w1"}),
         ({"rename": {"w0": "x"}}, {"rename": {"w1": "x"}}),
@@ -296,7 +294,14 @@ def test_options_that_change_no_byte_may_differ(source, out, others):
 )
 def test_nothing_is_reused_for_other_options(source, out, before, after):
     interrupt(source, out, **SHARDED | before)
-    assert "since the options have changed" in finished(source, out, **SHARDED | after).notes[-1]
+    assert f"since the options have changed (--{min(after)})." in finished(source, out, **SHARDED | after).notes[-1]
+
+
+@pytest.mark.parametrize("check", ["verify", "checksums"])
+@pytest.mark.parametrize("is_added", [True, False])
+def test_shards_are_reused_when_a_check_is_added_or_left_out(source, out, check, is_added):
+    interrupt(source, out, **SHARDED | {check: not is_added})
+    assert "resumed" in [each.code for each in finished(source, out, **SHARDED | {check: is_added}).remarks]
 
 
 def test_nothing_is_reused_from_another_version(source, out, monkeypatch):
