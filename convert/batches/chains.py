@@ -10,8 +10,8 @@ Writing a step again on another base leaves its values as they are, so that is a
 steps that need a changed one are moved to an earlier base, and back once it has been replaced. A step that fails is
 passed over. A long run is cut into lanes, whose first steps start from whatever is there, and are moved at the end.
 
-Versions only spare us the reading. Where one differs from its record, the bytes decide: an output is still ours if it has
-its digest, and a step whose base has gone is based on the chain's `delta_from` if it can be rebuilt from that.
+Versions only spare us the reading. Where one differs from its record, the bytes decide: an output is still ours if it
+has its digest, and a step whose base has gone is based on the chain's `delta_from` if it can be rebuilt from that.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -160,7 +160,9 @@ class Chain:
         if written and step.is_unproven and not (step.job and step.has_same_values):
             # Nothing is left to compare it with, and a file appears at its destination only when it is whole.
             step.is_unproven, step.is_intact = False, True
-            self._record(step, JobRecord(inputs=written["inputs"], output=record_output(place, with_digest=True)), written)
+            self._record(
+                step, JobRecord(inputs=written["inputs"], output=record_output(place, with_digest=True)), written
+            )
         elif step.job and not step.is_unproven and is_foreign:
             self._fail(step, _foreign(step))
         elif step.job and step.job.lacks_sums(versions):

@@ -47,7 +47,7 @@ def record_output(place: Place, *, with_digest: bool = False) -> OutputRecord:
         records[name] = FileRecord(version=version, inode=inode, size=size, samples=samples)
     if with_digest and "" in records and isinstance(place, LocalPlace):
         with accessing("read", place.path), open(place.path, "rb") as file:
-            records[""]["digest"] = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+            records[""]["digest"] = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
     return records
 
 

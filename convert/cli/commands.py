@@ -221,8 +221,9 @@ def batch(**arguments: Any) -> None:
     """Run many conversions. Running it again resumes.
 
     A job takes the options of convert, with underscores for hyphens. Its source may be a glob, and its destination may
-    use the source's {stem}, {name} and {parent}. Paths start from the folder of JOBS.toml. A list for quantize gives an
-    output for each scheme, named with {quantize}. With chain = true, each source becomes a delta from the one before.
+    use the source's {stem}, {name} and {parent}, and {match} for the names that its wildcards match. Paths start from
+    the folder of JOBS.toml. A list for quantize gives an output for each scheme, named with {quantize}. With
+    chain = true, each source becomes a delta from the one before.
 
     \b
     Example of JOBS.toml:

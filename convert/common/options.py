@@ -35,6 +35,8 @@ class Kind(NamedTuple):
 
 
 def _paths(given: Any, flag: str) -> tuple[str, ...]:
+    if isinstance(given, Mapping):
+        raise OptionError(f"{flag} takes paths, and not tensors in memory", "Save them, and pass that file's path.")
     return tuple(os.fsdecode(path) for path in ([given] if isinstance(given, str | os.PathLike) else given or ()))
 
 

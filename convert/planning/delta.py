@@ -1,11 +1,12 @@
 """Plans the one file of --delta-from: the tensors of all components and the side files, each beside its base."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
 from weightcast.formats.common import limits
-from weightcast.formats.common.errors import UnsupportedError
+from weightcast.formats.common.errors import Error, UnsupportedError, is_circumstantial
 from weightcast.formats.common.wording import byte_size, counted, listed, quoted
 from weightcast.formats.core.reader import Index
 from weightcast.formats.core.tensor import Tensor, listed_as, origin_of
@@ -13,10 +14,12 @@ from weightcast.formats.dtypes.dtype import WIDE_FLOATS, DType
 from weightcast.formats.io.byte_source import MemorySource
 from weightcast.formats.streaming.storage import Storage
 from weightcast.formats.streaming.values import Values, peek
+from weightcast.formats.ztensor.delta import BesideBase
 from weightcast.formats.ztensor.delta_file import Base, DeltaWriter
 from weightcast.models import file_names
 from weightcast.models.config import CONFIG_NAME
 from weightcast.models.deltas.carried import FILE_PREFIX, FOLDER_KEY, CarriedComponent, FolderRecord, checked_path
+from weightcast.models.deltas.chain import digest_as, rebuilt
 from weightcast.models.deltas.exact import ExactBase
 from weightcast.models.deltas.matching import BaseTensors, paired_bytes, values_like
 from weightcast.models.model import Model
@@ -75,6 +78,50 @@ def plan_delta(models: Sequence[Model], given: str | Source, context: PlanContex
         raise UnsupportedError("a delta can't hold the metadata of a component", "Leave it out with --drop-metadata.")
     context.remark(describe_losses(planned.template, model, model.metadata, tensors))
     return planned
+
+
+def ensure_base_is_kept(target: Place, delta: WeightsFile, given: str | Source, context: PlanContext) -> None:
+    """For --overwrite. A batch's chain keeps its own bases."""
+    if isinstance(given, ExactBase) or target.is_stream or not target.is_file():
+        return
+    if isinstance(given, GivenSource):
+        raise UnsupportedError(
+            "this file may hold the values of `delta_from` or of an earlier step, which the delta would need",
+            "Save each step under a new name, or give `delta_from` the path of the earlier checkpoint.",
+            path=target.path,
+        )
+    needed = [
+        replace(each, values=each.values.base)
+        for each in delta.arranged
+        if isinstance(each.values, BesideBase) and not each.name.startswith(FILE_PREFIX)
+    ]
+    try:
+        with closing(Source(target)) as existing:
+            is_base = _holds(existing, needed, context)
+    except Error as error:
+        if is_circumstantial(error):
+            raise
+        return
+    if is_base:
+        raise UnsupportedError(
+            "this file holds the very values that the delta is made from, and may become their only copy",
+            "Write each step under a new name.",
+            path=target.path,
+        )
+
+
+def _holds(existing: Source, needed: Sequence[Tensor], context: PlanContext) -> bool:
+    """The smallest tensors come first, so a file with other values is hardly read."""
+    needed = sorted(needed, key=lambda each: each.nbytes)
+    if existing.is_delta:
+        # It holds only what it has changed. The rest is its own base's.
+        links = {each.name: rebuilt(each).links[0] for each in existing.index.tensors}
+        own = [(each, link) for each in needed if (link := links.get(each.name)) and link.digest != link.base_digest]
+        return bool(own) and all(link.digest == digest_as(each, each) for each, link in own)
+    return any(
+        all(each.name in pairing and digest_as(pairing[each.name], each) == digest_as(each, each) for each in needed)
+        for pairing in BaseTensors(existing, context.bases).pairings(needed, None, [each.name for each in needed])
+    )
 
 
 def _open_base(given: str | Source, context: PlanContext) -> Source:

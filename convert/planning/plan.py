@@ -27,7 +27,7 @@ from weightcast.transforms.driver import Driver, configured
 from weightcast.transforms.merge import Merge
 from weightcast.transforms.order import TRANSFORMS
 from weightcast.transforms.quantization.quantize import Quantize
-from weightcast.transforms.runtime import RuntimeOption
+from weightcast.transforms.runtime import RuntimeOption, with_implied_runtime
 from weightcast.transforms.side_files import SideFiles
 
 if TYPE_CHECKING:
@@ -67,12 +67,14 @@ def parse_options(
 ) -> Options:
     """`keywords` are those of `convert`. An option that is missing from them has its default."""
     writing = from_keywords(OutputOptions, keywords)
+    target = Destination(place_at(destination, writing=True), writing)
+    keywords = with_implied_runtime(keywords, target.writer.format)
     options = Options(
         source,
         from_keywords(OpeningOptions, keywords),
         from_keywords(SumsOption, keywords),
         tuple(configured(transforms, keywords)),
-        Destination(place_at(destination, writing=True), writing),
+        target,
         writing,
         from_keywords(Tuning, keywords),
     )
@@ -145,6 +147,10 @@ def plan(options: Options) -> Iterator[Plan]:
             context.warn("base-unused", "No input is a delta, so --base had no effect. --delta-from writes one.")
         options = _for_any_projector(options, models, is_folder)
         _ensure_inputs_apart(options.destination.place, context, is_folder)
+        if delta_from is not None and options.writing.overwrite:
+            from weightcast.planning.delta import ensure_base_is_kept
+
+            ensure_base_is_kept(options.destination.place, delta, delta_from, context)
         if native.is_missed():
             _note_missing_kernels(models, context)
         if delta_from is None:
@@ -239,6 +245,10 @@ def _ensure_inputs_apart(target: Place, context: PlanContext, is_folder: bool) -
     for place, _ in context.other_inputs:
         if target.holds(place) or place.holds(target):
             raise _overlap(target, quoted(place.path))
+    # A base that this run does without may be one that the result will need.
+    for path in context.bases.paths:
+        if target.holds(place_at(path)):
+            raise _overlap(target, f"the base {quoted(path)}")
 
 
 def ensure_apart(target: Place, source: Source, writes_folder: bool, subject: str = "the source") -> None:

@@ -189,7 +189,7 @@ def save_file(
     time. Sparse and quantized tensors are written dense. None of them may change until this returns.
 
     `destination` is as for `weightcast.create`, and the keywords are as for `weightcast.convert`. `delta_from` may also
-    be a copy of the earlier state dict, which spares reading the base back.
+    be a copy of the earlier state dict, which spares reading the base back. The destination must then be new.
 
     The tensors need no scratch file. One view under several names is a tie. These are refused unless `exclude` leaves
     them out: meta, uninitialised and nested tensors, DTensors and other wrappers, `bits` and sub-byte types, nested

@@ -290,6 +290,15 @@ class RuntimeOption:
         return self.runtime
 
 
+def with_implied_runtime(keywords: Mapping[str, Any], format: str = "safetensors") -> Mapping[str, Any]:
+    """A scheme that the format's usual runtime lacks stands for the runtime that has it."""
+    if keywords.get("runtime") or not keywords.get("quantize"):
+        return keywords
+    scheme, usual = str(keywords["quantize"]).lower().replace("-", "_"), runtime_of(format)
+    owner = next((each for each in runtimes() if format in each.formats and scheme in each.schemes()), usual)
+    return keywords if owner is usual else {**keywords, "runtime": owner.name}
+
+
 def source_layout(model: Model) -> RuntimeLayout | None:
     return runtime_of(model.index.format).layout_in(model.index)
 

@@ -118,7 +118,7 @@ def bound(values: Rebuilt, base: Values, base_path: str) -> Rebuilt:
 def _wrong_base(base_path: str, link: Link) -> DamagedError:
     return DamagedError(
         f"its values are not those that the delta {link.storage.source.path} was made from",
-        "A delta in between may be missing from the bases. If none is, this checkpoint is the wrong one, or is damaged.",
+        "A delta in between may be missing from the bases. If none is, this is the wrong checkpoint, or is damaged.",
         path=base_path,
     )
 

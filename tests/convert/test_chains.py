@@ -241,7 +241,9 @@ def test_the_first_step_may_have_a_base_and_does_without_once_that_is_deleted(ru
 
 
 def prune(run, step, name):
-    weightcast.convert(run.output(step), kept := run.folder / name, base=[run.folder / "deltas", *run.folder.glob("k*")])
+    weightcast.convert(
+        run.output(step), kept := run.folder / name, base=[run.folder / "deltas", *run.folder.glob("k*")]
+    )
     for each in range(8, step + 1):
         run.output(each).unlink(missing_ok=True)
     run.job["delta_from"] = kept

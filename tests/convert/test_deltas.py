@@ -532,8 +532,27 @@ class TestChains:
     @pytest.mark.parametrize("command", [("convert", "deltas/3.zt", "out.zt"), ("verify", "deltas/3.zt")])
     def test_a_damaged_base_is_refused_by_name(self, file, offset, command):
         flip_bit(Path(file), offset)
-        assert f"error: {file}: " in refusal(*command, "--base", "0.safetensors", "deltas")
+        assert file in refusal(*command, "--base", "0.safetensors", "deltas")
         assert not Path("out.zt").exists()
+
+    @pytest.mark.parametrize("base", [None, "0.safetensors"])
+    def test_a_delta_never_replaces_a_file_with_the_values_that_it_needs(self, base):
+        weightcast.convert("1.safetensors", "latest.zt", delta_from=base)
+        with pytest.raises(weightcast.UnsupportedError, match="holds the very values"):
+            weightcast.convert("2.safetensors", "latest.zt", delta_from="1.safetensors", overwrite=True)
+        assert contents("latest.zt", base=base) == described(PLAIN[1])
+        for _ in range(2):
+            weightcast.convert("3.safetensors", "latest.zt", delta_from="2.safetensors", overwrite=True)
+
+    def test_a_delta_never_replaces_a_base_that_is_named(self):
+        with pytest.raises(weightcast.UnsupportedError, match="the destination is the base"):
+            weightcast.convert(
+                "3.safetensors", "deltas/1.zt", delta_from="2.safetensors", base="deltas/1.zt", overwrite=True
+            )
+
+    def test_tensors_in_memory_are_not_taken_for_paths(self):
+        with pytest.raises(weightcast.OptionError, match="takes paths, and not tensors"):
+            weightcast.open("deltas/1.zt", base=PLAIN[0])
 
     def test_a_link_that_is_cut_short_is_named(self):
         Path("deltas/2.zt").write_bytes(Path("deltas/2.zt").read_bytes()[:5000])

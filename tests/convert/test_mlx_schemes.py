@@ -9,6 +9,7 @@ import pytest
 import weightcast
 from support import GOLDEN, expected_hashes, hashes
 from support.adapters import arrays_in, config_in, save_model
+from support.clusters import Inline, files_of
 from support.language_models import CONFIG, MIXTRAL, save_language_model, stored_weights, weights
 from support.mlx_codes import affine_values
 from support.quantizing import BF16
@@ -146,8 +147,17 @@ def test_a_quantized_source_needs_dequantize(model, tmp_path, output):
     assert config_in(output)["quantization"]["bits"] == 4
 
 
-def test_a_scheme_of_mlx_names_its_runtime(model, output):
-    assert "--runtime mlx" in refusal("convert", model, output, "--quantize", "4bit")
+def test_a_scheme_of_mlx_implies_its_runtime(model, output, tmp_path):
+    succeed("convert", model, output, "--quantize", "4bit")
+    assert config_in(output)["quantization"]["bits"] == 4
+    succeed("diff", model, output, "--quantize", "4bit")
+    job = {"source": model, "destination": tmp_path / "{quantize}", "quantize": ["fp8", "4bit"]}
+    assert weightcast.batch([job], Inline()).converted == 2
+    assert files_of(tmp_path / "4bit") == files_of(output)
+
+
+def test_a_scheme_of_mlx_names_its_runtime_to_another(model, output):
+    assert "--runtime mlx" in refusal("convert", model, output, "--quantize", "4bit", "--runtime", "vllm")
 
 
 @pytest.mark.skipif(len(weightcast.DTypeConverter.kernels()) == 1, reason="the C kernels are not built")

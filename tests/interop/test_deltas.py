@@ -41,6 +41,18 @@ def test_an_earlier_state_that_was_not_cloned_is_refused(tmp_path):
         save_file(stepped(model).state_dict(), tmp_path / "1.zt", delta_from=before)
 
 
+def test_a_delta_from_memory_replaces_no_file(tmp_path):
+    states = [{"w": torch.full((8,), float(step))} for step in range(3)]
+    save_file(states[0], first := tmp_path / "0.zt")
+    save_file(states[1], second := tmp_path / "1.zt", delta_from=states[0], overwrite=True)
+    for path in (first, second):
+        with pytest.raises(weightcast.UnsupportedError, match="Save each step under a new name"):
+            save_file(states[2], path, delta_from=states[1], overwrite=True)
+    with pytest.raises(weightcast.OptionError, match="takes paths, and not tensors"):
+        load_file(second, base=states[0])
+    torch.testing.assert_close(load_file(second, base=first), states[1])
+
+
 def test_calibrate_reads_a_delta_as_its_folder(tmp_path):
     model = tiny_model("llama", {})
     old, new = saved(model, tmp_path / "0"), saved(stepped(model), tmp_path / "1")

@@ -40,6 +40,7 @@ from weightcast.transforms.runtime import (
     runtime_named,
     runtime_of,
     runtime_of_model,
+    with_implied_runtime,
 )
 from weightcast.transforms.select import ListMetaTensors
 from weightcast.transforms.side_files import SideFiles
@@ -60,7 +61,7 @@ class Conversion:
     """The conversion that is said to have made B from A. Its options are checked before any file is opened."""
 
     def __init__(self, keywords: Mapping[str, Any]) -> None:
-        self.keywords = keywords
+        self.keywords = keywords = with_implied_runtime(keywords)
         self.selecting = configured((ListMetaTensors, *SELECTING), keywords)
         self.rename = from_keywords(Rename, keywords)
         cast, merge = from_keywords(Cast, keywords), from_keywords(Merge, keywords)

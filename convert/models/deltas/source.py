@@ -212,7 +212,9 @@ def _describe(chain: Chain) -> Remark:
     first = chain.deltas[0]
     if chain.base or not first.based():
         paths = [*([chain.base.place.path] if chain.base else ()), *(delta.path for delta in chain.deltas[:-1])]
-        text = f"This is a delta. Its bases are {listed(paths)}." if paths else "This delta is whole, and needs no base."
+        text = (
+            f"This is a delta. Its bases are {listed(paths)}." if paths else "This delta is whole, and needs no base."
+        )
         return note("delta-rebuilt", text, bases=paths)
     needed = [entry for entry in first.based() if entry.described.tied_to is None]
     largest = max(needed, key=lambda entry: entry.described.nbytes).link
