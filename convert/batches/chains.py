@@ -188,8 +188,8 @@ class Chain:
                 step.base = given
                 self._record(step, step.record, self._writing(step, given) | {"inputs": step.record["inputs"]})
             elif step.job is None:
-                lost[step] = gone = gone if step.is_intact else step
-                self._fail(step, _lost(step, gone))
+                lost[step] = gone if step.is_intact else step
+                self._fail(step, _lost(step, lost[step]))
 
     def next_tasks(self) -> list[Task]:
         """The tasks that can begin now. Each must be given to `settle` when it has ended."""
@@ -366,11 +366,11 @@ def _is_rebuilt_from(path: str, bases: Sequence[str]) -> bool:
 
 def _lost(step: _Step, gone: _Step) -> Error:
     name = "this file" if gone is step else quoted(gone.destination)
+    other_way = "" if gone is step else ", or name a whole copy of the step before this one with `delta_from`"
     return (DamagedError if gone.exists else MissingFileError)(
         f"it can't be rebuilt, since its checkpoint has gone and {name} "
         + ("is damaged or has been replaced" if gone.exists else "is missing"),
-        "Put that back as it was, or name a whole copy of the step before this one with `delta_from`. "
-        "To go on without this step, move its file away.",
+        f"Put that back as it was{other_way}. To go on without this step, move its file away.",
         path=step.destination,
     )
 

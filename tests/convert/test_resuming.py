@@ -35,6 +35,7 @@ from weightcast.formats.core.tensor import computed, renamed
 from weightcast.formats.ops.cast import Losses
 from weightcast.formats.ops.parts import PartsKernel, parts_of
 from weightcast.formats.ops.passthrough import unreported
+from weightcast.formats.registry import parsing
 from weightcast.places.local.folder import LocalStagedFolder
 from weightcast.planning.plan import parse_options
 from weightcast.transforms.base import Transform
@@ -302,6 +303,14 @@ def test_nothing_is_reused_for_other_options(source, out, before, after):
 def test_shards_are_reused_when_a_check_is_added_or_left_out(source, out, check, is_added):
     interrupt(source, out, **SHARDED | {check: not is_added})
     assert "resumed" in [each.code for each in finished(source, out, **SHARDED | {check: is_added}).remarks]
+
+
+def test_verify_reads_back_the_shards_that_were_kept_without_it(source, out, monkeypatch):
+    interrupt(source, out, **SHARDED)
+    read, parse = [], parsing.parse
+    monkeypatch.setattr(parsing, "parse", lambda file, **how: read.append(file.path) or parse(file, **how))
+    assert reused(resume(source, out, verify=True, **SHARDED))
+    assert len(set(read) - {str(source)}) == len(list(out.glob("*.safetensors")))
 
 
 def test_nothing_is_reused_from_another_version(source, out, monkeypatch):

@@ -46,6 +46,15 @@ def test_kept_shards_are_hidden_and_are_neither_uploaded_nor_downloaded_again(tm
     assert s3.everything() == expected(tmp_path, source, name)
 
 
+def test_kept_shards_are_read_again_for_checksums_that_are_added(tmp_path, s3, source):
+    interrupt(source, s3 / "out", **SHARDED)
+    shards = [key for key in s3.objects if not key.endswith(".json")]
+    s3.reset_counts()
+    assert len(reused(resume(source, s3 / "out", checksums=True, **SHARDED))) == 3
+    assert all(any(method == "GET" and path.endswith(key) for method, path, _ in s3.requests) for key in shards)
+    assert s3.everything() == expected(tmp_path, source, checksums=True)
+
+
 @pytest.mark.parametrize("replaces", [False, True])
 def test_a_kill_after_any_request_is_resumed_by_the_same_command(tmp_path, s3, replaces):
     source, states = save_safetensors(tmp_path / "in.safetensors", TWO), []
