@@ -17,7 +17,7 @@ DATA = random.Random(0).randbytes(4 * MIB)
 
 class RecordingSource(ranges.RangedSource):
     def __init__(self, place):
-        super().__init__(place, len(DATA), ranges.RangeCache(), lambda _, *span: self.fetch(*span))
+        super().__init__(place, len(DATA), ranges.RangeCache(), lambda _, *span: self.fetch(*span), "1")
         self.requests = []
         self.failures = 0
 
