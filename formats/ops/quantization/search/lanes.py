@@ -81,10 +81,10 @@ def _masked(builder: _Builder, lanes: Any, bits: int) -> Any:
     return builder.bitcast(builder.and_(builder.bitcast(lanes, _INTEGERS), _INTEGERS([bits] * COUNT)), _FLOATS)
 
 
-def _call(builder: _Builder, intrinsic: str, *vectors: Any) -> Any:
-    name, module, kinds = f"llvm.{intrinsic}", builder.module, [vector.type for vector in vectors]
-    function = module.globals.get(name) or ir.Function(module, ir.FunctionType(kinds[0], kinds), name)
-    return builder.call(function, vectors)
+def _call(builder: _Builder, intrinsic: str, lanes: Any) -> Any:
+    name, module = f"llvm.{intrinsic}.v{COUNT}f32", builder.module
+    function = module.globals.get(name) or ir.Function(module, ir.FunctionType(_FLOATS, [_FLOATS]), name)
+    return builder.call(function, [lanes])
 
 
 def _address(builder: _Builder, array: Any, at: Any, vector: Any = _FLOATS) -> Any:
@@ -131,13 +131,13 @@ def greater(builder: _Builder, first: Lanes, second: Lanes) -> Lanes:
 
 @_primitive(_LANES, _Vector)
 def square_root(builder: _Builder, lanes: Lanes) -> Lanes:
-    return _call(builder, "sqrt.v16f32", lanes)
+    return _call(builder, "sqrt", lanes)
 
 
 @_primitive(_LANES, _Vector)
 def rounded(builder: _Builder, lanes: Lanes) -> Lanes:
     """The nearest whole number, and of two such the even one."""
-    return _call(builder, "rint.v16f32", lanes)
+    return _call(builder, "rint", lanes)
 
 
 @_primitive(_LANES, _Vector)
@@ -170,9 +170,7 @@ def looked_up(builder: _Builder, table: Any, places: Lanes) -> Lanes:
         entry = builder.trunc(builder.extract_value(table, place), _BYTES.element)
         entries = builder.insert_element(entries, entry, _word(place))
     indices = builder.and_(builder.trunc(builder.fptosi(places, _INTEGERS), _BYTES), _BYTES([COUNT - 1] * COUNT))
-    # LLVM makes one shuffle of the loop below for x86, but not for Arm.
-    if builder.module.triple.startswith(("aarch64", "arm64")):
-        return builder.sitofp(_call(builder, "aarch64.neon.tbl1.v16i8", entries, indices), _FLOATS)
+    # On x86, LLVM makes one shuffle of this loop.
     for lane in map(_word, range(COUNT)):
         entry = builder.extract_element(entries, builder.extract_element(indices, lane))
         found = builder.insert_element(found, entry, lane)
