@@ -1,5 +1,9 @@
-"""Times the named cases, or all, prints a Markdown table, and draws the chart. docs/benchmarks.md gives the method."""
+"""Times the named cases, or all, and prints each beside its targets. docs/benchmarks.md gives the method.
 
+The figures also go into build/bench/results.json. A run of all cases leaves the manual's page and chart beside that.
+"""
+
+import json
 import operator
 import os
 import re
@@ -10,6 +14,7 @@ import time
 from pathlib import Path
 from statistics import median
 
+import page
 from case import AFTER_IMPORTS, Case, Figure, Result
 from inputs import FOLDER, HERE, declared, delete, files_of, input_path, size_of
 
@@ -157,11 +162,13 @@ def main() -> None:
             print(f"| {' | '.join(cells)} | {'; '.join(verdicts(case, results, label))} |", flush=True)
         for figure in case.figures:
             print(f"| | | | | {figure_verdict(figure, results)} |", flush=True)
-    # Only now, because a child's peak memory starts at this process's.
-    import chart
+        (FOLDER / "results.json").write_text(json.dumps(measured))
+    if measured.keys() >= page.NEEDED:
+        # Only now, because a child's peak memory starts at this process's.
+        import chart
 
-    if measured.keys() >= chart.JOBS.keys():
         chart.draw(measured, FOLDER / "headline.svg")
+        (FOLDER / "benchmarks.md").write_text(page.filled((HERE.parent / "docs/benchmarks.md").read_text(), measured))
 
 
 if __name__ == "__main__":
