@@ -7,6 +7,7 @@ LOWEST := .venv-lowest/bin
 # The install links each file, so it is redone when one is added or removed, which changes its folder.
 PACKAGE_INPUTS := pyproject.toml setup.py $(wildcard formats/native/*.[ch]) \
 	$(shell find convert formats -type d -not -name __pycache__)
+IN_PARALLEL := --numprocesses=auto --maxprocesses=4 --dist=loadfile
 INSTALL := -m pip install --quiet --config-settings editable_mode=strict --editable
 
 GOLDEN_LIBRARIES := $(shell sed -n 's/^library = "\(.*\)==\(.*\)"/\1-\2/p' golden/cases.toml | sort -u)
@@ -18,14 +19,14 @@ SITE := import site; print(site.getsitepackages()[0])
 OLLAMA := .venv-ollama/bin/ollama
 NEWER_LLAMA_CPP := build/llama.cpp-newer
 
-.PHONY: demo test test-lowest coverage interop interop-newer lint bench golden model-types docs fuzz sanitize neon clean
+.PHONY: demo test test-lowest coverage interop interop-newer lint bench survey golden model-types docs fuzz sanitize neon clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/weightcast convert golden/model.pt build/demo/model.safetensors --dtype bf16 --overwrite
 	.venv-demo/bin/weightcast inspect build/demo/model.safetensors
 
 test: .venv/installed
-	$(DEV)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+	$(DEV)/pytest $(IN_PARALLEL)
 
 # The test tools come second, because they have no bounds, and uv keeps what is installed. Dask has only interop tests.
 test-lowest: $(SEAWEEDFS)
@@ -33,7 +34,7 @@ test-lowest: $(SEAWEEDFS)
 	$(LOWEST)/python -m pip install --quiet uv
 	$(LOWEST)/python -m uv pip install --quiet --resolution lowest-direct --all-extras --requirements pyproject.toml
 	$(LOWEST)/python -m uv pip install --quiet --group test .
-	$(LOWEST)/pytest
+	$(LOWEST)/pytest $(IN_PARALLEL)
 	$(LOWEST)/pytest tests/interop/test_cluster.py tests/interop/test_remote.py
 
 # The leak test is left out, because it would count the memory that coverage keeps for each thread.
@@ -69,6 +70,9 @@ bench: .venv-references/installed $(if $(AGAINST),,.venv-llmcompressor/installed
 	$(if $(AGAINST),,$(REFERENCES)/python -m pip install --quiet --group bench)
 	$(REFERENCES)/python -m pip install --quiet --force-reinstall --no-deps --target build/bench/installed --upgrade .
 	$(REFERENCES)/python benchmarks/$(if $(AGAINST),against.py $(AGAINST),run.py) $(CASES)
+
+survey: .venv-references/installed
+	$(REFERENCES)/python benchmarks/survey.py $(JOBS)
 
 # The kernels' tests, against a build with AddressSanitizer and UndefinedBehaviorSanitizer. Needs GCC.
 sanitize: .venv/installed

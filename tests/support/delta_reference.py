@@ -1,4 +1,4 @@
-"""A decoder of deltas that follows contributing/delta-encoding.md and docs/planes.md, and uses none of weightcast."""
+"""A decoder of deltas that follows contributing/delta-encoding.md and planes.md, and uses none of weightcast."""
 
 import itertools
 import math
