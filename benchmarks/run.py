@@ -15,6 +15,7 @@ from pathlib import Path
 from statistics import median
 
 import page
+
 from case import AFTER_IMPORTS, Case, Figure, Result
 from inputs import FOLDER, HERE, declared, delete, files_of, input_path, size_of
 
