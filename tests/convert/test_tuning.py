@@ -148,7 +148,7 @@ def test_a_float_gguf_gives_the_same_blocks_and_keys_without_paths(model, tmp_pa
 
 
 def test_the_matrix_is_not_overwritten(model, imatrix):
-    with pytest.raises(weightcast.UnsupportedError, match="the destination is the source"):
+    with pytest.raises(weightcast.UnsupportedError, match="the destination is the input"):
         weightcast.convert(model, imatrix, quantize="q4_0", imatrix=imatrix, overwrite=True)
 
 

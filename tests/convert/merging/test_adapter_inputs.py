@@ -227,8 +227,8 @@ def test_an_ordinary_conversion_loads_none_of_the_merging_code(tmp_path, base):
 
 
 @pytest.mark.skipif(not native.enabled(), reason="numpy does the arithmetic where there are no C kernels")
-def test_merging_does_not_load_numpy(tmp_path, base):
-    adapter = save_adapter(tmp_path / "dora", lora("q", 18, 5)[0] | {"q.lora_magnitude_vector": W[0]}, use_dora=True)
+def test_merging_into_linear_layers_does_not_load_numpy(tmp_path, base):
+    adapter = save_adapter(tmp_path / "dora", Q_KEYS | {"q.lora_magnitude_vector": W[:, 0].copy()}, use_dora=True)
     assert "numpy" not in modules_loaded_by(
         base, tmp_path / "out", adapter=str(adapter), average=str(base), dtype="bf16"
     )
