@@ -20,7 +20,7 @@ from weightcast.engine.machine import shared_among
 from weightcast.formats.common.errors import CancelledError, Error, OptionError, explaining_shortages
 from weightcast.places.stores import is_forked_after_store_use
 from weightcast.workers.channels import Channel, FolderChannel, MemoryChannel, TaskEnd
-from weightcast.workers.kept import KEPT
+from weightcast.workers.command_cache import CACHE
 from weightcast.workers.processes import Post, Processes
 
 _REPORT_SECONDS = 0.2
@@ -44,7 +44,7 @@ class Watch:
 
     def shared(self, make: Callable[[], AbstractContextManager[_Thing]]) -> AbstractContextManager[_Thing]:
         """The one thing that all of the caller's tasks in this process share. The first of them makes it."""
-        return KEPT.using(self._task_end, make)
+        return CACHE.using(self._task_end, make)
 
     def send_ahead(self, number: int, part: object) -> None:
         """Tell the caller a part of the result now, in case this task never ends. Parts are numbered from 0."""
@@ -167,7 +167,7 @@ class RunningTasks:
                 future.cancel()
             with suppress(Error):
                 self._channel.close()
-            KEPT.close_if_unused(self._channel.task_end.name)
+            CACHE.close_if_unused(self._channel.task_end.name)
 
 
 @contextmanager

@@ -18,8 +18,8 @@ from weightcast.formats.ops.blockwise import Blocks, Blockwise, Kernel, blocks_i
 from weightcast.formats.ops.passthrough import open_unreported, unreported
 from weightcast.formats.streaming.cursor import Cursor
 from weightcast.formats.streaming.findings import Finding
-from weightcast.formats.streaming.kept import Room
 from weightcast.formats.streaming.read_pass import ReadPass
+from weightcast.formats.streaming.rooms import Room
 from weightcast.formats.streaming.values import OfOneInput, Read, ReadAhead, Values
 
 _MAIN = 0

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from weightcast.formats.streaming.cursor import Cursor, FunctionCursor, Work, pieces
-from weightcast.formats.streaming.kept import Promise, Room
 from weightcast.formats.streaming.read_pass import ReadPass
+from weightcast.formats.streaming.rooms import Promise, Room
 from weightcast.formats.streaming.values import OfOneInput, Read, ReadAhead, Values
 
 # The input is measured in frames of about this size, whatever the chunk size, so that sums always round alike.

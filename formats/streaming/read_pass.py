@@ -18,7 +18,7 @@ from weightcast.formats.io.byte_source import ByteSource
 from weightcast.formats.io.local_file import ScratchFile
 from weightcast.formats.streaming.cursor import Cursor, FunctionCursor, RawCursor, Work, pieces
 from weightcast.formats.streaming.findings import Findings, Tally
-from weightcast.formats.streaming.kept import Promise, Room, Store
+from weightcast.formats.streaming.rooms import Promise, Room, RoomPool
 from weightcast.formats.streaming.storage import CheckingCursor, PartChecks, Storage, can_check_in_parts
 
 
@@ -38,8 +38,8 @@ class Scratch:
         self.tallies_below: dict[Hashable, list[tuple[Tally, bool]]] = {}
         self.promises: dict[Hashable, Promise] = {}
         # Parts may wait for the end of a file, and measured inputs only until their parts are made.
-        self.parts = Store(folder, reuses_files=False)
-        self.measured_inputs = Store(folder, reuses_files=True)
+        self.parts = RoomPool(folder, reuses_files=False)
+        self.measured_inputs = RoomPool(folder, reuses_files=True)
         # For each computation with several parts, a bit for each part that has been streamed or promised.
         self.parts_begun: dict[Hashable, int] = {}
         # For each storage, about how many bytes have been read in vain for views of a few of its columns.

@@ -23,7 +23,7 @@ from weightcast.formats.io.local_file import FileSource, ScratchFile
 from weightcast.formats.ops.passthrough import Spilled
 from weightcast.formats.ops.quantization import quantize
 from weightcast.formats.ops.quantization.grid import Grid, Method
-from weightcast.formats.streaming import kept
+from weightcast.formats.streaming import rooms
 from weightcast.formats.streaming.read_pass import Scratch
 
 ARRAYS = quantizing.llama(blocks=2)
@@ -227,7 +227,7 @@ def scratch_sizes(monkeypatch):
         sizes[file] = max(sizes[file], offset + len(data))
 
     monkeypatch.setattr(ScratchFile, "write_at", measuring)
-    monkeypatch.setattr(kept, "_SMALLEST_VOLUME", 64 << 10)
+    monkeypatch.setattr(rooms, "_SMALLEST_VOLUME", 64 << 10)
     return lambda: [size for file, size in list(sizes.items()) if not file._closed]
 
 
@@ -248,8 +248,8 @@ def test_scratch_holds_the_quantized_parts_but_few_dense_weights(scheme, scratch
 
 
 def test_scratch_leaves_most_descriptors_to_others(scratch_sizes, source, adapter, tmp_path, monkeypatch):
-    monkeypatch.setattr(kept, "descriptor_limit", lambda: 32)
-    monkeypatch.setattr(kept, "_SMALLEST_VOLUME", 1)
+    monkeypatch.setattr(rooms, "descriptor_limit", lambda: 32)
+    monkeypatch.setattr(rooms, "_SMALLEST_VOLUME", 1)
     counts = []
     options = {"adapter": adapter, "quantize": "fp8_dynamic", **TUNING}
     weightcast.convert(source, tmp_path / "out", progress=lambda *_: counts.append(len(scratch_sizes())), **options)
@@ -270,8 +270,8 @@ def test_dense_weights_leave_scratch_when_their_file_is_written(scratch_sizes):
 def test_a_folder_in_memory_is_filled_only_if_named(is_named, scratch_sizes, source, adapter, tmp_path, monkeypatch):
     options, held = {"adapter": adapter, "quantize": "nvfp4a16", "scratch_dir": tmp_path if is_named else None}, []
     weightcast.convert(source, tmp_path / "out", **options)
-    monkeypatch.setattr(kept, "is_in_memory", lambda folder: True)
-    monkeypatch.setattr(kept, "_MOST_BYTES_WITHOUT_DISK", 0)
+    monkeypatch.setattr(rooms, "is_in_memory", lambda folder: True)
+    monkeypatch.setattr(rooms, "_MOST_BYTES_WITHOUT_DISK", 0)
     assert weightcast.diff(source, tmp_path / "out", progress=lambda *_: held.extend(scratch_sizes()), **options).equal
     assert bool(held) == is_named
 
@@ -282,7 +282,7 @@ def test_without_room_the_weights_are_computed_again(free_bytes, source, weights
     roomy = weightcast.convert(source, tmp_path / "roomy", **options)
     times_read(weights)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(kept, "free_bytes", lambda folder: free_bytes)
+        patch.setattr(rooms, "free_bytes", lambda folder: free_bytes)
         tight = weightcast.convert(source, tmp_path / "tight", **options)
     assert 1 < max(times_read(weights)) <= 3
     assert files_of(tmp_path / "tight") == files_of(tmp_path / "roomy")

@@ -47,7 +47,7 @@ def test_a_process_plans_once_for_each_conversion_and_then_closes_its_inputs(sou
 
 
 def test_a_plan_is_closed_when_its_caller_falls_silent(source, tmp_path, monkeypatch):
-    monkeypatch.setattr("weightcast.workers.kept._SILENT_SECONDS", 0.3)
+    monkeypatch.setattr("weightcast.workers.command_cache._SILENT_SECONDS", 0.3)
     # A caller that is killed gives no order.
     monkeypatch.setattr(RunningTasks, "close", lambda self: None)
     monkeypatch.setattr(FolderChannel, "pulse", lambda self: 1)

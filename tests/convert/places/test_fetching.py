@@ -302,7 +302,7 @@ def test_a_model_that_gguf_reorders_and_stacks_is_fetched_once(changes, mock_s3,
 
 def test_a_full_disk_costs_only_a_second_download(mock_s3, tmp_path, convert_both, monkeypatch):
     monkeypatch.setattr(fetcher.DiskCache, "_has_room", lambda *_: False)
-    monkeypatch.setattr("weightcast.formats.streaming.kept.free_bytes", lambda folder: 0)
+    monkeypatch.setattr("weightcast.formats.streaming.rooms.free_bytes", lambda folder: 0)
     arrays = llama(tmp_path / "in")
     convert_both(quantize="fp8_dynamic")
     assert MOST_WASTE * nbytes(arrays) < mock_s3.bytes_sent <= 2 * MOST_WASTE * nbytes(arrays)

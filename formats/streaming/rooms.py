@@ -12,20 +12,20 @@ from weightcast.formats.io.local_file import ScratchFile, descriptor_limit
 from weightcast.formats.io.scratch_folder import free_bytes, is_in_memory
 from weightcast.formats.streaming.cursor import POLL_SECONDS, Cursor, FunctionCursor, RunningPass, Work
 
-# A store holds no more than this, which is more than a usual shard, and leaves at least half of the free disk space.
+# A pool holds no more than this, which is more than a usual shard, and leaves at least half of the free disk space.
 _MOST_BYTES = 8 << 30
 # It holds only this much if no folder was named, and the default one is in memory.
 _MOST_BYTES_WITHOUT_DISK = 32 << 20
-# Disk space is given back a volume at a time. Volumes grow with the store, so that they take few descriptors.
+# Disk space is given back a volume at a time. Volumes grow with the pool, so that they take few descriptors.
 _SMALLEST_VOLUME = 8 << 20
 _VOLUME_SHARE = 1 / 2
 _USUAL_VOLUMES = 16
-# A store takes at most one in so many of the process's descriptors. Its last volume then grows instead.
+# A pool takes at most one in so many of the process's descriptors. Its last volume then grows instead.
 _SHARE_OF_DESCRIPTORS = 16
 # The system lets only one thread at a time write to a file, so a volume is striped over several.
 _MOST_FILES = 4
 _STRIPE_BYTES = 1 << 20
-# For a tiny result, a write and a read of a file would cost more than making it. A store holds some in memory instead.
+# For a tiny result, a write and a read of a file would cost more than making it. A pool holds some in memory instead.
 _LARGEST_IN_MEMORY = 4 << 10
 _MOST_IN_MEMORY = 1 << 20
 
@@ -97,8 +97,8 @@ class _Buffer(bytearray):
         out[:] = self[offset : offset + len(out)]
 
 
-class Store:
-    """Gives out rooms in scratch files. Results that are taken at about the same time should share a store."""
+class RoomPool:
+    """Gives out rooms in scratch files. Results that are taken at about the same time should share a pool."""
 
     def __init__(self, folder: str | None, *, reuses_files: bool) -> None:
         """Writing over an emptied file is quicker than making one, but its disk space stays taken."""
@@ -177,18 +177,18 @@ class Store:
 class Room(Promise):
     """Each of its bytes is written once and then read once, by any workers and in any order."""
 
-    __slots__ = ("_offset", "_size", "_store", "_unread", "_unwritten", "_volume")
+    __slots__ = ("_offset", "_pool", "_size", "_unread", "_unwritten", "_volume")
 
-    def __init__(self, store: Store, volume: _Volume | _Buffer, offset: int, size: int) -> None:
+    def __init__(self, pool: RoomPool, volume: _Volume | _Buffer, offset: int, size: int) -> None:
         super().__init__()
-        self._store = store
+        self._pool = pool
         self._volume = volume
         self._offset = offset
         self._size = self._unwritten = self._unread = size
 
     def write(self, data: memoryview, start: int) -> None:
         self._volume.write_at(data, self._offset + start)
-        with self._store.lock:
+        with self._pool.lock:
             self._unwritten -= len(data)
             if not self._unwritten and not self.is_fulfilled:
                 self.fulfil()
@@ -197,10 +197,10 @@ class Room(Promise):
         def fill(out: memoryview, start: int, work: Work) -> None:
             self.wait(read_pass)
             self._volume.read_into(out, self._offset + start)
-            with self._store.lock:
+            with self._pool.lock:
                 self._unread -= len(out)
                 is_last = bool(out) and not self._unread
             if is_last:
-                self._store.give_back(self._volume, self._size)
+                self._pool.give_back(self._volume, self._size)
 
         return FunctionCursor(fill, read_pass.chunk_bytes)

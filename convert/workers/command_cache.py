@@ -48,7 +48,7 @@ class _Entry:
         self._resources.close()
 
 
-class KeptThings:
+class CommandCache:
     """At most one thing for each command, by the name of that command's channel."""
 
     def __init__(self) -> None:
@@ -104,4 +104,4 @@ class KeptThings:
                 gc.collect()
 
 
-KEPT = KeptThings()
+CACHE = CommandCache()
