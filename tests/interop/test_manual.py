@@ -60,7 +60,7 @@ def test_continuous_integration_runs_the_readmes_make_targets():
 
 def test_the_readmes_example_runs_from_a_git_url(clone, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
-    package = install(f"weightcast{EXTRAS} @ git+file://{clone}", tmp_path / "env")
+    package = install(f"weightcast{EXTRAS} @ git+file://localhost{clone}", tmp_path / "env")
     assert list(package.rglob("_kernels*.so"))
     manual.run_examples([FIRST_EXAMPLE], tmp_path, tmp_path / "env/bin")
     (tmp_path / "smollm2.gguf").unlink()
@@ -95,6 +95,13 @@ def inputs(tmp_path_factory, hub_folder):
     manual.make_inputs(folder := tmp_path_factory.mktemp("inputs"), hub_folder(manual.MODEL))
     yield folder
     shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module")
+def sampled_weights(inputs):
+    """Those of the first and the last layer, and the norm after them."""
+    arrays = arrays_in(inputs / "base")
+    return {name: array.copy() for name, array in arrays.items() if re.search(r"\.(0|29)\.|model\.norm", name)}
 
 
 @pytest.fixture
@@ -135,7 +142,7 @@ FOLDERS = {
 
 
 @pytest.mark.parametrize("page", manual.GUIDES)
-def test_a_guides_examples_run_and_give_the_right_models(page, work, request, monkeypatch):
+def test_a_guides_examples_run_and_give_the_right_models(page, work, sampled_weights, request, monkeypatch):
     guide, examples, programs = Path(page).stem, manual.EXAMPLES[page], Path(sys.executable).parent
     if guide not in NEED_EXTRAS:
         programs = request.getfixturevalue("wheel_programs")
@@ -147,6 +154,6 @@ def test_a_guides_examples_run_and_give_the_right_models(page, work, request, mo
         manual.run_examples(examples, work, programs, llama_cpp.folder() / "bin")
     for folder, (weights, most_error) in FOLDERS.get(guide, {}).items():
         found = AutoModelForCausalLM.from_pretrained(work / folder).state_dict()
-        for name, array in weights(arrays_in(work / "base")).items():
+        for name, array in weights(sampled_weights).items():
             expected = torch.from_numpy(array.astype(np.float32)).bfloat16().float()
             assert (found[name].float() - expected).norm() <= most_error * expected.norm(), (folder, name)

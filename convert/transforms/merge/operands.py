@@ -38,7 +38,8 @@ def is_fp8_again(tensor: Tensor) -> bool:
     """Whether it was computed from a tensor in FP8, and then rounded to that same type."""
     dtype = tensor.dtype
     is_fp8 = dtype is not None and dtype in CASTABLE and dtype.bits == 8
-    return is_fp8 and origin_of(tensor).dtype is dtype and isinstance(tensor.values, Blockwise)
+    is_computed = bool(tensor.marks.scheme) or isinstance(tensor.values, Blockwise)
+    return is_fp8 and is_computed and origin_of(tensor).dtype is dtype
 
 
 def warn_of_f64(tensors: Iterable[Tensor], context: PlanContext) -> None:
