@@ -57,7 +57,8 @@ class Case(NamedTuple):
     self_timed: bool = False
     runs: int = 5
     figures: tuple[Figure, ...] = ()
-    # The commands take turns, so that a drift of the machine's speed can't decide between close times.
+    # The commands take turns, so that a drift of the machine's speed can't decide between close times. Their
+    # outputs should have like sizes, since a virtual machine is slow to get back memory that it has just given up.
     in_turns: bool = False
 
 

@@ -30,7 +30,8 @@ def beside_the_two_apart(scheme: str) -> Case:
         "a copy": ours("llama", "", "out"),
     }
     figure = Figure("Time against the two apart, less one copy", against_the_two_apart, most=1.15)
-    return Case(f"LoRA into a 1 GB Llama, to {scheme}", commands, most_mib=128, figures=(figure,), in_turns=True)
+    # In turns, the large output of merging would follow a small one, and wait for memory, which flatters the figure.
+    return Case(f"LoRA into a 1 GB Llama, to {scheme}", commands, most_mib=128, figures=(figure,), runs=9)
 
 
 CASES = {f"lora-{scheme}": beside_the_two_apart(scheme) for scheme in ("nvfp4a16", "fp8_dynamic", "w4a16")}

@@ -29,7 +29,7 @@ def zipnn(direction: str, source: str, destination: str, threads: str) -> None:
 
 
 def weightcast_in_process(source: str, destination: str, threads: str, compress: str = "") -> None:
-    import weightcast.formats.ztensor.planes  # noqa: F401
+    import weightcast.formats.ztensor.encodings  # noqa: F401
     from weightcast import convert
 
     print(convert(source, destination, threads=int(threads), compress=compress or None, fsync=False).seconds)
