@@ -87,9 +87,7 @@ def second_core(title: str, schemes: dict[str, str]) -> Case:
         for scheme, arguments in schemes.items()
         for count in (1, 2)
     }
-    return Case(
-        f"1 GB Llama to {title}, on 1 core and 2", commands, runs=3, figures=tuple(map(gain, schemes)), in_turns=True
-    )
+    return Case(f"1 GB Llama to {title}, on 1 core and 2", commands, figures=tuple(map(gain, schemes)))
 
 
 CASES = {
