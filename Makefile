@@ -9,6 +9,9 @@ PACKAGE_INPUTS := pyproject.toml setup.py $(wildcard formats/native/*.[ch]) \
 	$(shell find convert formats -type d -not -name __pycache__)
 IN_PARALLEL := --numprocesses=auto --maxprocesses=4 --dist=loadfile
 INSTALL := -m pip install --quiet --config-settings editable_mode=strict --editable
+# With its compiled bytecode, as users have it.
+INSTALL_FOR_TIMING := $(REFERENCES)/python -m pip install --quiet --force-reinstall --no-deps --upgrade \
+	--target build/bench/installed .
 
 GOLDEN_LIBRARIES := $(shell sed -n 's/^library = "\(.*\)==\(.*\)"/\1-\2/p' golden/cases.toml | sort -u)
 GOLDEN_ENVIRONMENTS := $(GOLDEN_LIBRARIES:%=.venv-only-%/installed)
@@ -68,11 +71,12 @@ fuzz: .venv/installed
 bench: .venv-references/installed $(if $(AGAINST),,.venv-llmcompressor/installed $(LLAMA_CPP) build/bench/llama.cpp \
 		.venv-runtimes/installed)
 	$(if $(AGAINST),,$(REFERENCES)/python -m pip install --quiet --group bench)
-	$(REFERENCES)/python -m pip install --quiet --force-reinstall --no-deps --target build/bench/installed --upgrade .
+	$(INSTALL_FOR_TIMING)
 	$(REFERENCES)/python benchmarks/$(if $(AGAINST),against.py $(AGAINST),run.py) $(CASES)
 
 survey: .venv-references/installed
-	$(REFERENCES)/python benchmarks/survey.py $(JOBS)
+	$(INSTALL_FOR_TIMING)
+	PYTHONPATH=$(CURDIR)/build/bench/installed $(REFERENCES)/python benchmarks/survey.py $(JOBS)
 
 # The kernels' tests, against a build with AddressSanitizer and UndefinedBehaviorSanitizer. Needs GCC.
 sanitize: .venv/installed

@@ -1,4 +1,4 @@
-"""Prints what converting each layout from a remote source takes: the table in docs/benchmarks.md.
+"""Prints what converting each layout from a remote source takes.
 
 The servers are the mocks of the tests, on this machine. They hold everything in memory, so allow several GB.
 Arguments choose the rows whose titles contain them.
